@@ -1,0 +1,182 @@
+//! The forward-secure block key: Bellare and Miner's certification tree over Ed25519.
+//!
+//! Each inner key certifies its 64 children and is erased at once. Six levels give 2^36 periods, one for each block.
+//! A wide tree keeps a signature at 640 bytes, for at most 25 KB of state. Siblings come from a one-way chain of
+//! seeds, so what is kept yields this period's key and later ones, and no earlier one.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::{Digest, Error, PublicKey, SecretKey, Signature};
+
+const LEVELS: usize = 6;
+const BITS_PER_LEVEL: usize = 6;
+const CHILDREN: u64 = 1 << BITS_PER_LEVEL;
+pub const PERIODS: u64 = 1 << (LEVELS * BITS_PER_LEVEL);
+
+type Seed = Zeroizing<[u8; 32]>;
+
+/// The secret for one period and all that follow.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct BlockKey {
+    period: u64,
+    levels: [Level; LEVELS],
+    leaf: Seed,
+}
+
+impl BlockKey {
+    /// Gives the key at period 0, and the public key under which every period verifies.
+    pub fn generate(seed: &[u8; 32]) -> (Self, PublicKey) {
+        let root = Zeroizing::new(*seed);
+        let mut key = Self { period: 0, levels: core::array::from_fn(|_| Level::empty()), leaf: root.clone() };
+        key.descend_from(0, root.clone());
+        (key, signing_key(&root).public())
+    }
+
+    pub fn period(&self) -> u64 {
+        self.period
+    }
+
+    /// The key for the next period, or `None` after the last one. Dropping `self` erases this period.
+    pub fn next(&self) -> Option<Self> {
+        let depth = self.levels.iter().rposition(|level| !level.later_certificates.is_empty())?;
+        let mut next = self.clone();
+        next.period += 1;
+        let child = next.levels[depth].step();
+        next.descend_from(depth + 1, child);
+        Some(next)
+    }
+
+    pub(crate) fn sign(&self, message: &[u8]) -> BlockSignature {
+        BlockSignature {
+            chain: core::array::from_fn(|depth| self.levels[depth].current),
+            signature: signing_key(&self.leaf).sign(message),
+        }
+    }
+
+    fn descend_from(&mut self, depth: usize, mut parent: Seed) {
+        for depth in depth..LEVELS {
+            self.levels[depth] = Level::below(&parent, depth, position(self.period, depth));
+            parent = self.levels[depth].step();
+        }
+        self.leaf = parent;
+    }
+}
+
+/// A signature by one period's key, with the certificates that lead down to that key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockSignature {
+    chain: [Link; LEVELS],
+    signature: Signature,
+}
+
+impl BlockSignature {
+    pub(crate) fn verify(
+        &self,
+        root: &PublicKey,
+        period: u64,
+        message: &[u8],
+        cache: &mut ChainCache,
+    ) -> Result<(), Error> {
+        if period >= PERIODS {
+            return Err(Error::BadSignature);
+        }
+        let already_checked = cache.0.get(root).map_or(0, |(known_period, known)| {
+            let same = |&depth: &usize| {
+                known[depth] == self.chain[depth] && position(*known_period, depth) == position(period, depth)
+            };
+            (0..LEVELS).take_while(same).count()
+        });
+        let mut parent = root;
+        for (depth, link) in self.chain.iter().enumerate() {
+            if depth >= already_checked {
+                parent.verify(&certificate_text(depth, position(period, depth), &link.key), &link.certificate)?;
+            }
+            parent = &link.key;
+        }
+        if cache.0.len() >= ChainCache::MAX_KEYS && !cache.0.contains_key(root) {
+            cache.0.pop_first();
+        }
+        cache.0.insert(*root, (period, self.chain));
+        parent.verify(message, &self.signature)
+    }
+}
+
+/// The last chain verified under each key. Neighbouring blocks share all but the last link, so they cost two
+/// verifications instead of seven. It never changes an answer.
+#[derive(Default)]
+pub struct ChainCache(BTreeMap<PublicKey, (u64, [Link; LEVELS])>);
+
+impl ChainCache {
+    const MAX_KEYS: usize = 20_000;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Link {
+    key: PublicKey,
+    certificate: Signature,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Level {
+    current: Link,
+    /// For the siblings after the current one, the next one last.
+    later_certificates: Vec<Signature>,
+    later_seeds: Seed,
+}
+
+impl Level {
+    fn empty() -> Self {
+        let current = Link { key: PublicKey([0; 32]), certificate: Signature([0; 64]) };
+        Self { current, later_certificates: Vec::new(), later_seeds: Seed::default() }
+    }
+
+    fn below(parent: &Seed, depth: usize, first_position: u64) -> Self {
+        let certifier = signing_key(parent);
+        let later_seeds = derive("custos/block-key/children", parent);
+        let mut seeds = later_seeds.clone();
+        let mut later_certificates: Vec<Signature> = (first_position..first_position + CHILDREN)
+            .map(|position| {
+                let child = signing_key(&take_child(&mut seeds)).public();
+                certifier.sign(&certificate_text(depth, position, &child))
+            })
+            .collect();
+        later_certificates.reverse();
+        Self { later_certificates, later_seeds, ..Self::empty() }
+    }
+
+    /// Moves to the next sibling and gives its seed.
+    fn step(&mut self) -> Seed {
+        let child = take_child(&mut self.later_seeds);
+        if let Some(certificate) = self.later_certificates.pop() {
+            self.current = Link { key: signing_key(&child).public(), certificate };
+        }
+        child
+    }
+}
+
+/// Which of all the keys at `depth` lies above `period`.
+fn position(period: u64, depth: usize) -> u64 {
+    period >> (BITS_PER_LEVEL * (LEVELS - 1 - depth))
+}
+
+fn certificate_text(depth: usize, position: u64, key: &PublicKey) -> Vec<u8> {
+    [b"custos/block-key\0".as_slice(), &[depth as u8], &position.to_be_bytes(), &key.0].concat()
+}
+
+fn take_child(seeds: &mut Seed) -> Seed {
+    let child = derive("custos/block-key/child", seeds);
+    *seeds = derive("custos/block-key/next", seeds);
+    child
+}
+
+fn signing_key(seed: &Seed) -> SecretKey {
+    SecretKey::from_seed(&derive("custos/block-key/sign", seed))
+}
+
+fn derive(purpose: &str, seed: &Seed) -> Seed {
+    Zeroizing::new(Digest::tagged(purpose, seed.as_slice()).0)
+}

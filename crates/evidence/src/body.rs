@@ -1,0 +1,162 @@
+//! A block's body before compression: the salt key, then runs of records.
+
+use alloc::vec::Vec;
+
+use chacha20::ChaCha20;
+use chacha20::cipher::{KeyIvInit, StreamCipher};
+use serde::{Deserialize, Serialize};
+
+use crate::encoding::{decode_prefix, encode, encoded_size};
+use crate::merkle::Tree;
+use crate::{Digest, Error, Name, Span, Timestamp};
+
+pub const MAX_RECORD_BYTES: usize = 1 << 20;
+/// A block is committed once its body has this size.
+pub const FULL_BODY_BYTES: usize = 4 << 20;
+/// No body is larger, so nothing may decompress to more.
+pub const MAX_BODY_BYTES: usize = 8 << 20;
+pub const SALT_KEY_BYTES: usize = 32;
+const SALT_BYTES: usize = 16;
+
+pub type SaltKey = [u8; SALT_KEY_BYTES];
+
+/// Consecutive records that came from one source at one time.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run<'a> {
+    pub source: Name,
+    /// The first record's number in its source, from 1.
+    pub first_number: u64,
+    pub time: Timestamp,
+    /// Each record's length, as a varint. They stand apart so that the text compresses as one piece.
+    #[serde(with = "serde_bytes")]
+    pub lengths: &'a [u8],
+    #[serde(with = "serde_bytes")]
+    pub data: &'a [u8],
+}
+
+impl<'a> Run<'a> {
+    /// The records' numbers, if the lengths are within the limit and cut the data exactly.
+    pub fn numbers(&self) -> Result<Span, Error> {
+        let (mut lengths, mut total, mut count) = (self.lengths, 0, 0);
+        while !lengths.is_empty() {
+            total += take_length(&mut lengths).ok_or(Error::Malformed)?;
+            count += 1;
+        }
+        let last = self.first_number.saturating_add(count).saturating_sub(1);
+        Span::new(self.first_number, last).filter(|_| total == self.data.len()).ok_or(Error::Malformed)
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let (mut lengths, mut data) = (self.lengths, self.data);
+        core::iter::from_fn(move || data.split_off(..take_length(&mut lengths)?))
+    }
+
+    pub fn encoded_size(&self) -> usize {
+        encoded_size(self)
+    }
+
+    pub fn append_to(&self, body: &mut Vec<u8>) {
+        body.extend(encode(&(&self.source, self.first_number, self.time, self.lengths.len())));
+        body.extend_from_slice(self.lengths);
+        body.extend(encode(&self.data.len()));
+        body.extend_from_slice(self.data);
+    }
+}
+
+/// Adds one record's length to a run's `lengths`.
+pub fn push_length(lengths: &mut Vec<u8>, mut length: usize) {
+    while length >= 0x80 {
+        lengths.push(length as u8 | 0x80);
+        length >>= 7;
+    }
+    lengths.push(length as u8);
+}
+
+fn take_length(lengths: &mut &[u8]) -> Option<usize> {
+    let mut length = 0;
+    for shift in [0, 7, 14] {
+        let byte = *lengths.split_off_first()?;
+        length |= usize::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            let is_shortest = byte != 0 || shift == 0;
+            return (is_shortest && length <= MAX_RECORD_BYTES).then_some(length);
+        }
+    }
+    None
+}
+
+/// Splits a body into its salt key and its runs.
+pub fn parse(body: &[u8]) -> Result<(&SaltKey, impl Iterator<Item = Result<Run<'_>, Error>>), Error> {
+    let (salt_key, mut rest) = body.split_first_chunk().ok_or(Error::Malformed)?;
+    let runs = core::iter::from_fn(move || {
+        let input = core::mem::take(&mut rest);
+        (!input.is_empty()).then(|| {
+            let run;
+            (run, rest) = decode_prefix(input)?;
+            Ok(run)
+        })
+    });
+    Ok((salt_key, runs))
+}
+
+/// What a header says about its body.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub records: u64,
+    /// The body's length before compression.
+    pub length: u64,
+    pub earliest: Timestamp,
+    pub latest: Timestamp,
+    pub root: Digest,
+}
+
+/// Hashes runs into a [`Summary`], in constant memory. The Logger and every verifier use this one.
+pub struct Summarizer {
+    salts: ChaCha20,
+    tree: Tree,
+    length: usize,
+    earliest: Timestamp,
+    latest: Timestamp,
+}
+
+impl Summarizer {
+    pub fn new(salt_key: &SaltKey) -> Self {
+        Self {
+            // Every block has a key of its own, so the nonce can be fixed.
+            salts: ChaCha20::new(salt_key.into(), &[0; 12].into()),
+            tree: Tree::default(),
+            length: SALT_KEY_BYTES,
+            earliest: Timestamp(u64::MAX),
+            latest: Timestamp(0),
+        }
+    }
+
+    /// Adds the whole run and gives its record numbers, or adds nothing.
+    pub fn add(&mut self, run: &Run<'_>) -> Result<Span, Error> {
+        let numbers = run.numbers()?;
+        let length = self.length.saturating_add(run.encoded_size());
+        if length > MAX_BODY_BYTES {
+            return Err(Error::TooLarge(MAX_BODY_BYTES));
+        }
+        self.length = length;
+        self.earliest = self.earliest.min(run.time);
+        self.latest = self.latest.max(run.time);
+        let source = run.source.as_str().as_bytes();
+        for (number, record) in numbers.numbers().zip(run.records()) {
+            let mut salt = [0; SALT_BYTES];
+            self.salts.apply_keystream(&mut salt);
+            let (number, time) = (number.to_be_bytes(), run.time.0.to_be_bytes());
+            self.tree.push(Digest::of(&[&[0], &salt, &number, &time, &[source.len() as u8], source, record]));
+        }
+        Ok(numbers)
+    }
+
+    pub fn records(&self) -> u64 {
+        self.tree.size()
+    }
+
+    pub fn summary(&self) -> Summary {
+        let Self { earliest, latest, .. } = *self;
+        Summary { records: self.records(), length: self.length as u64, earliest, latest, root: self.tree.root() }
+    }
+}

@@ -1,0 +1,217 @@
+//! The running account of what a bundle proves. `fetch` and `verify` both keep one, so they cannot disagree.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::vec::Vec;
+
+use super::GapCause;
+use crate::audit::{Head, Receipt};
+use crate::block::VerifiedBlock;
+use crate::finding::{Kind, Proven};
+use crate::header::{Flags, Header};
+use crate::roster::Backend;
+use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
+
+/// Everything handed to it must already be verified. It checks how the pieces fit together.
+#[derive(Debug, Default)]
+pub struct Account {
+    /// One for each key generation, in order.
+    pub logs: Vec<LogAccount>,
+}
+
+#[derive(Debug)]
+pub struct LogAccount {
+    pub node: NodeId,
+    pub backend: Backend,
+    /// The first block asked for.
+    pub first: u64,
+    pub blocks: u64,
+    /// The earliest and latest arrival time, by the host's clock.
+    pub times: Option<(Timestamp, Timestamp)>,
+    pub sources: BTreeMap<Name, SourceAccount>,
+    pub gaps: Vec<Gap>,
+    pub findings: Vec<Proven>,
+    /// Blocks that hold records found unsigned after a crash.
+    pub recovered: Vec<u64>,
+    /// For each auditor with a receipt here, the highest block that it covers.
+    pub witnesses: BTreeMap<Name, u64>,
+    /// Present if the node signed that nothing follows.
+    pub head: Option<ClosingHead>,
+    next: u64,
+    last_header: Option<Header>,
+    gaps_before_source: BTreeMap<Name, usize>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct SourceAccount {
+    pub records: u64,
+    /// From the lowest number present to the highest.
+    pub numbers: Span,
+}
+
+#[derive(Debug, Clone)]
+pub struct Gap {
+    pub blocks: Span,
+    pub cause: GapCause,
+    /// The times of the surviving records on either side.
+    pub after: Option<Timestamp>,
+    pub before: Option<Timestamp>,
+    /// Records known to be absent, because a later one of their source survives. Those that may lie in either of
+    /// two gaps are listed under the earlier.
+    pub records: Vec<(Name, Span)>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ClosingHead {
+    pub time: Timestamp,
+    pub pending: u64,
+}
+
+impl Account {
+    pub fn begin_log(&mut self, node: NodeId, first: u64, fleet: &Fleet) -> Result<(), Error> {
+        let backend = fleet.generation(&node).ok_or_else(|| Error::UnknownNode(node.clone()))?.backend;
+        let follows = |last: &LogAccount| last.node.name == node.name && last.node.generation < node.generation;
+        if Span::single(first).is_none() || !self.logs.last().is_none_or(follows) {
+            return Err(Error::invalid("its logs are not the generations of one node, in order"));
+        }
+        self.logs.push(LogAccount {
+            node,
+            backend,
+            first,
+            blocks: 0,
+            times: None,
+            sources: BTreeMap::new(),
+            gaps: Vec::new(),
+            findings: Vec::new(),
+            recovered: Vec::new(),
+            witnesses: BTreeMap::new(),
+            head: None,
+            next: first,
+            last_header: None,
+            gaps_before_source: BTreeMap::new(),
+        });
+        Ok(())
+    }
+
+    /// Which block has to come next.
+    pub fn next_block(&mut self) -> Result<(&NodeId, u64), Error> {
+        self.current().map(|log| (&log.node, log.next))
+    }
+
+    pub fn add_block(&mut self, block: &VerifiedBlock) -> Result<(), Error> {
+        let (log, header) = (self.current()?, block.header());
+        if (&header.node, header.number) != (&log.node, log.next) || log.head.is_some() {
+            return Err(Error::Misplaced);
+        }
+        if let Some(last) = log.last_header.as_ref().filter(|last| last.conflicts_with(header)) {
+            let detail = format!("it signed blocks {} and {}, which cannot belong to one log", last.number, log.next);
+            let blocks = Span::new(last.number, header.number).ok_or(Error::Misplaced)?;
+            log.add_finding(Proven { kind: Kind::Fork, node: log.node.clone(), blocks, detail });
+        }
+        for gap in log.gaps.iter_mut().rev().take_while(|gap| gap.before.is_none()) {
+            gap.before = Some(header.body.earliest);
+        }
+        block.sources().iter().for_each(|(source, numbers)| log.add_records(source, *numbers));
+        if header.flags.has(Flags::RECOVERED) {
+            log.recovered.push(header.number);
+        }
+        let (earliest, latest) = log.times.unwrap_or((header.body.earliest, header.body.latest));
+        log.times = Some((earliest.min(header.body.earliest), latest.max(header.body.latest)));
+        log.blocks += 1;
+        log.next += 1;
+        log.last_header = Some(header.clone());
+        Ok(())
+    }
+
+    pub fn add_gap(&mut self, blocks: Span, cause: GapCause) -> Result<(), Error> {
+        let log = self.current()?;
+        if blocks.first() != log.next || log.head.is_some() {
+            return Err(Error::invalid("a gap does not begin where the blocks before it end"));
+        }
+        log.next = blocks.last() + 1;
+        match log.gaps.last_mut().filter(|gap| gap.before.is_none() && gap.cause == cause) {
+            Some(open) => open.blocks = Span::new(open.blocks.first(), blocks.last()).ok_or(Error::Malformed)?,
+            None => {
+                let after = log.last_header.as_ref().map(|header| header.body.latest);
+                log.gaps.push(Gap { blocks, cause, after, before: None, records: Vec::new() });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn add_receipt(&mut self, receipt: &Receipt) -> Result<(), Error> {
+        let log = self.current()?;
+        if !log.last_header.as_ref().is_some_and(|header| receipt.ends_with(header)) {
+            return Err(Error::invalid("a receipt is not for the block before it"));
+        }
+        log.witnesses.insert(receipt.auditor.name.clone(), receipt.blocks.last());
+        Ok(())
+    }
+
+    pub fn add_finding(&mut self, finding: Proven) -> Result<(), Error> {
+        let log = self.current()?;
+        if finding.node != log.node {
+            return Err(Error::invalid("a finding is about another log"));
+        }
+        log.add_finding(finding);
+        Ok(())
+    }
+
+    pub fn add_head(&mut self, head: &Head) -> Result<(), Error> {
+        let log = self.current()?;
+        if log.last_header.as_ref() != Some(&head.header) || head.header.number + 1 != log.next {
+            return Err(Error::invalid("its head is not the block before it"));
+        }
+        log.head = Some(ClosingHead { time: head.time, pending: head.pending });
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.logs.iter().all(|log| log.blocks == 0)
+    }
+
+    pub fn has_gaps(&self) -> bool {
+        self.logs.iter().any(|log| !log.gaps.is_empty())
+    }
+
+    /// Whether the node is proven to have altered, lost or forked its log. A crash does not count.
+    pub fn has_misconduct(&self) -> bool {
+        self.logs.iter().flat_map(|log| &log.findings).any(|finding| finding.kind != Kind::UncleanRestart)
+    }
+
+    fn current(&mut self) -> Result<&mut LogAccount, Error> {
+        self.logs.last_mut().ok_or_else(|| Error::invalid("it does not say whose log it holds"))
+    }
+}
+
+impl LogAccount {
+    /// The blocks accounted for, present or not.
+    pub fn span(&self) -> Option<Span> {
+        Span::new(self.first, self.next - 1)
+    }
+
+    fn add_finding(&mut self, finding: Proven) {
+        // Findings arrive sorted, so repeats are neighbours.
+        if self.findings.last().is_none_or(|last| (last.kind, last.blocks) != (finding.kind, finding.blocks)) {
+            self.findings.push(finding);
+        }
+    }
+
+    fn add_records(&mut self, source: &Name, numbers: Span) {
+        let known = self.sources.get(source).copied();
+        let expected = known.map(|known| known.numbers.last() + 1).or((self.first == 1).then_some(1));
+        let first_gap_since = self.gaps_before_source.insert(source.clone(), self.gaps.len()).unwrap_or(0);
+        if let Some(absent) = expected.and_then(|expected| Span::new(expected, numbers.first() - 1))
+            && let Some(gap) = self.gaps.get_mut(first_gap_since)
+        {
+            gap.records.push((source.clone(), absent));
+        }
+        let known = known.unwrap_or(SourceAccount { records: 0, numbers });
+        let (first, last) = (known.numbers.first().min(numbers.first()), known.numbers.last().max(numbers.last()));
+        let account = SourceAccount {
+            records: known.records + numbers.count(),
+            numbers: Span::new(first, last).unwrap_or(numbers),
+        };
+        self.sources.insert(source.clone(), account);
+    }
+}

@@ -1,0 +1,159 @@
+//! A bundle: one node's blocks with everything needed to check them offline.
+//!
+//! The file is [`MAGIC`], a version byte, and [`Entry`] values, each after its length as four big-endian bytes.
+//! [`Verifier`] takes the entries in order, in constant memory.
+
+mod account;
+
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+pub use account::{Account, ClosingHead, Gap, LogAccount, SourceAccount};
+
+use crate::audit::{Receipt, SignedHead};
+use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use crate::block_key::ChainCache;
+use crate::encoding::{Version, decode, decode_versioned, encode};
+use crate::finding::Finding;
+use crate::{Digest, Error, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp};
+
+pub const MAGIC: &[u8; 14] = b"custos-bundle\n";
+pub const PREAMBLE_BYTES: usize = MAGIC.len() + 1;
+/// Room for a finding around the largest block.
+pub const MAX_ENTRY_BYTES: usize = MAX_BLOCK_BYTES + (64 << 10);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "one entry is in memory at a time")]
+pub enum Entry<'a> {
+    /// First, and only once.
+    Roster(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// Begins the part for one key generation, at block `first`.
+    Log {
+        node: NodeId,
+        first: u64,
+    },
+    /// The next block, encoded.
+    Block(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// The next blocks, which the reader could not get.
+    Gap {
+        blocks: Span,
+        cause: GapCause,
+    },
+    /// A receipt whose range ends with the block before this entry.
+    Receipt(Signed<Receipt>),
+    Finding(Finding),
+    /// The node's head, which is the block before this entry.
+    Head(SignedHead),
+    /// Last, and only once.
+    Seal(Signed<Seal>),
+}
+
+/// The reader's word for why blocks are absent. A finding in the same bundle proves the last two.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GapCause {
+    /// No node that answered holds them, and some nodes did not answer.
+    HolderOffline,
+    /// Every node answered, and none holds a good copy.
+    NoCopy,
+    /// The origin declared them lost.
+    Lost,
+    /// The origin vouched for an altered block.
+    Tampered,
+}
+
+/// The reader's signature over every byte before it, so that not even a gap or a receipt can be dropped.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seal {
+    pub reader: Name,
+    pub time: Timestamp,
+    pub contents: Digest,
+}
+
+impl Statement for Seal {
+    const TAG: &'static str = "custos/bundle";
+}
+
+/// Turns entries into the bytes of a bundle.
+pub struct Encoder(Sha256);
+
+impl Encoder {
+    /// Also gives the bytes that open the file.
+    pub fn begin() -> (Self, Vec<u8>) {
+        let preamble = [MAGIC.as_slice(), &encode(&Version)].concat();
+        (Self(Sha256::new_with_prefix(&preamble)), preamble)
+    }
+
+    pub fn entry(&mut self, entry: &Entry<'_>) -> Vec<u8> {
+        let encoded = encode(entry);
+        let framed = [(encoded.len() as u32).to_be_bytes().as_slice(), &encoded].concat();
+        self.0.update(&framed);
+        framed
+    }
+
+    pub fn seal(mut self, reader: Name, time: Timestamp, key: &SecretKey) -> Vec<u8> {
+        let contents = Digest(self.0.clone().finalize().into());
+        self.entry(&Entry::Seal(Signed::new(Seal { reader, time, contents }, key)))
+    }
+}
+
+/// Call [`Verifier::begin`], then [`Verifier::entry`] for each entry, then [`Verifier::finish`].
+pub struct Verifier {
+    fleet_id: Digest,
+    contents: Sha256,
+    fleet: Option<Fleet>,
+    account: Account,
+    seal: Option<Seal>,
+    cache: ChainCache,
+}
+
+impl Verifier {
+    pub fn begin(preamble: &[u8], fleet_id: Digest) -> Result<Self, Error> {
+        let version = preamble.strip_prefix(MAGIC).ok_or_else(|| Error::invalid("it is not a Custos bundle"))?;
+        decode_versioned::<Version>(version)?;
+        let contents = Sha256::new_with_prefix(preamble);
+        Ok(Self { fleet_id, contents, fleet: None, account: Account::default(), seal: None, cache: Default::default() })
+    }
+
+    pub fn entry(&mut self, encoded: &[u8]) -> Result<(), Error> {
+        if self.seal.is_some() {
+            return Err(Error::invalid("something follows its seal"));
+        }
+        let entry = decode(encoded)?;
+        match (&self.fleet, entry) {
+            (None, Entry::Roster(roster)) => self.fleet = Some(Fleet::open(roster, &self.fleet_id)?),
+            (None, _) | (_, Entry::Roster(_)) => return Err(Error::invalid("it must open with its one roster")),
+            (Some(fleet), Entry::Log { node, first }) => self.account.begin_log(node, first, fleet)?,
+            (Some(fleet), Entry::Block(block)) => {
+                let (node, number) = self.account.next_block()?;
+                let block = VerifiedBlock::verify(block, node, number, fleet, &mut self.cache)?;
+                self.account.add_block(&block)?;
+            }
+            (Some(_), Entry::Gap { blocks, cause }) => self.account.add_gap(blocks, cause)?,
+            (Some(fleet), Entry::Receipt(receipt)) => self.account.add_receipt(receipt.verify(fleet)?)?,
+            (Some(fleet), Entry::Finding(finding)) => {
+                self.account.add_finding(finding.verify(fleet, &mut self.cache)?)?;
+            }
+            (Some(fleet), Entry::Head(head)) => self.account.add_head(head.verify(fleet, &mut self.cache)?)?,
+            (Some(fleet), Entry::Seal(seal)) => {
+                let reader = fleet.roster().readers.iter().find(|reader| reader.name == seal.unchecked().reader);
+                let reader = reader.filter(|reader| !reader.revoked);
+                let seal = seal.verify_with(&reader.ok_or_else(|| Error::invalid("no reader sealed it"))?.key)?;
+                if seal.contents.0 != <[u8; 32]>::from(self.contents.clone().finalize()) {
+                    return Err(Error::invalid("its contents changed after it was sealed"));
+                }
+                self.seal = Some(seal.clone());
+            }
+        }
+        self.contents.update((encoded.len() as u32).to_be_bytes());
+        self.contents.update(encoded);
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<(Account, Seal), Error> {
+        let seal = self.seal.ok_or_else(|| Error::invalid("it is cut short: its seal is missing"))?;
+        Ok((self.account, seal))
+    }
+}

@@ -1,0 +1,147 @@
+//! Evidence against a node. All of it rests on that node's own signature, so nobody can be framed.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+
+use crate::audit::{Challenge, Loss, Offer, Response, Sighting, SignedHead};
+use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock, transfer_digest};
+use crate::block_key::ChainCache;
+use crate::header::{Flags, SignedHeader};
+use crate::{Error, Fleet, NodeId, Span, Statement};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "findings are rare, and every kind holds a large signature")]
+pub enum Finding {
+    /// The response vouches for these bytes as block `number`, and they fail verification.
+    BadBlock {
+        response: Response,
+        number: u64,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// The response declares blocks lost.
+    Loss(Response),
+    /// Two headers that cannot belong to one log.
+    Conflict(Sighting, Sighting),
+    /// A head below the header that its challenge quoted.
+    Regression { quoted: Sighting, challenge: Challenge, head: SignedHead },
+    /// A start block flagged unclean.
+    UncleanStart(SignedHeader),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Tampered,
+    Missing,
+    Fork,
+    UncleanRestart,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tampered => "tampered",
+            Self::Missing => "missing",
+            Self::Fork => "fork",
+            Self::UncleanRestart => "unclean-restart",
+        }
+    }
+}
+
+/// What a verified [`Finding`] shows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proven {
+    pub kind: Kind,
+    pub node: NodeId,
+    pub blocks: Span,
+    pub detail: String,
+}
+
+impl Finding {
+    /// The node that it is about, before any check.
+    pub fn accused(&self) -> &NodeId {
+        match self {
+            Self::BadBlock { response, .. } | Self::Loss(response) => &response.head.unchecked().header.node,
+            Self::Conflict(sighting, _) | Self::Regression { quoted: sighting, .. } => &sighting.unchecked().node,
+            Self::UncleanStart(header) => &header.unchecked().node,
+        }
+    }
+
+    pub fn verify(&self, fleet: &Fleet, cache: &mut ChainCache) -> Result<Proven, Error> {
+        let shown = match self {
+            Self::BadBlock { response, number, bytes } => bad_block(response, *number, bytes, fleet, cache)?,
+            Self::Loss(response) => {
+                response.verify(fleet, cache)?;
+                match response.offer {
+                    Offer::Lost { blocks, loss } => Some((Kind::Missing, Some(blocks), describe_loss(loss).into())),
+                    _ => None,
+                }
+            }
+            Self::Conflict(one, other) => {
+                let (one, other) = (one.verify(fleet, cache)?, other.verify(fleet, cache)?);
+                let (low, high) = (one.number.min(other.number), one.number.max(other.number));
+                let detail = if low == high {
+                    format!("it signed two different blocks numbered {low}")
+                } else {
+                    format!("it signed blocks {low} and {high}, which cannot belong to one log")
+                };
+                one.conflicts_with(other).then_some((Kind::Fork, Span::new(low, high), detail))
+            }
+            Self::Regression { quoted, challenge, head } => {
+                let (quoted, head) = (quoted.verify(fleet, cache)?, head.verify(fleet, cache)?);
+                let (now, before) = (head.header.number, quoted.number);
+                let regressed = quoted.node == head.header.node
+                    && challenge.known == Some(quoted.id())
+                    && head.challenge == challenge.digest()
+                    && now < before;
+                let detail = format!("it had signed block {before}, and later said that its log ends at block {now}");
+                regressed.then_some((Kind::Fork, Span::new(now + 1, before), detail))
+            }
+            Self::UncleanStart(header) => {
+                let header = header.verify(fleet, cache)?;
+                let detail = format!(
+                    "boot {} followed a crash or a kill; records that were not yet committed may be lost",
+                    header.boot.number
+                );
+                header.flags.has(Flags::UNCLEAN).then_some((Kind::UncleanRestart, Span::single(header.number), detail))
+            }
+        };
+        match shown {
+            Some((kind, Some(blocks), detail)) => Ok(Proven { kind, node: self.accused().clone(), blocks, detail }),
+            _ => Err(Error::invalid("it does not show what it claims")),
+        }
+    }
+}
+
+/// Whether a block that fails in this way counts against the node that vouched for it.
+pub fn is_tampering(error: &Error) -> bool {
+    !matches!(error, Error::NewerFormat(_) | Error::UnknownNode(_) | Error::PastClosing(_))
+}
+
+fn bad_block(
+    response: &Response,
+    number: u64,
+    bytes: &[u8],
+    fleet: &Fleet,
+    cache: &mut ChainCache,
+) -> Result<Option<(Kind, Option<Span>, String)>, Error> {
+    let head = response.verify(fleet, cache)?;
+    let Offer::Blocks { first, digests } = &response.offer else { return Ok(None) };
+    let vouched = number.checked_sub(*first).and_then(|index| digests.get(usize::try_from(index).ok()?));
+    if bytes.len() > MAX_BLOCK_BYTES || vouched != Some(&transfer_digest(bytes)) {
+        return Ok(None);
+    }
+    let fault = VerifiedBlock::verify(bytes, &head.header.node, number, fleet, cache).err().filter(is_tampering);
+    Ok(fault.map(|fault| (Kind::Tampered, Span::single(number), format!("it vouched for block {number}, but {fault}"))))
+}
+
+fn describe_loss(loss: Loss) -> &'static str {
+    match loss {
+        Loss::Gone => "it declared committed blocks gone from its disk before they were replicated",
+        Loss::Damaged => "it declared committed blocks changed on its disk before they were replicated",
+    }
+}

@@ -1,0 +1,132 @@
+//! A roster whose signature has been checked, and the questions that everyone asks of it.
+
+use alloc::collections::BTreeMap;
+
+use crate::encoding::decode_versioned;
+use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster};
+use crate::{Digest, Error, Name, NodeId, PublicKey, Signed};
+
+#[derive(Debug)]
+pub struct Fleet {
+    id: Digest,
+    roster: Roster,
+    node_by_transport_key: BTreeMap<PublicKey, usize>,
+    active_auditors: usize,
+    active_loggers: usize,
+}
+
+/// Who is at the other end of a connection.
+#[derive(Debug, Clone, Copy)]
+pub enum Member<'a> {
+    Node(&'a Node),
+    Collector(&'a Party),
+    Reader(&'a Party),
+}
+
+impl Fleet {
+    /// Opens an encoded, signed roster of the fleet `id`.
+    pub fn open(encoded: &[u8], id: &Digest) -> Result<Self, Error> {
+        if encoded.len() > MAX_ROSTER_BYTES {
+            return Err(Error::TooLarge(MAX_ROSTER_BYTES));
+        }
+        let signed: Signed<Roster> = decode_versioned(encoded)?;
+        let mut key = signed.unchecked().first_key;
+        if key.fleet_id() != *id {
+            return Err(Error::OtherFleet);
+        }
+        for succession in &signed.unchecked().successions {
+            let next = succession.verify_with(&key)?;
+            if next.fleet != *id {
+                return Err(Error::OtherFleet);
+            }
+            key = next.key;
+        }
+        signed.verify_with(&key)?.check()?;
+        let roster = signed.into_unchecked();
+        let active = || roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
+        Ok(Self {
+            id: *id,
+            node_by_transport_key: active().map(|(index, node)| (node.transport_key, index)).collect(),
+            active_auditors: active().filter(|(_, node)| node.role.audits()).count(),
+            active_loggers: active().filter(|(_, node)| node.role.logs()).count(),
+            roster,
+        })
+    }
+
+    pub fn id(&self) -> &Digest {
+        &self.id
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    /// Orders rosters. A key change counts before the version, so a replaced key cannot outbid its successor.
+    pub fn revision(&self) -> (u64, u64) {
+        (self.roster.successions.len() as u64, self.roster.version)
+    }
+
+    pub fn node(&self, name: &Name) -> Option<&Node> {
+        let index = self.roster.nodes.binary_search_by(|node| node.name.cmp(name)).ok()?;
+        self.roster.nodes.get(index)
+    }
+
+    /// The node, if it is active and `id` is its latest generation.
+    pub fn active(&self, id: &NodeId) -> Option<&Node> {
+        self.node(&id.name).filter(|node| node.is_active() && node.generations.len() == id.generation as usize)
+    }
+
+    pub fn active_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.roster.nodes.iter().filter(|node| node.is_active())
+    }
+
+    pub fn active_collectors(&self) -> impl Iterator<Item = &Party> {
+        self.roster.collectors.iter().filter(|party| !party.revoked)
+    }
+
+    pub fn generation(&self, id: &NodeId) -> Option<&Generation> {
+        self.node(&id.name)?.generations.get((id.generation as usize).checked_sub(1)?)
+    }
+
+    pub fn member(&self, transport_key: &PublicKey) -> Option<Member<'_>> {
+        let matches = |party: &&Party| !party.revoked && party.key == *transport_key;
+        let node = self.node_by_transport_key.get(transport_key).and_then(|&index| self.roster.nodes.get(index));
+        node.map(Member::Node)
+            .or_else(|| self.roster.collectors.iter().find(matches).map(Member::Collector))
+            .or_else(|| self.roster.readers.iter().find(matches).map(Member::Reader))
+    }
+
+    /// A node's own T and w rule its rounds. Its µ and r rule audits of it.
+    pub fn parameters(&self, name: &Name) -> Parameters {
+        self.node(name).and_then(|node| node.parameters).unwrap_or(self.roster.parameters)
+    }
+
+    /// The active nodes that may audit `target`, by name.
+    pub fn auditors_of<'a>(&'a self, target: &Name) -> impl Iterator<Item = &'a Name> + use<'a> {
+        let target = target.clone();
+        self.active_nodes().filter(move |node| node.role.audits() && node.name != target).map(|node| &node.name)
+    }
+
+    /// The active nodes that `auditor` may audit, by name.
+    pub fn targets_of<'a>(&'a self, auditor: &Name) -> impl Iterator<Item = &'a Name> + use<'a> {
+        let auditor = auditor.clone();
+        self.active_nodes().filter(move |node| node.role.logs() && node.name != auditor).map(|node| &node.name)
+    }
+
+    pub fn target_count(&self, auditor: &Name) -> usize {
+        self.active_loggers - usize::from(self.node(auditor).is_some_and(|node| node.is_active() && node.role.logs()))
+    }
+
+    /// The copies that `origin`'s blocks need: r, or fewer in a fleet with fewer auditors.
+    pub fn replicas_for(&self, origin: &Name) -> usize {
+        let is_auditor = self.node(origin).is_some_and(|node| node.is_active() && node.role.audits());
+        (self.parameters(origin).replicas as usize).min(self.active_auditors - usize::from(is_auditor))
+    }
+
+    pub(crate) fn generation_in(&self, fleet: &Digest, id: &NodeId) -> Result<&Generation, Error> {
+        if *fleet != self.id {
+            return Err(Error::OtherFleet);
+        }
+        self.generation(id).ok_or_else(|| Error::UnknownNode(id.clone()))
+    }
+}

@@ -1,0 +1,38 @@
+//! What Custos signs, and the one place where each rule of verification is written.
+//!
+//! Auditors, collectors and the offline verifier all call into this crate. `docs/formats.md` describes the same
+//! bytes in prose.
+
+#![no_std]
+
+extern crate alloc;
+
+pub mod audit;
+pub mod block;
+pub mod block_key;
+pub mod body;
+#[cfg(feature = "zstd")]
+pub mod bundle;
+pub mod encoding;
+pub mod enrolment;
+#[cfg(feature = "zstd")]
+pub mod finding;
+pub mod header;
+pub mod merkle;
+#[cfg(feature = "zstd")]
+pub mod note;
+pub mod roster;
+
+mod error;
+mod fleet;
+mod keys;
+mod name;
+mod signed;
+mod values;
+
+pub use error::Error;
+pub use fleet::{Fleet, Member};
+pub use keys::{PublicKey, SecretKey, Signature};
+pub use name::{Address, Name, NodeId};
+pub use signed::{BlockSigned, BlockStatement, NodeStatement, Signed, Statement};
+pub use values::{Digest, Span, Timestamp};

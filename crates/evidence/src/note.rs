@@ -1,0 +1,23 @@
+//! What an auditor keeps beside its replicas, and what collectors build the report from.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Signed;
+use crate::audit::Receipt;
+use crate::finding::Finding;
+use crate::header::SignedHeader;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "both kinds hold large signatures")]
+pub enum Note {
+    /// The origin's own header comes along, so that an auditor cannot claim blocks that never existed.
+    Receipt {
+        receipt: Signed<Receipt>,
+        last: SignedHeader,
+    },
+    Finding(Finding),
+}
+
+/// A place in a node's notes. Only that node reads meaning into it. The default is the beginning.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor(pub [u64; 3]);

@@ -1,0 +1,107 @@
+//! Signed statements. What is signed is the statement's tag, a zero byte, the format version and its encoding.
+
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+
+use crate::block_key::{BlockKey, BlockSignature, ChainCache};
+use crate::encoding::{Version, encode};
+use crate::header::Header;
+use crate::{Digest, Error, Fleet, NodeId, PublicKey, SecretKey, Signature};
+
+pub trait Statement: Serialize + Sized {
+    /// Unique to the type, so that no signature can be passed off as another kind.
+    const TAG: &'static str;
+
+    fn digest(&self) -> Digest {
+        Digest::of(&[&signed_text(self)])
+    }
+}
+
+/// A statement that a node signs with its identity key.
+pub trait NodeStatement: Statement {
+    fn fleet(&self) -> &Digest;
+    fn signer(&self) -> &NodeId;
+}
+
+/// A statement that vouches for a header, and is signed with the block key of that header's node.
+pub trait BlockStatement: Statement {
+    fn header(&self) -> &Header;
+    fn period(&self) -> u64;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signed<T> {
+    version: Version,
+    statement: T,
+    signature: Signature,
+}
+
+impl<T: Statement> Signed<T> {
+    pub fn new(statement: T, key: &SecretKey) -> Self {
+        let signature = key.sign(&signed_text(&statement));
+        Self { version: Version, statement, signature }
+    }
+
+    pub fn verify_with(&self, key: &PublicKey) -> Result<&T, Error> {
+        key.verify(&signed_text(&self.statement), &self.signature)?;
+        Ok(&self.statement)
+    }
+
+    /// The statement, for callers that have verified it before or do not rely on it.
+    pub fn unchecked(&self) -> &T {
+        &self.statement
+    }
+
+    pub(crate) fn into_unchecked(self) -> T {
+        self.statement
+    }
+}
+
+impl<T: NodeStatement> Signed<T> {
+    pub fn verify(&self, fleet: &Fleet) -> Result<&T, Error> {
+        self.verify_with(&fleet.generation_in(self.statement.fleet(), self.statement.signer())?.identity_key)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockSigned<T> {
+    version: Version,
+    statement: T,
+    signature: BlockSignature,
+}
+
+impl<T: BlockStatement> BlockSigned<T> {
+    /// The result verifies only if `key` is at the statement's period.
+    pub fn new(statement: T, key: &BlockKey) -> Self {
+        let signature = key.sign(&signed_text(&statement));
+        Self { version: Version, statement, signature }
+    }
+
+    pub fn verify(&self, fleet: &Fleet, cache: &mut ChainCache) -> Result<&T, Error> {
+        let header = self.statement.header();
+        let generation = fleet.generation_in(&header.fleet, &header.node)?;
+        self.verify_with(&generation.block_key, cache)?;
+        header.check_limits()?;
+        match generation.closed {
+            Some(last) if header.number > last.number || (header.number == last.number && header.id() != last) => {
+                Err(Error::PastClosing(header.node.clone()))
+            }
+            _ => Ok(&self.statement),
+        }
+    }
+
+    pub fn verify_with(&self, block_key: &PublicKey, cache: &mut ChainCache) -> Result<&T, Error> {
+        self.signature.verify(block_key, self.statement.period(), &signed_text(&self.statement), cache)?;
+        Ok(&self.statement)
+    }
+
+    /// The statement, for callers that have verified it before or do not rely on it.
+    pub fn unchecked(&self) -> &T {
+        &self.statement
+    }
+}
+
+fn signed_text<T: Statement>(statement: &T) -> Vec<u8> {
+    [T::TAG.as_bytes(), &[0], &encode(&(Version, statement))].concat()
+}

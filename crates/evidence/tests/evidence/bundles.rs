@@ -1,0 +1,78 @@
+use custos_enclave::Gate;
+use custos_evidence::bundle::{Account, Encoder, Entry, GapCause, PREAMBLE_BYTES, Verifier};
+use custos_evidence::{Error, SecretKey};
+use custos_testkit::{TIME, TestFleet, name, span};
+
+fn write(mesh: &TestFleet, entries: &[Entry<'_>], key: &SecretKey) -> Vec<u8> {
+    let (mut encoder, mut bytes) = Encoder::begin();
+    let opening = [Entry::Roster(&mesh.roster), Entry::Log { node: mesh.nodes[0].id.clone(), first: 1 }];
+    opening.iter().chain(entries).for_each(|entry| bytes.extend(encoder.entry(entry)));
+    bytes.extend(encoder.seal(name("admin"), TIME, key));
+    bytes
+}
+
+fn read(mesh: &TestFleet, mut bytes: &[u8]) -> Result<Account, Error> {
+    let mut verifier = Verifier::begin(bytes.split_off(..PREAMBLE_BYTES).ok_or(Error::Malformed)?, *mesh.fleet.id())?;
+    while !bytes.is_empty() {
+        let length = u32::from_be_bytes(bytes.split_off(..4).ok_or(Error::Malformed)?.try_into().unwrap());
+        verifier.entry(bytes.split_off(..length as usize).ok_or(Error::Malformed)?)?;
+    }
+    Ok(verifier.finish()?.0)
+}
+
+fn check(mesh: &TestFleet, entries: &[Entry<'_>]) -> Result<Account, Error> {
+    read(mesh, &write(mesh, entries, &mesh.reader_key))
+}
+
+fn mesh_with_five_blocks() -> TestFleet {
+    let mut mesh = TestFleet::of_peers(2, 1);
+    (0..4).for_each(|_| drop(mesh.nodes[0].log(&[b"a\n", b"b\n"])));
+    mesh
+}
+
+#[test]
+fn any_changed_dropped_or_appended_byte_fails() {
+    let mut mesh = TestFleet::of_peers(2, 1);
+    let receipt = mesh.receipt(1, 0, span(1, 1));
+    let gap = Entry::Gap { blocks: span(2, 2), cause: GapCause::HolderOffline };
+    let bundle = write(&mesh, &[Entry::Block(mesh.nodes[0].block(1)), Entry::Receipt(receipt), gap], &mesh.reader_key);
+    assert!(read(&mesh, &bundle).is_ok());
+    for place in 0..bundle.len() {
+        let mut changed = bundle.clone();
+        changed[place] ^= 1;
+        assert!(read(&mesh, &changed).is_err(), "changed byte {place}");
+        assert!(read(&mesh, &bundle[..place]).is_err(), "cut at {place}");
+    }
+    assert!(read(&mesh, &[bundle.as_slice(), &[0; 4]].concat()).is_err());
+}
+
+#[test]
+fn even_its_reader_cannot_drop_a_block_without_naming_the_gap() {
+    let mesh = mesh_with_five_blocks();
+    let block = |number| Entry::Block(mesh.nodes[0].block(number));
+    assert_eq!(check(&mesh, &[block(1), block(2), block(5)]).unwrap_err(), Error::Misplaced);
+
+    let gap = |number| Entry::Gap { blocks: span(number, number), cause: GapCause::NoCopy };
+    let account = check(&mesh, &[block(1), block(2), gap(3), gap(4), block(5)]).unwrap();
+    let [gap] = account.logs[0].gaps.as_slice() else { panic!("{account:?}") };
+    assert_eq!((gap.blocks, gap.records.as_slice()), (span(3, 4), [(name("audit"), span(3, 6))].as_slice()));
+}
+
+#[test]
+fn only_the_true_head_closes_a_log() {
+    let mut mesh = mesh_with_five_blocks();
+    let head = Entry::Head(mesh.nodes[0].enclave.sign_head([0; 16], TIME).unwrap());
+    let mut entries: Vec<_> = mesh.nodes[0].blocks.iter().map(|block| Entry::Block(block)).collect();
+    assert!(check(&mesh, &entries).unwrap().logs[0].head.is_none());
+    entries.push(head);
+    assert!(check(&mesh, &entries).unwrap().logs[0].head.is_some());
+    entries.remove(4);
+    assert!(check(&mesh, &entries).is_err());
+}
+
+#[test]
+fn a_bundle_needs_a_readers_seal() {
+    let mesh = TestFleet::of_peers(1, 1);
+    assert_eq!(read(&mesh, &write(&mesh, &[], &mesh.fleet_key)).unwrap_err(), Error::BadSignature);
+    assert!(check(&mesh, &[]).unwrap().is_empty());
+}

@@ -1,0 +1,9 @@
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a failure here is a failed test")]
+
+mod block_key;
+mod blocks;
+mod bundles;
+mod encodings;
+mod findings;
+mod roster;
+mod tree;

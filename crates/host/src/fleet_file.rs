@@ -1,0 +1,78 @@
+//! `fleet.toml`, the fleet's public file, and the roster that is kept beside it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use custos_evidence::roster::MAX_ROSTER_BYTES;
+use custos_evidence::{Address, Digest, Fleet, PublicKey};
+use serde::{Deserialize, Serialize};
+
+use crate::{files, text};
+
+pub const FLEET_FILE: &str = "fleet.toml";
+pub const ROSTER_FILE: &str = "roster";
+
+const EXPLANATION: &str = "\
+# The public file of a Custos fleet. It holds no secret.
+# Nodes start from it, and anyone who has it can verify the fleet's bundles.
+";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct FleetFile {
+    #[serde(deserialize_with = "text::version_one")]
+    version: u32,
+    /// The fleet's first key.
+    pub public_key: PublicKey,
+    /// Members to ask for the roster.
+    #[serde(default, rename = "contact")]
+    pub contacts: Vec<Contact>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Contact {
+    pub address: Address,
+    pub transport_key: PublicKey,
+}
+
+impl FleetFile {
+    pub fn new(public_key: PublicKey, contacts: Vec<Contact>) -> Self {
+        Self { version: 1, public_key, contacts }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        text::read_toml(path)
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        files::replace(path, format!("{EXPLANATION}{}", toml::to_string(self)?).as_bytes(), files::PUBLIC)
+    }
+
+    pub fn id(&self) -> Digest {
+        self.public_key.fleet_id()
+    }
+}
+
+/// A verified roster with the bytes that it came from, which is what others need to verify it.
+#[derive(Debug)]
+pub struct SignedRoster {
+    pub fleet: Fleet,
+    pub encoded: Vec<u8>,
+}
+
+impl SignedRoster {
+    pub fn open(encoded: Vec<u8>, fleet_id: &Digest) -> Result<Self, custos_evidence::Error> {
+        Ok(Self { fleet: Fleet::open(&encoded, fleet_id)?, encoded })
+    }
+
+    pub fn read(dir: &Path, fleet_id: &Digest) -> Result<Self> {
+        let path = dir.join(ROSTER_FILE);
+        Self::open(files::read_limited(&path, MAX_ROSTER_BYTES)?, fleet_id)
+            .with_context(|| format!("cannot use {}; any node has a copy of the roster to put there", path.display()))
+    }
+
+    pub fn write(&self, dir: &Path) -> Result<()> {
+        files::replace(&dir.join(ROSTER_FILE), &self.encoded, files::PRIVATE)
+    }
+}

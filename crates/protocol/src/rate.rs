@@ -1,0 +1,29 @@
+//! Rate limits, one bucket for each member.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use custos_evidence::Name;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Rate {
+    /// One more is allowed each time this passes.
+    pub interval: Duration,
+    /// So many may come at once after a quiet time.
+    pub burst: u32,
+}
+
+/// Holds, for each name, the time at which its bucket is full again. Callers pass roster names only, which bounds it.
+#[derive(Debug, Default)]
+pub struct Buckets(BTreeMap<Name, Duration>);
+
+impl Buckets {
+    pub fn allow(&mut self, name: &Name, rate: Rate, now: Duration) -> bool {
+        let full_at = self.0.get(name).map_or(now, |&full_at| full_at.max(now)) + rate.interval;
+        let allowed = full_at <= now + rate.interval * rate.burst;
+        if allowed {
+            self.0.insert(name.clone(), full_at);
+        }
+        allowed
+    }
+}

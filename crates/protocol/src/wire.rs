@@ -1,0 +1,145 @@
+//! The messages between members. `docs/protocol.md` shows the order in which they are sent.
+
+use custos_evidence::audit::{Accusation, Challenge, Invitation, Receipt, Sighting, SignedHead};
+use custos_evidence::block::MAX_BLOCK_BYTES;
+use custos_evidence::finding::Finding;
+use custos_evidence::header::SignedHeader;
+use custos_evidence::note::{Cursor, Note};
+use custos_evidence::{NodeId, Signed, Span};
+use serde::{Deserialize, Serialize};
+
+pub const PROTOCOL: &str = "/custos/1";
+pub const GOSSIP_TOPIC: &str = "custos/1";
+
+/// The limit on every message that holds no block, roster or finding.
+pub const MAX_MESSAGE_BYTES: usize = 128 << 10;
+/// The limit on a message of notes or findings, one of which may hold a block.
+pub const MAX_EVIDENCE_BYTES: usize = MAX_BLOCK_BYTES + (2 << 20);
+pub const MAX_GOSSIP_BYTES: usize = 4 << 10;
+/// A page ends with the block that brings it to this size.
+pub const PAGE_BYTES: usize = 2 << 20;
+/// A batch ends with the note that brings it to this size.
+pub const NOTES_BYTES: usize = 256 << 10;
+pub const MAX_OBSERVATIONS: usize = 1024;
+pub const MAX_HOLDINGS: usize = 256;
+
+/// Wraps the first message in each direction, so that whoever has the older roster finds out.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Envelope<T> {
+    pub roster_revision: (u64, u64),
+    pub message: T,
+}
+
+/// Opens a stream. The reply is a `Result` of the type named here or a [`Denial`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Request {
+    /// `Response`, then one frame for each block offered. The auditor answers with a [`Verdict`].
+    Challenge(Signed<Challenge>),
+    /// `()`, and then the invited auditor sends a challenge on the same stream.
+    Invite(Signed<Invitation>),
+    /// The signed roster, as bytes.
+    Roster,
+    /// `()`, then a [`NoteBatch`], which the collector answers with the [`Cursor`] that it has reached.
+    Notes,
+    /// `SignedHead`.
+    Head { nonce: [u8; 16] },
+    /// [`Holdings`], with receipts that end at block `from` or later.
+    Holdings { origin: NodeId, from: u64 },
+    /// [`Page`], then one frame for each block.
+    Blocks { origin: NodeId, blocks: Span },
+    /// [`Dossier`].
+    Dossier { origin: NodeId },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Denial {
+    /// The roster does not give the sender this right.
+    NotAllowed,
+    Busy,
+    /// The receiver cannot do it now, for a reason of its own.
+    Unable,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verdict {
+    /// One for the blocks stored, and one for a block that is lost or bad.
+    pub receipts: [Option<Signed<Receipt>>; 2],
+    /// Asks for another page.
+    pub next: Option<Signed<Challenge>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct NoteBatch {
+    /// The notes count only if this is where the collector stands.
+    pub from: Cursor,
+    pub to: Cursor,
+    pub notes: Vec<Note>,
+    pub observations: Vec<Observation>,
+}
+
+/// News that is not worth keeping: if it is lost, the next audit brings it again.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Observation {
+    /// The sender audited this node just now.
+    Head(SignedHead),
+    /// A start or stop header.
+    Milestone(SignedHeader),
+    /// The sender, as accuser or witness, got no answer.
+    Silence(Accusation),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Holdings {
+    /// In the order of their last blocks.
+    pub receipts: Vec<Signed<Receipt>>,
+    /// Where to ask next, if there are more.
+    pub more_from: Option<u64>,
+    /// The transfers that the holder is serving now.
+    pub load: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Page {
+    /// How many blocks follow, from the first one asked for. Zero if the holder lacks that one.
+    pub count: u32,
+    /// With a count of zero: the next block that the holder may have.
+    pub next_held: Option<u64>,
+}
+
+/// What a collector or an auditor knows about one log.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Dossier {
+    pub highest: Option<Sighting>,
+    pub findings: Vec<Finding>,
+    /// Findings left out to keep to [`MAX_EVIDENCE_BYTES`].
+    pub omitted: u64,
+}
+
+impl Dossier {
+    /// Keeps as many findings as fit in one message, in the order given.
+    pub fn new(highest: Option<Sighting>, all: impl IntoIterator<Item = Finding>) -> Self {
+        let (mut dossier, mut room) = (Self { highest, ..Self::default() }, MAX_EVIDENCE_BYTES - MAX_MESSAGE_BYTES);
+        for finding in all {
+            match room.checked_sub(custos_evidence::encoding::encoded_size(&finding)) {
+                Some(left) => {
+                    room = left;
+                    dossier.findings.push(finding);
+                }
+                None => dossier.omitted += 1,
+            }
+        }
+        dossier
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "gossip is rare")]
+pub enum Gossip {
+    Unanswered(Accusation),
+    /// A start or stop header.
+    Milestone(SignedHeader),
+    /// Whoever passes this on has that roster, and can be asked for it.
+    Roster {
+        revision: (u64, u64),
+    },
+}

@@ -1,0 +1,154 @@
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+use std::time::Duration;
+
+use custos_evidence::audit::Sighting;
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::finding::Kind;
+use custos_evidence::{Fleet, Signed};
+use custos_protocol::{Action, Agenda, BlockFault, Cause, Examination, Sightings};
+use custos_testkit::{TestFleet, name, span};
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// Jumps from timer to timer, and gives each action with its time.
+fn run(agenda: &mut Agenda, fleet: &Fleet, mut now: Duration, until: Duration) -> Vec<(u64, Action)> {
+    let mut actions = Vec::new();
+    while now <= until {
+        actions.extend(std::iter::from_fn(|| agenda.poll(fleet, now)).map(|action| (now.as_secs(), action)));
+        now = agenda.wake_at(fleet).unwrap();
+    }
+    actions
+}
+
+fn times_of(actions: &[(u64, Action)], wanted: &Action) -> Vec<u64> {
+    actions.iter().filter(|(_, action)| action == wanted).map(|(time, _)| *time).collect()
+}
+
+#[test]
+fn rounds_come_every_period_from_an_offset_and_are_not_made_up_for() {
+    let mesh = TestFleet::of_peers(3, 1);
+    let mut agenda = Agenda::new(mesh.nodes[0].id.clone(), u32::MAX / 4);
+    assert_eq!(times_of(&run(&mut agenda, &mesh.fleet, seconds(0), seconds(30)), &Action::DrawRound), [2, 12, 22]);
+    assert_eq!(times_of(&run(&mut agenda, &mesh.fleet, seconds(99), seconds(110)), &Action::DrawRound), [99, 109]);
+}
+
+#[test]
+fn a_node_invites_at_its_start_and_when_nobody_comes() {
+    let mesh = TestFleet::of_peers(3, 1);
+    let mut agenda = Agenda::new(mesh.nodes[0].id.clone(), 0);
+    assert_eq!(times_of(&run(&mut agenda, &mesh.fleet, seconds(0), seconds(5)), &Action::Invite), [0]);
+    agenda.handle_challenge(&name("n1"), &mesh.fleet, seconds(5));
+    assert_eq!(times_of(&run(&mut agenda, &mesh.fleet, seconds(5), seconds(40)), &Action::Invite), [25, 35]);
+}
+
+#[test]
+fn polling_gains_little_more_than_the_fair_share() {
+    // With w = 4 of 20 targets and T = 10 s, an honest auditor comes 100 times in 5,000 s.
+    let mesh = TestFleet::of_peers(21, 3);
+    let mut agenda = Agenda::new(mesh.nodes[0].id.clone(), 0);
+    let mut granted = |auditor: &str, every: usize| {
+        (0..5000)
+            .step_by(every)
+            .filter(|&now| agenda.handle_challenge(&name(auditor), &mesh.fleet, seconds(now)))
+            .count()
+    };
+    assert_eq!((granted("n1", 50), granted("n2", 1)), (100, 127));
+}
+
+#[test]
+fn only_the_chosen_witnesses_try_again_and_they_report_only_a_failure() {
+    let mut mesh = TestFleet::of_peers(7, 1);
+    let accusation = mesh.challenge(0, 1, None);
+    let (target, mut witnesses) = (mesh.nodes[1].id.clone(), 0);
+    for node in &mesh.nodes {
+        let mut agenda = Agenda::new(node.id.clone(), u32::MAX);
+        run(&mut agenda, &mesh.fleet, seconds(0), seconds(0));
+        assert!(agenda.handle_accusation(&accusation, &mesh.fleet, seconds(1)));
+        let Some(Action::Audit { cause, .. }) = agenda.poll(&mesh.fleet, seconds(1)) else { continue };
+        assert!(accusation.unchecked().witnesses(&mesh.fleet).contains(&&node.id.name));
+        witnesses += 1;
+        agenda.handle_audit_end(&target, cause.clone(), None);
+        assert_eq!(agenda.poll(&mesh.fleet, seconds(1)), None);
+        agenda.handle_audit_end(&target, cause, Some(accusation.clone()));
+        assert_eq!(agenda.poll(&mesh.fleet, seconds(1)), Some(Action::ReportSilence(accusation.clone())));
+        assert_eq!(agenda.poll(&mesh.fleet, seconds(1)), None);
+    }
+    assert_eq!(witnesses, 3);
+}
+
+#[test]
+fn forged_and_flooding_accusations_are_not_passed_on() {
+    let mut mesh = TestFleet::of_peers(5, 1);
+    let mut agenda = Agenda::new(mesh.nodes[2].id.clone(), 0);
+    let forged = Signed::new(mesh.challenge(0, 1, None).unchecked().clone(), &mesh.reader_key);
+    assert!(!agenda.handle_accusation(&forged, &mesh.fleet, seconds(0)));
+    let flood: Vec<_> = (0..50).map(|_| mesh.challenge(0, 1, None)).collect();
+    assert_eq!(
+        flood.iter().filter(|accusation| agenda.handle_accusation(accusation, &mesh.fleet, seconds(0))).count(),
+        8
+    );
+}
+
+#[test]
+fn a_target_is_audited_once_at_a_time() {
+    let mesh = TestFleet::of_peers(2, 1);
+    let (mut agenda, target) = (Agenda::new(mesh.nodes[0].id.clone(), u32::MAX), mesh.nodes[1].id.clone());
+    let audits_after_round = |agenda: &mut Agenda| {
+        agenda.handle_round(vec![target.clone()]);
+        std::iter::from_fn(|| agenda.poll(&mesh.fleet, seconds(0))).filter(|action| *action != Action::Invite).count()
+    };
+    assert_eq!([audits_after_round(&mut agenda), audits_after_round(&mut agenda)], [1, 0]);
+    agenda.handle_audit_end(&target, Cause::Round, None);
+    assert_eq!(audits_after_round(&mut agenda), 1);
+}
+
+#[test]
+fn an_examination_signs_for_the_good_prefix_and_tells_garbling_from_tampering() {
+    let (mut mesh, cache) = (TestFleet::of_peers(2, 1), &mut ChainCache::default());
+    (0..3).for_each(|_| drop(mesh.nodes[0].log(&[b"x"])));
+    mesh.nodes[0].blocks.swap(2, 3);
+    let (challenge, other) = (mesh.challenge(1, 0, None), mesh.challenge(1, 0, None));
+    let response = mesh.nodes[0].respond(&challenge);
+    assert!(Examination::open(other.unchecked(), response.clone(), &mesh.fleet, cache).is_err(), "a replay");
+
+    let mut examination = Examination::open(challenge.unchecked(), response, &mesh.fleet, cache).unwrap();
+    let mut check = |number| examination.check_block(mesh.nodes[0].block(number), &mesh.fleet, cache);
+    assert!(check(1).is_ok() && check(2).is_ok());
+    assert!(matches!(check(4), Err(BlockFault::Unproven(_))));
+    let Err(BlockFault::Tampered(finding)) = check(3) else { panic!("the swap went unseen") };
+    assert_eq!(finding.verify(&mesh.fleet, cache).unwrap().kind, Kind::Tampered);
+    assert_eq!(examination.held().unwrap().0, span(1, 2));
+}
+
+#[test]
+fn a_head_below_the_quoted_header_is_a_fork_that_is_stored_once() {
+    let (mut mesh, cache) = (TestFleet::of_peers(2, 1), &mut ChainCache::default());
+    let (snapshot, mut sightings) = (mesh.nodes[0].sealed.clone(), Sightings::default());
+    mesh.nodes[0].log(&[b"x"]);
+    let quoted = Sighting::Header(mesh.nodes[0].log(&[b"y"]));
+    assert_eq!(sightings.observe(quoted.clone(), seconds(0)), None);
+    mesh.nodes[0].sealed = snapshot;
+    mesh.nodes[0].boot();
+
+    let challenge = mesh.challenge(1, 0, Some(quoted.unchecked().id()));
+    let response = mesh.nodes[0].respond(&challenge);
+    let examination = Examination::open(challenge.unchecked(), response.clone(), &mesh.fleet, cache).unwrap();
+    let regression = examination.regression(challenge.unchecked(), &quoted).unwrap();
+    assert_eq!(regression.verify(&mesh.fleet, cache).unwrap().kind, Kind::Fork);
+    assert!(sightings.is_news(&regression));
+    sightings.mark_stored(&regression);
+    let conflict = sightings.observe(Sighting::Head(response.head), seconds(1)).unwrap();
+    assert!(!sightings.is_news(&conflict));
+}
+
+#[test]
+fn a_signed_stop_excuses_silence_for_a_bounded_time() {
+    let (mut mesh, mut sightings) = (TestFleet::of_peers(1, 1), Sightings::default());
+    let stop = Sighting::Header(mesh.nodes[0].stop());
+    sightings.observe(stop.clone(), seconds(100));
+    sightings.observe(stop, seconds(150));
+    assert_eq!([159, 160].map(|now| sightings.is_excused(&mesh.nodes[0].id, seconds(60), seconds(now))), [true, false]);
+}

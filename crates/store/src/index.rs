@@ -1,0 +1,111 @@
+//! The sled database, and its keys.
+//!
+//! A key ends with the position of a frame. Entries are only ever added, and whoever follows one checks what it
+//! finds, so a stale entry costs one read and misleads nobody.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use custos_evidence::NodeId;
+use custos_host::files;
+use parking_lot::Mutex;
+
+use crate::segments::{Position, SegmentId};
+
+const CACHE_BYTES: u64 = 2 << 20;
+const FLUSH_EVERY_MS: u64 = 5_000;
+const POSITION_BYTES: usize = 24;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Table {
+    /// Origin, block number.
+    Blocks = 1,
+    /// Origin, the last block of the receipt.
+    Receipts = 2,
+    /// Origin.
+    Findings = 3,
+    /// Every note, in the order of writing.
+    Notes = 4,
+    /// A segment. The value is how many of its bytes are indexed.
+    Segments = 5,
+}
+
+#[derive(Clone)]
+pub(crate) struct Key(pub(crate) Vec<u8>);
+
+impl Key {
+    pub(crate) fn new(shelf: u8, table: Table) -> Self {
+        Self(vec![shelf, table as u8])
+    }
+
+    pub(crate) fn node(mut self, node: &NodeId) -> Self {
+        self.0.extend([node.name.as_str().as_bytes(), &[0], &node.generation.to_be_bytes()].concat());
+        self
+    }
+
+    pub(crate) fn number(mut self, number: u64) -> Self {
+        self.0.extend(number.to_be_bytes());
+        self
+    }
+
+    pub(crate) fn segment(self, segment: SegmentId) -> Self {
+        self.number(segment.number).number(segment.salt)
+    }
+
+    pub(crate) fn at(self, position: Position) -> Self {
+        self.segment(position.segment).number(position.offset)
+    }
+}
+
+/// A key that was found: its position, and the number before that if its table has one.
+pub(crate) fn parse(key: &[u8]) -> Option<(u64, Position)> {
+    let (rest, position) = key.split_last_chunk::<POSITION_BYTES>()?;
+    let [number, salt, offset] = <[[u8; 8]; 3]>::try_from(position.as_chunks().0).ok()?.map(u64::from_be_bytes);
+    let block = rest.last_chunk().map_or(0, |block| u64::from_be_bytes(*block));
+    Some((block, Position { segment: SegmentId { number, salt }, offset }))
+}
+
+pub(crate) struct Index {
+    dir: PathBuf,
+    /// The database, unless it has failed, and how many times it has been opened.
+    open: Mutex<(Option<sled::Db>, u64)>,
+}
+
+impl Index {
+    pub(crate) fn open(dir: PathBuf) -> Result<Self> {
+        let index = Self { dir, open: Mutex::new((None, 0)) };
+        index.database()?;
+        Ok(index)
+    }
+
+    /// The second value changes when the database is opened anew, and may then lack recent entries.
+    pub(crate) fn database(&self) -> Result<(sled::Db, u64)> {
+        let mut open = self.open.lock();
+        if let (Some(database), openings) = &*open {
+            return Ok((database.clone(), *openings));
+        }
+        let database = self.start().or_else(|error| {
+            log::warn!("rebuilding {} from the segments: {error:#}", self.dir.display());
+            fs::remove_dir_all(&self.dir)?;
+            self.start()
+        });
+        let database = database.with_context(|| format!("cannot open {}", self.dir.display()))?;
+        *open = (Some(database.clone()), open.1 + 1);
+        Ok((database, open.1))
+    }
+
+    /// Once a write has failed, as on a full disk, sled refuses everything until it is opened again.
+    pub(crate) fn check<T>(&self, result: sled::Result<T>) -> Result<T> {
+        if result.is_err() {
+            self.open.lock().0 = None;
+        }
+        result.with_context(|| format!("cannot use {}", self.dir.display()))
+    }
+
+    fn start(&self) -> Result<sled::Db> {
+        files::create_private_dir(&self.dir)?;
+        let config = sled::Config::new().path(&self.dir).cache_capacity(CACHE_BYTES);
+        Ok(config.flush_every_ms(Some(FLUSH_EVERY_MS)).open()?)
+    }
+}

@@ -1,0 +1,41 @@
+//! Blocks, notes and sealed state on disk.
+//!
+//! Everything lives in append-only, fsynced segment files. sled only says where things are: its `flush` is no fsync
+//! and it never gives space back, so it holds nothing that the segments cannot give again.
+
+mod frame;
+mod index;
+mod notes;
+mod segments;
+mod shelf;
+mod state_file;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+pub use shelf::{Shelf, UnsignedBodies, WriteTicket};
+pub use state_file::StateFile;
+
+pub const LOG_DIR: &str = "log";
+pub const REPLICAS_DIR: &str = "replicas";
+pub const INDEX_DIR: &str = "index";
+
+pub struct Store {
+    /// The node's own blocks.
+    pub log: Shelf,
+    /// Its peers' blocks, and its notes about them.
+    pub replicas: Shelf,
+}
+
+impl Store {
+    /// Opens the store in a node's folder. The caller holds that folder's lock.
+    pub fn open(dir: &Path) -> Result<Self> {
+        let index = Arc::new(index::Index::open(dir.join(INDEX_DIR))?);
+        Ok(Self {
+            log: Shelf::open(dir.join(LOG_DIR), b'L', Arc::clone(&index))?,
+            replicas: Shelf::open(dir.join(REPLICAS_DIR), b'R', index)?,
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! Receipts and findings, kept among the blocks that they are about.
+
+use anyhow::Result;
+use custos_evidence::audit::Receipt;
+use custos_evidence::encoding::{decode, encode};
+use custos_evidence::finding::Finding;
+use custos_evidence::note::{Cursor, Note};
+use custos_evidence::{NodeId, Signed};
+
+use crate::Shelf;
+use crate::frame::Kind;
+use crate::index::{Key, Table};
+use crate::segments::{Position, SegmentId};
+
+const MAX_NOTES_PER_READ: usize = 1024;
+
+impl Shelf {
+    /// The note is durable when this returns.
+    pub fn put_note(&self, note: &Note) -> Result<()> {
+        let mut appender = self.appender.lock();
+        let (position, end) = appender.append(&[(Kind::Note, &[&encode(note)])])?;
+        appender.sync()?;
+        self.add_keys(self.note_keys(note, position), position.segment, end)
+    }
+
+    /// The notes after `cursor`, up to the one that brings them to `bytes`, and the cursor after those. A cursor
+    /// into segments that are gone starts over.
+    pub fn notes_after(&self, cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)> {
+        let Cursor([number, salt, offset]) = cursor;
+        let (segment, prefix) = (SegmentId { number, salt }, self.key(Table::Notes));
+        let start = match self.has_segment(segment) {
+            true => prefix.clone().at(Position { segment, offset: offset.saturating_add(1) }),
+            false => prefix.clone(),
+        };
+        let (mut notes, mut size, mut reached) = (Vec::new(), 0, cursor);
+        let mut start = Some(start);
+        while let Some(from) = start.take() {
+            for (_, position) in self.find(&prefix, &from, MAX_NOTES_PER_READ)? {
+                start = Some(prefix.clone().at(Position { offset: position.offset + 1, ..position }));
+                let Some((note, note_size)) = self.note_at(position)? else { continue };
+                notes.push(note);
+                size += note_size;
+                reached = Cursor([position.segment.number, position.segment.salt, position.offset]);
+                if size >= bytes {
+                    return Ok((notes, reached));
+                }
+            }
+        }
+        Ok((notes, reached))
+    }
+
+    /// About `limit` receipts for `origin` that end at block `from` or later, and where to go on if there are more.
+    pub fn receipts(&self, origin: &NodeId, from: u64, limit: usize) -> Result<(Vec<Signed<Receipt>>, Option<u64>)> {
+        let prefix = self.key(Table::Receipts).node(origin);
+        let mut found = self.find(&prefix, &prefix.clone().number(from), limit + 1)?;
+        let more_from = found.get(limit).map(|(last, _)| (*last).max(from.saturating_add(1)));
+        found.truncate(limit);
+        let mut receipts = Vec::new();
+        for (last, position) in found.into_iter().filter(|(last, _)| more_from.is_none_or(|more| *last < more)) {
+            if let Some((Note::Receipt { receipt, .. }, _)) = self.note_at(position)?
+                && (&receipt.unchecked().origin, receipt.unchecked().blocks.last()) == (origin, last)
+            {
+                receipts.push(receipt);
+            }
+        }
+        Ok((receipts, more_from))
+    }
+
+    /// Reads them one at a time, because each may hold a block.
+    pub fn findings<'a>(&'a self, origin: &'a NodeId) -> Result<impl Iterator<Item = Finding> + 'a> {
+        let prefix = self.key(Table::Findings).node(origin);
+        Ok(self.find(&prefix, &prefix, usize::MAX)?.into_iter().filter_map(move |(_, position)| {
+            match self.note_at(position) {
+                Ok(Some((Note::Finding(finding), _))) if finding.accused() == origin => Some(finding),
+                _ => None,
+            }
+        }))
+    }
+
+    pub(crate) fn note_keys(&self, note: &Note, position: Position) -> [Key; 2] {
+        let by_origin = match note {
+            Note::Receipt { receipt, .. } => {
+                self.key(Table::Receipts).node(&receipt.unchecked().origin).number(receipt.unchecked().blocks.last())
+            }
+            Note::Finding(finding) => self.key(Table::Findings).node(finding.accused()),
+        };
+        [by_origin.at(position), self.key(Table::Notes).at(position)]
+    }
+
+    fn note_at(&self, position: Position) -> Result<Option<(Note, usize)>> {
+        let frame = self.frame_at(position)?.filter(|frame| frame.kind == Kind::Note);
+        Ok(frame.and_then(|frame| Some((decode(&frame.payload).ok()?, frame.payload.len()))))
+    }
+}

@@ -1,0 +1,286 @@
+//! One folder of segments with its part of the index.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+use custos_evidence::NodeId;
+use custos_evidence::audit::Loss;
+use custos_evidence::block::Block;
+use custos_evidence::encoding::{decode, encode};
+use custos_evidence::header::SignedHeader;
+use parking_lot::Mutex;
+
+use crate::frame::{self, Frame, Kind};
+use crate::index::{self, Index, Key, Table};
+use crate::segments::{self, Appender, PREAMBLE_BYTES, Position, SegmentId};
+
+/// Compressed bodies that no header follows, by block number.
+pub type UnsignedBodies = BTreeMap<u64, Vec<u8>>;
+
+pub struct Shelf {
+    dir: PathBuf,
+    tag: u8,
+    index: Arc<Index>,
+    pub(crate) appender: Mutex<Appender>,
+    /// The opening of the database that has been checked against the segments.
+    checked_opening: Mutex<u64>,
+    /// The size and time of each damaged segment when it was last searched.
+    searched: Mutex<BTreeMap<SegmentId, (u64, SystemTime)>>,
+    /// Where the body that awaits its header begins and ends.
+    awaiting_header: Mutex<Option<(Position, u64)>>,
+}
+
+/// Taken before some writes. [`Shelf::sync`] then vouches for all of them, or fails.
+pub struct WriteTicket(u64);
+
+impl Shelf {
+    pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>) -> Result<Self> {
+        let appender = Mutex::new(Appender::open(dir.clone())?);
+        let (checked_opening, searched, awaiting_header) = Default::default();
+        let shelf = Self { dir, tag, index, appender, checked_opening, searched, awaiting_header };
+        shelf.database()?;
+        Ok(shelf)
+    }
+
+    /// The first step of a commit. The body is durable when this returns.
+    pub fn begin_block(&self, number: u64, compressed_body: &[u8]) -> Result<()> {
+        let mut appender = self.appender.lock();
+        let place = appender.append(&[(Kind::Body, &[&number.to_be_bytes(), compressed_body])])?;
+        appender.sync()?;
+        *self.awaiting_header.lock() = Some(place);
+        Ok(())
+    }
+
+    /// The last step of a commit. It needs no sync, because the sealed state holds this header until the next one.
+    pub fn finish_block(&self, block: &Block<'_>) -> Result<()> {
+        let mut appender = self.appender.lock();
+        appender.drop_if_replaced();
+        let is_last_frame = |(body, end): &(Position, u64)| appender.end() == Some(Position { offset: *end, ..*body });
+        let Some((body, _)) = self.awaiting_header.lock().take().filter(is_last_frame) else {
+            drop(appender);
+            let ticket = self.ticket();
+            return self.put(block).and_then(|()| self.sync(&ticket));
+        };
+        let (_, end) = appender.append(&[(Kind::Header, &[&encode(&block.header)])])?;
+        self.add_keys([self.block_key(&block.header, body)], body.segment, end)
+    }
+
+    pub fn ticket(&self) -> WriteTicket {
+        let mut appender = self.appender.lock();
+        appender.drop_if_replaced();
+        WriteTicket(appender.mishaps)
+    }
+
+    /// Adds a whole block. It is durable only after [`Shelf::sync`].
+    pub fn put(&self, block: &Block<'_>) -> Result<()> {
+        let (number, header) = (block.header.unchecked().number.to_be_bytes(), encode(&block.header));
+        let mut appender = self.appender.lock();
+        let (body, end) =
+            appender.append(&[(Kind::Body, &[&number, block.compressed_body]), (Kind::Header, &[&header])])?;
+        self.add_keys([self.block_key(&block.header, body)], body.segment, end)
+    }
+
+    pub fn sync(&self, ticket: &WriteTicket) -> Result<()> {
+        let mut appender = self.appender.lock();
+        appender.drop_if_replaced();
+        appender.sync()?;
+        ensure!(appender.mishaps == ticket.0, "writes to {} may have been lost", self.dir.display());
+        Ok(())
+    }
+
+    /// The encoded block; after a fork, the one stored first. An error is the disk's trouble and says nothing of the
+    /// block.
+    pub fn read(&self, origin: &NodeId, number: u64) -> Result<Result<Vec<u8>, Loss>> {
+        let mut found = None;
+        let loss = self.visit_copies(origin, number, |block| found = found.take().or_else(|| Some(encode(&block))))?;
+        Ok(found.ok_or(loss))
+    }
+
+    /// The header of each intact block under this number. There are several only after a fork.
+    pub fn headers(&self, origin: &NodeId, number: u64) -> Result<Vec<SignedHeader>> {
+        let mut headers = Vec::new();
+        self.visit_copies(origin, number, |block| headers.push(block.header))?;
+        Ok(headers)
+    }
+
+    /// The lowest block from `number` on that the index lists.
+    pub fn next_listed(&self, origin: &NodeId, number: u64) -> Result<Option<u64>> {
+        let prefix = self.key(Table::Blocks).node(origin);
+        Ok(self.find(&prefix, &prefix.clone().number(number), 1)?.first().map(|(number, _)| *number))
+    }
+
+    /// The header of the highest block that the index lists, if that block is intact.
+    pub fn highest_header(&self, origin: &NodeId) -> Result<Option<SignedHeader>> {
+        let last = self.database()?.scan_prefix(self.key(Table::Blocks).node(origin).0).keys().next_back();
+        match self.index.check(last.transpose())?.and_then(|key| index::parse(&key)) {
+            Some((number, _)) => Ok(self.headers(origin, number)?.pop()),
+            None => Ok(None),
+        }
+    }
+
+    /// What a crash in the middle of a commit left at the end of the log.
+    pub fn unsigned_bodies(&self) -> Result<UnsignedBodies> {
+        let (mut bodies, mut has_frames) = (UnsignedBodies::new(), false);
+        for segment in segments::list(&self.dir)?.into_iter().rev() {
+            segment.scan(&self.dir, PREAMBLE_BYTES, |frame| {
+                has_frames = true;
+                if let Some((number, body)) = as_body(&frame) {
+                    bodies.insert(number, body.to_vec());
+                } else if let Some(header) = as_header(&frame) {
+                    bodies.remove(&header.unchecked().number);
+                }
+            })?;
+            if has_frames {
+                break;
+            }
+        }
+        Ok(bodies)
+    }
+
+    /// The size of the segments.
+    pub fn bytes(&self) -> Result<u64> {
+        Ok(segments::list(&self.dir)?.into_iter().filter_map(|id| self.stamp(id)).map(|(bytes, _)| bytes).sum())
+    }
+
+    /// Gives what to call the block if there is no intact copy.
+    fn visit_copies(&self, origin: &NodeId, number: u64, mut visit: impl FnMut(Block<'_>)) -> Result<Loss> {
+        let prefix = self.key(Table::Blocks).node(origin).number(number);
+        loop {
+            let (mut loss, mut found, mut look_again) = (Loss::Gone, false, false);
+            for (_, position) in self.find(&prefix, &prefix, usize::MAX)? {
+                let body = self.frame_at(position)?;
+                let after = |body: &Frame| self.frame_at(Position { offset: body.end(), ..position });
+                let header = body.as_ref().map(after).transpose()?.flatten().as_ref().and_then(as_header);
+                match (body.as_ref().and_then(as_body), header) {
+                    (Some((_, compressed_body)), Some(header))
+                        if (&header.unchecked().node, header.unchecked().number) == (origin, number) =>
+                    {
+                        found = true;
+                        visit(Block { header, compressed_body });
+                    }
+                    _ => {
+                        if self.stamp(position.segment).is_some_and(|(bytes, _)| bytes > position.offset) {
+                            loss = Loss::Damaged;
+                        }
+                        look_again |= self.search_if_changed(position.segment)?;
+                    }
+                }
+            }
+            if found || !look_again {
+                return Ok(loss);
+            }
+        }
+    }
+
+    /// An edit moves all the frames behind it, and those are still good. Says whether the search found a new place.
+    fn search_if_changed(&self, segment: SegmentId) -> Result<bool> {
+        let Some(stamp) = self.stamp(segment) else { return Ok(false) };
+        let mut searched = self.searched.lock();
+        if searched.get(&segment) == Some(&stamp) {
+            return Ok(false);
+        }
+        let found_more = self.index_segment(&self.database()?, segment, stamp.0)?;
+        searched.insert(segment, stamp);
+        Ok(found_more)
+    }
+
+    fn stamp(&self, segment: SegmentId) -> Option<(u64, SystemTime)> {
+        let metadata = fs::metadata(segment.path(&self.dir)).ok()?;
+        Some((metadata.len(), metadata.modified().ok()?))
+    }
+
+    pub(crate) fn has_segment(&self, segment: SegmentId) -> bool {
+        self.stamp(segment).is_some()
+    }
+
+    pub(crate) fn frame_at(&self, position: Position) -> Result<Option<Frame>> {
+        let Some(file) = position.segment.open(&self.dir)? else { return Ok(None) };
+        Ok(frame::read(&file, position.offset, position.segment.salt)?)
+    }
+
+    pub(crate) fn key(&self, table: Table) -> Key {
+        Key::new(self.tag, table)
+    }
+
+    fn block_key(&self, header: &SignedHeader, body: Position) -> Key {
+        self.key(Table::Blocks).node(&header.unchecked().node).number(header.unchecked().number).at(body)
+    }
+
+    /// Up to `limit` keys under `prefix`, beginning at `start`.
+    pub(crate) fn find(&self, prefix: &Key, start: &Key, limit: usize) -> Result<Vec<(u64, Position)>> {
+        let keys = self.database()?.range(start.0.as_slice()..).keys();
+        let within = keys.take_while(|key| key.as_ref().map_or(true, |key| key.starts_with(&prefix.0))).take(limit);
+        let keys = self.index.check(within.collect::<sled::Result<Vec<_>>>())?;
+        Ok(keys.iter().filter_map(|key| index::parse(key)).collect())
+    }
+
+    /// Adds `keys`, and with them the mark that `segment` is indexed up to `end`.
+    pub(crate) fn add_keys(&self, keys: impl IntoIterator<Item = Key>, segment: SegmentId, end: u64) -> Result<()> {
+        self.apply(&self.database()?, keys, segment, end)
+    }
+
+    fn apply(
+        &self,
+        database: &sled::Db,
+        keys: impl IntoIterator<Item = Key>,
+        segment: SegmentId,
+        end: u64,
+    ) -> Result<()> {
+        let mut batch = sled::Batch::default();
+        keys.into_iter().for_each(|key| batch.insert(key.0, &[]));
+        batch.insert(self.key(Table::Segments).segment(segment).0, &end.to_be_bytes());
+        self.index.check(database.apply_batch(batch))
+    }
+
+    /// The database, once every segment whose size differs from its mark has been indexed again.
+    fn database(&self) -> Result<sled::Db> {
+        let mut checked = self.checked_opening.lock();
+        let (database, opening) = self.index.database()?;
+        if *checked != opening {
+            for segment in segments::list(&self.dir)? {
+                let bytes = self.stamp(segment).map_or(0, |(bytes, _)| bytes);
+                let mark = self.index.check(database.get(self.key(Table::Segments).segment(segment).0))?;
+                if mark.as_deref() != Some(&bytes.to_be_bytes()) {
+                    self.index_segment(&database, segment, bytes)?;
+                }
+            }
+            *checked = opening;
+        }
+        Ok(database)
+    }
+
+    /// Says whether any key was new.
+    fn index_segment(&self, database: &sled::Db, segment: SegmentId, bytes: u64) -> Result<bool> {
+        let (mut keys, mut last_body) = (Vec::new(), None);
+        segment.scan(&self.dir, 0, |frame| {
+            let position = Position { segment, offset: frame.offset };
+            let body = last_body.take().filter(|(_, end)| *end == frame.offset);
+            match frame.kind {
+                Kind::Body => last_body = Some((position, frame.end())),
+                Kind::Header => {
+                    keys.extend(as_header(&frame).zip(body).map(|(header, (at, _))| self.block_key(&header, at)))
+                }
+                Kind::Note => {
+                    keys.extend(decode(&frame.payload).iter().flat_map(|note| self.note_keys(note, position)))
+                }
+            }
+        })?;
+        keys.retain(|key| !database.contains_key(&key.0).unwrap_or(false));
+        let found_more = !keys.is_empty();
+        self.apply(database, keys, segment, bytes)?;
+        Ok(found_more)
+    }
+}
+
+fn as_body(frame: &Frame) -> Option<(u64, &[u8])> {
+    let (number, body) = frame.payload.split_first_chunk().filter(|_| frame.kind == Kind::Body)?;
+    Some((u64::from_be_bytes(*number), body))
+}
+
+fn as_header(frame: &Frame) -> Option<SignedHeader> {
+    (frame.kind == Kind::Header).then(|| decode(&frame.payload).ok())?
+}

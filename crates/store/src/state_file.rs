@@ -1,0 +1,84 @@
+//! The commit point: the enclave's sealed state, in two slots that are written in turn.
+//!
+//! The usual write-and-rename would leave every old state, with its erased keys, in the disk's free blocks. Here the
+//! new state goes to the idle slot and is synced, and then the old one is overwritten with zeros. A crash at any
+//! point leaves one of the two whole, and a full disk does not get in the way once the slots exist.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use custos_host::files;
+
+const MAGIC: &[u8; 13] = b"custos-state\n";
+const VERSION: u8 = 1;
+const MAX_SLOT_BYTES: usize = 4 << 20;
+
+pub struct StateFile {
+    dir: PathBuf,
+    /// Counts the states written. Its lowest bit names the slot in use.
+    sequence: u64,
+}
+
+impl StateFile {
+    pub fn create(dir: &Path, sealed: &[u8]) -> Result<Self> {
+        let mut state = Self { dir: dir.to_owned(), sequence: 0 };
+        state.replace(sealed)?;
+        Ok(state)
+    }
+
+    /// `None` if neither slot holds a whole state.
+    pub fn open(dir: &Path) -> Result<Option<(Self, Vec<u8>)>> {
+        let mut newest: Option<(u64, Vec<u8>)> = None;
+        for path in [0, 1].map(|slot| slot_path(dir, slot)).iter().filter(|path| path.exists()) {
+            let bytes = files::read_limited(path, MAX_SLOT_BYTES)?;
+            if let Some(&[version, ..]) = bytes.strip_prefix(MAGIC)
+                && version > VERSION
+            {
+                bail!("cannot read {}: {}", path.display(), custos_evidence::Error::NewerFormat(version));
+            }
+            newest = newest.max(parse(&bytes));
+        }
+        Ok(newest.map(|(sequence, sealed)| (Self { dir: dir.to_owned(), sequence }, sealed)))
+    }
+
+    /// When this returns, `sealed` is durable and no earlier state is left.
+    pub fn replace(&mut self, sealed: &[u8]) -> Result<()> {
+        let sequence = self.sequence + 1;
+        let length = (sealed.len() as u32).to_be_bytes();
+        let mut slot = [&MAGIC[..], &[VERSION], &sequence.to_be_bytes(), &length, sealed].concat();
+        slot.extend(crc32fast::hash(&slot).to_be_bytes());
+        let size = slot.len();
+        self.overwrite(sequence, slot, size)?;
+        self.sequence = sequence;
+        self.overwrite(sequence + 1, Vec::new(), size)
+    }
+
+    /// Pads with zeros to cover all that the slot held, and to at least `size`.
+    fn overwrite(&self, sequence: u64, mut bytes: Vec<u8>, size: usize) -> Result<()> {
+        files::create_private_dir(&self.dir)?;
+        let path = slot_path(&self.dir, sequence % 2);
+        let write = |file: File| {
+            let old_size = file.metadata()?.len() as usize;
+            bytes.resize(size.max(old_size.min(MAX_SLOT_BYTES)), 0);
+            file.write_all_at(&bytes, 0)?;
+            file.sync_data()?;
+            if old_size == 0 { files::sync_dir(&self.dir) } else { io::Result::Ok(()) }
+        };
+        files::open_private(&path).and_then(write).with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+fn slot_path(dir: &Path, slot: u64) -> PathBuf {
+    dir.join(format!("sealed.{slot}"))
+}
+
+fn parse(slot: &[u8]) -> Option<(u64, Vec<u8>)> {
+    let (sequence, rest) = slot.strip_prefix(MAGIC)?.strip_prefix(&[VERSION])?.split_first_chunk()?;
+    let (length, rest) = rest.split_first_chunk()?;
+    let (sealed, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+    let checksum = crc32fast::hash(&slot[..slot.len() - rest.len()]).to_be_bytes();
+    rest.starts_with(&checksum).then(|| (u64::from_be_bytes(*sequence), sealed.to_vec()))
+}

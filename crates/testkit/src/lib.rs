@@ -1,0 +1,206 @@
+//! In-memory fleets of real enclave cores. Only tests use this crate.
+
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+use custos_enclave::{Batch, Enclave, Gate, Identity, Platform, Refusal, Started};
+use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response};
+use custos_evidence::block::{Block, compress, transfer_digest};
+use custos_evidence::body::{Run, push_length};
+use custos_evidence::encoding::{decode, encode};
+use custos_evidence::header::{BlockId, Flags, SignedHeader};
+use custos_evidence::roster::{Backend, Parameters, Party, Role, Roster};
+use custos_evidence::{Digest, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp};
+use proptest::test_runner::{Config, RngSeed};
+use serde_bytes::Bytes;
+use zeroize::Zeroizing;
+
+pub const TIME: Timestamp = Timestamp(1_700_000_000_000_000);
+
+/// Property tests run the same cases every time. `PROPTEST_RNG_SEED` picks others.
+pub fn seeded(cases: u32) -> Config {
+    let default = Config::default();
+    let rng_seed = if default.rng_seed == RngSeed::Random { RngSeed::Fixed(0xC057_05) } else { default.rng_seed };
+    Config { cases, rng_seed, failure_persistence: None, ..default }
+}
+
+pub fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+pub fn span(first: u64, last: u64) -> Span {
+    Span::new(first, last).unwrap()
+}
+
+/// Seeded randomness, and sealing that detects damage but hides nothing, as from a thief with root.
+pub struct TestPlatform(pub fastrand::Rng);
+
+impl Platform for TestPlatform {
+    fn backend(&self) -> Backend {
+        Backend::Software
+    }
+
+    fn fill_random(&mut self, bytes: &mut [u8]) -> Result<(), Refusal> {
+        self.0.fill(bytes);
+        Ok(())
+    }
+
+    fn seal(&mut self, secret: &[u8]) -> Result<Vec<u8>, Refusal> {
+        Ok([&Digest::of(&[secret]).0, secret].concat())
+    }
+
+    fn unseal(&mut self, sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>, Refusal> {
+        let intact = sealed.split_first_chunk().filter(|(check, secret)| Digest::of(&[secret]).0 == **check);
+        intact.map(|(_, secret)| Zeroizing::new(secret.to_vec())).ok_or(Refusal::CannotUnseal)
+    }
+}
+
+/// An enclave and an honest host whose disk is memory.
+pub struct TestNode {
+    pub id: NodeId,
+    pub enclave: Enclave<TestPlatform>,
+    pub sealed: Vec<u8>,
+    /// Encoded, block 1 first.
+    pub blocks: Vec<Vec<u8>>,
+    roster: Vec<u8>,
+    open_runs: Vec<u8>,
+    random: fastrand::Rng,
+}
+
+impl TestNode {
+    /// Starts a new enclave from `sealed` and commits its start block. Open records are lost, as in a crash.
+    pub fn boot(&mut self) -> Started {
+        self.enclave = Enclave::new(TestPlatform(self.random.fork()));
+        let started = self.enclave.start(Bytes::new(&self.sealed)).unwrap();
+        self.enclave.set_roster(Bytes::new(&self.roster)).unwrap();
+        self.blocks.truncate(started.last_header.as_ref().map_or(0, |last| last.unchecked().number as usize));
+        self.open_runs.clear();
+        self.append("custos", &[b"start\n"]);
+        self.commit(Flags::NONE);
+        started
+    }
+
+    pub fn stop(&mut self) -> SignedHeader {
+        self.append("custos", &[b"stop\n"]);
+        self.commit(Flags::STOP)
+    }
+
+    pub fn append(&mut self, source: &str, records: &[&[u8]]) -> Span {
+        let (source, data, mut lengths) = (name(source), records.concat(), Vec::new());
+        records.iter().for_each(|record| push_length(&mut lengths, record.len()));
+        let (lengths, data) = (lengths.as_slice(), data.as_slice());
+        let numbers = self.enclave.append(Batch { source: source.clone(), time: TIME, lengths, data }).unwrap();
+        Run { source, first_number: numbers.first(), time: TIME, lengths, data }.append_to(&mut self.open_runs);
+        numbers
+    }
+
+    pub fn commit(&mut self, flags: Flags) -> SignedHeader {
+        let committed = self.enclave.commit(flags).unwrap();
+        let body = compress(&[committed.salt_key.as_slice(), &std::mem::take(&mut self.open_runs)].concat()).unwrap();
+        self.blocks.push(encode(&Block { header: committed.header.clone(), compressed_body: &body }));
+        self.sealed = committed.sealed.into_vec();
+        self.enclave.confirm().unwrap();
+        committed.header
+    }
+
+    /// Commits one block of `audit` records.
+    pub fn log(&mut self, records: &[&[u8]]) -> SignedHeader {
+        self.append("audit", records);
+        self.commit(Flags::NONE)
+    }
+
+    pub fn block(&self, number: u64) -> &[u8] {
+        &self.blocks[number as usize - 1]
+    }
+
+    pub fn header(&self, number: u64) -> SignedHeader {
+        decode::<Block<'_>>(self.block(number)).unwrap().header
+    }
+
+    /// Offers whatever is due, as it stands in `blocks`.
+    pub fn respond(&mut self, challenge: &Signed<Challenge>) -> Response {
+        let offer = self.enclave.due(challenge.clone()).unwrap().map_or(Offer::Nothing, |due| Offer::Blocks {
+            first: due.first(),
+            digests: due.numbers().map(|number| transfer_digest(self.block(number))).collect(),
+        });
+        self.enclave.respond(challenge.clone(), offer, TIME).unwrap()
+    }
+}
+
+/// Nodes `n0`, `n1` and so on, enrolled and started, with one reader called `admin`.
+pub struct TestFleet {
+    pub fleet: Fleet,
+    pub roster: Vec<u8>,
+    pub fleet_key: SecretKey,
+    pub reader_key: SecretKey,
+    pub nodes: Vec<TestNode>,
+}
+
+impl TestFleet {
+    pub fn of_peers(count: usize, replicas: u32) -> Self {
+        Self::new(&vec![Role::Peer; count], Parameters { replicas, ..Parameters::default() })
+    }
+
+    pub fn new(roles: &[Role], parameters: Parameters) -> Self {
+        let (fleet_key, reader_key) = (SecretKey::from_seed(&[1; 32]), SecretKey::from_seed(&[2; 32]));
+        let fleet_id = fleet_key.public().fleet_id();
+        let mut roster = Roster::new(fleet_key.public(), parameters, TIME);
+        roster.readers.push(Party { name: name("admin"), key: reader_key.public(), revoked: false, addresses: vec![] });
+        let mut nodes = Vec::new();
+        for (index, &role) in roles.iter().enumerate() {
+            let id = NodeId { name: name(&format!("n{index}")), generation: 1 };
+            let mut random = fastrand::Rng::with_seed(index as u64);
+            let mut enclave = Enclave::new(TestPlatform(random.fork()));
+            let transport_key = SecretKey::from_seed(&Digest::of(&[id.name.as_str().as_bytes()]).0).public();
+            let identity = Identity { fleet: fleet_id, node: id.clone(), role, addresses: vec![], transport_key };
+            let created = enclave.create(identity).unwrap();
+            roster.admit(&created.enrolment, TIME).unwrap();
+            let sealed = created.sealed.into_vec();
+            nodes.push(TestNode { id, enclave, sealed, blocks: vec![], roster: vec![], open_runs: vec![], random });
+        }
+        let roster = encode(&Signed::new(roster, &fleet_key));
+        for node in &mut nodes {
+            node.roster.clone_from(&roster);
+            node.boot();
+        }
+        Self { fleet: Fleet::open(&roster, &fleet_id).unwrap(), roster, fleet_key, reader_key, nodes }
+    }
+
+    /// Signs the next version of the roster and gives it to every node.
+    pub fn change_roster(&mut self, change: impl FnOnce(&mut Roster)) {
+        let mut roster = self.fleet.roster().clone();
+        change(&mut roster);
+        roster.version += 1;
+        self.roster = encode(&Signed::new(roster, &self.fleet_key));
+        self.fleet = Fleet::open(&self.roster, self.fleet.id()).unwrap();
+        for node in &mut self.nodes {
+            node.roster.clone_from(&self.roster);
+            node.enclave.set_roster(Bytes::new(&self.roster)).unwrap();
+        }
+    }
+
+    pub fn challenge(&mut self, auditor: usize, target: usize, known: Option<BlockId>) -> Signed<Challenge> {
+        let target = self.nodes[target].id.clone();
+        self.nodes[auditor].enclave.sign_challenge(target, known).unwrap()
+    }
+
+    pub fn receipt(&mut self, auditor: usize, origin: usize, blocks: Span) -> Signed<Receipt> {
+        let origin = &self.nodes[origin];
+        let custody = Custody::Held {
+            before: origin.header(blocks.first()).unchecked().previous,
+            last: origin.header(blocks.last()).unchecked().digest(),
+        };
+        let origin = origin.id.clone();
+        self.nodes[auditor].enclave.sign_receipt(origin, blocks, custody, TIME).unwrap()
+    }
+
+    /// One whole audit in which both sides are honest.
+    pub fn audit(&mut self, auditor: usize, target: usize) -> (Response, Option<Signed<Receipt>>) {
+        let challenge = self.challenge(auditor, target, None);
+        let response = self.nodes[target].respond(&challenge);
+        let receipt = response.offer.span().map(|blocks| self.receipt(auditor, target, blocks));
+        if let Some(receipt) = &receipt {
+            self.nodes[target].enclave.take_receipt(receipt.clone()).unwrap();
+        }
+        (response, receipt)
+    }
+}

@@ -1,0 +1,162 @@
+//! The call interface: everything that crosses between host and enclave.
+
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Response, SignedHead};
+use custos_evidence::body::SaltKey;
+use custos_evidence::enrolment::Enrolment;
+use custos_evidence::header::{BlockId, Flags, SignedHeader};
+use custos_evidence::roster::Role;
+use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, Span, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_bytes::{ByteBuf, Bytes};
+
+/// Declares each call once, and derives its [`Request`], its [`Reply`] and its typed method of [`Gate`].
+macro_rules! calls {
+    ($($(#[$doc:meta])* $variant:ident = $method:ident($($argument:ident: $type:ty),*) -> $reply:ty;)*) => {
+        #[derive(Debug, Clone, Serialize, Deserialize)]
+        #[serde(bound(deserialize = "'de: 'a"))]
+        pub enum Request<'a> {
+            $($variant { $($argument: $type),* },)*
+        }
+
+        #[derive(Debug, Clone, Serialize, Deserialize)]
+        pub enum Reply {
+            $($variant($reply),)*
+        }
+
+        /// The host's way into an enclave.
+        ///
+        /// `create` runs once in a node's life. Each run then begins with `start`, and repeats `append`, `commit`
+        /// and `confirm`. The calls for audits may come between any two of these, once `set_roster` has succeeded.
+        pub trait Gate {
+            fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal>;
+
+            $(
+                $(#[$doc])*
+                #[allow(clippy::extra_unused_lifetimes, reason = "only some calls borrow")]
+                fn $method<'a>(&mut self, $($argument: $type),*) -> Result<$reply, Refusal> {
+                    match self.call(Request::$variant { $($argument),* })? {
+                        Reply::$variant(reply) => Ok(reply),
+                        _ => Err(Refusal::Platform("the enclave answered another call".into())),
+                    }
+                }
+            )*
+        }
+    };
+}
+
+calls! {
+    /// Makes a node's keys, and gives them back sealed.
+    Create = create(identity: Identity) -> Created;
+    /// Opens sealed state and begins a boot. The first block that follows is its start block.
+    Start = start(sealed: &'a Bytes) -> Started;
+    /// Checks the roster's signature, and refuses one older than any seen before.
+    SetRoster = set_roster(roster: &'a Bytes) -> ();
+    /// Hashes records into the open block, and gives the numbers that they got.
+    Append = append(batch: Batch<'a>) -> Span;
+    /// Signs the open block, which may be flagged `STOP` or `RECOVERED`, and opens the next.
+    Commit = commit(flags: Flags) -> Committed;
+    /// Says that the committed block and its state are durable. Its key is erased, and it becomes the head.
+    Confirm = confirm() -> ();
+    /// Seals the state again, to keep the receipts that came since the last commit.
+    Reseal = reseal() -> ByteBuf;
+    Progress = progress() -> Progress;
+    /// The blocks that this challenge's auditor should get.
+    Due = due(challenge: Signed<Challenge>) -> Option<Span>;
+    /// Signs a response. The offer may hold fewer blocks than are due, but it cannot skip any.
+    Respond = respond(challenge: Signed<Challenge>, offer: Offer, time: Timestamp) -> Response;
+    /// Signs the head for a reader or a collector.
+    SignHead = sign_head(nonce: [u8; 16], time: Timestamp) -> SignedHead;
+    /// Counts an auditor's receipt towards the watermark.
+    TakeReceipt = take_receipt(receipt: Signed<Receipt>) -> ();
+    /// Draws as many auditors as the head still needs, and invites them.
+    Invite = invite() -> Signed<Invitation>;
+    /// Draws the targets of one round.
+    DrawRound = draw_round() -> Vec<NodeId>;
+    SignChallenge = sign_challenge(target: NodeId, known: Option<BlockId>) -> Signed<Challenge>;
+    /// Signs for blocks that the host has verified and stored.
+    SignReceipt = sign_receipt(origin: NodeId, blocks: Span, custody: Custody, time: Timestamp) -> Signed<Receipt>;
+}
+
+/// What the operator chooses for a new node.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub fleet: Digest,
+    pub node: NodeId,
+    pub role: Role,
+    pub addresses: Vec<Address>,
+    pub transport_key: PublicKey,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Created {
+    pub enrolment: Signed<Enrolment>,
+    pub sealed: ByteBuf,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Started {
+    pub fleet: Digest,
+    pub node: NodeId,
+    pub boot: u64,
+    /// No shutdown sealed this state.
+    pub unclean: bool,
+    pub last_header: Option<SignedHeader>,
+}
+
+/// Records from one source, laid out as in a run of the body.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Batch<'a> {
+    pub source: Name,
+    pub time: Timestamp,
+    #[serde(with = "serde_bytes")]
+    pub lengths: &'a [u8],
+    #[serde(with = "serde_bytes")]
+    pub data: &'a [u8],
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Committed {
+    /// Must not leave the host before `sealed` is durable.
+    pub header: SignedHeader,
+    pub salt_key: SaltKey,
+    pub sealed: ByteBuf,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The number of the last durable block.
+    pub head: u64,
+    pub watermark: u64,
+    pub pending: u64,
+    /// Each source's durable records.
+    pub sources: Vec<(Name, u64)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("the enclave cannot take this call now")]
+    OutOfOrder,
+    #[error("the sealed state is damaged, or was sealed on another host")]
+    CannotUnseal,
+    #[error("this node is not in the roster")]
+    NotEnrolled,
+    #[error("the roster is older than one that this node has already seen")]
+    StaleRoster,
+    #[error("this node already has {} sources, which is the limit; use one of them", crate::MAX_SOURCES)]
+    TooManySources,
+    #[error("the block key has no period left; the node needs a new key generation")]
+    KeyExhausted,
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the platform failed: {0}")]
+    Platform(String),
+}
+
+impl From<custos_evidence::Error> for Refusal {
+    fn from(error: custos_evidence::Error) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}

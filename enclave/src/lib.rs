@@ -1,0 +1,59 @@
+//! The Logger and the Auditor: a node's keys, and what only they may sign.
+//!
+//! The core does no I/O, reads no clock and trusts nothing that the host passes in. Its memory does not grow with
+//! the log. The host reaches it through [`Gate`], which also states the calling order.
+
+#![no_std]
+
+extern crate alloc;
+
+mod auditor;
+mod calls;
+mod logger;
+mod node;
+mod platform;
+mod state;
+mod watermark;
+
+pub use calls::{Batch, Committed, Created, Gate, Identity, Progress, Refusal, Reply, Request, Started};
+pub use logger::MAX_SOURCES;
+pub use platform::Platform;
+pub use watermark::Watermark;
+
+use alloc::vec::Vec;
+
+use custos_evidence::encoding::{decode, encode};
+
+use node::Node;
+
+pub struct Enclave<P> {
+    platform: P,
+    node: Option<Node>,
+}
+
+impl<P: Platform> Enclave<P> {
+    pub fn new(platform: P) -> Self {
+        Self { platform, node: None }
+    }
+
+    /// [`Gate::call`] with bytes in and bytes out, for a host on the other side of a boundary.
+    pub fn call_encoded(&mut self, request: &[u8]) -> Vec<u8> {
+        encode(&decode(request).map_err(Refusal::from).and_then(|request| self.call(request)))
+    }
+}
+
+impl<P: Platform> Gate for Enclave<P> {
+    fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
+        let platform = &mut self.platform;
+        match (&mut self.node, request) {
+            (None, Request::Create { identity }) => state::create(identity, platform).map(Reply::Create),
+            (None, Request::Start { sealed }) => {
+                let (node, started) = Node::start(sealed, platform)?;
+                self.node = Some(node);
+                Ok(Reply::Start(started))
+            }
+            (None, _) => Err(Refusal::OutOfOrder),
+            (Some(node), request) => node.handle(request, platform),
+        }
+    }
+}

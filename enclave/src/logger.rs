@@ -1,0 +1,174 @@
+//! The Logger's phases after initialization: start-up, logging, commitment and shutdown.
+
+use alloc::collections::BTreeMap;
+
+use custos_evidence::audit::{Head, Offer, SignedHead};
+use custos_evidence::body::{Run, SaltKey, Summarizer};
+use custos_evidence::header::{Boot, Flags, Header};
+use custos_evidence::{BlockSigned, Digest, Name, Span, Statement, Timestamp};
+use serde_bytes::ByteBuf;
+
+use crate::platform::random;
+use crate::state::{Chain, State};
+use crate::{Batch, Committed, Platform, Progress, Refusal, Started};
+
+pub const MAX_SOURCES: usize = 1024;
+
+pub(crate) struct Logger {
+    /// As the host last confirmed it, but for receipts and rosters that came since.
+    pub(crate) state: State,
+    /// Committed and not yet confirmed. Until then the old key stays, so that a host with a full disk can still
+    /// answer with its durable head.
+    unconfirmed: Option<Chain>,
+    boot: Boot,
+    unclean: bool,
+    stopped: bool,
+    heads_signed: u64,
+    open: OpenBlock,
+    /// Each source's records, those of the open block included.
+    sources: BTreeMap<Name, u64>,
+}
+
+struct OpenBlock {
+    salt_key: SaltKey,
+    summarizer: Summarizer,
+}
+
+impl Logger {
+    pub(crate) fn start(state: State, platform: &mut impl Platform) -> Result<(Self, Started), Refusal> {
+        let last = state.chain.last();
+        let boot = Boot {
+            number: last.map_or(0, |last| last.boot.number) + 1,
+            first_block: state.chain.key.period(),
+            nonce: random(platform)?,
+        };
+        let unclean = last.is_some_and(|last| !last.flags.has(Flags::STOP));
+        let started = Started {
+            fleet: state.fleet,
+            node: state.node.clone(),
+            boot: boot.number,
+            unclean,
+            last_header: state.chain.last_header.clone(),
+        };
+        let (open, sources) = (OpenBlock::new(platform)?, state.chain.sources.clone());
+        Ok((Self { state, unconfirmed: None, boot, unclean, stopped: false, heads_signed: 0, open, sources }, started))
+    }
+
+    pub(crate) fn append(&mut self, batch: Batch<'_>) -> Result<Span, Refusal> {
+        if self.stopped {
+            return Err(Refusal::OutOfOrder);
+        }
+        let Batch { source, time, lengths, data } = batch;
+        let so_far = self.sources.get(&source).copied();
+        // The node's own source does not count, so that it can always record a stop.
+        if so_far.is_none() && !source.is_own_source() && self.user_sources() >= MAX_SOURCES {
+            return Err(Refusal::TooManySources);
+        }
+        let run = Run { source, first_number: so_far.unwrap_or(0) + 1, time, lengths, data };
+        let numbers = self.open.summarizer.add(&run)?;
+        self.sources.insert(run.source, numbers.last());
+        Ok(numbers)
+    }
+
+    pub(crate) fn commit(&mut self, asked: Flags, platform: &mut impl Platform) -> Result<Committed, Refusal> {
+        if self.unconfirmed.is_some() || self.open.summarizer.records() == 0 {
+            return Err(Refusal::OutOfOrder);
+        }
+        let key = &self.state.chain.key;
+        let header = Header {
+            fleet: self.state.fleet,
+            node: self.state.node.clone(),
+            boot: self.boot,
+            number: key.period(),
+            flags: Flags::NONE
+                .with(Flags::UNCLEAN, self.unclean && key.period() == self.boot.first_block)
+                .with(Flags::RECOVERED, asked.has(Flags::RECOVERED))
+                .with(Flags::STOP, asked.has(Flags::STOP)),
+            previous: self.state.chain.last().map(Header::digest).unwrap_or_default(),
+            body: self.open.summarizer.summary(),
+        };
+        let header = BlockSigned::new(header, key);
+        let chain = Chain {
+            key: key.next().ok_or(Refusal::KeyExhausted)?,
+            last_header: Some(header.clone()),
+            sources: self.sources.clone(),
+        };
+        let mut next_state = self.state.clone();
+        next_state.chain = chain;
+        let (sealed, next_block) = (next_state.seal(platform)?, OpenBlock::new(platform)?);
+
+        // Nothing below can fail, so a refusal above leaves the Logger as it was.
+        let closed = core::mem::replace(&mut self.open, next_block);
+        self.unconfirmed = Some(next_state.chain);
+        self.stopped = asked.has(Flags::STOP);
+        Ok(Committed { header, salt_key: closed.salt_key, sealed })
+    }
+
+    pub(crate) fn confirm(&mut self) -> Result<(), Refusal> {
+        self.state.chain = self.unconfirmed.take().ok_or(Refusal::OutOfOrder)?;
+        Ok(())
+    }
+
+    pub(crate) fn reseal(&self, platform: &mut impl Platform) -> Result<ByteBuf, Refusal> {
+        if self.unconfirmed.is_some() {
+            return Err(Refusal::OutOfOrder);
+        }
+        self.state.seal(platform)
+    }
+
+    pub(crate) fn head_number(&self) -> u64 {
+        self.state.chain.last().map_or(0, |last| last.number)
+    }
+
+    pub(crate) fn sign_head(
+        &mut self,
+        challenge: Digest,
+        offer: &Offer,
+        time: Timestamp,
+    ) -> Result<SignedHead, Refusal> {
+        let header = self.state.chain.last().ok_or(Refusal::OutOfOrder)?.clone();
+        self.heads_signed += 1;
+        let head = Head {
+            header,
+            serial: (self.boot.number, self.heads_signed),
+            time,
+            watermark: self.state.watermark.level(),
+            pending: self.pending(),
+            challenge,
+            offer: offer.digest(),
+        };
+        Ok(BlockSigned::new(head, &self.state.chain.key))
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        Progress {
+            head: self.head_number(),
+            watermark: self.state.watermark.level(),
+            pending: self.pending(),
+            sources: self.state.chain.sources.iter().map(|(source, records)| (source.clone(), *records)).collect(),
+        }
+    }
+
+    /// At least 1 until the start block is durable, so that a host cannot hide a restart by never committing.
+    fn pending(&self) -> u64 {
+        let unconfirmed = self.unconfirmed.as_ref().and_then(Chain::last).map_or(0, |header| header.body.records);
+        (unconfirmed + self.open.summarizer.records()).max(u64::from(self.head_number() < self.boot.first_block))
+    }
+
+    fn user_sources(&self) -> usize {
+        self.sources.keys().filter(|source| !source.is_own_source()).count()
+    }
+}
+
+impl OpenBlock {
+    fn new(platform: &mut impl Platform) -> Result<Self, Refusal> {
+        let salt_key = random(platform)?;
+        Ok(Self { salt_key, summarizer: Summarizer::new(&salt_key) })
+    }
+}
+
+impl Chain {
+    fn last(&self) -> Option<&Header> {
+        self.last_header.as_ref().map(BlockSigned::unchecked)
+    }
+}

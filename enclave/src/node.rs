@@ -1,0 +1,156 @@
+//! A started enclave: the Logger and the Auditor under one roster, and who may ask them what.
+
+use alloc::vec::Vec;
+
+use custos_evidence::audit::{Challenge, Head, Invitation, Offer, Receipt, Response};
+use custos_evidence::{Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp, roster};
+
+use crate::logger::Logger;
+use crate::platform::random;
+use crate::state::State;
+use crate::{Platform, Refusal, Reply, Request, Started, auditor};
+
+pub(crate) struct Node {
+    logger: Logger,
+    identity: SecretKey,
+    fleet: Option<Fleet>,
+    /// The block of the last invitation, and the invited auditors that have not been offered it yet.
+    invited: Option<(u64, Vec<Name>)>,
+}
+
+impl Node {
+    pub(crate) fn start(sealed: &[u8], platform: &mut impl Platform) -> Result<(Self, Started), Refusal> {
+        let state = State::unseal(sealed, platform)?;
+        let identity = SecretKey::from_seed(&state.identity_seed);
+        let (logger, started) = Logger::start(state, platform)?;
+        Ok((Self { logger, identity, fleet: None, invited: None }, started))
+    }
+
+    pub(crate) fn handle(&mut self, request: Request<'_>, platform: &mut impl Platform) -> Result<Reply, Refusal> {
+        match request {
+            Request::Create { .. } | Request::Start { .. } => Err(Refusal::OutOfOrder),
+            Request::SetRoster { roster } => self.set_roster(roster).map(Reply::SetRoster),
+            Request::Append { batch } => self.logger.append(batch).map(Reply::Append),
+            Request::Commit { flags } => self.logger.commit(flags, platform).map(Reply::Commit),
+            Request::Confirm {} => self.logger.confirm().map(Reply::Confirm),
+            Request::Reseal {} => self.logger.reseal(platform).map(Reply::Reseal),
+            Request::Progress {} => Ok(Reply::Progress(self.logger.progress())),
+            Request::Due { challenge } => Ok(Reply::Due(self.due(self.challenger(&challenge)?))),
+            Request::Respond { challenge, offer, time } => self.respond(&challenge, offer, time).map(Reply::Respond),
+            Request::SignHead { nonce, time } => {
+                self.logger.sign_head(Head::nonce_digest(&nonce), &Offer::Nothing, time).map(Reply::SignHead)
+            }
+            Request::TakeReceipt { receipt } => self.take_receipt(&receipt).map(Reply::TakeReceipt),
+            Request::Invite {} => self.invite(platform).map(Reply::Invite),
+            Request::DrawRound {} => {
+                let (fleet, me) = self.enrolled()?;
+                auditor::draw_round(me, fleet, platform).map(Reply::DrawRound)
+            }
+            Request::SignChallenge { target, known } => {
+                let (fleet, auditor) = (self.logger.state.fleet, self.auditor_of(&target)?);
+                let challenge = Challenge { fleet, auditor, target, nonce: random(platform)?, known };
+                Ok(Reply::SignChallenge(Signed::new(challenge, &self.identity)))
+            }
+            Request::SignReceipt { origin, blocks, custody, time } => {
+                let (fleet, auditor) = (self.logger.state.fleet, self.auditor_of(&origin)?);
+                let receipt = Receipt { fleet, auditor, origin, blocks, custody, time };
+                Ok(Reply::SignReceipt(Signed::new(receipt, &self.identity)))
+            }
+        }
+    }
+
+    fn set_roster(&mut self, roster: &[u8]) -> Result<(), Refusal> {
+        let state = &mut self.logger.state;
+        let fleet = Fleet::open(roster, &state.fleet)?;
+        if fleet.revision() < state.roster_revision {
+            return Err(Refusal::StaleRoster);
+        }
+        state.roster_revision = fleet.revision();
+        state.watermark.apply_roster(fleet.replicas_for(&state.node.name), |id| may_audit(&fleet, id, &state.node));
+        self.fleet = Some(fleet);
+        Ok(())
+    }
+
+    fn due(&self, auditor: &NodeId) -> Option<Span> {
+        let next = self.logger.state.watermark.next_for(auditor);
+        match self.invited_block(auditor) {
+            Some(block) if block > next => Span::single(block),
+            _ => Span::new(next, self.logger.head_number()),
+        }
+    }
+
+    fn respond(&mut self, challenge: &Signed<Challenge>, offer: Offer, time: Timestamp) -> Result<Response, Refusal> {
+        let auditor = self.challenger(challenge)?;
+        // Other audits may raise the watermark after `due`, so an offer may begin lower than is due by now.
+        let skips_blocks = offer.span().is_some_and(|span| {
+            span.first() > self.logger.state.watermark.next_for(auditor)
+                && Some(span.first()) != self.invited_block(auditor)
+        });
+        if skips_blocks || !offer.fits_below(self.logger.head_number()) {
+            return Err(Refusal::Invalid("the offer is not for blocks that are due".into()));
+        }
+        let head = self.logger.sign_head(challenge.unchecked().digest(), &offer, time)?;
+        if let Some((_, waiting)) = &mut self.invited {
+            waiting.retain(|name| *name != auditor.name);
+        }
+        Ok(Response { head, offer })
+    }
+
+    fn take_receipt(&mut self, receipt: &Signed<Receipt>) -> Result<(), Refusal> {
+        let (fleet, me) = self.enrolled()?;
+        let receipt = receipt.verify(fleet)?;
+        let is_for_my_blocks = receipt.origin == me.id() && receipt.blocks.last() <= self.logger.head_number();
+        if !is_for_my_blocks || !may_audit(fleet, &receipt.auditor, &receipt.origin) {
+            return Err(Refusal::Invalid("the receipt is not an auditor's receipt for this node's blocks".into()));
+        }
+        let replicas = fleet.replicas_for(&me.name);
+        self.logger.state.watermark.record(&receipt.auditor, receipt.blocks, replicas);
+        Ok(())
+    }
+
+    fn invite(&mut self, platform: &mut impl Platform) -> Result<Signed<Invitation>, Refusal> {
+        let (fleet, me) = self.enrolled()?;
+        let (block, watermark) = (self.logger.head_number(), &self.logger.state.watermark);
+        let others = fleet.active_nodes().filter(|node| node.role.audits() && node.name != me.name);
+        // A head that is already replicated is still worth showing, so then anyone will do.
+        let lacks_head = |node: &&roster::Node| watermark.level() == block || watermark.next_for(&node.id()) <= block;
+        let (lacking, holding): (Vec<_>, Vec<_>) = others.partition(lacks_head);
+        let wanted = fleet.replicas_for(&me.name).saturating_sub(holding.len());
+        let auditors: Vec<Name> = auditor::draw(lacking, wanted, platform)?.into_iter().map(|id| id.name).collect();
+        let invitation = Invitation { fleet: *fleet.id(), node: me.id(), block, auditors: auditors.clone() };
+        self.invited = Some((block, auditors));
+        Ok(Signed::new(invitation, &self.identity))
+    }
+
+    fn invited_block(&self, auditor: &NodeId) -> Option<u64> {
+        self.invited.as_ref().filter(|(_, waiting)| waiting.contains(&auditor.name)).map(|(block, _)| *block)
+    }
+
+    fn challenger<'a>(&self, challenge: &'a Signed<Challenge>) -> Result<&'a NodeId, Refusal> {
+        let (fleet, me) = self.enrolled()?;
+        let challenge = challenge.verify(fleet)?;
+        if challenge.target != me.id() || !may_audit(fleet, &challenge.auditor, &challenge.target) {
+            return Err(Refusal::Invalid("the challenge is not an auditor's challenge to this node".into()));
+        }
+        Ok(&challenge.auditor)
+    }
+
+    /// This node's id, if it may audit `target`.
+    fn auditor_of(&self, target: &NodeId) -> Result<NodeId, Refusal> {
+        let (fleet, me) = self.enrolled()?;
+        if !may_audit(fleet, &me.id(), target) || fleet.active(target).is_none() {
+            return Err(Refusal::Invalid("the roster does not let this node audit that one".into()));
+        }
+        Ok(me.id())
+    }
+
+    fn enrolled(&self) -> Result<(&Fleet, &roster::Node), Refusal> {
+        let (fleet, id) = (self.fleet.as_ref().ok_or(Refusal::NotEnrolled)?, &self.logger.state.node);
+        let has_my_key = fleet.generation(id).is_some_and(|listed| listed.identity_key == self.identity.public());
+        Ok((fleet, fleet.active(id).filter(|_| has_my_key).ok_or(Refusal::NotEnrolled)?))
+    }
+}
+
+fn may_audit(fleet: &Fleet, auditor: &NodeId, target: &NodeId) -> bool {
+    auditor.name != target.name && fleet.active(auditor).is_some_and(|node| node.role.audits())
+}

@@ -1,0 +1,24 @@
+use alloc::vec::Vec;
+
+use custos_evidence::roster::Backend;
+use zeroize::Zeroizing;
+
+use crate::Refusal;
+
+/// What differs between back ends.
+pub trait Platform {
+    fn backend(&self) -> Backend;
+
+    fn fill_random(&mut self, bytes: &mut [u8]) -> Result<(), Refusal>;
+
+    /// Encrypts and authenticates, so that only [`Platform::unseal`] on this node opens the result.
+    fn seal(&mut self, secret: &[u8]) -> Result<Vec<u8>, Refusal>;
+
+    fn unseal(&mut self, sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>, Refusal>;
+}
+
+pub(crate) fn random<const N: usize>(platform: &mut impl Platform) -> Result<[u8; N], Refusal> {
+    let mut bytes = [0; N];
+    platform.fill_random(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,76 @@
+//! The sealed state: all that a Logger remembers between boots.
+
+use alloc::collections::BTreeMap;
+
+use custos_evidence::block_key::BlockKey;
+use custos_evidence::encoding::{Version, decode_versioned, encode_secret};
+use custos_evidence::enrolment::Enrolment;
+use custos_evidence::header::SignedHeader;
+use custos_evidence::{Digest, Name, NodeId, SecretKey, Signed};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use zeroize::Zeroizing;
+
+use crate::platform::random;
+use crate::{Created, Identity, Platform, Refusal, Watermark};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct State {
+    version: Version,
+    pub(crate) fleet: Digest,
+    pub(crate) node: NodeId,
+    pub(crate) identity_seed: Zeroizing<[u8; 32]>,
+    pub(crate) roster_revision: (u64, u64),
+    pub(crate) watermark: Watermark,
+    pub(crate) chain: Chain,
+}
+
+/// The part that changes with each commit.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Chain {
+    /// At the period of the block after `last_header`.
+    pub(crate) key: BlockKey,
+    pub(crate) last_header: Option<SignedHeader>,
+    /// Each source's records up to and including that block.
+    pub(crate) sources: BTreeMap<Name, u64>,
+}
+
+impl State {
+    pub(crate) fn seal(&self, platform: &mut impl Platform) -> Result<ByteBuf, Refusal> {
+        platform.seal(&encode_secret(self)).map(ByteBuf::from)
+    }
+
+    pub(crate) fn unseal(sealed: &[u8], platform: &mut impl Platform) -> Result<Self, Refusal> {
+        Ok(decode_versioned(&platform.unseal(sealed)?)?)
+    }
+}
+
+/// The Logger's initialization phase.
+pub(crate) fn create(identity: Identity, platform: &mut impl Platform) -> Result<Created, Refusal> {
+    let identity_seed = Zeroizing::new(random(platform)?);
+    let identity_key = SecretKey::from_seed(&identity_seed);
+    let (period_zero, block_key) = BlockKey::generate(&Zeroizing::new(random(platform)?));
+    let chain =
+        Chain { key: period_zero.next().ok_or(Refusal::KeyExhausted)?, last_header: None, sources: BTreeMap::new() };
+    let Identity { fleet, node, role, addresses, transport_key } = identity;
+    let state = State {
+        version: Version,
+        fleet,
+        node: node.clone(),
+        identity_seed,
+        roster_revision: (0, 0),
+        watermark: Watermark::default(),
+        chain,
+    };
+    let enrolment = Enrolment {
+        fleet,
+        node,
+        role,
+        backend: platform.backend(),
+        addresses,
+        transport_key,
+        identity_key: identity_key.public(),
+        block_key,
+    };
+    Ok(Created { enrolment: Signed::new(enrolment, &identity_key), sealed: state.seal(platform)? })
+}
