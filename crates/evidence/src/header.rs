@@ -25,8 +25,9 @@ impl Header {
         BlockId { number: self.number, hash: self.digest() }
     }
 
-    pub fn is_start(&self) -> bool {
-        self.number == self.boot.first_block
+    /// Whether it is a start block or a stop block.
+    pub fn is_milestone(&self) -> bool {
+        self.number == self.boot.first_block || self.flags.has(Flags::STOP)
     }
 
     /// True only if no honest Logger could have signed both, however often it crashed.

@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use custos_evidence::Timestamp;
 use log::{Level, LevelFilter};
 
+pub const EXIT_STATUS_HELP: &str = "Exit status: 0 all is well, 1 a finding, 2 could not do the job.";
+
 /// How a command that did its job ended. One that could not do its job gives an error, and exit status 2.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {

@@ -1,1 +1,168 @@
+//! Streams and gossip between roster members. This is the only crate that names libp2p.
+//!
+//! It also keeps the roster current, because the roster decides who may connect and every exchange shows whether a
+//! newer one exists.
 
+mod driver;
+mod link;
+mod membership;
+mod runtime;
+mod streams;
+mod transport;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use custos_evidence::{Address, PublicKey, SecretKey};
+use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_protocol::wire::{Denial, Envelope, Gossip, Request};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout, timeout_at};
+
+pub use driver::GossipTicket;
+pub use link::Link;
+pub use membership::Rosters;
+pub use runtime::{StopSignal, run};
+
+use driver::Command;
+use membership::Membership;
+
+pub struct Config {
+    pub key: SecretKey,
+    /// A member that listens also takes part in gossip. A reader does neither.
+    pub listen: Option<SocketAddr>,
+    pub fleet_file: FleetFile,
+    pub roster: Option<SignedRoster>,
+    /// Where to keep newer rosters.
+    pub roster_dir: Option<PathBuf>,
+}
+
+/// Only members of the roster cause events.
+#[expect(clippy::large_enum_variant, reason = "events are few, and each is moved once")]
+pub enum Event {
+    Request { request: Request, link: Link },
+    Gossip { gossip: Gossip, ticket: GossipTicket },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("it cannot be reached: {0}")]
+    Unreachable(String),
+    #[error("it did not answer in time")]
+    Timeout,
+    #[error("it closed the connection")]
+    Closed,
+    #[error("it speaks another version of the protocol")]
+    Incompatible,
+    #[error("it sent {size} bytes, over the limit of {limit}")]
+    TooLarge { size: usize, limit: usize },
+    #[error("it sent a malformed message")]
+    Malformed,
+    #[error("it refused: {0:?}")]
+    Denied(Denial),
+}
+
+/// Someone to dial.
+#[derive(Debug, Clone, Copy)]
+pub struct Peer<'a> {
+    pub key: &'a PublicKey,
+    pub addresses: &'a [Address],
+}
+
+impl<'a> From<&'a custos_evidence::roster::Node> for Peer<'a> {
+    fn from(node: &'a custos_evidence::roster::Node) -> Self {
+        Self { key: &node.transport_key, addresses: &node.addresses }
+    }
+}
+
+impl<'a> From<&'a custos_evidence::roster::Party> for Peer<'a> {
+    fn from(party: &'a custos_evidence::roster::Party) -> Self {
+        Self { key: &party.key, addresses: &party.addresses }
+    }
+}
+
+#[derive(Clone)]
+pub struct Net {
+    commands: mpsc::UnboundedSender<Command>,
+    membership: Arc<Membership>,
+    traffic: Arc<transport::Traffic>,
+}
+
+impl Net {
+    /// Needs a running tokio runtime.
+    pub fn start(config: Config) -> anyhow::Result<(Self, mpsc::Receiver<Event>)> {
+        let Config { key, listen, fleet_file, roster, roster_dir } = config;
+        let (commands, command_queue) = mpsc::unbounded_channel();
+        let membership = Arc::new(Membership::new(key.public(), fleet_file, roster, roster_dir));
+        let net = Self { commands, membership, traffic: Arc::default() };
+        let events = driver::spawn(&key, listen, net.clone(), command_queue)?;
+        if listen.is_some() {
+            tokio::spawn(net.clone().seek_roster());
+        }
+        Ok((net, events))
+    }
+
+    /// Opens a stream, sends `request` and gives the reply, which must begin within `wait`.
+    pub async fn ask<T: Serialize + DeserializeOwned>(
+        &self,
+        peer: Peer<'_>,
+        request: &Request,
+        limit: usize,
+        wait: Duration,
+    ) -> Result<(T, Link), Error> {
+        let deadline = Instant::now() + wait;
+        let mut link = self.open(peer, wait).await?;
+        link.send(&Envelope { roster_revision: self.roster_revision(), message: request }).await?;
+        let reply: Envelope<Result<T, Denial>> = link.receive(limit, deadline - Instant::now()).await?;
+        if !matches!(request, Request::Roster) {
+            self.pull_in_background(*peer.key, reply.roster_revision);
+        }
+        Ok((reply.message.map_err(Error::Denied)?, link))
+    }
+
+    /// A bare stream. [`Net::ask`] is the way to use one.
+    pub async fn open(&self, peer: Peer<'_>, wait: Duration) -> Result<Link, Error> {
+        let deadline = Instant::now() + wait;
+        let stream = match timeout_at(deadline, self.request_stream(peer.key, None)).await {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(Error::Incompatible)) => return Err(Error::Incompatible),
+            // There is no connection, or it closed just now.
+            Ok(Err(_)) => {
+                let dial = async { self.request_stream(peer.key, Some(resolve(peer.addresses).await)).await };
+                timeout_at(deadline, dial).await.map_err(|_| Error::Timeout)??
+            }
+            Err(_) => {
+                // A peer that lost power never closed its end, so the next try must dial.
+                let _ = self.commands.send(Command::HangUp(*peer.key));
+                return Err(Error::Timeout);
+            }
+        };
+        Ok(Link::new(stream, *peer.key, self.roster_revision()))
+    }
+
+    pub fn publish(&self, gossip: &Gossip) {
+        let _ = self.commands.send(Command::Publish(custos_evidence::encoding::encode(gossip)));
+    }
+
+    /// Everything written to and read from TCP: handshakes, framing and gossip too.
+    pub fn bytes_sent_and_received(&self) -> (u64, u64) {
+        (self.traffic.sent.load(Ordering::Relaxed), self.traffic.received.load(Ordering::Relaxed))
+    }
+
+    async fn request_stream(&self, key: &PublicKey, dial: Option<Vec<SocketAddr>>) -> Result<libp2p::Stream, Error> {
+        let (reply, stream) = oneshot::channel();
+        self.commands.send(Command::Open { key: *key, dial, reply }).map_err(|_| Error::Closed)?;
+        stream.await.map_err(|_| Error::Closed)?
+    }
+}
+
+async fn resolve(addresses: &[Address]) -> Vec<SocketAddr> {
+    let lookups =
+        addresses.iter().map(|address| timeout(Duration::from_secs(5), tokio::net::lookup_host(address.as_str())));
+    futures::future::join_all(lookups).await.into_iter().flatten().flatten().flatten().collect()
+}

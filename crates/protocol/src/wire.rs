@@ -35,11 +35,11 @@ pub struct Envelope<T> {
 pub enum Request {
     /// `Response`, then one frame for each block offered. The auditor answers with a [`Verdict`].
     Challenge(Signed<Challenge>),
-    /// `()`, and then the invited auditor sends a challenge on the same stream.
+    /// The invited auditor's `Signed<Challenge>`. The audit then goes on over the same stream.
     Invite(Signed<Invitation>),
     /// The signed roster, as bytes.
     Roster,
-    /// `()`, then a [`NoteBatch`], which the collector answers with the [`Cursor`] that it has reached.
+    /// The collector's [`Cursor`]. The node sends a [`NoteBatch`], and the collector its new cursor.
     Notes,
     /// `SignedHead`.
     Head { nonce: [u8; 16] },

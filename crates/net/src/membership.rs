@@ -1,0 +1,149 @@
+//! The current roster, and getting a newer one from whoever has it.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use custos_evidence::PublicKey;
+use custos_evidence::roster::MAX_ROSTER_BYTES;
+use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_protocol::wire::{Gossip, MAX_MESSAGE_BYTES, Request};
+use parking_lot::Mutex;
+use serde_bytes::ByteBuf;
+use tokio::sync::watch;
+
+use crate::{Net, Peer};
+
+const PULL_WAIT: Duration = Duration::from_secs(5);
+const MAX_PULLS: usize = 4;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(3);
+
+pub type Rosters = watch::Receiver<Option<Arc<SignedRoster>>>;
+
+pub(crate) struct Membership {
+    me: PublicKey,
+    fleet_file: FleetFile,
+    roster_dir: Option<PathBuf>,
+    current: watch::Sender<Option<Arc<SignedRoster>>>,
+    adopting: Mutex<()>,
+    pulling_from: Mutex<BTreeSet<PublicKey>>,
+}
+
+impl Membership {
+    pub(crate) fn new(
+        me: PublicKey,
+        fleet_file: FleetFile,
+        roster: Option<SignedRoster>,
+        roster_dir: Option<PathBuf>,
+    ) -> Self {
+        let current = watch::Sender::new(roster.map(Arc::new));
+        Self { me, fleet_file, roster_dir, current, adopting: Mutex::default(), pulling_from: Mutex::default() }
+    }
+
+    pub(crate) fn is_member(&self, key: &PublicKey) -> bool {
+        self.current.borrow().as_ref().is_some_and(|roster| roster.fleet.member(key).is_some())
+    }
+
+    pub(crate) fn is_enrolled(&self) -> bool {
+        self.is_member(&self.me)
+    }
+
+    /// Until it is enrolled a node cannot tell who is a member, so it lets anyone in, and only asks for the roster.
+    pub(crate) fn admits(&self, key: &PublicKey) -> bool {
+        self.is_member(key) || !self.is_enrolled()
+    }
+}
+
+impl Net {
+    pub fn roster(&self) -> Option<Arc<SignedRoster>> {
+        self.membership.current.borrow().clone()
+    }
+
+    /// Whether the roster lists this member's transport key.
+    pub fn is_enrolled(&self) -> bool {
+        self.membership.is_enrolled()
+    }
+
+    pub fn rosters(&self) -> Rosters {
+        self.membership.current.subscribe()
+    }
+
+    /// Takes a roster that was signed on this host, and tells the fleet.
+    pub fn announce(&self, roster: SignedRoster) {
+        let revision = roster.fleet.revision();
+        if self.adopt(roster, None) {
+            self.publish(&Gossip::Roster { revision });
+        }
+    }
+
+    pub(crate) fn roster_revision(&self) -> (u64, u64) {
+        self.roster().map_or((0, 0), |roster| roster.fleet.revision())
+    }
+
+    pub(crate) fn pull_in_background(&self, from: PublicKey, revision: (u64, u64)) {
+        if revision > self.roster_revision() {
+            let net = self.clone();
+            tokio::spawn(async move { net.pull_if_newer(from, revision).await });
+        }
+    }
+
+    /// Asks over the connection that is already there.
+    pub(crate) async fn pull_if_newer(&self, from: PublicKey, revision: (u64, u64)) {
+        let begins = |pulling: &mut BTreeSet<PublicKey>| pulling.len() < MAX_PULLS && pulling.insert(from);
+        if revision > self.roster_revision() && begins(&mut self.membership.pulling_from.lock()) {
+            if let Err(error) = self.pull(Peer { key: &from, addresses: &[] }).await {
+                log::debug!("no roster from a peer that claims a newer one: {error:#}");
+            }
+            self.membership.pulling_from.lock().remove(&from);
+        }
+    }
+
+    /// Asks the fleet file's contacts until a roster lists this member.
+    pub(crate) async fn seek_roster(self) {
+        let (mut retry, mut has_explained) = (FIRST_RETRY, false);
+        while !self.membership.is_enrolled() {
+            for contact in &self.membership.fleet_file.contacts {
+                let peer = Peer { key: &contact.transport_key, addresses: std::slice::from_ref(&contact.address) };
+                if let Err(error) = self.pull(peer).await
+                    && retry == LAST_RETRY
+                    && !std::mem::replace(&mut has_explained, true)
+                {
+                    log::warn!(
+                        "no roster yet from {}: {error:#}. Is the collector running, and has `custos-admin enrol` been \
+                         given this node's enrol.json? Logging goes on meanwhile",
+                        contact.address
+                    );
+                }
+            }
+            tokio::time::sleep(retry).await;
+            retry = LAST_RETRY.min(retry * 3 / 2);
+        }
+    }
+
+    async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
+        let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
+        let (encoded, _) = self.ask::<ByteBuf>(peer, &Request::Roster, limit, PULL_WAIT).await?;
+        let net = self.clone();
+        tokio::task::spawn_blocking(move || {
+            let roster = SignedRoster::open(encoded.into_vec(), &net.membership.fleet_file.id())?;
+            net.adopt(roster, net.membership.roster_dir.as_ref());
+            Ok(())
+        })
+        .await?
+    }
+
+    fn adopt(&self, roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
+        let _one_at_a_time = self.membership.adopting.lock();
+        if roster.fleet.revision() <= self.roster_revision() {
+            return false;
+        }
+        if let Some(Err(error)) = keep_in.map(|dir| roster.write(dir)) {
+            log::warn!("the new roster is in use but not saved: {error:#}");
+        }
+        log::debug!("using roster version {}", roster.fleet.roster().version);
+        self.membership.current.send_replace(Some(Arc::new(roster)));
+        true
+    }
+}

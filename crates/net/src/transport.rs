@@ -1,0 +1,99 @@
+//! TCP, Noise and yamux, with every byte counted.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use custos_evidence::{PublicKey, SecretKey};
+use futures::{AsyncRead, AsyncWrite};
+use libp2p::core::muxing::StreamMuxerBox;
+use libp2p::core::transport::Boxed;
+use libp2p::core::upgrade::Version;
+use libp2p::multiaddr::Protocol;
+use libp2p::{Multiaddr, PeerId, Transport, identity, noise, tcp, yamux};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_STREAMS_PER_CONNECTION: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Traffic {
+    pub(crate) sent: AtomicU64,
+    pub(crate) received: AtomicU64,
+}
+
+pub(crate) fn build(key: &SecretKey, traffic: Arc<Traffic>) -> Result<(PeerId, Boxed<(PeerId, StreamMuxerBox)>)> {
+    let keypair = identity::Keypair::ed25519_from_bytes(*key.seed())?;
+    let mut muxer = yamux::Config::default();
+    muxer.set_max_num_streams(MAX_STREAMS_PER_CONNECTION);
+    let transport = tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))
+        .map(move |stream, _| Counted { stream, traffic })
+        .upgrade(Version::V1Lazy)
+        .authenticate(noise::Config::new(&keypair)?)
+        .multiplex(muxer)
+        .timeout(HANDSHAKE_TIMEOUT);
+    Ok((keypair.public().to_peer_id(), transport.boxed()))
+}
+
+/// libp2p listens with `SO_REUSEPORT`, so a second daemon would share a port without a word. A plain bind does not.
+pub(crate) fn ensure_free(address: SocketAddr) -> Result<()> {
+    let cure = match TcpListener::bind(address).map_err(|error| (error.kind(), error)) {
+        Ok(_) => return Ok(()),
+        Err((io::ErrorKind::AddrInUse, _)) => "the port is already in use; stop what is using it, or".to_owned(),
+        Err((io::ErrorKind::AddrNotAvailable, _)) => "this host does not have that address;".to_owned(),
+        Err((_, error)) => format!("{error};"),
+    };
+    bail!("cannot listen on {address}: {cure} change `listen` in config.toml")
+}
+
+pub(crate) fn multiaddr(address: SocketAddr) -> Multiaddr {
+    Multiaddr::from(address.ip()).with(Protocol::Tcp(address.port()))
+}
+
+pub(crate) fn peer_id(key: &PublicKey) -> Option<PeerId> {
+    Some(identity::PublicKey::from(identity::ed25519::PublicKey::try_from_bytes(&key.0).ok()?).to_peer_id())
+}
+
+/// An Ed25519 peer id holds the key itself.
+pub(crate) fn key_of(peer: &PeerId) -> Option<PublicKey> {
+    let key = identity::PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?;
+    Some(PublicKey(key.try_into_ed25519().ok()?.to_bytes()))
+}
+
+struct Counted {
+    stream: tcp::tokio::TcpStream,
+    traffic: Arc<Traffic>,
+}
+
+fn count(counter: &AtomicU64, poll: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+    if let Poll::Ready(Ok(bytes)) = poll {
+        counter.fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+    poll
+}
+
+impl AsyncRead for Counted {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        let Self { stream, traffic } = self.get_mut();
+        count(&traffic.received, Pin::new(stream).poll_read(context, buffer))
+    }
+}
+
+impl AsyncWrite for Counted {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
+        let Self { stream, traffic } = self.get_mut();
+        count(&traffic.sent, Pin::new(stream).poll_write(context, buffer))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_close(context)
+    }
+}

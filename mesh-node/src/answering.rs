@@ -1,0 +1,145 @@
+//! This node as the target of an audit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result, ensure};
+use custos_evidence::audit::{Challenge, Invitation, MAX_PAGE_BLOCKS, Offer, Response};
+use custos_evidence::block::transfer_digest;
+use custos_evidence::roster::Parameters;
+use custos_evidence::{Fleet, Name, Signed, Span};
+use custos_net::Link;
+use custos_protocol::timing;
+use custos_protocol::wire::{Denial, MAX_MESSAGE_BYTES, PAGE_BYTES, Request, Verdict};
+use tokio::time::{Instant, timeout};
+
+use crate::node::Node;
+
+/// Finding where a run of lost blocks ends takes a read for each, so one response declares at most so many.
+const MAX_LOST_PER_RESPONSE: u64 = 4096;
+
+pub(crate) async fn answer_challenge(node: &Arc<Node>, mut link: Link, challenge: Signed<Challenge>) -> Result<()> {
+    let Some(roster) = node.enrolled() else { return Ok(link.deny(Denial::Unable).await?) };
+    if !is_from_its_auditor(&challenge, &link, node, &roster.fleet) {
+        return Ok(link.deny(Denial::NotAllowed).await?);
+    }
+    let gets_bodies =
+        node.agenda.lock().handle_challenge(&challenge.unchecked().auditor.name, &roster.fleet, node.clock());
+    let opening = if gets_bodies { Opening::Challenged } else { Opening::OverFairShare };
+    answer(node, link, challenge, opening, &roster.fleet.parameters(&node.id.name)).await
+}
+
+/// Has the enclave draw auditors, and lets each audit this node now.
+pub(crate) async fn invite(node: &Arc<Node>) -> Result<()> {
+    let roster = node.enrolled().context("this node is not enrolled")?;
+    let invitation = node.blocking(|node| Ok(node.logger.enclave().invite()?)).await?;
+    let audits = invitation.unchecked().auditors.iter().map(async |auditor| {
+        if let Err(error) = invite_one(node, &roster.fleet, &invitation, auditor).await {
+            log::debug!("{auditor} did not take up an invitation: {error:#}");
+        }
+    });
+    futures::future::join_all(audits).await;
+    Ok(())
+}
+
+async fn invite_one(node: &Arc<Node>, fleet: &Fleet, invitation: &Signed<Invitation>, auditor: &Name) -> Result<()> {
+    let (peer, parameters) = (fleet.node(auditor).context("it has left the roster")?, fleet.parameters(&node.id.name));
+    let request = Request::Invite(invitation.clone());
+    let (challenge, link) = node.net.ask(peer.into(), &request, MAX_MESSAGE_BYTES, parameters.timeout()).await?;
+    ensure!(is_from_its_auditor(&challenge, &link, node, fleet), "it sent a challenge that is not its own");
+    answer(node, link, challenge, Opening::Invited, &parameters).await
+}
+
+/// A challenge counts only on its signer's own connection, so nobody can replay one to read the log.
+fn is_from_its_auditor(challenge: &Signed<Challenge>, link: &Link, node: &Node, fleet: &Fleet) -> bool {
+    let auditor =
+        challenge.verify(fleet).ok().filter(|it| it.target == node.id).and_then(|it| fleet.active(&it.auditor));
+    auditor.is_some_and(|auditor| auditor.role.audits() && auditor.transport_key == *link.peer())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Opening {
+    Challenged,
+    OverFairShare,
+    Invited,
+}
+
+async fn answer(
+    node: &Arc<Node>,
+    mut link: Link,
+    mut challenge: Signed<Challenge>,
+    opening: Opening,
+    parameters: &Parameters,
+) -> Result<()> {
+    let (auditor, bound) = (challenge.unchecked().auditor.clone(), Instant::now() + timing::audit_bound(parameters));
+    let (mut is_reply, mut wait_for_room) = (opening != Opening::Invited, timing::commit_wait(parameters) / 2);
+    let mut goal = 0;
+    if opening != Opening::OverFairShare {
+        let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
+        let _ = timeout(timing::commit_wait(parameters), marks.wait_for(|marks| marks.head() >= latest)).await;
+        goal = node.logger.head();
+    }
+    node.counters.answered.fetch_add(1, Ordering::Relaxed);
+    loop {
+        // With no room for a page in time, the head alone is still a valid answer.
+        let room = timeout(wait_for_room, node.budgets.auditor_pages.acquire()).await.ok();
+        let limit = if room.is_some() && Instant::now() < bound { goal } else { 0 };
+        let (response, blocks) = node.blocking(move |node| respond(node, challenge, limit)).await?;
+        if is_reply {
+            link.reply(Ok(&response)).await?
+        } else {
+            link.send(&response).await?
+        }
+        for block in blocks {
+            link.send_bytes(&block).await?;
+        }
+        drop(room);
+
+        let Verdict { receipts, next } = link.receive(MAX_MESSAGE_BYTES, timing::WORK * 2).await?;
+        let offered = response.offer.span();
+        for receipt in receipts.into_iter().flatten() {
+            // Or an auditor could sign for blocks that it was never given, past its fair share.
+            let (signer, blocks) = (&receipt.unchecked().auditor, receipt.unchecked().blocks);
+            let was_offered = offered.and_then(|offered| offered.overlap(blocks)) == Some(blocks);
+            ensure!(*signer == auditor && was_offered, "{auditor} signed for blocks that it was not offered");
+            node.blocking(move |node| Ok(node.logger.take_receipt(receipt)?)).await?;
+        }
+        match next.filter(|next| offered.is_some() && next.unchecked().auditor == auditor) {
+            Some(next) => (challenge, is_reply, wait_for_room) = (next, false, timing::WORK / 2),
+            None => break,
+        }
+    }
+    link.finish(parameters.timeout()).await;
+    Ok(())
+}
+
+/// Offers what is due, up to block `limit`.
+fn respond(node: &Node, challenge: Signed<Challenge>, limit: u64) -> Result<(Response, Vec<Vec<u8>>)> {
+    let due = node.logger.enclave().due(challenge.clone())?;
+    let page = due.and_then(|due| Span::new(due.first(), due.last().min(limit))).map(|due| read_page(node, due));
+    // Trouble with the disk is no reason to call a block lost, or to stay silent.
+    let page = page.transpose().inspect_err(|error| log::warn!("cannot read the log: {error:#}"));
+    let (offer, blocks) = page.ok().flatten().unwrap_or((Offer::Nothing, Vec::new()));
+    Ok((node.logger.enclave().respond(challenge, offer, custos_host::now())?, blocks))
+}
+
+/// Either the readable blocks at the beginning of `due`, or the lost ones.
+fn read_page(node: &Node, due: Span) -> Result<(Offer, Vec<Vec<u8>>)> {
+    let first = due.first();
+    let (blocks, loss) = crate::serving::read_run(&node.store.log, &node.id, due, MAX_PAGE_BLOCKS, PAGE_BYTES)?;
+    let Some(loss) = loss.filter(|_| blocks.is_empty()) else {
+        return Ok((
+            Offer::Blocks { first, digests: blocks.iter().map(|block| transfer_digest(block)).collect() },
+            blocks,
+        ));
+    };
+    let mut last = first;
+    while last < due.last().min(first + MAX_LOST_PER_RESPONSE - 1)
+        && node.store.log.read(&node.id, last + 1)? == Err(loss)
+    {
+        last += 1;
+    }
+    let blocks = Span::new(first, last).context("no block is lost")?;
+    log::warn!("block {blocks} of this node's log is lost before it was replicated; telling the auditor");
+    Ok((Offer::Lost { blocks, loss }, Vec::new()))
+}

@@ -1,0 +1,131 @@
+//! Start-up, and the thread that makes blocks durable.
+//!
+//! A commit has three steps: the body is synced, the sealed state with the signed header replaces the old one, and
+//! the header joins its body. The second is the commit point. Nobody hears of the header before the third is done, so
+//! no crash can put two headers with one number into the world.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use custos_enclave::{Enclave, Gate, Started};
+use custos_evidence::Digest;
+use custos_evidence::block::{self, Block};
+use custos_evidence::body::{self, MAX_BODY_BYTES};
+use custos_evidence::header::{Flags, SignedHeader};
+use custos_host::fleet_file::FLEET_FILE;
+use custos_host::{files, terminal};
+use custos_store::{StateFile, Store};
+use serde_bytes::Bytes;
+use serde_json::json;
+
+use crate::folder::Folder;
+use crate::logger::{ClosedBlock, Logger};
+use crate::software::Software;
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const LOST_STATE_CURE: &str = "its keys cannot be recovered. What it had replicated can still be fetched; to log \
+                               again, initialize a new folder under a new name and enrol it";
+
+pub(crate) struct Running {
+    pub(crate) logger: Arc<Logger>,
+    pub(crate) started: Started,
+    /// It may not be durable yet, and must not leave the host before it is.
+    pub(crate) start_header: SignedHeader,
+    /// Ends after the stop block, and gives back the state file.
+    pub(crate) thread: JoinHandle<StateFile>,
+}
+
+pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Result<Running> {
+    let lost = || format!("{} holds no usable state; {LOST_STATE_CURE}", folder.state().display());
+    let (state, sealed) = StateFile::open(&folder.state())?.with_context(lost)?;
+    let mut enclave = Enclave::new(Software::new(&*files::read_secret(&folder.sealing_key())?)?);
+    let started = enclave.start(Bytes::new(&sealed)).with_context(lost)?;
+    ensure!(
+        started.fleet == *fleet,
+        "{FLEET_FILE} in {} is another fleet's; put back the one that `init` used",
+        folder.0.display()
+    );
+    let logger = Arc::new(Logger::new(Box::new(enclave), started.last_header.clone())?);
+
+    let unsigned = store.log.unsigned_bodies()?;
+    if let Some((header, compressed_body)) = started.last_header.clone().zip(unsigned.get(&logger.head())) {
+        store.log.finish_block(&Block { header, compressed_body })?;
+    }
+    let recovered = unsigned.get(&(logger.head() + 1)).map_or(0, |body| recover(&logger, body));
+    if started.unclean {
+        log::warn!(
+            "the last run ended without a shutdown; recovered {}",
+            terminal::count(recovered, "unsigned record")
+        );
+    }
+    let event = json!({"event": "start", "boot": started.boot, "unclean": started.unclean, "recovered": recovered});
+    logger.record_event(&event, Flags::NONE)?;
+    let first = logger.close_when_due(Vec::new())?;
+    let start_header = first.committed.header.clone();
+
+    let committer = Committer { logger: Arc::clone(&logger), store, state };
+    let thread = thread::Builder::new().name("committer".into()).spawn(move || committer.run(first))?;
+    Ok(Running { logger, started, start_header, thread })
+}
+
+/// Gives the number of records taken. The node's own events are left out, because what they say never came about.
+fn recover(logger: &Logger, compressed_body: &[u8]) -> u64 {
+    // Half a mebibyte stays free for the start record. No body that a Logger wrote comes near this.
+    let Ok(body) = block::decompress(compressed_body, MAX_BODY_BYTES - (512 << 10)) else { return 0 };
+    let runs = body::parse(&body).into_iter().flat_map(|(_, runs)| runs.map_while(Result::ok));
+    let taken = runs.filter(|run| !run.source.is_own_source() && logger.recover(run).is_ok());
+    taken.map(|run| run.records().count() as u64).sum()
+}
+
+struct Committer {
+    logger: Arc<Logger>,
+    store: Arc<Store>,
+    state: StateFile,
+}
+
+impl Committer {
+    fn run(mut self, first: ClosedBlock) -> StateFile {
+        if let Err(error) = self.commit_until_stop(first) {
+            // Only a failing enclave gets here. A restart is the cure, and logging must not just stop.
+            log::error!("cannot commit: {error:#}");
+            std::process::exit(2);
+        }
+        self.state
+    }
+
+    fn commit_until_stop(&mut self, mut closed: ClosedBlock) -> Result<()> {
+        loop {
+            let ClosedBlock { committed, body } = closed;
+            let compressed = block::compress(&body)?;
+            let block = Block { header: committed.header, compressed_body: &compressed };
+            let (logger, log) = (&self.logger, &self.store.log);
+            until_done(logger, || log.begin_block(block.header.unchecked().number, &compressed));
+            until_done(logger, || self.state.replace(&committed.sealed));
+            until_done(logger, || log.finish_block(&block));
+            let is_last = block.header.unchecked().flags.has(Flags::STOP);
+            logger.confirm(block.header)?;
+            if is_last {
+                return Ok(());
+            }
+            drop(compressed);
+            closed = logger.close_when_due(body)?;
+        }
+    }
+}
+
+/// A full disk holds the log up. It loses nothing, and logging resumes when there is room.
+fn until_done(logger: &Logger, mut step: impl FnMut() -> Result<()>) {
+    let mut has_failed = false;
+    while let Err(error) = step() {
+        if !std::mem::replace(&mut has_failed, true) {
+            log::warn!("cannot commit, and will keep trying: {error:#}");
+        }
+        logger.report_trouble(format!("{error:#}"));
+        thread::sleep(RETRY_INTERVAL);
+    }
+    if has_failed {
+        log::info!("committing again");
+    }
+}

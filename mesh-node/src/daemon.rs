@@ -1,0 +1,228 @@
+//! `custos-node run`: start-up, the event loop and shutdown.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use custos_evidence::audit::Sighting;
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::finding::Finding;
+use custos_evidence::header::{Flags, SignedHeader};
+use custos_evidence::note::Note;
+use custos_evidence::{Fleet, SecretKey};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
+use custos_host::{control, files, terminal};
+use custos_net::{Event, GossipTicket, Net, StopSignal};
+use custos_protocol::wire::{Gossip, Observation, Request};
+use custos_protocol::{Action, timing};
+use custos_store::Store;
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use crate::committer::{self, Running};
+use crate::folder::{ControlRequest, Folder};
+use crate::node::Node;
+use crate::{answering, auditing, courier, feed, serving, status};
+
+const LAST_COMMIT_WAIT: Duration = Duration::from_secs(20);
+
+pub(crate) fn run(folder: &Folder) -> Result<()> {
+    custos_host::prepare_daemon();
+    let listen = folder.config()?.listen;
+    let lock = control::lock_folder(&folder.0)?;
+    custos_net::run(async {
+        let mut stop_signal = StopSignal::listen()?;
+        let fleet_file = FleetFile::read(&folder.0.join(FLEET_FILE))?;
+        let fleet_id = fleet_file.id();
+        let roster = folder.0.join(ROSTER_FILE).exists().then(|| SignedRoster::read(&folder.0, &fleet_id));
+        let roster =
+            roster.and_then(|roster| roster.inspect_err(|error| log::warn!("asking for a new roster: {error:#}")).ok());
+        let key = SecretKey::from_seed(&*files::read_secret(&folder.transport_key())?);
+        // The port comes first, so that a start which fails there commits nothing.
+        let roster_dir = Some(folder.0.clone());
+        let (net, events) =
+            Net::start(custos_net::Config { key, listen: Some(listen), fleet_file, roster, roster_dir })?;
+        let store = Arc::new(Store::open(&folder.0)?);
+        let Running { logger, started, start_header, thread } =
+            committer::start(folder, &fleet_id, Arc::clone(&store))?;
+        let node = Arc::new(Node::new(started.node, started.boot, logger, store, net)?);
+
+        let for_commands = Arc::clone(&node);
+        let _listening = control::serve(&folder.0, &lock, move |request, connection| match request {
+            ControlRequest::Status => connection.reply(&status::gather(&for_commands)?),
+            ControlRequest::Feed { source, wait } => feed::receive(&for_commands, &source, wait, connection),
+        })?;
+        log::info!("{} is running: boot {}, listening on {listen}", node.id, node.boot);
+        tokio::spawn(handle_events(Arc::clone(&node), events));
+        let agenda = tokio::spawn(follow_agenda(Arc::clone(&node), start_header));
+        stop_signal.wait().await;
+        agenda.abort();
+
+        let stop_header = commit_stop_block(&node).await?;
+        hand_over(&node, stop_header).await;
+        let mut state = thread.join().map_err(|_| anyhow!("the committer failed"))?;
+        state.replace(&node.logger.enclave().reseal()?)
+    })
+}
+
+async fn handle_events(node: Arc<Node>, mut events: mpsc::Receiver<Event>) {
+    while let Some(event) = events.recv().await {
+        let node = Arc::clone(&node);
+        spawn_logged("a request", async move {
+            match event {
+                Event::Request { request: Request::Challenge(challenge), link } => {
+                    answering::answer_challenge(&node, link, challenge).await
+                }
+                Event::Request { request: Request::Invite(invitation), link } => {
+                    auditing::accept_invitation(&node, link, invitation).await
+                }
+                Event::Request { request, link } => serving::serve(&node, link, request).await,
+                Event::Gossip { gossip, ticket } => node.blocking(|node| handle_gossip(node, gossip, ticket)).await,
+            }
+        });
+    }
+}
+
+fn handle_gossip(node: &Node, gossip: Gossip, ticket: GossipTicket) -> Result<()> {
+    let Some(roster) = node.enrolled() else { return Ok(()) };
+    match gossip {
+        Gossip::Unanswered(accusation) => {
+            if node.agenda.lock().handle_accusation(&accusation, &roster.fleet, node.clock()) {
+                ticket.pass_on();
+                node.agenda_changed.notify_one();
+            }
+        }
+        Gossip::Milestone(signed) => {
+            let header = signed.verify(&roster.fleet, &mut ChainCache::default())?;
+            ensure!(header.is_milestone(), "it gossiped an ordinary header");
+            let known = node.highest_known(&header.node)?;
+            let known = known.as_ref().map(Sighting::unchecked);
+            if known.is_none_or(|known| known.boot.number <= header.boot.number || known.conflicts_with(header)) {
+                ticket.pass_on();
+            }
+            node.observe(Sighting::Header(signed))?;
+        }
+        Gossip::Roster { .. } => {}
+    }
+    Ok(())
+}
+
+async fn follow_agenda(node: Arc<Node>, start_header: SignedHeader) {
+    let (mut rosters, mut marks) = (node.net.rosters(), node.logger.marks());
+    let (mut unannounced, mut couriers, mut was_enrolled) = (Some(start_header), BTreeSet::new(), false);
+    // The start block takes milliseconds. On a full disk, auditing begins without it.
+    let before = marks.borrow().head();
+    let is_durable = |header: &mut SignedHeader| node.logger.head() >= header.unchecked().number;
+    if !unannounced.as_mut().is_some_and(is_durable) {
+        let _ = marks.wait_for(|marks| marks.head() > before || marks.trouble.is_some()).await;
+    }
+    loop {
+        let mut wake_at = None;
+        if let Some(roster) = node.enrolled() {
+            if !std::mem::replace(&mut was_enrolled, true) {
+                explain_parameters(&node, &roster.fleet);
+            }
+            courier::start_missing(&node, &mut couriers);
+            if let Some(header) = unannounced.take_if(is_durable) {
+                announce_start(&node, header);
+            }
+            while let Some(action) = { node.agenda.lock().poll(&roster.fleet, node.clock()) } {
+                act(&node, action);
+            }
+            wake_at = node.agenda.lock().wake_at(&roster.fleet);
+        }
+        tokio::select! {
+            _ = rosters.changed() => {}
+            () = node.agenda_changed.notified() => {}
+            () = sleep(wake_at.unwrap_or_default().saturating_sub(node.clock())), if wake_at.is_some() => {}
+        }
+    }
+}
+
+fn explain_parameters(node: &Node, fleet: &Fleet) {
+    let (name, parameters) = (&node.id.name, fleet.parameters(&node.id.name));
+    log::info!("enrolled in a fleet of {}", terminal::count(fleet.active_nodes().count() as u64, "node"));
+    if fleet.replicas_for(name) < parameters.replicas as usize {
+        log::warn!(
+            "r is {}, but only {} can audit this node",
+            parameters.replicas,
+            terminal::count(fleet.replicas_for(name) as u64, "node")
+        );
+    }
+}
+
+fn announce_start(node: &Arc<Node>, header: SignedHeader) {
+    node.net.publish(&Gossip::Milestone(header.clone()));
+    node.outbox.observe(Observation::Milestone(header.clone()));
+    if header.unchecked().flags.has(Flags::UNCLEAN) {
+        let (node, note) = (Arc::clone(node), Note::Finding(Finding::UncleanStart(header)));
+        spawn_logged("noting an unclean start", async move { node.blocking(move |node| node.keep_note(&note)).await });
+    }
+}
+
+fn act(node: &Arc<Node>, action: Action) {
+    let node = Arc::clone(node);
+    match action {
+        Action::DrawRound => spawn_logged("a round", async move {
+            let targets = node.blocking(|node| Ok(node.logger.enclave().draw_round()?)).await?;
+            node.agenda.lock().handle_round(targets);
+            node.agenda_changed.notify_one();
+            Ok(())
+        }),
+        Action::Audit { target, cause } => spawn_logged("an audit", async move {
+            let result = auditing::audit(&node, &target).await;
+            node.agenda.lock().handle_audit_end(&target, cause, result.as_ref().ok().cloned().flatten());
+            node.agenda_changed.notify_one();
+            result.map(drop).map_err(|error| error.context(target))
+        }),
+        Action::Invite => spawn_logged("an invitation", async move { answering::invite(&node).await }),
+        Action::Gossip(accusation) => node.net.publish(&Gossip::Unanswered(accusation)),
+        Action::ReportSilence(accusation) => node.outbox.observe(Observation::Silence(accusation)),
+    }
+}
+
+async fn commit_stop_block(node: &Node) -> Result<SignedHeader> {
+    let number = node.logger.record_event(&serde_json::json!({"event": "stop", "boot": node.boot}), Flags::STOP)?;
+    let mut marks = node.logger.marks();
+    let _ = timeout(LAST_COMMIT_WAIT, marks.wait_for(|marks| marks.head() >= number)).await;
+    let marks = marks.borrow().clone();
+    match marks.durable {
+        Some(header) if header.unchecked().number == number => Ok(header),
+        _ => bail!(
+            "stopping without a commit, which loses {} that nobody was promised: {}",
+            terminal::count(node.logger.enclave().progress()?.pending, "record"),
+            marks.trouble.as_deref().unwrap_or("the disk does not answer")
+        ),
+    }
+}
+
+/// Tells the fleet of the stop, and gets the last blocks to their holders if that can be done in time.
+async fn hand_over(node: &Arc<Node>, header: SignedHeader) {
+    let Some(roster) = node.enrolled() else { return log::info!("stopped") };
+    let (fleet, last, marks) = (&roster.fleet, header.unchecked().number, node.logger.marks());
+    let parameters = fleet.parameters(&node.id.name);
+    node.net.publish(&Gossip::Milestone(header.clone()));
+    let needs_holders =
+        fleet.active(&node.id).is_some_and(|me| me.role.logs()) && fleet.replicas_for(&node.id.name) > 0;
+    let unreplicated = || if needs_holders { last - marks.borrow().watermark } else { 0 };
+    let replicate = async {
+        while unreplicated() > 0 && answering::invite(node).await.is_ok() && unreplicated() > 0 {
+            sleep(timing::retry_interval(&parameters).min(Duration::from_millis(200))).await;
+        }
+    };
+    let tell = fleet
+        .active_collectors()
+        .map(|party| courier::deliver(node, &party.key, vec![Observation::Milestone(header.clone())]));
+    let _ =
+        timeout(timing::handover(&parameters), futures::future::join(replicate, futures::future::join_all(tell))).await;
+    match unreplicated() {
+        0 => log::info!("stopped"),
+        blocks => log::warn!("stopped; {} will be replicated after the next start", terminal::count(blocks, "block")),
+    }
+}
+
+/// Peers come and go, so a task that fails is no news. What an operator must know is logged where it happens.
+fn spawn_logged(what: &'static str, task: impl Future<Output = Result<()>> + Send + 'static) {
+    tokio::spawn(async move { task.await.inspect_err(|error| log::debug!("{what} ended early: {error:#}")) });
+}

@@ -1,0 +1,227 @@
+//! `custos-node feed`, both ends.
+//!
+//! After the request the command sends pieces, each after its length as four bytes, and an empty piece at the end.
+//! The daemon answers with [`Progress`] lines until one says that it is done.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use custos_evidence::Name;
+use custos_evidence::header::Flags;
+use custos_host::control::Connection;
+use custos_host::terminal;
+use serde::{Deserialize, Serialize};
+
+use crate::folder::{ControlRequest, Folder};
+use crate::lines::Lines;
+use crate::logger::Marks;
+use crate::node::Node;
+
+const PIECE_BYTES: usize = 128 << 10;
+/// While it waits, the daemon writes this often, which is also how it learns that the command has gone.
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The name of the log that these records belong to, such as "audit"
+    #[arg(long)]
+    source: Name,
+    /// What has to be true of the records before the command returns
+    #[arg(long, value_enum, default_value = "committed", ignore_case = true)]
+    wait: Wait,
+    /// The file to seal [default: standard input]
+    file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Wait {
+    /// Signed, and durable on this host
+    Committed,
+    /// Also stored by r peers
+    Replicated,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Progress {
+    committed_bytes: u64,
+    /// What the daemon is waiting for, if that may take a while.
+    delay: Option<String>,
+    done: bool,
+}
+
+pub(crate) fn send(folder: &Folder, Options { source, wait, file }: Options) -> Result<()> {
+    let (input, label): (Box<dyn Read + Send>, _) = match file.filter(|path| path.as_os_str() != "-") {
+        Some(path) => {
+            ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
+            let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            (Box::new(file), path.display().to_string())
+        }
+        None => (Box::new(io::stdin()), "standard input".into()),
+    };
+    let mut connection = folder.connect(&ControlRequest::Feed { source, wait })?;
+    // The daemon accepts or refuses first, so that a refusal takes nothing from a pipe.
+    let mut progress: Progress = connection.read_reply()?;
+    let (writer, (failures, failure)) = (connection.duplicate()?, mpsc::channel());
+    thread::spawn(move || copy(input, writer, &failures));
+    while !progress.done {
+        let committed =
+            || format!("the first {} of {label} are committed", terminal::count(progress.committed_bytes, "byte"));
+        let next: Progress = connection.read_reply().map_err(|error| anyhow!("{error:#}; at least {}", committed()))?;
+        if let Some(delay) = next.delay.as_ref().filter(|_| next.delay != progress.delay) {
+            terminal::note(format_args!("Waiting: {delay}"));
+        }
+        progress = next;
+    }
+    match failure.try_recv() {
+        Ok(error) => {
+            bail!("cannot read {label} past byte {}: {error}; that much is committed", progress.committed_bytes)
+        }
+        Err(_) => Ok(()),
+    }
+}
+
+fn copy(mut input: impl Read, mut connection: Connection, failures: &mpsc::Sender<io::Error>) -> io::Result<()> {
+    let (socket, mut piece) = (connection.stream().get_mut(), vec![0; 4 + PIECE_BYTES]);
+    loop {
+        let size = match input.read(&mut piece[4..]) {
+            Ok(size) => size,
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(error) => failures.send(error).map_or(0, |()| 0),
+        };
+        piece[..4].copy_from_slice(&(size as u32).to_be_bytes());
+        socket.write_all(&piece[..4 + size])?;
+        if size == 0 {
+            return socket.shutdown(Shutdown::Write);
+        }
+    }
+}
+
+pub(crate) fn receive(node: &Node, source: &Name, wait: Wait, connection: &mut Connection) -> Result<()> {
+    ensure!(!source.is_own_source(), "the source {source} is kept for the node's own events; choose another name");
+    if let Some(roster) = node.net.roster() {
+        let is_auditor = roster.fleet.active(&node.id).is_some_and(|me| !me.role.logs());
+        ensure!(!is_auditor, "{} is an auditor, whose log nobody keeps; feed a peer or a logger", node.id);
+    }
+    let mut intake = Intake { node, connection, appended: VecDeque::new(), progress: Progress::default() };
+    intake.connection.reply(&intake.progress)?;
+    let blocks = match intake.take_all(source) {
+        Ok(Some(blocks)) => blocks,
+        // An empty input makes no record, yet `fetch` must tell its source from a mistyped name.
+        Ok(None) => {
+            [node.logger.record_event(&serde_json::json!({"event": "empty-input", "source": source}), Flags::NONE)?; 2]
+        }
+        Err(error) => {
+            let last = node.logger.hurry();
+            let _ = intake.report(&node.logger.wait_for(|marks| marks.head() >= last, REPORT_INTERVAL), None);
+            return Err(error);
+        }
+    };
+    node.logger.hurry();
+    intake.wait_until(|marks| marks.head() >= blocks[1], |_| Ok(None))?;
+    if wait == Wait::Replicated {
+        let marks =
+            intake.wait_until(|marks| marks.watermark >= blocks[1], |waited| replication_delay(node, waited))?;
+        ensure!(marks.highest_lost < blocks[0], "a block was lost or altered on this host before it was replicated");
+    }
+    intake.connection.reply(&Progress { done: true, ..intake.progress })
+}
+
+fn replication_delay(node: &Node, waited: Duration) -> Result<Option<String>> {
+    let Some(roster) = node.enrolled() else { return Ok(Some("this node is not enrolled yet".into())) };
+    let replicas = roster.fleet.replicas_for(&node.id.name);
+    ensure!(replicas > 0, "the fleet has no other node that could hold a replica; enrol one");
+    let is_slow = waited > roster.fleet.parameters(&node.id.name).period() * 3 + Duration::from_secs(10);
+    Ok(is_slow.then(|| {
+        format!("the records are committed, but not yet held by {}", terminal::count(replicas as u64, "peer"))
+    }))
+}
+
+struct Intake<'a> {
+    node: &'a Node,
+    connection: &'a mut Connection,
+    /// Each block that is not durable yet, and how many bytes of the input it holds.
+    appended: VecDeque<(u64, u64)>,
+    progress: Progress,
+}
+
+impl Intake<'_> {
+    /// Gives the first and the last block that got records.
+    fn take_all(&mut self, source: &Name) -> Result<Option<[u64; 2]>> {
+        let (mut lines, mut piece, mut blocks) = (Lines::default(), Vec::new(), None::<[u64; 2]>);
+        loop {
+            // If the command dies, all that it had sent is sealed.
+            let has_more = self.read_piece(&mut piece).is_ok() && !piece.is_empty();
+            if has_more {
+                lines.push(&piece)
+            } else {
+                lines.finish()
+            }
+            if let Some((lengths, data)) = lines.records() {
+                let block = self.append(source, lengths, data)?;
+                blocks = Some([blocks.map_or(block, |[first, _]| first), block]);
+                lines.drop_records();
+            }
+            if !has_more {
+                return Ok(blocks);
+            }
+        }
+    }
+
+    fn read_piece(&mut self, piece: &mut Vec<u8>) -> Result<()> {
+        let mut size = [0; 4];
+        self.connection.stream().read_exact(&mut size)?;
+        let size = u32::from_be_bytes(size) as usize;
+        ensure!(size <= PIECE_BYTES, "a piece is over the limit of {PIECE_BYTES} bytes");
+        piece.resize(size, 0);
+        Ok(self.connection.stream().read_exact(piece)?)
+    }
+
+    fn append(&mut self, source: &Name, lengths: &[u8], data: &[u8]) -> Result<u64> {
+        loop {
+            let block = self.node.logger.append(source, lengths, data, REPORT_INTERVAL)?;
+            match (block, self.appended.back_mut()) {
+                (Some(block), Some((last, bytes))) if *last == block => *bytes += data.len() as u64,
+                _ => {
+                    self.appended.extend(block.map(|block| (block, data.len() as u64)));
+                    let marks = self.node.logger.marks().borrow().clone();
+                    // A command that has gone still gets the rest of its input sealed.
+                    let _ = self.report(&marks, None);
+                }
+            }
+            if let Some(block) = block {
+                return Ok(block);
+            }
+        }
+    }
+
+    fn wait_until(
+        &mut self,
+        is_reached: impl Fn(&Marks) -> bool,
+        delay: impl Fn(Duration) -> Result<Option<String>>,
+    ) -> Result<Marks> {
+        let began = Instant::now();
+        loop {
+            let marks = self.node.logger.wait_for(&is_reached, REPORT_INTERVAL);
+            if is_reached(&marks) {
+                return self.report(&marks, None).map(|()| marks);
+            }
+            self.report(&marks, delay(began.elapsed())?)?;
+        }
+    }
+
+    fn report(&mut self, marks: &Marks, delay: Option<String>) -> Result<()> {
+        while let Some((_, bytes)) = self.appended.pop_front_if(|(block, _)| *block <= marks.head()) {
+            self.progress.committed_bytes += bytes;
+        }
+        self.progress.delay = marks.trouble.clone().or(delay);
+        self.connection.reply(&self.progress)
+    }
+}

@@ -1,0 +1,52 @@
+//! What is where in a node's folder, and what commands ask of the daemon that holds it.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use custos_evidence::Name;
+use custos_host::config::Config;
+use custos_host::control::Connection;
+use serde::{Deserialize, Serialize};
+
+use crate::feed::Wait;
+
+pub(crate) const ENROL_FILE: &str = "enrol.json";
+pub(crate) const STATE_DIR: &str = "state";
+pub(crate) const RUN_COMMAND: &str = "custos-node run";
+
+pub(crate) struct Folder(pub(crate) PathBuf);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum ControlRequest {
+    Status,
+    Feed { source: Name, wait: Wait },
+}
+
+impl Folder {
+    pub(crate) fn config(&self) -> Result<Config> {
+        let config = Config::read(&self.0, "custos-node init")?;
+        ensure!(
+            self.state().exists() || self.0.join(ENROL_FILE).exists(),
+            "{} is not a node's folder; check --dir",
+            self.0.display()
+        );
+        Ok(config)
+    }
+
+    pub(crate) fn state(&self) -> PathBuf {
+        self.0.join(STATE_DIR)
+    }
+
+    pub(crate) fn transport_key(&self) -> PathBuf {
+        self.state().join("transport.key")
+    }
+
+    pub(crate) fn sealing_key(&self) -> PathBuf {
+        self.state().join("sealing.key")
+    }
+
+    pub(crate) fn connect(&self, request: &ControlRequest) -> Result<Connection> {
+        Connection::open(&self.0, RUN_COMMAND, request)
+    }
+}

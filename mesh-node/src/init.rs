@@ -1,0 +1,94 @@
+//! `custos-node init`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use custos_enclave::{Enclave, Gate, Identity};
+use custos_evidence::enrolment::Enrolment;
+use custos_evidence::roster::Role;
+use custos_evidence::{Address, Name, NodeId, SecretKey, Signed};
+use custos_host::config::{CONFIG_FILE, Config};
+use custos_host::control::LOCK_FILE;
+use custos_host::fleet_file::{FLEET_FILE, FleetFile};
+use custos_host::{control, files, terminal, text};
+use custos_store::StateFile;
+
+use crate::folder::{ENROL_FILE, Folder, STATE_DIR};
+use crate::software::Software;
+
+const ROLES: [Role; 3] = [Role::Peer, Role::Logger, Role::Auditor];
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The fleet's public file, from `custos-admin init`
+    #[arg(long, value_name = "FILE")]
+    fleet: PathBuf,
+    /// The node's name in the fleet [default: this host's name]
+    #[arg(long)]
+    name: Option<Name>,
+    /// Where to listen for peers
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7401", value_parser = text::parse_listen)]
+    listen: SocketAddr,
+    /// Where peers dial this node [default: the listening address, with this host's name for 0.0.0.0]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<Address>,
+    /// A peer logs and audits. For centralized auditing, use loggers and auditors
+    #[arg(long, default_value = "peer", ignore_case = true, value_parser = role_parser())]
+    role: Role,
+}
+
+pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+    let Options { fleet, name, listen, advertise, role } = options;
+    let fleet_file = FleetFile::read(&fleet)?;
+    let name = name.map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
+    let address = text::advertised(listen, advertise)?;
+    let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
+
+    // The configuration is written last, so a folder without it holds an `init` that was cut short.
+    if dir.join(CONFIG_FILE).exists() {
+        let listens_there = folder.config()?.listen == listen;
+        let earlier: Signed<Enrolment> = text::read_json(&enrol_path)?;
+        let earlier = earlier.unchecked();
+        let settings = [
+            ("--fleet", earlier.fleet == fleet_file.id()),
+            ("--name", earlier.node.name == name),
+            ("--listen", listens_there),
+            ("--advertise", earlier.addresses == [address]),
+            ("--role", earlier.role == role),
+        ];
+        if let Some((flag, _)) = settings.iter().find(|(_, is_same)| !is_same) {
+            bail!(
+                "{} already holds the node {}, made with another {flag}; choose another --dir",
+                dir.display(),
+                earlier.node
+            );
+        }
+        terminal::note(format_args!("{} already holds {name}; nothing changed.", dir.display()));
+        return Ok(());
+    }
+
+    files::claim_dir(dir, &[STATE_DIR, ENROL_FILE, FLEET_FILE, LOCK_FILE])?;
+    let _lock = control::lock_folder(dir)?;
+    files::create_private_dir(&folder.state())?;
+    let transport_key = SecretKey::from_seed(&*files::read_or_create_secret(&folder.transport_key())?).public();
+    let mut enclave = Enclave::new(Software::new(&*files::read_or_create_secret(&folder.sealing_key())?)?);
+    let node = NodeId { name: name.clone(), generation: 1 };
+    let identity = Identity { fleet: fleet_file.id(), node, role, addresses: vec![address.clone()], transport_key };
+    let created = enclave.create(identity)?;
+    StateFile::create(&folder.state(), &created.sealed)?;
+    fleet_file.write(&dir.join(FLEET_FILE))?;
+    files::replace(&enrol_path, (serde_json::to_string_pretty(&created.enrolment)? + "\n").as_bytes(), files::PUBLIC)?;
+    Config::write(dir, listen)?;
+    terminal::note(format_args!(
+        "Created {name}, which peers will dial at {address}. Give {} to `custos-admin enrol`.",
+        enrol_path.display()
+    ));
+    Ok(())
+}
+
+fn role_parser() -> impl TypedValueParser<Value = Role> {
+    PossibleValuesParser::new(ROLES.map(Role::name))
+        .try_map(|typed| ROLES.into_iter().find(|role| role.name().eq_ignore_ascii_case(&typed)).ok_or("no such role"))
+}

@@ -1,0 +1,106 @@
+//! What readers and collectors ask of a node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use custos_evidence::audit::{Loss, MAX_PAGE_BLOCKS};
+use custos_evidence::{Member, NodeId, Span};
+use custos_net::Link;
+use custos_protocol::wire::{Denial, Dossier, Holdings, MAX_HOLDINGS, PAGE_BYTES, Page, Request};
+use custos_protocol::{Rate, timing};
+use custos_store::Shelf;
+use tokio::time::timeout;
+
+use crate::node::{Node, PAGES_IN_MEMORY};
+
+/// A collector may check single blocks at this rate. That does not add up to reading a log.
+const SPOT_CHECKS: Rate = Rate { interval: Duration::from_millis(500), burst: 8 };
+
+pub(crate) async fn serve(node: &Arc<Node>, mut link: Link, request: Request) -> Result<()> {
+    let Some(roster) = node.enrolled() else { return Ok(link.deny(Denial::Unable).await?) };
+    match (roster.fleet.member(link.peer()), request) {
+        (Some(Member::Reader(_) | Member::Collector(_)), Request::Head { nonce }) => {
+            let head = node.blocking(move |node| Ok(node.logger.enclave().sign_head(nonce, custos_host::now())?)).await;
+            link.reply(or_unable(head)).await?;
+        }
+        (Some(Member::Reader(_)), Request::Holdings { origin, from }) => {
+            let load = (PAGES_IN_MEMORY - node.budgets.reader_pages.available_permits()) as u32;
+            let listed = node.blocking(move |node| node.store.replicas.receipts(&origin, from, MAX_HOLDINGS)).await;
+            link.reply(or_unable(listed).map(|(receipts, more_from)| Holdings { receipts, more_from, load })).await?;
+        }
+        (Some(Member::Reader(_)), Request::Dossier { origin }) => {
+            let _room = node.budgets.reader_pages.acquire().await?;
+            let compile = move |node: &Node| {
+                Ok(Dossier::new(node.highest_known(&origin)?, node.store.replicas.findings(&origin)?))
+            };
+            link.reply(or_unable(node.blocking(compile).await)).await?;
+        }
+        (Some(Member::Reader(_)), Request::Blocks { origin, blocks }) => {
+            send_blocks(node, &mut link, origin, blocks, MAX_PAGE_BLOCKS).await?;
+        }
+        (Some(Member::Collector(collector)), Request::Blocks { origin, blocks }) if origin != node.id => {
+            if node.spot_checks.lock().allow(&collector.name, SPOT_CHECKS, node.clock()) {
+                send_blocks(node, &mut link, origin, blocks, 1).await?;
+            } else {
+                link.deny(Denial::Busy).await?;
+            }
+        }
+        _ => link.deny(Denial::NotAllowed).await?,
+    }
+    link.finish(timing::WORK).await;
+    Ok(())
+}
+
+/// Reads from the beginning of `wanted` until a limit is reached or a block is lost, and says if one was.
+pub(crate) fn read_run(
+    shelf: &Shelf,
+    origin: &NodeId,
+    wanted: Span,
+    max_blocks: usize,
+    max_bytes: usize,
+) -> Result<(Vec<Vec<u8>>, Option<Loss>)> {
+    let (mut blocks, mut bytes) = (Vec::new(), 0);
+    for number in wanted.numbers().take(max_blocks) {
+        match shelf.read(origin, number)? {
+            Ok(block) => {
+                bytes += block.len();
+                blocks.push(block);
+            }
+            Err(loss) => return Ok((blocks, Some(loss))),
+        }
+        if bytes >= max_bytes {
+            break;
+        }
+    }
+    Ok((blocks, None))
+}
+
+async fn send_blocks(node: &Arc<Node>, link: &mut Link, origin: NodeId, wanted: Span, max_blocks: usize) -> Result<()> {
+    let Ok(_room) = timeout(timing::WORK / 2, node.budgets.reader_pages.acquire()).await else {
+        return Ok(link.deny(Denial::Busy).await?);
+    };
+    let read = move |node: &Node| {
+        let (shelf, limit) =
+            if origin == node.id { (&node.store.log, node.logger.head()) } else { (&node.store.replicas, u64::MAX) };
+        let within = Span::new(wanted.first(), wanted.last().min(limit));
+        let blocks = within.map(|within| read_run(shelf, &origin, within, max_blocks, PAGE_BYTES)).transpose()?;
+        let blocks = blocks.map_or(Vec::new(), |(blocks, _)| blocks);
+        let next_held = if blocks.is_empty() { shelf.next_listed(&origin, wanted.first() + 1)? } else { None };
+        Ok((Page { count: blocks.len() as u32, next_held }, blocks))
+    };
+    match or_unable(node.blocking(read).await) {
+        Ok((page, blocks)) => {
+            link.reply(Ok(page)).await?;
+            for block in blocks {
+                link.send_bytes(&block).await?;
+            }
+        }
+        Err(denial) => link.deny(denial).await?,
+    }
+    Ok(())
+}
+
+fn or_unable<T>(result: Result<T>) -> Result<T, Denial> {
+    result.inspect_err(|error| log::warn!("cannot serve a request: {error:#}")).map_err(|_| Denial::Unable)
+}

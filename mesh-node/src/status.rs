@@ -1,0 +1,124 @@
+//! `custos-node status`.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use custos_evidence::Name;
+use custos_evidence::roster::{Backend, Role};
+use custos_host::control;
+use custos_host::terminal::{self, count};
+use serde::{Deserialize, Serialize};
+
+use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
+use crate::node::Node;
+
+/// `docs/commands.md` describes each field. They may be added to, but never renamed or removed.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Status {
+    name: Name,
+    generation: u32,
+    boot: u64,
+    enrolled: bool,
+    roster_version: Option<u64>,
+    role: Option<Role>,
+    backend: Option<Backend>,
+    replicas: Option<u32>,
+    replicas_possible: Option<u32>,
+    records: u64,
+    sources: BTreeMap<Name, u64>,
+    pending_records: u64,
+    blocks: u64,
+    unreplicated_blocks: u64,
+    commit_error: Option<String>,
+    audits_answered: u64,
+    audits_made: u64,
+    audits_unanswered: u64,
+    log_bytes: u64,
+    replica_bytes: u64,
+    bytes_sent: u64,
+    bytes_received: u64,
+}
+
+pub(crate) fn gather(node: &Node) -> Result<Status> {
+    let roster = node.enrolled();
+    let fleet = roster.as_ref().map(|roster| &roster.fleet);
+    let progress = node.logger.enclave().progress()?;
+    let sources: BTreeMap<Name, u64> = progress.sources.into_iter().filter(|(name, _)| !name.is_own_source()).collect();
+    let role = fleet.and_then(|fleet| fleet.active(&node.id)).map(|me| me.role);
+    let (bytes_sent, bytes_received) = node.net.bytes_sent_and_received();
+    Ok(Status {
+        name: node.id.name.clone(),
+        generation: node.id.generation,
+        boot: node.boot,
+        enrolled: fleet.is_some(),
+        roster_version: fleet.map(|fleet| fleet.roster().version),
+        role,
+        backend: fleet.and_then(|fleet| fleet.generation(&node.id)).map(|generation| generation.backend),
+        replicas: fleet.map(|fleet| fleet.parameters(&node.id.name).replicas),
+        replicas_possible: fleet.map(|fleet| fleet.replicas_for(&node.id.name) as u32),
+        records: sources.values().sum(),
+        sources,
+        pending_records: progress.pending,
+        blocks: progress.head,
+        unreplicated_blocks: if role.is_none_or(Role::logs) { progress.head - progress.watermark } else { 0 },
+        commit_error: node.logger.marks().borrow().trouble.clone(),
+        audits_answered: node.counters.answered.load(Ordering::Relaxed),
+        audits_made: node.counters.made.load(Ordering::Relaxed),
+        audits_unanswered: node.counters.unanswered.load(Ordering::Relaxed),
+        log_bytes: node.store.log.bytes()?,
+        replica_bytes: node.store.replicas.bytes()?,
+        bytes_sent,
+        bytes_received,
+    })
+}
+
+pub(crate) fn show(folder: &Folder, json: bool) -> Result<()> {
+    folder.config()?;
+    let status: Status = control::ask(&folder.0, RUN_COMMAND, &ControlRequest::Status)?;
+    if json { terminal::print_json(&status) } else { terminal::print(describe(&status)) }
+}
+
+fn describe(status: &Status) -> String {
+    let membership = match (status.role, status.backend, status.roster_version) {
+        (Some(role), Some(backend), Some(version)) => {
+            format!("{}, {} back end, roster version {version}", role.name(), backend.name())
+        }
+        _ => "not enrolled yet: it logs, but nobody audits it. Give its enrol.json to `custos-admin enrol`".into(),
+    };
+    let copies = match status.replicas.zip(status.replicas_possible) {
+        Some((wanted, possible)) if possible < wanted => {
+            format!(" (r = {wanted}, but the fleet allows only {possible})")
+        }
+        Some((wanted, _)) => format!(" (r = {wanted})"),
+        None => String::new(),
+    };
+    let sources = status.sources.iter().map(|(name, records)| format!("{name} ({})", count(*records, "record")));
+    let sources = Some(terminal::list(sources, 10)).filter(|list| !list.is_empty()).unwrap_or("none yet".into());
+    let mut lines = vec![
+        format!("{}, boot {}: {membership}", status.name, status.boot),
+        format!("Sources     {sources}"),
+        format!(
+            "Log         {}, {} not yet replicated{copies}",
+            count(status.blocks, "block"),
+            status.unreplicated_blocks
+        ),
+        format!("Pending     {} not yet committed", count(status.pending_records, "record")),
+        format!(
+            "Audits      {} answered; {} made, of which {} got no answer",
+            status.audits_answered, status.audits_made, status.audits_unanswered
+        ),
+        format!(
+            "Disk        {} of its own, {} of replicas",
+            count(status.log_bytes, "byte"),
+            count(status.replica_bytes, "byte")
+        ),
+        format!(
+            "Network     {} sent, {} received",
+            count(status.bytes_sent, "byte"),
+            count(status.bytes_received, "byte")
+        ),
+    ];
+    lines.extend(status.commit_error.as_ref().map(|error| format!("Cannot commit: {error}")));
+    lines.join("\n")
+}
