@@ -1,1 +1,15 @@
+//! `custos-reconstruct`: rebuilds a host's log from its peers, and verifies it offline.
+//!
+//! It is a library only so that `custos-admin demo` can run it without a second binary.
 
+mod cli;
+mod download;
+mod fetch;
+mod holders;
+mod output;
+mod survey;
+mod verdict;
+mod verify;
+
+#[doc(hidden)]
+pub use cli::main;

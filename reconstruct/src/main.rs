@@ -1,1 +1,3 @@
-fn main() {}
+fn main() -> std::process::ExitCode {
+    custos_reconstruct::main(std::env::args_os())
+}

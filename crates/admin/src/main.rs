@@ -1,1 +1,87 @@
-fn main() {}
+//! `custos-admin`: the fleet key, the roster, the collector and its alerts.
+
+mod collector;
+mod demo;
+mod enrol;
+mod folder;
+mod init;
+mod saved;
+mod show;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use custos_evidence::Name;
+use custos_host::terminal::{self, Outcome};
+
+use folder::Folder;
+
+/// Runs a Custos fleet: its roster, its collector and its alerts.
+#[derive(Parser)]
+#[command(name = "custos-admin", version, after_help = terminal::EXIT_STATUS_HELP)]
+struct Cli {
+    /// The administrator's folder
+    #[arg(long, global = true, default_value = custos_host::DEFAULT_ADMIN_DIR)]
+    dir: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a fleet: its key, its first roster and fleet.toml
+    Init(init::Options),
+    /// Add nodes to the roster
+    Enrol(enrol::Options),
+    /// Run the collector until SIGTERM or Ctrl-C
+    Run,
+    /// Show who holds which blocks of each node
+    Report {
+        /// Show this node only, in more detail
+        #[arg(long)]
+        node: Option<Name>,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the open alerts
+    Alerts {
+        /// Also those that are resolved or acknowledged
+        #[arg(long)]
+        all: bool,
+        /// Print one JSON object for each alert, a line each
+        #[arg(long)]
+        json: bool,
+    },
+    /// Close alerts that have been dealt with
+    Ack {
+        /// From `custos-admin alerts`
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<u64>,
+    },
+    /// Watch a small fleet on this machine catch an intruder
+    Demo {
+        /// A log to protect [default: a captured audit log]
+        file: Option<PathBuf>,
+    },
+}
+
+fn main() -> ExitCode {
+    demo::run_as_child().unwrap_or_else(|| admin_main(std::env::args_os()))
+}
+
+fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let Cli { dir, command } = Cli::parse_from(arguments);
+    let (folder, done) = (Folder(dir), |()| Outcome::AllIsWell);
+    terminal::run("custos-admin", || match command {
+        Command::Init(options) => init::run(&folder, options).map(done),
+        Command::Enrol(options) => enrol::run(&folder, options).map(done),
+        Command::Run => collector::run(&folder).map(done),
+        Command::Report { node, json } => show::report(&folder, node, json),
+        Command::Alerts { all, json } => show::alerts(&folder, all, json),
+        Command::Ack { ids } => show::acknowledge(&folder, ids).map(done),
+        Command::Demo { file } => demo::run(file.as_deref()).map(done),
+    })
+}

@@ -71,6 +71,18 @@ impl Finding {
         }
     }
 
+    /// For a fork, the nonces of the two boots. They tell one fork from another, whichever headers show it.
+    pub fn forked_boots(&self) -> Option<[[u8; 16]; 2]> {
+        let (one, other) = match self {
+            Self::Conflict(one, other) => (one.unchecked().boot.nonce, other.unchecked().boot.nonce),
+            Self::Regression { quoted, head, .. } => {
+                (quoted.unchecked().boot.nonce, head.unchecked().header.boot.nonce)
+            }
+            _ => return None,
+        };
+        Some([one.min(other), one.max(other)])
+    }
+
     pub fn verify(&self, fleet: &Fleet, cache: &mut ChainCache) -> Result<Proven, Error> {
         let shown = match self {
             Self::BadBlock { response, number, bytes } => bad_block(response, *number, bytes, fleet, cache)?,

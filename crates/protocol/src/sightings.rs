@@ -61,12 +61,9 @@ impl Sightings {
 
 impl Incident {
     fn of(finding: &Finding) -> Option<Self> {
-        let (one, other) = match finding {
-            Finding::Conflict(one, other) => (one.unchecked(), other.unchecked()),
-            Finding::Regression { quoted, head, .. } => (quoted.unchecked(), &head.unchecked().header),
-            Finding::BadBlock { number, .. } => return Some(Self::BadBlock(*number)),
-            Finding::Loss(_) | Finding::UncleanStart(_) => return None,
-        };
-        Some(Self::Fork([one.boot.nonce.min(other.boot.nonce), one.boot.nonce.max(other.boot.nonce)]))
+        match finding {
+            Finding::BadBlock { number, .. } => Some(Self::BadBlock(*number)),
+            _ => finding.forked_boots().map(Self::Fork),
+        }
     }
 }

@@ -106,6 +106,13 @@ pub struct Page {
     pub next_held: Option<u64>,
 }
 
+impl Page {
+    /// With a count of zero: the run that the holder lacks, given the block that was asked for.
+    pub fn lack_from(&self, asked: u64) -> Option<Span> {
+        Span::new(asked, self.next_held.map_or(Span::MAX, |next| next.saturating_sub(1).min(Span::MAX)).max(asked))
+    }
+}
+
 /// What a collector or an auditor knows about one log.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Dossier {

@@ -1,1 +1,162 @@
+//! The Global State Report: statements go in, holders and alerts come out. There is no I/O and no clock here.
 
+mod alerts;
+mod holders;
+mod intake;
+mod liveness;
+mod log;
+mod spot_checks;
+mod view;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::encoding::Version;
+use custos_evidence::note::Cursor;
+use custos_evidence::roster::Node;
+use custos_evidence::{Fleet, NodeId, Timestamp};
+use custos_protocol::wire::Dossier;
+use serde::{Deserialize, Serialize};
+
+pub use alerts::{Alert, AlertKind, AlertState, Alerts};
+pub use spot_checks::{SpotCheck, SpotCheckResult};
+pub use view::{NodeView, RangeState, RangeView};
+
+use alerts::Incident;
+use liveness::Liveness;
+use log::{Log, Shortfall};
+use spot_checks::SpotChecks;
+
+/// Alerts show the wall clock. Every wait runs on the monotonic one, so a clock step raises nothing.
+#[derive(Debug, Clone, Copy)]
+pub struct Now {
+    pub wall: Timestamp,
+    pub monotonic: Duration,
+}
+
+/// Pass it what arrives with the `handle_*` methods, and call [`Report::poll`] a few times in each period.
+pub struct Report {
+    ledger: Ledger,
+    alerts: Alerts,
+    liveness: BTreeMap<NodeId, Liveness>,
+    spot_checks: SpotChecks,
+    cache: ChainCache,
+    roster_revision: (u64, u64),
+}
+
+/// What the nodes' notes add up to. Each cursor is saved with the facts that it stands for, so after a crash the
+/// nodes send exactly what an older copy lacks.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Ledger {
+    version: Version,
+    cursors: BTreeMap<NodeId, Cursor>,
+    logs: BTreeMap<NodeId, Log>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Action {
+    /// Ask the node for its head, and tell [`Report::handle_probe`].
+    Probe(NodeId),
+    /// Ask the holder for the block, and tell [`Report::handle_spot_check`].
+    SpotCheck(SpotCheck),
+}
+
+impl Report {
+    pub fn new(ledger: Ledger, alerts: Alerts, seed: u64) -> Self {
+        let (liveness, cache, roster_revision) = Default::default();
+        Self { ledger, alerts, liveness, spot_checks: SpotChecks::new(seed), cache, roster_revision }
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    pub fn alerts(&mut self) -> &mut Alerts {
+        &mut self.alerts
+    }
+
+    pub fn cursor(&self, node: &NodeId) -> Cursor {
+        self.ledger.cursors.get(node).copied().unwrap_or_default()
+    }
+
+    pub fn dossier(&self, node: &NodeId) -> Dossier {
+        let log = self.ledger.logs.get(node);
+        log.map(|log| Dossier::new(log.highest().cloned(), log.evidence().cloned())).unwrap_or_default()
+    }
+
+    /// Raises and resolves what depends on time, and says what to ask of the nodes.
+    pub fn poll(&mut self, fleet: &Fleet, now: Now) -> Vec<Action> {
+        if std::mem::replace(&mut self.roster_revision, fleet.revision()) != fleet.revision() {
+            self.ledger.logs.values_mut().for_each(Log::recount);
+            for departed in self.liveness.extract_if(.., |node, _| fleet.active(node).is_none()) {
+                self.alerts.resolve(&departed.0, AlertKind::Unresponsive, now.wall);
+            }
+        }
+        let mut actions = Vec::new();
+        for node in fleet.active_nodes() {
+            if self.review_liveness(node, fleet, now) {
+                actions.push(Action::Probe(node.id()));
+            }
+            if node.role.logs() {
+                self.review_replication(node, fleet, now);
+            }
+        }
+        actions
+            .extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Action::SpotCheck));
+        actions
+    }
+
+    /// Says whether to probe the node.
+    fn review_liveness(&mut self, node: &Node, fleet: &Fleet, now: Now) -> bool {
+        let (id, parameters) = (node.id(), fleet.parameters(&node.name));
+        let highest = self.ledger.logs.get(&id).and_then(Log::highest).map(|highest| highest.unchecked());
+        let liveness = self.liveness.entry(id.clone()).or_insert_with(|| Liveness::new(now.monotonic));
+        liveness.follow(highest, &parameters, now.monotonic);
+        match liveness.verdict(&parameters, now.monotonic) {
+            liveness::Verdict::Silent { detail, reporters } => {
+                self.alerts.raise_condition(&id, AlertKind::Unresponsive, None, detail, reporters, now.wall);
+            }
+            liveness::Verdict::Alive => self.alerts.resolve(&id, AlertKind::Unresponsive, now.wall),
+            liveness::Verdict::Unknown => {}
+        }
+        liveness.begin_probe(&parameters, now.monotonic)
+    }
+
+    fn review_replication(&mut self, node: &Node, fleet: &Fleet, now: Now) {
+        let (id, parameters, replicas) = (node.id(), fleet.parameters(&node.name), fleet.replicas_for(&node.name));
+        let Some(log) = self.ledger.logs.get_mut(&id) else { return };
+        // Ten times as long as r audits take on average, so that chance alone raises nothing.
+        let patience =
+            (parameters.period() * (10 * parameters.replicas / parameters.fanout).max(10)).max(Duration::from_secs(10));
+        let is_excused = self.liveness.get(&id).is_some_and(|liveness| liveness.is_stopped(&parameters, now.monotonic));
+        let shortfall = log.stalled_shortfall(replicas, fleet, patience, now.monotonic);
+        let raised = shortfall.map(|shortfall| match shortfall {
+            Shortfall::Unaccounted(blocks) => (
+                AlertKind::Missing,
+                Some(blocks),
+                "it counts blocks as replicated that no auditor reports holding".into(),
+            ),
+            Shortfall::TooFewCopies(blocks, copies) => {
+                let detail =
+                    format!("blocks have stayed at {copies} of {replicas} copies for over {}s", patience.as_secs());
+                (AlertKind::UnderReplicated, Some(blocks), detail)
+            }
+            Shortfall::Uncommitted(records) => {
+                let detail = format!("it has taken {records} records and does not commit them; is its disk full?");
+                (AlertKind::UnderReplicated, None, detail)
+            }
+        });
+        match raised {
+            Some(_) if is_excused => {}
+            Some((kind, blocks, detail)) => {
+                self.alerts.raise_condition(&id, kind, blocks, detail, Vec::new(), now.wall)
+            }
+            None if log.has_caught_up() => {
+                self.alerts.resolve(&id, AlertKind::Missing, now.wall);
+                self.alerts.resolve(&id, AlertKind::UnderReplicated, now.wall);
+            }
+            None => {}
+        }
+    }
+}

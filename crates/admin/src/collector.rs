@@ -1,0 +1,278 @@
+//! `custos-admin run`: the collector.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::encoding::{decode, encode};
+use custos_evidence::finding::is_tampering;
+use custos_evidence::{Fleet, Member, NodeId, Span};
+use custos_host::control::{self, Connection};
+use custos_host::fleet_file::SignedRoster;
+use custos_net::{Error, Event, Link, Net, StopSignal};
+use custos_protocol::timing;
+use custos_protocol::wire::{Denial, Gossip, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, NoteBatch, Page, Request};
+use custos_report::{Action, AlertState, Now, Report, SpotCheck, SpotCheckResult};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, mpsc};
+
+use crate::folder::{COLLECTOR_KEY_FILE, ControlRequest, Folder, read_key};
+use crate::saved::Saved;
+use crate::show;
+
+const INCOMING_BYTES: usize = 64 << 20;
+const PROBES_AT_ONCE: usize = 256;
+const SPOT_CHECKS_AT_ONCE: usize = 8;
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+/// As the ledger grows it is saved less often, so that saving takes at most one part in this many of the time.
+const SAVE_SHARE: u32 = 50;
+
+struct Collector {
+    folder: Folder,
+    net: Net,
+    report: Mutex<Report>,
+    /// Also held while saving, so that an older state never overwrites a newer one. It says if a save is owed.
+    saved_alerts: Mutex<(Saved, bool)>,
+    saved_ledger: Mutex<Saved>,
+    incoming_bytes: Semaphore,
+    probes: Semaphore,
+    spot_checks: Semaphore,
+    began: Instant,
+}
+
+pub(crate) fn run(folder: &Folder) -> Result<()> {
+    custos_host::prepare_daemon();
+    let (listen, dir) = (folder.config()?.listen, &folder.0);
+    let lock = control::lock_folder(dir)?;
+    custos_net::run(async {
+        let mut stop_signal = StopSignal::listen()?;
+        let (key, fleet_file, roster) =
+            (read_key(&dir.join(COLLECTOR_KEY_FILE))?, folder.fleet_file()?, folder.roster()?);
+        let is_listed = matches!(roster.fleet.member(&key.public()), Some(Member::Collector(_)));
+        ensure!(is_listed, "the roster does not list {} as a collector's key", dir.join(COLLECTOR_KEY_FILE).display());
+        let (saved_ledger, saved_alerts) = (Saved::new(dir, "ledger"), Saved::new(dir, "alerts"));
+        let report =
+            Report::new(saved_ledger.load()?, saved_alerts.load()?, u64::from_le_bytes(custos_host::random()?));
+        let (roster, roster_dir) = (Some(roster), Some(dir.clone()));
+        let (net, events) =
+            Net::start(custos_net::Config { key, listen: Some(listen), fleet_file, roster, roster_dir })?;
+        let collector = Arc::new(Collector {
+            folder: Folder(dir.clone()),
+            net,
+            report: Mutex::new(report),
+            saved_alerts: Mutex::new((saved_alerts, false)),
+            saved_ledger: Mutex::new(saved_ledger),
+            incoming_bytes: Semaphore::new(INCOMING_BYTES),
+            probes: Semaphore::new(PROBES_AT_ONCE),
+            spot_checks: Semaphore::new(SPOT_CHECKS_AT_ONCE),
+            began: Instant::now(),
+        });
+        let for_commands = Arc::clone(&collector);
+        let _listening = control::serve(dir, &lock, move |request, connection| for_commands.obey(request, connection))?;
+        log::info!("the collector is running, listening on {listen}");
+        tokio::spawn(Arc::clone(&collector).handle_events(events));
+        tokio::select! {
+            result = Arc::clone(&collector).keep_time() => result?,
+            () = stop_signal.wait() => {}
+        }
+        collector.save_alerts().and(collector.save_ledger())
+    })
+}
+
+impl Collector {
+    fn obey(&self, request: ControlRequest, connection: &mut Connection) -> Result<()> {
+        match request {
+            ControlRequest::ReloadRoster => {
+                self.net.announce(self.folder.roster()?);
+                connection.reply(&())
+            }
+            ControlRequest::Report { node } => {
+                let roster = self.roster()?;
+                let report = show::compile_report(&mut self.report.lock(), &roster.fleet, node.as_ref())?;
+                connection.reply(&report)
+            }
+            ControlRequest::Alerts { all } => {
+                let alerts = show::compile_alerts(self.report.lock().alerts(), all);
+                connection.reply(&alerts)
+            }
+            ControlRequest::Acknowledge { ids } => {
+                self.report
+                    .lock()
+                    .alerts()
+                    .acknowledge(&ids, custos_host::now())
+                    .map_err(|id| anyhow::anyhow!("there is no alert {id}, so none was acknowledged"))?;
+                self.save_alerts()?;
+                connection.reply(&())
+            }
+        }
+    }
+
+    async fn handle_events(self: Arc<Self>, mut events: mpsc::Receiver<Event>) {
+        while let Some(event) = events.recv().await {
+            let collector = Arc::clone(&self);
+            tokio::spawn(async move {
+                collector.handle(event).await.inspect_err(|error| log::debug!("a request ended early: {error:#}"))
+            });
+        }
+    }
+
+    async fn handle(self: Arc<Self>, event: Event) -> Result<()> {
+        let roster = self.roster()?;
+        match event {
+            Event::Gossip { gossip: Gossip::Milestone(header), ticket } if header.unchecked().is_milestone() => {
+                self.update(|report, fleet, now| report.handle_header(header, fleet, now)).await??;
+                ticket.pass_on();
+            }
+            Event::Gossip { gossip: Gossip::Unanswered(accusation), ticket } => {
+                accusation.verify(&roster.fleet)?;
+                ticket.pass_on();
+            }
+            Event::Gossip { .. } => {}
+            Event::Request { request, mut link } => match (roster.fleet.member(link.peer()), request) {
+                (Some(Member::Node(node)), Request::Notes) => self.take_notes(node.id(), link).await?,
+                (Some(Member::Reader(_)), Request::Dossier { origin }) => {
+                    link.reply(Ok(self.update(move |report, _, _| report.dossier(&origin)).await?)).await?;
+                    link.finish(timing::WORK).await;
+                }
+                _ => link.deny(Denial::NotAllowed).await?,
+            },
+        }
+        Ok(())
+    }
+
+    async fn take_notes(self: &Arc<Self>, sender: NodeId, mut link: Link) -> Result<()> {
+        let asker = sender.clone();
+        link.reply(Ok(self.update(move |report, _, _| report.cursor(&asker)).await?)).await?;
+        let size = link.receive_size(MAX_EVIDENCE_BYTES, timing::WORK).await?;
+        let _room = self.incoming_bytes.acquire_many(size as u32).await?;
+        let batch: NoteBatch = decode(&link.receive_contents(size).await?)?;
+        let take = move |report: &mut Report, fleet: &Fleet, now| {
+            if let [first, ..] = report.handle_batch(&sender, batch, fleet, now).as_slice() {
+                log::warn!("refused a statement from {sender}: {first}");
+            }
+            report.cursor(&sender)
+        };
+        Ok(link.send(&self.update(take).await?).await?)
+    }
+
+    async fn keep_time(self: Arc<Self>) -> Result<()> {
+        let (mut save_at, mut can_save) = (Instant::now() + SAVE_INTERVAL, true);
+        loop {
+            for action in self.update(|report, fleet, now| report.poll(fleet, now)).await? {
+                match action {
+                    Action::Probe(node) => tokio::spawn(Arc::clone(&self).probe(node)),
+                    Action::SpotCheck(check) => tokio::spawn(Arc::clone(&self).spot_check(check)),
+                };
+            }
+            let (collector, began) = (Arc::clone(&self), Instant::now());
+            let save = move || {
+                collector.save_alerts().and_then(|()| if began >= save_at { collector.save_ledger() } else { Ok(()) })
+            };
+            let saved = tokio::task::spawn_blocking(save).await?;
+            if let (true, Err(error)) = (std::mem::replace(&mut can_save, saved.is_ok()), saved) {
+                log::warn!("cannot save the report, and will keep trying: {error:#}");
+            }
+            if began >= save_at {
+                save_at = Instant::now() + SAVE_INTERVAL.max(began.elapsed() * SAVE_SHARE);
+            }
+            tokio::time::sleep((self.roster()?.fleet.roster().parameters.period() / 5).min(Duration::from_secs(1)))
+                .await;
+        }
+    }
+
+    async fn probe(self: Arc<Self>, id: NodeId) -> Result<()> {
+        let _turn = self.probes.acquire().await?;
+        let (roster, nonce) = (self.roster()?, custos_host::random()?);
+        let (node, wait) =
+            (roster.fleet.active(&id).context("it has left")?, roster.fleet.parameters(&id.name).timeout());
+        let answer = self
+            .net
+            .ask(node.into(), &Request::Head { nonce }, MAX_MESSAGE_BYTES, wait)
+            .await
+            .ok()
+            .map(|(head, _)| head);
+        self.update(move |report, fleet, now| report.handle_probe(&id, &nonce, answer, fleet, now)).await
+    }
+
+    async fn spot_check(self: Arc<Self>, check: SpotCheck) -> Result<()> {
+        let _turn = self.spot_checks.acquire().await?;
+        let (roster, asked) = (self.roster()?, Span::single(check.block).context("there is no block 0")?);
+        let result = match self.request_block(&check, asked, &roster.fleet).await {
+            Ok(Ok(bytes)) => {
+                let origin = check.origin.clone();
+                let verify = move || {
+                    VerifiedBlock::verify(&bytes, &origin, asked.first(), &roster.fleet, &mut ChainCache::default())
+                };
+                match tokio::task::spawn_blocking(verify).await? {
+                    Ok(block) => SpotCheckResult::Good(Box::new(block.signed_header().clone())),
+                    Err(error) if is_tampering(&error) => SpotCheckResult::Absent(asked),
+                    Err(_) => SpotCheckResult::Unreachable,
+                }
+            }
+            Ok(Err(lack)) => SpotCheckResult::Absent(lack),
+            Err(Error::Denied(_) | Error::Malformed | Error::TooLarge { .. }) => SpotCheckResult::Refused,
+            Err(_) => SpotCheckResult::Unreachable,
+        };
+        self.update(move |report, fleet, now| report.handle_spot_check(check, result, fleet, now)).await
+    }
+
+    /// The block, or the run that the holder says it lacks.
+    async fn request_block(
+        &self,
+        check: &SpotCheck,
+        asked: Span,
+        fleet: &Fleet,
+    ) -> Result<Result<Vec<u8>, Span>, Error> {
+        let (holder, wait) =
+            (fleet.active(&check.holder).ok_or(Error::Closed)?, fleet.parameters(&check.holder.name).timeout());
+        let request = Request::Blocks { origin: check.origin.clone(), blocks: asked };
+        match self.net.ask::<Page>(holder.into(), &request, MAX_MESSAGE_BYTES, wait).await? {
+            (page @ Page { count: 0, .. }, _) => Ok(Err(page.lack_from(check.block).unwrap_or(asked))),
+            (_, mut link) => link.receive_bytes(MAX_BLOCK_BYTES, wait).await.map(Ok),
+        }
+    }
+
+    /// Signatures are checked in there, so it runs off the network's threads.
+    async fn update<T: Send + 'static>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Report, &Fleet, Now) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (collector, roster) = (Arc::clone(self), self.roster()?);
+        let run = move || {
+            let mut report = collector.report.lock();
+            change(&mut report, &roster.fleet, Now { wall: custos_host::now(), monotonic: collector.began.elapsed() })
+        };
+        Ok(tokio::task::spawn_blocking(run).await?)
+    }
+
+    /// Alerts are saved before the ledger, so that no saved cursor stands past a finding whose alert was lost.
+    fn save_alerts(&self) -> Result<()> {
+        let (saved, is_owed) = &mut *self.saved_alerts.lock();
+        let mut report = self.report.lock();
+        *is_owed |= report.alerts().take_unsaved();
+        let (news, encoded) = (report.alerts().take_news(), is_owed.then(|| encode(report.alerts())));
+        drop(report);
+        for alert in news {
+            let what = format!("alert {}, {} on {}", alert.id, alert.kind.name(), alert.node);
+            match alert.state {
+                AlertState::Open => log::warn!("{what}: {}", alert.detail),
+                AlertState::Resolved(_) => log::info!("{what}: resolved"),
+                AlertState::Acknowledged(_) => log::info!("{what}: acknowledged"),
+            }
+        }
+        encoded.map_or(Ok(()), |encoded| saved.store(encoded)).inspect(|()| *is_owed = false)
+    }
+
+    fn save_ledger(&self) -> Result<()> {
+        let saved = self.saved_ledger.lock();
+        let encoded = encode(self.report.lock().ledger());
+        self.save_alerts()?;
+        saved.store(encoded)
+    }
+
+    fn roster(&self) -> Result<Arc<SignedRoster>> {
+        self.net.roster().context("there is no roster")
+    }
+}

@@ -1,0 +1,98 @@
+//! `custos-admin init`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use custos_evidence::encoding::encode;
+use custos_evidence::roster::{Parameters, Party, Roster};
+use custos_evidence::{Address, SecretKey, Signed};
+use custos_host::config::{CONFIG_FILE, Config};
+use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
+use custos_host::{READER_KEY_FILE, files, terminal, text};
+
+use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Where the collector listens
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7400", value_parser = text::parse_listen)]
+    listen: SocketAddr,
+    /// Where nodes dial the collector [default: the listening address, with this host's name for 0.0.0.0]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<Address>,
+    /// T: the time between a node's rounds of audits
+    #[arg(long, default_value = "10s", value_parser = text::parse_duration)]
+    period: Duration,
+    /// w: how many peers a node challenges in each round
+    #[arg(long, default_value_t = Parameters::default().fanout)]
+    fanout: u32,
+    /// µ: how long an auditor waits for a response. It must be shorter than the period
+    #[arg(long, default_value = "3s", value_parser = text::parse_duration)]
+    timeout: Duration,
+    /// r: how many peers keep a copy of each block
+    #[arg(long, default_value_t = Parameters::default().replicas)]
+    replicas: u32,
+    /// How long a node may stay away after a clean shutdown before it is reported
+    #[arg(long, default_value = "10m", value_parser = text::parse_duration)]
+    shutdown_grace: Duration,
+}
+
+pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+    let millis = |duration: Duration| u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
+    let parameters = Parameters {
+        period_ms: millis(options.period),
+        fanout: options.fanout,
+        timeout_ms: millis(options.timeout),
+        replicas: options.replicas,
+        shutdown_grace_ms: millis(options.shutdown_grace),
+    };
+    parameters.check()?;
+    let (dir, address) = (&folder.0, text::advertised(options.listen, options.advertise)?);
+
+    // The configuration is written last, so a folder without it holds an `init` that was cut short.
+    if !dir.join(CONFIG_FILE).exists() {
+        let ours = [FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE, ROSTER_FILE, ROSTER_LOCK_FILE, FLEET_FILE];
+        files::claim_dir(dir, &ours)?;
+    }
+    let _lock = files::Lock::wait_for(&dir.join(ROSTER_LOCK_FILE))?;
+    if dir.join(CONFIG_FILE).exists() {
+        let (listen, roster) = (folder.config()?.listen, folder.roster()?);
+        let is_at_address = roster.fleet.active_collectors().any(|party| party.addresses.contains(&address));
+        if listen != options.listen || !is_at_address || roster.fleet.roster().parameters != parameters {
+            bail!(
+                "{} already holds a fleet with another address or other parameters; choose another --dir",
+                dir.display()
+            );
+        }
+        terminal::note(format_args!("{} already holds this fleet; nothing changed.", dir.display()));
+        return Ok(());
+    }
+    let has_members = folder.roster().is_ok_and(|roster| roster.fleet.roster().version > 1);
+    ensure!(!has_members, "{} holds a fleet that has lost its {CONFIG_FILE}; put that file back", dir.display());
+
+    let key = |file: &str| files::read_or_create_secret(&dir.join(file)).map(|seed| SecretKey::from_seed(&seed));
+    let (fleet_key, collector, reader) =
+        (key(FLEET_KEY_FILE)?, key(COLLECTOR_KEY_FILE)?.public(), key(READER_KEY_FILE)?.public());
+    let mut roster = Roster::new(fleet_key.public(), parameters, custos_host::now());
+    roster.collectors.push(Party {
+        name: "collector".parse()?,
+        key: collector,
+        revoked: false,
+        addresses: vec![address.clone()],
+    });
+    roster.readers.push(Party { name: "admin".parse()?, key: reader, revoked: false, addresses: Vec::new() });
+    let fleet_file =
+        FleetFile::new(fleet_key.public(), vec![Contact { address: address.clone(), transport_key: collector }]);
+    SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?.write(dir)?;
+    fleet_file.write(&dir.join(FLEET_FILE))?;
+    Config::write(dir, options.listen)?;
+    terminal::note(format_args!(
+        "Created fleet {}, whose collector nodes will dial at {address}.\n\
+         Give {} to `custos-node init` on each host. Only `enrol` needs {}, so it can be kept offline.",
+        fleet_file.id(),
+        dir.join(FLEET_FILE).display(),
+        dir.join(FLEET_KEY_FILE).display()
+    ));
+    Ok(())
+}

@@ -1,0 +1,238 @@
+//! Alerts: one for each incident, however many auditors see it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use custos_evidence::encoding::Version;
+use custos_evidence::finding::{Kind, Proven};
+use custos_evidence::{Name, NodeId, Span, Timestamp};
+use serde::{Deserialize, Serialize};
+
+/// The oldest closed alerts are forgotten beyond this. Open ones never are.
+const MAX_ALERTS: usize = 100_000;
+const MAX_INCIDENTS_PER_NODE: usize = 4096;
+const MAX_RANGES: usize = 64;
+const MAX_REPORTERS: usize = 16;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum AlertKind {
+    Tampered,
+    Missing,
+    Fork,
+    Unresponsive,
+    UncleanRestart,
+    ReplicaLost,
+    UnderReplicated,
+    RecordsDropped,
+}
+
+impl AlertKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tampered => "tampered",
+            Self::Missing => "missing",
+            Self::Fork => "fork",
+            Self::Unresponsive => "unresponsive",
+            Self::UncleanRestart => "unclean-restart",
+            Self::ReplicaLost => "replica-lost",
+            Self::UnderReplicated => "under-replicated",
+            Self::RecordsDropped => "records-dropped",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum AlertState {
+    Open,
+    /// Its cause ended.
+    Resolved(Timestamp),
+    Acknowledged(Timestamp),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alert {
+    pub id: u64,
+    pub kind: AlertKind,
+    pub node: NodeId,
+    /// Sorted, and never touching.
+    pub blocks: Vec<Span>,
+    pub detail: String,
+    pub reporters: Vec<Name>,
+    pub raised: Timestamp,
+    pub state: AlertState,
+}
+
+/// What makes two findings the same thing seen twice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Incident {
+    Blocks(Kind, Span),
+    /// Between these two boots.
+    Fork([[u8; 16]; 2]),
+}
+
+impl Incident {
+    pub(crate) fn kind(self) -> Kind {
+        match self {
+            Self::Blocks(kind, _) => kind,
+            Self::Fork(_) => Kind::Fork,
+        }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Alerts {
+    version: Version,
+    by_id: BTreeMap<u64, Alert>,
+    /// The alert of each proven incident, so that a repeat opens nothing, even after an acknowledgement.
+    incidents: BTreeMap<NodeId, BTreeMap<Incident, u64>>,
+    /// The latest alert of each kind for something that happened. While it is open, more of the same joins it.
+    events: BTreeMap<(NodeId, AlertKind), u64>,
+    /// The alert for each condition that holds now. An acknowledged one stays here until the condition ends.
+    conditions: BTreeMap<(NodeId, AlertKind), u64>,
+    #[serde(skip)]
+    changed: BTreeSet<u64>,
+    #[serde(skip)]
+    is_unsaved: bool,
+}
+
+impl Alerts {
+    /// Oldest first.
+    pub fn all(&self) -> impl Iterator<Item = &Alert> {
+        self.by_id.values()
+    }
+
+    /// Closes all of them, or none and gives the id that does not exist. One that is already closed stays as it is.
+    pub fn acknowledge(&mut self, ids: &[u64], now: Timestamp) -> Result<(), u64> {
+        if let Some(unknown) = ids.iter().find(|id| !self.by_id.contains_key(id)) {
+            return Err(*unknown);
+        }
+        ids.iter().for_each(|id| self.close(*id, AlertState::Acknowledged(now)));
+        Ok(())
+    }
+
+    /// The alerts that were raised or closed since the last call.
+    pub fn take_news(&mut self) -> Vec<Alert> {
+        std::mem::take(&mut self.changed).iter().filter_map(|id| self.by_id.get(id)).cloned().collect()
+    }
+
+    /// Whether anything changed since the last call.
+    pub fn take_unsaved(&mut self) -> bool {
+        std::mem::take(&mut self.is_unsaved)
+    }
+
+    pub(crate) fn raise_incident(
+        &mut self,
+        incident: Incident,
+        proven: Proven,
+        reporter: Option<&Name>,
+        now: Timestamp,
+    ) {
+        let Proven { kind, node, blocks, detail } = proven;
+        let known = self.incidents.get(&node).and_then(|known| known.get(&incident)).copied();
+        let id = known.unwrap_or_else(|| match kind {
+            // Each crash is an incident of its own.
+            Kind::UncleanRestart => self.open(&node, AlertKind::UncleanRestart, detail, now),
+            Kind::Tampered => self.open_or_join(&node, AlertKind::Tampered, detail, now),
+            Kind::Missing => self.open_or_join(&node, AlertKind::Missing, detail, now),
+            Kind::Fork => self.open_or_join(&node, AlertKind::Fork, detail, now),
+        });
+        if known.is_none() {
+            let incidents = self.incidents.entry(node).or_default();
+            if incidents.len() >= MAX_INCIDENTS_PER_NODE {
+                incidents.pop_first();
+            }
+            incidents.insert(incident, id);
+            self.is_unsaved = true;
+        }
+        self.add_to(id, known.is_none().then_some(blocks), reporter.cloned());
+    }
+
+    pub(crate) fn raise_replica_lost(&mut self, holder: &NodeId, detail: String, now: Timestamp) {
+        self.open_or_join(holder, AlertKind::ReplicaLost, detail, now);
+    }
+
+    pub(crate) fn raise_condition(
+        &mut self,
+        node: &NodeId,
+        kind: AlertKind,
+        blocks: Option<Span>,
+        detail: String,
+        reporters: Vec<Name>,
+        now: Timestamp,
+    ) {
+        let key = (node.clone(), kind);
+        let id = self.conditions.get(&key).copied().unwrap_or_else(|| self.open(node, kind, detail, now));
+        self.conditions.insert(key, id);
+        self.add_to(id, blocks, reporters);
+    }
+
+    /// Ends a condition. An alert for something that happened is closed only by an acknowledgement.
+    pub(crate) fn resolve(&mut self, node: &NodeId, kind: AlertKind, now: Timestamp) {
+        if let Some(id) = self.conditions.remove(&(node.clone(), kind)) {
+            self.is_unsaved = true;
+            self.close(id, AlertState::Resolved(now));
+        }
+    }
+
+    fn open_or_join(&mut self, node: &NodeId, kind: AlertKind, detail: String, now: Timestamp) -> u64 {
+        let key = (node.clone(), kind);
+        let is_open = |id: &u64| self.by_id.get(id).is_some_and(|alert| alert.state == AlertState::Open);
+        let id = self.events.get(&key).copied().filter(is_open).unwrap_or_else(|| self.open(node, kind, detail, now));
+        self.events.insert(key, id);
+        id
+    }
+
+    fn open(&mut self, node: &NodeId, kind: AlertKind, detail: String, raised: Timestamp) -> u64 {
+        let id = self.by_id.last_key_value().map_or(1, |(id, _)| id + 1);
+        if self.by_id.len() >= MAX_ALERTS {
+            self.by_id.extract_if(.., |_, alert| alert.state != AlertState::Open).next();
+        }
+        let (blocks, reporters) = Default::default();
+        self.by_id.insert(
+            id,
+            Alert { id, kind, node: node.clone(), blocks, detail, reporters, raised, state: AlertState::Open },
+        );
+        self.changed.insert(id);
+        self.is_unsaved = true;
+        id
+    }
+
+    fn close(&mut self, id: u64, state: AlertState) {
+        if let Some(alert) = self.by_id.get_mut(&id).filter(|alert| alert.state == AlertState::Open) {
+            alert.state = state;
+            self.changed.insert(id);
+            self.is_unsaved = true;
+        }
+    }
+
+    fn add_to(&mut self, id: u64, blocks: Option<Span>, reporters: impl IntoIterator<Item = Name>) {
+        let Some(alert) = self.by_id.get_mut(&id).filter(|alert| alert.state == AlertState::Open) else { return };
+        for reporter in reporters {
+            if let (Err(place), true) =
+                (alert.reporters.binary_search(&reporter), alert.reporters.len() < MAX_REPORTERS)
+            {
+                alert.reporters.insert(place, reporter);
+                self.is_unsaved = true;
+            }
+        }
+        if let Some(blocks) = blocks {
+            let merged = merge(alert.blocks.iter().copied().chain([blocks]).collect());
+            self.is_unsaved |= merged != alert.blocks;
+            alert.blocks = merged;
+        }
+    }
+}
+
+/// Past the limit the last range takes in all that follow, so no block goes unlisted.
+fn merge(mut ranges: Vec<Span>) -> Vec<Span> {
+    ranges.sort_unstable();
+    let mut merged: Vec<Span> = Vec::new();
+    for range in ranges {
+        let is_full = merged.len() == MAX_RANGES;
+        match merged.last_mut().filter(|last| is_full || range.first() <= last.last() + 1) {
+            Some(last) => *last = Span::new(last.first(), last.last().max(range.last())).unwrap_or(*last),
+            None => merged.push(range),
+        }
+    }
+    merged
+}

@@ -1,0 +1,135 @@
+//! Who holds which blocks of one log, by ranges.
+
+use std::collections::BTreeMap;
+
+use custos_evidence::finding::Kind;
+use custos_evidence::{NodeId, Span};
+use serde::{Deserialize, Serialize};
+
+/// Ranges that do not overlap, by their first block. Neighbours with the same contents are one range.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Holders {
+    ranges: BTreeMap<u64, (u64, Holding)>,
+    /// Ranges name their holders by place in this list, because there is one range for each audit ever made.
+    names: Vec<NodeId>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Holding {
+    /// Sorted.
+    holders: Vec<u32>,
+    /// Proven missing or tampered at the origin, so no more copies will come.
+    pub(crate) written_off: Option<Kind>,
+}
+
+static NOBODY: Holding = Holding { holders: Vec::new(), written_off: None };
+
+impl Holders {
+    pub(crate) fn add(&mut self, blocks: Span, holder: &NodeId) {
+        let index = self.index_of(holder).unwrap_or_else(|| {
+            self.names.push(holder.clone());
+            self.names.len() as u32 - 1
+        });
+        self.change(blocks, |holding| {
+            if let Err(place) = holding.holders.binary_search(&index) {
+                holding.holders.insert(place, index);
+            }
+        });
+    }
+
+    pub(crate) fn remove(&mut self, blocks: Span, holder: &NodeId) {
+        if let Some(index) = self.index_of(holder) {
+            self.change(blocks, |holding| holding.holders.retain(|other| *other != index));
+        }
+    }
+
+    pub(crate) fn write_off(&mut self, blocks: Span, kind: Kind) {
+        self.change(blocks, |holding| holding.written_off = holding.written_off.or(Some(kind)));
+    }
+
+    /// Covers all of `blocks`, in order, those that nobody holds included.
+    pub(crate) fn within(&self, blocks: Span) -> impl Iterator<Item = (Span, &Holding)> {
+        let mut next = blocks.first();
+        std::iter::from_fn(move || {
+            let covering = self.ranges.range(..=next).next_back().filter(|(_, (last, _))| *last >= next);
+            let (last, holding) = match covering {
+                Some((_, (last, holding))) => (*last, holding),
+                None => (self.ranges.range(next..).next().map_or(u64::MAX, |(first, _)| first - 1), &NOBODY),
+            };
+            let range = Span::new(next, last.min(blocks.last()))?;
+            next = range.last() + 1;
+            Some((range, holding))
+        })
+    }
+
+    pub(crate) fn names<'a>(&'a self, holding: &'a Holding) -> impl Iterator<Item = &'a NodeId> {
+        holding.holders.iter().filter_map(|&index| self.names.get(index as usize))
+    }
+
+    fn index_of(&self, holder: &NodeId) -> Option<u32> {
+        self.names.iter().position(|name| name == holder).map(|index| index as u32)
+    }
+
+    fn change(&mut self, blocks: Span, change: impl Fn(&mut Holding)) {
+        self.split_before(blocks.first());
+        self.split_before(blocks.last() + 1);
+        let pieces: Vec<(Span, Holding)> =
+            self.within(blocks).map(|(range, holding)| (range, holding.clone())).collect();
+        for (range, mut holding) in pieces {
+            change(&mut holding);
+            self.ranges.insert(range.first(), (range.last(), holding));
+            self.join_before(range.first());
+        }
+        self.join_before(blocks.last() + 1);
+    }
+
+    fn split_before(&mut self, number: u64) {
+        if let Some((_, (last, holding))) =
+            self.ranges.range_mut(..number).next_back().filter(|(_, (last, _))| *last >= number)
+        {
+            let right = (std::mem::replace(last, number - 1), holding.clone());
+            self.ranges.insert(number, right);
+        }
+    }
+
+    fn join_before(&mut self, number: u64) {
+        let mut neighbours = self.ranges.range_mut(..=number).rev();
+        if let (Some((&first, right)), Some((_, left))) = (neighbours.next(), neighbours.next())
+            && (first, left.0 + 1, &left.1) == (number, number, &right.1)
+        {
+            left.0 = right.0;
+            self.ranges.remove(&number);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use custos_testkit::{name, seeded, span};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn ranges_say_what_a_list_of_every_block_would(changes in prop::collection::vec((1..30u64, 0..10u64, 0..3u32, any::<bool>()), 0..40)) {
+            let (mut holders, mut model) = (Holders::default(), vec![BTreeSet::new(); 41]);
+            for (first, more, generation, adds) in changes {
+                let (blocks, holder) = (span(first, first + more), NodeId { name: name("n"), generation });
+                if adds { holders.add(blocks, &holder) } else { holders.remove(blocks, &holder) }
+                for number in blocks.numbers() {
+                    let _ = if adds { model[number as usize].insert(holder.clone()) } else { model[number as usize].remove(&holder) };
+                }
+            }
+            let set = |holding| holders.names(holding).cloned().collect::<BTreeSet<_>>();
+            let ranges: Vec<_> = holders.within(span(1, 40)).map(|(range, holding)| (range, set(holding))).collect();
+            let by_block: Vec<_> = ranges.iter().flat_map(|(range, set)| range.numbers().map(move |_| set.clone())).collect();
+            prop_assert_eq!(by_block, &model[1..]);
+            prop_assert!(ranges.windows(2).all(|pair| pair[0].1 != pair[1].1 || pair[0].1.is_empty()));
+        }
+    }
+}

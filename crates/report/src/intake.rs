@@ -1,0 +1,161 @@
+//! Checks what nodes send before any of it counts. A lying auditor can waste some work here, and no more.
+
+use custos_evidence::audit::{Accusation, Custody, Head, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
+use custos_evidence::finding::Finding;
+use custos_evidence::header::{Flags, SignedHeader};
+use custos_evidence::note::Note;
+use custos_evidence::{Error, Fleet, NodeId, Signed};
+use custos_protocol::wire::{MAX_OBSERVATIONS, NoteBatch, Observation};
+
+use crate::liveness::Liveness;
+use crate::{Incident, Now, Report, SpotCheck};
+
+impl Report {
+    /// `sender` is the node on whose connection the batch came. Gives the reason for each item that was refused.
+    pub fn handle_batch(&mut self, sender: &NodeId, batch: NoteBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
+        let mut refused = Vec::new();
+        if batch.from == self.cursor(sender) {
+            refused.extend(batch.notes.into_iter().filter_map(|note| {
+                match note {
+                    Note::Receipt { receipt, last } => self.take_receipt(sender, &receipt, last, fleet, now),
+                    Note::Finding(finding) => self.take_finding(finding, Some(sender), fleet, now),
+                }
+                .err()
+            }));
+            // The sender may have a newer roster. Its notes come again, by which time this one has it too.
+            if !refused.iter().any(|error| matches!(error, Error::UnknownNode(_))) {
+                self.ledger.cursors.insert(sender.clone(), batch.to);
+            }
+        }
+        refused.extend(batch.observations.into_iter().take(MAX_OBSERVATIONS).filter_map(|observation| {
+            match observation {
+                Observation::Head(head) => self.take_head(head, false, fleet, now),
+                Observation::Milestone(header) => self.handle_header(header, fleet, now),
+                Observation::Silence(accusation) => self.take_silence(sender, &accusation, fleet, now),
+            }
+            .err()
+        }));
+        refused
+    }
+
+    pub fn handle_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
+        if signed.verify(fleet, &mut self.cache)?.flags.has(Flags::UNCLEAN) {
+            self.take_finding(Finding::UncleanStart(signed.clone()), None, fleet, now)?;
+        }
+        self.observe(Sighting::Header(signed), fleet, now)
+    }
+
+    pub fn handle_probe(
+        &mut self,
+        node: &NodeId,
+        nonce: &[u8; 16],
+        answer: Option<SignedHead>,
+        fleet: &Fleet,
+        now: Now,
+    ) {
+        let is_to_this_probe = |head: &SignedHead| {
+            head.unchecked().challenge == Head::nonce_digest(nonce) && head.unchecked().header.node == *node
+        };
+        let answered =
+            answer.filter(is_to_this_probe).is_some_and(|head| self.take_head(head, true, fleet, now).is_ok());
+        if let Some(liveness) = self.liveness.get_mut(node) {
+            liveness.end_probe(answered, &fleet.parameters(&node.name), now.monotonic);
+        }
+    }
+
+    fn take_receipt(
+        &mut self,
+        sender: &NodeId,
+        receipt: &Signed<Receipt>,
+        last: SignedHeader,
+        fleet: &Fleet,
+        now: Now,
+    ) -> Result<(), Error> {
+        let receipt = receipt.verify(fleet)?;
+        let is_plausible = receipt.auditor == *sender
+            && receipt.origin.name != sender.name
+            && fleet.node(&sender.name).is_some_and(|node| node.role.audits())
+            && receipt.blocks.count() <= MAX_PAGE_BLOCKS as u64
+            && receipt.ends_with(last.unchecked());
+        if !is_plausible {
+            return Err(Error::Invalid("no audit by its sender could have given this receipt".into()));
+        }
+        self.handle_header(last, fleet, now)?;
+        let log = self.ledger.logs.entry(receipt.origin.clone()).or_default();
+        log.holders.add(receipt.blocks, sender);
+        // The ranges do not join up. That is the auditor's word so far, and the block itself will show who is lying.
+        if let (Custody::Held { before, .. }, Some(known)) = (receipt.custody, log.hash_of(receipt.blocks.first() - 1))
+            && before != known
+        {
+            self.spot_checks.prefer(SpotCheck {
+                holder: sender.clone(),
+                origin: receipt.origin.clone(),
+                block: receipt.blocks.first(),
+            });
+        }
+        Ok(())
+    }
+
+    fn take_finding(
+        &mut self,
+        finding: Finding,
+        reporter: Option<&NodeId>,
+        fleet: &Fleet,
+        now: Now,
+    ) -> Result<(), Error> {
+        let proven = finding.verify(fleet, &mut self.cache)?;
+        let incident = finding.forked_boots().map_or(Incident::Blocks(proven.kind, proven.blocks), Incident::Fork);
+        let headers = match &finding {
+            Finding::BadBlock { response, .. } | Finding::Loss(response) => Some(Sighting::Head(response.head.clone())),
+            _ => None,
+        };
+        self.ledger.logs.entry(proven.node.clone()).or_default().keep_evidence(incident, finding);
+        self.alerts.raise_incident(incident, proven, reporter.map(|reporter| &reporter.name), now.wall);
+        headers.map_or(Ok(()), |head| self.observe(head, fleet, now))
+    }
+
+    fn take_head(&mut self, signed: SignedHead, answers_probe: bool, fleet: &Fleet, now: Now) -> Result<(), Error> {
+        let head = signed.verify(fleet, &mut self.cache)?.clone();
+        self.observe(Sighting::Head(signed), fleet, now)?;
+        let node = &head.header.node;
+        if self.liveness_of(node, now).take_head(head.serial, answers_probe, now.monotonic) {
+            let log = self.ledger.logs.entry(node.clone()).or_default();
+            log.take_fresh_head(&head);
+            if !answers_probe {
+                log.last_audit = Some(now.wall);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_silence(&mut self, sender: &NodeId, accusation: &Accusation, fleet: &Fleet, now: Now) -> Result<(), Error> {
+        let challenge = accusation.verify(fleet)?;
+        let witnesses = challenge.witnesses(fleet);
+        let is_called = challenge.auditor == *sender || witnesses.contains(&&sender.name);
+        if !is_called || fleet.active(&challenge.target).is_none() {
+            return Err(Error::Invalid("its sender is neither the accuser nor a witness".into()));
+        }
+        let parameters = fleet.parameters(&challenge.target.name);
+        self.liveness_of(&challenge.target, now).take_silence(
+            challenge,
+            &sender.name,
+            witnesses.len(),
+            &parameters,
+            now.monotonic,
+        );
+        Ok(())
+    }
+
+    pub(crate) fn observe(&mut self, verified: Sighting, fleet: &Fleet, now: Now) -> Result<(), Error> {
+        let node = verified.unchecked().node.clone();
+        let log = self.ledger.logs.entry(node.clone()).or_default();
+        let fork = log.observe(verified);
+        let highest = log.highest().map(|highest| highest.unchecked().clone());
+        self.liveness_of(&node, now).follow(highest.as_ref(), &fleet.parameters(&node.name), now.monotonic);
+        fork.map_or(Ok(()), |fork| self.take_finding(fork, None, fleet, now))
+    }
+
+    fn liveness_of(&mut self, node: &NodeId, now: Now) -> &mut Liveness {
+        self.liveness.entry(node.clone()).or_insert_with(|| Liveness::new(now.monotonic))
+    }
+}

@@ -1,0 +1,135 @@
+//! Asking holders for blocks that they signed for, at random, so that a discarded copy does not count for long.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use custos_evidence::audit::Sighting;
+use custos_evidence::header::SignedHeader;
+use custos_evidence::{Fleet, NodeId, Span};
+
+use crate::log::Log;
+use crate::{Now, Report};
+
+/// Each period checks one block for every ten nodes, within these bounds.
+const CHECKS_PER_PERIOD: (usize, usize) = (2, 64);
+/// Half of the checks fall on so many of a log's newest blocks, because an intruder's traces are there.
+const NEWEST_BLOCKS: u64 = 64;
+/// Holders refuse a collector that asks faster.
+const HOLDER_REST: Duration = Duration::from_secs(1);
+const REFUSALS_THAT_COUNT_AS_LOSS: u32 = 5;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SpotCheck {
+    pub holder: NodeId,
+    pub origin: NodeId,
+    pub block: u64,
+}
+
+#[derive(Debug)]
+pub enum SpotCheckResult {
+    /// The block verified. This is its header.
+    Good(Box<SignedHeader>),
+    /// The holder lacks these blocks, from the one asked for on, or sent something that fails.
+    Absent(Span),
+    /// The holder was reached and would not say.
+    Refused,
+    Unreachable,
+}
+
+pub(crate) struct SpotChecks {
+    random: fastrand::Rng,
+    next_round: Duration,
+    /// At most one for each holder, to go before the random ones.
+    preferred: BTreeMap<NodeId, SpotCheck>,
+    holders: BTreeMap<NodeId, Standing>,
+}
+
+#[derive(Default)]
+pub(crate) struct Standing {
+    is_being_checked: bool,
+    rests_until: Duration,
+    refusals: u32,
+    pub(crate) passed: u64,
+    pub(crate) not_passed: u64,
+}
+
+impl SpotChecks {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self {
+            random: fastrand::Rng::with_seed(seed),
+            next_round: Duration::ZERO,
+            preferred: BTreeMap::new(),
+            holders: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn prefer(&mut self, check: SpotCheck) {
+        self.preferred.insert(check.holder.clone(), check);
+    }
+
+    pub(crate) fn standing(&self, holder: &NodeId) -> Option<&Standing> {
+        self.holders.get(holder)
+    }
+
+    pub(crate) fn poll(&mut self, logs: &BTreeMap<NodeId, Log>, fleet: &Fleet, now: Duration) -> Vec<SpotCheck> {
+        if now < self.next_round {
+            return Vec::new();
+        }
+        self.next_round = now + fleet.roster().parameters.period();
+        let wanted = (logs.len() / 10).clamp(CHECKS_PER_PERIOD.0, CHECKS_PER_PERIOD.1);
+        let logs: Vec<(&NodeId, &Log)> = logs.iter().collect();
+        let drawn = (0..wanted).filter_map(|_| draw(&logs, &mut self.random));
+        let mut begins = |check: &SpotCheck| {
+            let standing = self.holders.entry(check.holder.clone()).or_default();
+            fleet.active(&check.holder).is_some()
+                && now >= standing.rests_until
+                && !std::mem::replace(&mut standing.is_being_checked, true)
+        };
+        let mut checks: Vec<SpotCheck> =
+            self.preferred.extract_if(.., |_, check| begins(check)).map(|(_, check)| check).collect();
+        checks.extend(drawn.filter(begins));
+        checks
+    }
+}
+
+fn draw(logs: &[(&NodeId, &Log)], random: &mut fastrand::Rng) -> Option<SpotCheck> {
+    let (origin, log) = random.choice(logs)?;
+    let all = Span::new(1, log.head())?;
+    let lowest = if random.bool() { 1 } else { all.last().saturating_sub(NEWEST_BLOCKS) + 1 };
+    let block = random.u64(lowest..=all.last());
+    let (_, holding) = log.holders.within(Span::single(block)?).next()?;
+    let holder = random.choice(log.holders.names(holding).collect::<Vec<_>>())?;
+    Some(SpotCheck { holder: holder.clone(), origin: (*origin).clone(), block })
+}
+
+impl Report {
+    pub fn handle_spot_check(&mut self, check: SpotCheck, result: SpotCheckResult, fleet: &Fleet, now: Now) {
+        let standing = self.spot_checks.holders.entry(check.holder.clone()).or_default();
+        (standing.is_being_checked, standing.rests_until) = (false, now.monotonic + HOLDER_REST);
+        if let SpotCheckResult::Good(header) = result {
+            (standing.passed, standing.refusals) = (standing.passed + 1, 0);
+            let _ = self.observe(Sighting::Header(*header), fleet, now);
+            return;
+        }
+        standing.not_passed += 1;
+        standing.refusals += u32::from(matches!(result, SpotCheckResult::Refused));
+        let (last, what) = match result {
+            SpotCheckResult::Absent(blocks) => (blocks.last(), "no longer has"),
+            SpotCheckResult::Refused if standing.refusals >= REFUSALS_THAT_COUNT_AS_LOSS => {
+                (check.block, "keeps refusing to show")
+            }
+            SpotCheckResult::Refused => return self.spot_checks.prefer(check),
+            _ => return,
+        };
+        let SpotCheck { holder, origin, block } = check;
+        let Some(log) = self.ledger.logs.get_mut(&origin) else { return };
+        // Only up to the first break in its claims, because it may have signed for later blocks since it answered.
+        let claimed = Span::new(block, last.min(log.head())).into_iter().flat_map(|rest| log.holders.within(rest));
+        let claimed = claimed.take_while(|(_, holding)| log.holders.names(holding).any(|name| *name == holder));
+        if let Some(lost) = claimed.last().and_then(|(last, _)| Span::new(block, last.last())) {
+            log.drop_holder(lost, &holder);
+            let detail = format!("it {what} its copy of block {lost} of {origin}, which it signed for");
+            self.alerts.raise_replica_lost(&holder, detail, now.wall);
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The report as people and programs read it: the paper's Table III, by ranges.
+
+use std::collections::BTreeSet;
+
+use custos_evidence::finding::Kind;
+use custos_evidence::header::Flags;
+use custos_evidence::roster::{Backend, Node, Role};
+use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::Report;
+use crate::log::Log;
+
+#[derive(Debug)]
+pub struct NodeView {
+    pub node: NodeId,
+    pub role: Role,
+    pub backend: Backend,
+    pub revoked: bool,
+    /// Its last header is a stop block.
+    pub stopped: bool,
+    /// The highest block known.
+    pub blocks: u64,
+    /// The copies that each block should have.
+    pub replicas: usize,
+    pub last_audit: Option<Timestamp>,
+    /// As a holder, since the collector started: checks passed, and checks failed or unanswered.
+    pub spot_checks: (u64, u64),
+    pub ranges: Vec<RangeView>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RangeView {
+    pub first: u64,
+    pub last: u64,
+    pub state: RangeState,
+    /// The fewest copies that any block of the range has.
+    pub copies: usize,
+    pub holders: BTreeSet<Name>,
+    /// If so, each holder has only part of the range.
+    pub merged: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RangeState {
+    /// Verified and held by r auditors.
+    Replicated,
+    /// Verified and held by some, so far.
+    Partial,
+    /// Known only from a signed head.
+    Unverified,
+    Tampered,
+    Missing,
+}
+
+impl RangeState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Replicated => "replicated",
+            Self::Partial => "partial",
+            Self::Unverified => "unverified",
+            Self::Tampered => "tampered",
+            Self::Missing => "missing",
+        }
+    }
+}
+
+impl Report {
+    /// One view for each key generation of `node`. The newest `exact` ranges have one set of holders each, and older
+    /// ones are merged by state.
+    pub fn view(&self, node: &Node, exact: usize, fleet: &Fleet) -> Vec<NodeView> {
+        let views = node.generations.iter().zip(1..).map(|(generation, number)| {
+            let id = NodeId { name: node.name.clone(), generation: number };
+            let (log, replicas) = (self.ledger.logs.get(&id), fleet.replicas_for(&node.name));
+            let standing = self.spot_checks.standing(&id);
+            NodeView {
+                role: node.role,
+                backend: generation.backend,
+                revoked: node.revoked,
+                stopped: log.and_then(Log::highest).is_some_and(|highest| highest.unchecked().flags.has(Flags::STOP)),
+                blocks: log.map_or(0, Log::head),
+                replicas,
+                last_audit: log.and_then(|log| log.last_audit),
+                spot_checks: standing.map_or((0, 0), |standing| (standing.passed, standing.not_passed)),
+                ranges: log
+                    .filter(|_| node.role.logs())
+                    .map(|log| ranges(log, replicas, exact, fleet))
+                    .unwrap_or_default(),
+                node: id,
+            }
+        });
+        views.collect()
+    }
+}
+
+fn ranges(log: &Log, replicas: usize, exact: usize, fleet: &Fleet) -> Vec<RangeView> {
+    let Some(all) = Span::new(1, log.head()) else { return Vec::new() };
+    let to_merge = log.holders.within(all).count().saturating_sub(exact);
+    let mut ranges: Vec<RangeView> = Vec::new();
+    for (index, (blocks, holding)) in log.holders.within(all).enumerate() {
+        let copies = log.copies(holding, fleet);
+        let state = match copies {
+            0 if holding.written_off == Some(Kind::Tampered) => RangeState::Tampered,
+            0 if holding.written_off.is_some() => RangeState::Missing,
+            0 => RangeState::Unverified,
+            copies if copies < replicas => RangeState::Partial,
+            _ => RangeState::Replicated,
+        };
+        let holders = log
+            .holders
+            .names(holding)
+            .filter(|holder| fleet.active(holder).is_some())
+            .map(|holder| holder.name.clone());
+        match ranges.last_mut().filter(|last| index < to_merge && last.state == state) {
+            Some(last) => {
+                (last.last, last.copies, last.merged) = (blocks.last(), last.copies.min(copies), true);
+                last.holders.extend(holders);
+            }
+            None => {
+                let (first, last) = (blocks.first(), blocks.last());
+                ranges.push(RangeView { first, last, state, copies, holders: holders.collect(), merged: false });
+            }
+        }
+    }
+    ranges
+}

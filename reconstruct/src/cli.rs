@@ -1,0 +1,31 @@
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use custos_host::terminal;
+
+use crate::{fetch, verify};
+
+/// Rebuilds a host's log from its peers, and verifies it offline.
+#[derive(Parser)]
+#[command(name = "custos-reconstruct", version, after_help = terminal::EXIT_STATUS_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Get a node's log from whoever holds it, verifying every block
+    Fetch(fetch::Options),
+    /// Check a bundle with the fleet's public file alone, and say what it proves
+    Verify(verify::Options),
+}
+
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let command = Cli::parse_from(arguments).command;
+    terminal::run("custos-reconstruct", || match command {
+        Command::Fetch(options) => fetch::run(options),
+        Command::Verify(options) => verify::run(options),
+    })
+}

@@ -1,0 +1,199 @@
+//! The paper's Algorithm 6: blocks from several holders at once, each verified, handed on in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::Result;
+use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
+use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::{Name, NodeId, Signed, Span};
+use custos_net::Error;
+use custos_protocol::timing;
+use custos_protocol::wire::{MAX_MESSAGE_BYTES, PAGE_BYTES, Page, Request};
+use parking_lot::Mutex;
+use tokio::task::JoinHandle;
+
+use crate::holders::{Holders, Standing};
+use crate::survey::Reader;
+
+/// Each holds at most a page, still compressed.
+const CHUNKS_AT_ONCE: usize = 6;
+/// A chunk is sized to decompress to about this much, so that verifying is spread over the cores.
+const CHUNK_BODY_BYTES: u64 = 8 << 20;
+
+pub(crate) enum Piece {
+    Block(Box<VerifiedBlock>),
+    Gap(Span),
+}
+
+pub(crate) struct Download {
+    shared: Arc<Shared>,
+    unplanned: Option<Span>,
+    chunk_blocks: u64,
+    chunks: VecDeque<JoinHandle<Result<Chunk>>>,
+    ready: VecDeque<Piece>,
+}
+
+struct Shared {
+    reader: Reader,
+    origin: NodeId,
+    holders: Mutex<Holders>,
+}
+
+struct Chunk {
+    pieces: Vec<Piece>,
+    /// What did not fit in a page's worth of memory.
+    rest: Option<Span>,
+}
+
+impl Download {
+    pub(crate) fn new(reader: Reader, origin: NodeId, holders: Holders, blocks: Option<Span>) -> Self {
+        let shared = Arc::new(Shared { reader, origin, holders: Mutex::new(holders) });
+        Self { shared, unplanned: blocks, chunk_blocks: 2, chunks: VecDeque::new(), ready: VecDeque::new() }
+    }
+
+    /// The pieces cover every block asked for, in order.
+    pub(crate) async fn next(&mut self) -> Result<Option<Piece>> {
+        while self.ready.is_empty() {
+            self.plan().await;
+            let Some(chunk) = self.chunks.pop_front() else { break };
+            let Chunk { pieces, rest } = chunk.await??;
+            if let Some(rest) = rest {
+                self.chunks.push_front(tokio::spawn(Arc::clone(&self.shared).fetch_chunk(rest)));
+            }
+            self.resize_chunks(&pieces);
+            self.ready.extend(pieces);
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    /// Removes and gives the receipts that end at block `number` or before.
+    pub(crate) fn take_receipts(&self, number: u64) -> Vec<Signed<Receipt>> {
+        self.shared.holders.lock().take_receipts(number)
+    }
+
+    pub(crate) fn has_lost_a_holder(&self) -> bool {
+        self.shared.holders.lock().is_any_offline()
+    }
+
+    async fn plan(&mut self) {
+        while let Some(unplanned) = self.unplanned.filter(|_| self.chunks.len() < CHUNKS_AT_ONCE) {
+            let mut last = unplanned.last().min(unplanned.first() + self.chunk_blocks - 1);
+            self.shared.learn_holdings(last).await;
+            // A node may sign any number for its head. A long run that nobody holds is one chunk, not billions.
+            last = last.max(self.shared.holders.lock().unheld_up_to(unplanned));
+            self.chunks.extend(
+                Span::new(unplanned.first(), last)
+                    .map(|chunk| tokio::spawn(Arc::clone(&self.shared).fetch_chunk(chunk))),
+            );
+            self.unplanned = Span::new(last + 1, unplanned.last());
+        }
+    }
+
+    fn resize_chunks(&mut self, pieces: &[Piece]) {
+        let fitting = pieces.iter().filter_map(|piece| match piece {
+            Piece::Block(block) => {
+                Some((CHUNK_BODY_BYTES / block.header().body.length).min((PAGE_BYTES / block.encoded().len()) as u64))
+            }
+            Piece::Gap(_) => None,
+        });
+        self.chunk_blocks = fitting.min().unwrap_or(self.chunk_blocks).clamp(1, MAX_PAGE_BLOCKS as u64);
+    }
+}
+
+impl Shared {
+    async fn learn_holdings(&self, up_to: u64) {
+        loop {
+            let needed = self.holders.lock().pages_needed(up_to);
+            if needed.is_empty() {
+                return;
+            }
+            let pages = needed.into_iter().map(async |(name, from)| {
+                let Some(node) = self.reader.fleet().node(&name) else { return };
+                match self.reader.holdings(node.into(), &self.origin, from).await {
+                    Ok(holdings) => self.holders.lock().add(name, from, holdings, self.reader.fleet()),
+                    Err(error) => self.demote(&name, Standing::Offline, error),
+                }
+            });
+            futures::future::join_all(pages).await;
+        }
+    }
+
+    async fn fetch_chunk(self: Arc<Self>, blocks: Span) -> Result<Chunk> {
+        let (mut chunk, mut bytes, mut tried) = (Chunk { pieces: Vec::new(), rest: Some(blocks) }, 0, Vec::new());
+        while let Some(rest) = chunk.rest.filter(|_| bytes < PAGE_BYTES) {
+            let choice = self.holders.lock().begin_transfer(rest, &tried);
+            let reached = if let Some((holder, run)) = choice {
+                let verified = self.transfer(&holder, run).await?;
+                let reached = rest.first() - 1 + verified.len() as u64;
+                bytes += verified.iter().map(|block| block.encoded().len()).sum::<usize>();
+                chunk.pieces.extend(verified.into_iter().map(|block| Piece::Block(Box::new(block))));
+                tried.push(holder);
+                reached
+            } else {
+                let gap = self.holders.lock().unavailable(rest, &tried);
+                chunk.pieces.push(Piece::Gap(gap));
+                gap.last()
+            };
+            if reached >= rest.first() {
+                tried.clear();
+            }
+            chunk.rest = Span::new(reached + 1, rest.last());
+        }
+        Ok(chunk)
+    }
+
+    /// The good blocks at the beginning of `run`, which may be none.
+    async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Vec<VerifiedBlock>> {
+        let mut received = Vec::new();
+        let result = self.receive(holder, run, &mut received).await;
+        self.holders.lock().end_transfer(holder);
+        match result {
+            Err(error) => self.demote(holder, Standing::Offline, error),
+            Ok(()) if received.is_empty() => {
+                self.demote(holder, Standing::Doubtful, format_args!("it lacks block {}", run.first()))
+            }
+            Ok(()) => {}
+        }
+        let (shared, holder) = (Arc::clone(self), holder.clone());
+        let verify = move || {
+            let mut cache = ChainCache::default();
+            let verified = received.into_iter().zip(run.numbers()).map_while(|(bytes, number)| {
+                VerifiedBlock::verify(&bytes, &shared.origin, number, shared.reader.fleet(), &mut cache)
+                    .inspect_err(|error| {
+                        shared.demote(&holder, Standing::Doubtful, format_args!("its block {number} is bad: {error}"))
+                    })
+                    .ok()
+            });
+            verified.collect()
+        };
+        Ok(tokio::task::spawn_blocking(verify).await?)
+    }
+
+    async fn receive(&self, holder: &Name, run: Span, received: &mut Vec<Vec<u8>>) -> Result<(), Error> {
+        let node = self.reader.fleet().node(holder).ok_or(Error::Closed)?;
+        let request = Request::Blocks { origin: self.origin.clone(), blocks: run };
+        let (page, mut link) = self.reader.ask::<Page>(node.into(), &request, MAX_MESSAGE_BYTES).await?;
+        if let (0, Some(lack)) = (page.count, page.lack_from(run.first())) {
+            self.holders.lock().note_lack(holder, lack);
+        }
+        let (began, mut bytes) = (tokio::time::Instant::now(), 0);
+        for _ in 0..run.count().min(page.count.into()) {
+            let deadline = began + self.reader.timeout + timing::transfer(bytes);
+            let block = link.receive_bytes(MAX_BLOCK_BYTES, deadline - tokio::time::Instant::now()).await?;
+            bytes += block.len();
+            received.push(block);
+            if bytes >= PAGE_BYTES {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn demote(&self, holder: &Name, standing: Standing, reason: impl std::fmt::Display) {
+        if self.holders.lock().lower_standing(holder, standing) {
+            custos_host::terminal::note(format_args!("Trying other holders than {holder}: {reason}."));
+        }
+    }
+}

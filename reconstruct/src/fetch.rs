@@ -1,0 +1,261 @@
+//! `custos-reconstruct fetch`.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use custos_evidence::block::VerifiedBlock;
+use custos_evidence::body::Run;
+use custos_evidence::bundle::{Account, Encoder, Entry, GapCause};
+use custos_evidence::finding::Kind;
+use custos_evidence::{Member, Name, NodeId, SecretKey, Span};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
+use custos_host::terminal::{self, Outcome};
+use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE, files, text};
+use custos_net::{Net, StopSignal};
+
+use crate::download::{Download, Piece};
+use crate::holders::Holders;
+use crate::output::{self, Output};
+use crate::survey::{Reader, Survey};
+use crate::verdict;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The administrator's folder, or any folder with its fleet.toml, roster and reader.key
+    #[arg(long, default_value = DEFAULT_ADMIN_DIR)]
+    dir: PathBuf,
+    /// Whose log to rebuild
+    #[arg(long)]
+    node: Name,
+    /// Whose records to write out, exactly as they were fed
+    #[arg(long, required_unless_present = "bundle")]
+    source: Option<Name>,
+    /// Where to write the records [default: standard output, unless there is a --bundle]
+    #[arg(long, value_name = "FILE", requires = "source")]
+    output: Option<PathBuf>,
+    /// Also write a file from which anyone can verify the log. It holds every source of the node
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+    /// How long to wait for a node before turning to another
+    #[arg(long, default_value = "5s", value_parser = text::parse_duration)]
+    timeout: Duration,
+}
+
+pub(crate) fn run(options: Options) -> Result<Outcome> {
+    let dir = &options.dir;
+    ensure!(
+        dir.join(READER_KEY_FILE).try_exists().unwrap_or(true),
+        "{} has no {READER_KEY_FILE}; give --dir the administrator's folder",
+        dir.display()
+    );
+    ensure!(
+        (Duration::from_millis(10)..=Duration::from_secs(3600)).contains(&options.timeout),
+        "--timeout must be between 10ms and 1h"
+    );
+    let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
+    let roster = SignedRoster::read(dir, &fleet_file.id())?;
+    let key = SecretKey::from_seed(&*files::read_secret(&dir.join(READER_KEY_FILE))?);
+    custos_net::run(async {
+        let config =
+            custos_net::Config { key: key.clone(), listen: None, fleet_file, roster: Some(roster), roster_dir: None };
+        let (net, _) = Net::start(config)?;
+        let reader = Reader { roster: net.roster().context("there is no roster")?, net, timeout: options.timeout };
+        let mut stop_signal = StopSignal::listen()?;
+        tokio::select! {
+            outcome = fetch(&reader, &key, &options) => outcome,
+            () = stop_signal.wait() => bail!("interrupted; no file was written"),
+        }
+    })
+}
+
+async fn fetch(reader: &Reader, key: &SecretKey, options: &Options) -> Result<Outcome> {
+    let fleet = reader.fleet();
+    let Some(Member::Reader(me)) = fleet.member(&key.public()) else {
+        bail!("the roster does not list {} as a reader's key", options.dir.join(READER_KEY_FILE).display());
+    };
+    let node = fleet.node(&options.node).with_context(|| {
+        let names = terminal::list(fleet.roster().nodes.iter().map(|node| &node.name), 20);
+        format!("the roster has no node {}; it has {}", options.node, if names.is_empty() { "none" } else { &names })
+    })?;
+    let mut sink = Sink::create(options)?;
+    sink.add_to_bundle(&Entry::Roster(&reader.roster.encoded))?;
+    let mut anyone_answered = false;
+    for generation in 1..=node.id().generation {
+        let origin = NodeId { name: node.name.clone(), generation };
+        let survey = reader.survey(&origin).await?;
+        anyone_answered |= survey.head.is_some() || !survey.holdings.is_empty();
+        report_absences(&survey);
+        fetch_log(reader, origin, survey, &mut sink).await?;
+    }
+    ensure!(anyone_answered, "no node answered; check that they are running and that this host can reach them");
+    sink.check_source()?;
+
+    let Sink { records, bundle, account, .. } = sink;
+    if let Some((mut file, encoder)) = bundle {
+        file.write(&encoder.seal(me.name.clone(), custos_host::now(), key))?;
+        file.finish()?;
+    }
+    records.map(Output::finish).transpose()?;
+    terminal::note(verdict::describe(&account));
+    Ok(verdict::outcome(&account))
+}
+
+fn report_absences(survey: &Survey) {
+    if let [(name, error)] = survey.silent.as_slice() {
+        terminal::note(format_args!("No answer from {name}: {error}."));
+    } else if let Some((name, error)) = survey.silent.first() {
+        let names = terminal::list(survey.silent.iter().map(|(name, _)| name), 20);
+        terminal::note(format_args!("No answer from {names}. For {name}, {error}."));
+    }
+    if survey.omitted_findings > 0 {
+        terminal::note(format_args!(
+            "Too large to include: {}.",
+            terminal::count(survey.omitted_findings, "further finding")
+        ));
+    }
+}
+
+async fn fetch_log(reader: &Reader, origin: NodeId, mut survey: Survey, sink: &mut Sink<'_>) -> Result<()> {
+    let own = survey.head.as_ref().and_then(|head| Span::new(1, head.unchecked().header.number));
+    let mut holders = Holders::new(origin.clone(), own);
+    for (name, holdings) in std::mem::take(&mut survey.holdings) {
+        holders.add(name, 1, holdings, reader.fleet());
+    }
+    sink.account.begin_log(origin.clone(), 1, reader.fleet())?;
+    sink.add_to_bundle(&Entry::Log { node: origin.clone(), first: 1 })?;
+    for (proven, finding) in survey.findings.values() {
+        sink.account.add_finding(proven.clone())?;
+        sink.add_to_bundle(&Entry::Finding(finding.clone()))?;
+    }
+
+    let progress = output::progress_bar(survey.highest, "{bar:40} {human_pos}/{human_len} blocks, {eta} left");
+    let (mut download, mut last_header) =
+        (Download::new(reader.clone(), origin, holders, Span::new(1, survey.highest)), None);
+    while let Some(piece) = download.next().await? {
+        match piece {
+            Piece::Block(block) => {
+                sink.add_block(&block)?;
+                let receipts = download.take_receipts(block.header().number);
+                for receipt in receipts.into_iter().filter(|receipt| receipt.unchecked().ends_with(block.header())) {
+                    sink.account.add_receipt(receipt.unchecked())?;
+                    sink.add_to_bundle(&Entry::Receipt(receipt))?;
+                }
+                progress.inc(1);
+                last_header = Some(block.header().clone());
+            }
+            Piece::Gap(gap) => {
+                let is_anyone_offline = !survey.silent.is_empty() || download.has_lost_a_holder();
+                for (blocks, cause) in explain_gap(gap, &survey, is_anyone_offline) {
+                    sink.account.add_gap(blocks, cause)?;
+                    sink.add_to_bundle(&Entry::Gap { blocks, cause })?;
+                }
+                download.take_receipts(gap.last());
+                progress.inc(gap.count());
+                last_header = None;
+            }
+        }
+    }
+    if let Some(head) = survey.head.filter(|head| last_header.as_ref() == Some(&head.unchecked().header)) {
+        sink.account.add_head(head.unchecked())?;
+        sink.add_to_bundle(&Entry::Head(head))?;
+    }
+    Ok(())
+}
+
+/// Cuts a gap where its cause changes.
+fn explain_gap(gap: Span, survey: &Survey, is_anyone_offline: bool) -> Vec<(Span, GapCause)> {
+    let unproven = if is_anyone_offline { GapCause::HolderOffline } else { GapCause::NoCopy };
+    let (mut parts, mut next) = (Vec::new(), gap.first());
+    for (blocks, kind) in survey.findings.keys() {
+        let cause = match kind {
+            Kind::Tampered => GapCause::Tampered,
+            Kind::Missing => GapCause::Lost,
+            Kind::Fork | Kind::UncleanRestart => continue,
+        };
+        if let Some(proven) = Span::new(next, gap.last()).and_then(|rest| rest.overlap(*blocks)) {
+            parts.extend(Span::new(next, proven.first() - 1).map(|before| (before, unproven)));
+            parts.push((proven, cause));
+            next = proven.last() + 1;
+        }
+    }
+    parts.extend(Span::new(next, gap.last()).map(|rest| (rest, unproven)));
+    parts
+}
+
+/// Takes verified blocks in order.
+struct Sink<'a> {
+    source: Option<&'a Name>,
+    has_seen_source: bool,
+    records: Option<Output<'a>>,
+    bundle: Option<(Output<'a>, Encoder)>,
+    account: Account,
+}
+
+impl<'a> Sink<'a> {
+    fn create(options: &'a Options) -> Result<Self> {
+        let records = options.output.as_deref().or(options.bundle.is_none().then_some(Path::new("-")));
+        let absolute = |path: Option<&Path>| path.and_then(|path| std::path::absolute(path).ok());
+        ensure!(absolute(records) != absolute(options.bundle.as_deref()), "--output and --bundle name the same file");
+        let is_to_terminal = options.output.is_none() && options.bundle.is_none() && std::io::stdout().is_terminal();
+        ensure!(
+            !is_to_terminal,
+            "raw log text could take over this terminal; use --output FILE or a pipe, or insist with --output -"
+        );
+        let mut bundle = None;
+        if let Some(path) = &options.bundle {
+            let (mut file, (encoder, preamble)) = (Output::create(path)?, Encoder::begin());
+            file.write(&preamble)?;
+            bundle = Some((file, encoder));
+        }
+        let records = records.map(Output::create).transpose()?;
+        Ok(Self {
+            source: options.source.as_ref(),
+            has_seen_source: false,
+            records,
+            bundle,
+            account: Account::default(),
+        })
+    }
+
+    fn add_to_bundle(&mut self, entry: &Entry<'_>) -> Result<()> {
+        self.bundle.as_mut().map_or(Ok(()), |(file, encoder)| file.write(&encoder.entry(entry)))
+    }
+
+    fn add_block(&mut self, block: &VerifiedBlock) -> Result<()> {
+        self.account.add_block(block)?;
+        self.add_to_bundle(&Entry::Block(block.encoded()))?;
+        let Some(source) = self.source else { return Ok(()) };
+        if !block.sources().iter().any(|(name, _)| name == source || (name.is_own_source() && !self.has_seen_source)) {
+            return Ok(());
+        }
+        block.for_each_run(|run| {
+            self.has_seen_source |= run.source == *source || notes_empty_input(&run, source);
+            match &mut self.records {
+                Some(records) if run.source == *source => records.write(run.data),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// An empty file for a mistyped source would read as "nothing happened".
+    fn check_source(&self) -> Result<()> {
+        let is_whole = !self.account.is_empty() && !self.account.has_gaps();
+        let Some(source) = self.source.filter(|_| is_whole && !self.has_seen_source) else { return Ok(()) };
+        let names = self.account.logs.iter().flat_map(|log| log.sources.keys()).filter(|name| !name.is_own_source());
+        let names = terminal::list(names, 20);
+        let is_open = self.account.logs.last().is_some_and(|log| log.head.is_none());
+        bail!(
+            "{} has no source {source}; it has {}",
+            if is_open { "what was replicated of the log" } else { "the log" },
+            if names.is_empty() { "none" } else { &names }
+        )
+    }
+}
+
+fn notes_empty_input(run: &Run<'_>, source: &Name) -> bool {
+    let is_that_event =
+        |event: serde_json::Value| event["event"] == "empty-input" && event["source"] == source.as_str();
+    run.source.is_own_source() && run.records().any(|record| serde_json::from_slice(record).is_ok_and(is_that_event))
+}

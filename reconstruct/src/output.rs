@@ -1,0 +1,55 @@
+//! Where fetched records and bundle entries go.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use custos_host::files::{PRIVATE, Replacement};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Buffered output. A regular file appears only at [`Output::finish`], so a failed run leaves none that looks whole.
+pub(crate) struct Output<'a> {
+    writer: BufWriter<Box<dyn Write>>,
+    replacement: Option<Replacement<'a>>,
+    label: String,
+}
+
+impl<'a> Output<'a> {
+    /// `-` is standard output.
+    pub(crate) fn create(path: &'a Path) -> Result<Self> {
+        let (mut label, mut replacement) = (path.display().to_string(), None);
+        let is_special = path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) && !path.is_dir();
+        let writer: Box<dyn Write> = if path.as_os_str() == "-" {
+            label = "standard output".into();
+            Box::new(io::stdout())
+        } else if is_special {
+            // A rename would replace the link, the pipe or /dev/null itself.
+            Box::new(open_special(path).with_context(|| format!("cannot write {label}"))?)
+        } else {
+            Box::new(replacement.insert(Replacement::begin(path, PRIVATE)?).file().try_clone()?)
+        };
+        Ok(Self { writer: BufWriter::with_capacity(256 << 10, writer), replacement, label })
+    }
+
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.writer.write_all(bytes).with_context(|| format!("cannot write {}", self.label))
+    }
+
+    pub(crate) fn finish(mut self) -> Result<()> {
+        self.writer.flush().with_context(|| format!("cannot write {}", self.label))?;
+        self.replacement.map_or(Ok(()), Replacement::finish)
+    }
+}
+
+/// Drawn on stderr, and only if that is a terminal.
+pub(crate) fn progress_bar(length: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(length).with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+fn open_special(path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::OpenOptionsExt;
+
+    OpenOptions::new().write(true).create(true).truncate(true).mode(PRIVATE).open(path)
+}

@@ -1,0 +1,151 @@
+//! Asks the whole fleet what it knows about one log.
+//!
+//! A collector could name the holders, but it may be down or a few seconds behind, and the last seconds are the ones
+//! that matter. A long log is spread over nearly every node anyway.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use custos_evidence::audit::{Head, SignedHead};
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::finding::{Finding, Kind, Proven};
+use custos_evidence::{Fleet, Name, NodeId, Span};
+use custos_host::fleet_file::SignedRoster;
+use custos_net::{Error, Net, Peer};
+use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request};
+use futures::{StreamExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const NODES_AT_ONCE: usize = 64;
+/// A finding may hold a block. Those past this size in all are counted and left out.
+const MAX_EVIDENCE_IN_MEMORY: usize = 32 << 20;
+
+/// A reader's way to the fleet.
+#[derive(Clone)]
+pub(crate) struct Reader {
+    pub(crate) net: Net,
+    pub(crate) roster: Arc<SignedRoster>,
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Survey {
+    /// The highest block that the node is proven to have signed.
+    pub(crate) highest: u64,
+    /// Present if the node itself answered.
+    pub(crate) head: Option<SignedHead>,
+    pub(crate) findings: BTreeMap<(Span, Kind), (Proven, Finding)>,
+    pub(crate) omitted_findings: u64,
+    pub(crate) holdings: Vec<(Name, Holdings)>,
+    /// Nodes that did not answer, the origin among them.
+    pub(crate) silent: Vec<(Name, Error)>,
+    evidence_bytes: usize,
+}
+
+impl Reader {
+    pub(crate) fn fleet(&self) -> &Fleet {
+        &self.roster.fleet
+    }
+
+    pub(crate) async fn ask<T: Serialize + DeserializeOwned>(
+        &self,
+        peer: Peer<'_>,
+        request: &Request,
+        limit: usize,
+    ) -> Result<(T, custos_net::Link), Error> {
+        match self.net.ask(peer, request, limit, self.timeout).await {
+            // An idle connection may close just as it is used.
+            Err(Error::Closed) => self.net.ask(peer, request, limit, self.timeout).await,
+            answer => answer,
+        }
+    }
+
+    pub(crate) async fn holdings(&self, holder: Peer<'_>, origin: &NodeId, from: u64) -> Result<Holdings, Error> {
+        let request = Request::Holdings { origin: origin.clone(), from };
+        Ok(self.ask(holder, &request, MAX_MESSAGE_BYTES).await?.0)
+    }
+
+    pub(crate) async fn survey(&self, origin: &NodeId) -> Result<Survey> {
+        let (fleet, mut survey, mut cache) = (self.fleet(), Survey::default(), ChainCache::default());
+        let request = &Request::Dossier { origin: origin.clone() };
+        let from_collectors =
+            fleet.active_collectors().map(|party| self.ask::<Dossier>(party.into(), request, MAX_EVIDENCE_BYTES));
+        let auditors = fleet.active_nodes().filter(|node| node.role.audits() && node.name != origin.name);
+        let mut from_auditors = stream::iter(auditors)
+            .map(async |node| {
+                let dossier =
+                    self.ask::<Dossier>(node.into(), request, MAX_EVIDENCE_BYTES).await.map(|(dossier, _)| dossier);
+                let answer = match dossier {
+                    Ok(dossier) => self.holdings(node.into(), origin, 1).await.map(|holdings| (dossier, holdings)),
+                    Err(error) => Err(error),
+                };
+                (node.name.clone(), answer)
+            })
+            .buffer_unordered(NODES_AT_ONCE);
+        let gather = async {
+            while let Some((name, answer)) = from_auditors.next().await {
+                match answer {
+                    Ok((dossier, holdings)) => {
+                        survey.take(dossier, origin, fleet, &mut cache);
+                        survey.holdings.push((name, holdings));
+                    }
+                    Err(error) => survey.silent.push((name, error)),
+                }
+            }
+        };
+        let ((), collected, head) =
+            futures::join!(gather, futures::future::join_all(from_collectors), self.head_of(origin));
+        collected.into_iter().flatten().for_each(|(dossier, _)| survey.take(dossier, origin, fleet, &mut cache));
+        // The auditors may have been a moment ahead of the first answer, so the node gets one more chance to agree.
+        let is_behind = |head: &Option<SignedHead>| {
+            head.as_ref().is_some_and(|head| head.unchecked().header.number < survey.highest)
+        };
+        match if head.as_ref().is_ok_and(is_behind) { self.head_of(origin).await } else { head } {
+            Ok(head) => survey.head = head,
+            Err(error) => survey.silent.push((origin.name.clone(), error)),
+        }
+        survey.highest = survey.highest.max(survey.head.as_ref().map_or(0, |head| head.unchecked().header.number));
+        survey.highest = fleet
+            .generation(origin)
+            .and_then(|generation| generation.closed)
+            .map_or(survey.highest, |last| last.number);
+        survey.silent.sort_by(|one, other| one.0.cmp(&other.0));
+        Ok(survey)
+    }
+
+    /// `None` if the generation is no longer active, so that there is nobody to ask.
+    async fn head_of(&self, origin: &NodeId) -> Result<Option<SignedHead>, Error> {
+        let Some(node) = self.fleet().active(origin) else { return Ok(None) };
+        let nonce = custos_host::random().map_err(|error| Error::Unreachable(error.to_string()))?;
+        let (signed, _) = self.ask::<SignedHead>(node.into(), &Request::Head { nonce }, MAX_MESSAGE_BYTES).await?;
+        let is_to_this_nonce =
+            |head: &Head| head.challenge == Head::nonce_digest(&nonce) && head.header.node == *origin;
+        let is_valid = signed.verify(self.fleet(), &mut ChainCache::default()).is_ok_and(is_to_this_nonce);
+        is_valid.then_some(Some(signed)).ok_or(Error::Malformed)
+    }
+}
+
+impl Survey {
+    /// Whatever does not verify is ignored, so a lying node can withhold but not invent.
+    fn take(&mut self, dossier: Dossier, origin: &NodeId, fleet: &Fleet, cache: &mut ChainCache) {
+        let highest = dossier.highest.as_ref().and_then(|highest| highest.verify(fleet, cache).ok());
+        self.highest =
+            self.highest.max(highest.filter(|header| header.node == *origin).map_or(0, |header| header.number));
+        self.omitted_findings += dossier.omitted;
+        for finding in dossier.findings.into_iter().filter(|finding| finding.accused() == origin) {
+            let Ok(proven) = finding.verify(fleet, cache) else { continue };
+            self.highest = self.highest.max(proven.blocks.last());
+            if !self.findings.contains_key(&(proven.blocks, proven.kind)) {
+                self.evidence_bytes += custos_evidence::encoding::encoded_size(&finding);
+                if self.evidence_bytes <= MAX_EVIDENCE_IN_MEMORY {
+                    self.findings.insert((proven.blocks, proven.kind), (proven, finding));
+                } else {
+                    self.omitted_findings += 1;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Says in plain words what an account proves, and what it does not.
+
+use custos_evidence::bundle::{Account, Gap, GapCause, LogAccount};
+use custos_evidence::finding::Kind;
+use custos_evidence::roster::Backend;
+use custos_host::terminal::{Outcome, count, list, time};
+
+pub(crate) fn outcome(account: &Account) -> Outcome {
+    Outcome::finding_if(account.is_empty() || account.has_gaps() || account.has_misconduct())
+}
+
+pub(crate) fn describe(account: &Account) -> String {
+    let mut lines = vec![headline(account).to_owned()];
+    for log in &account.logs {
+        describe_log(log, &mut lines);
+    }
+    lines.join("\n")
+}
+
+fn headline(account: &Account) -> &'static str {
+    let has_caveat = |log: &LogAccount| !log.recovered.is_empty() || !log.findings.is_empty();
+    if account.is_empty() {
+        "EMPTY: there is no block here, so nothing is proven."
+    } else if account.has_misconduct() {
+        "FINDINGS: the blocks here are genuine, and the node's own signature shows that it altered, lost or forked others."
+    } else if account.has_gaps() {
+        "INCOMPLETE: the blocks here are genuine, but others are absent."
+    } else if account.logs.iter().any(has_caveat) {
+        "VERIFIED WITH CAVEATS: every block is genuine, but the node crashed or was killed along the way."
+    } else {
+        "VERIFIED: every block is genuine, and none is absent up to the last one here."
+    }
+}
+
+fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
+    let Some(span) = log.span() else {
+        return lines.push(format!("Log of {}: no node that answered knows of any block.", log.node));
+    };
+    let times =
+        log.times.map(|(earliest, latest)| format!(", {} to {} by its own clock", time(earliest), time(latest)));
+    lines.push(format!("Log of {}: block {span}{}", log.node, times.unwrap_or_default()));
+    let mut line = |label: &str, text: String| lines.push(format!("  {label:<11}{text}"));
+    for (source, present) in log.sources.iter().filter(|(source, _)| !source.is_own_source()) {
+        line("Source", format!("{source}: {}, numbered {}", count(present.records, "record"), present.numbers));
+    }
+    line("Back end", describe_backend(log.backend));
+    line(
+        "Witnesses",
+        match log.witnesses.values().max() {
+            Some(highest) => format!("{} signed for copies, up to block {highest}", list(log.witnesses.keys(), 8)),
+            None => "none: no auditor's receipt is here, so only the node's own key vouches for these blocks".into(),
+        },
+    );
+    log.gaps.iter().for_each(|gap| line("Gap", describe_gap(gap)));
+    for finding in &log.findings {
+        let label = if finding.kind == Kind::UncleanRestart { "Caveat" } else { "Finding" };
+        line(label, format!("{}, block {}: {}", finding.kind.name(), finding.blocks, finding.detail));
+    }
+    for block in &log.recovered {
+        line(
+            "Caveat",
+            format!("block {block} holds records found unsigned after a crash; they rest on the host's word only"),
+        );
+    }
+    line(
+        "End",
+        match log.head {
+            Some(head) if head.pending == 0 => {
+                format!("the node signed at {} that block {} was its last", time(head.time), span.last())
+            }
+            Some(head) => format!(
+                "the node signed at {} that block {} was its last, with {} still to commit",
+                time(head.time),
+                span.last(),
+                count(head.pending, "record")
+            ),
+            None => format!("open: whether the node wrote anything after block {} is unknown", span.last()),
+        },
+    );
+}
+
+fn describe_backend(backend: Backend) -> String {
+    let meaning = match backend {
+        Backend::Software => "root on the host could not alter a record once its block was committed",
+    };
+    format!("{}: {meaning}", backend.name())
+}
+
+fn describe_gap(gap: &Gap) -> String {
+    let cause = match gap.cause {
+        GapCause::HolderOffline => "no node that answered holds it, and some did not answer",
+        GapCause::NoCopy => "no node holds a good copy",
+        GapCause::Lost => "the node declared it lost before it was replicated",
+        GapCause::Tampered => "the node altered it before it was replicated",
+    };
+    let when = match (gap.after.map(time), gap.before.map(time)) {
+        (Some(after), Some(before)) => format!(", between {after} and {before}"),
+        (Some(after), None) => format!(", after {after}"),
+        (None, Some(before)) => format!(", before {before}"),
+        (None, None) => String::new(),
+    };
+    let records = gap.records.iter().filter(|(source, _)| !source.is_own_source());
+    let records: String = records.map(|(source, numbers)| format!(", {source} record {numbers}")).collect();
+    format!("block {}{records}{when}: {cause}", gap.blocks)
+}
