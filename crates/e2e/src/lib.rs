@@ -1,1 +1,1 @@
-
+//! The tests are in `tests/`. They run the three commands as real processes.

@@ -13,7 +13,6 @@ use crate::header::{Flags, SignedHeader};
 use crate::{Error, Fleet, NodeId, Span, Statement};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "findings are rare, and every kind holds a large signature")]
 pub enum Finding {
     /// The response vouches for these bytes as block `number`, and they fail verification.
     BadBlock {

@@ -19,7 +19,7 @@ pub const TIME: Timestamp = Timestamp(1_700_000_000_000_000);
 /// Property tests run the same cases every time. `PROPTEST_RNG_SEED` picks others.
 pub fn seeded(cases: u32) -> Config {
     let default = Config::default();
-    let rng_seed = if default.rng_seed == RngSeed::Random { RngSeed::Fixed(0xC057_05) } else { default.rng_seed };
+    let rng_seed = if default.rng_seed == RngSeed::Random { RngSeed::Fixed(2020) } else { default.rng_seed };
     Config { cases, rng_seed, failure_persistence: None, ..default }
 }
 

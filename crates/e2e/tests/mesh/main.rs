@@ -1,0 +1,12 @@
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a failure here is a failed test")]
+
+mod attacks;
+mod bad_input;
+mod commands;
+mod demo;
+mod fleets;
+mod harness;
+mod intruder;
+mod members;
+mod restarts;
+mod volume;

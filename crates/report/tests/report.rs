@@ -1,0 +1,268 @@
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+use std::time::Duration;
+
+use custos_enclave::Gate;
+use custos_evidence::audit::{Accusation, Loss, Offer};
+use custos_evidence::encoding::{decode, encode};
+use custos_evidence::finding::Finding;
+use custos_evidence::note::{Cursor, Note};
+use custos_evidence::{Name, Timestamp};
+use custos_protocol::wire::{NoteBatch, Observation};
+use custos_report::{Action, AlertKind, AlertState, Now, RangeState, Report, SpotCheck, SpotCheckResult};
+use custos_testkit::{TIME, TestFleet, span};
+
+/// A fleet at the default T = 10 s and µ = 3 s, and its report, in virtual time. Node 0 is the one under test.
+struct World {
+    mesh: TestFleet,
+    report: Report,
+    seconds: u64,
+    is_reachable: bool,
+}
+
+impl World {
+    fn new(nodes: usize, replicas: u32) -> Self {
+        let (mesh, report) =
+            (TestFleet::of_peers(nodes, replicas), Report::new(Default::default(), Default::default(), 1));
+        Self { mesh, report, seconds: 0, is_reachable: true }
+    }
+
+    /// Node 0's start block is replicated, and the time after its start in which silence is ignored is over.
+    fn settled(nodes: usize, replicas: u32) -> Self {
+        let mut world = Self::new(nodes, replicas);
+        (1..=replicas as usize).for_each(|auditor| world.audit(auditor));
+        world.pass(15);
+        world
+    }
+
+    fn now(&self) -> Now {
+        // The wall clock runs backwards, to show that nothing waits on it.
+        Now { wall: Timestamp(TIME.0 - self.seconds), monotonic: Duration::from_secs(self.seconds) }
+    }
+
+    fn send(&mut self, sender: usize, notes: Vec<Note>, observations: Vec<Observation>) -> usize {
+        let (sender, now) = (&self.mesh.nodes[sender].id, self.now());
+        let from = self.report.cursor(sender);
+        self.report.handle_batch(sender, NoteBatch { from, to: from, notes, observations }, &self.mesh.fleet, now).len()
+    }
+
+    fn audit(&mut self, auditor: usize) {
+        let (response, receipt) = self.mesh.audit(auditor, 0);
+        let note = receipt.map(|receipt| Note::Receipt {
+            last: self.mesh.nodes[0].header(receipt.unchecked().blocks.last()),
+            receipt,
+        });
+        assert_eq!(self.send(auditor, note.into_iter().collect(), vec![Observation::Head(response.head)]), 0);
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.seconds += 1;
+            let now = self.now();
+            for action in self.report.poll(&self.mesh.fleet, now) {
+                let Action::Probe(id) = action else { continue };
+                let index = self.mesh.nodes.iter().position(|node| node.id == id).unwrap();
+                let head = self.mesh.nodes[index]
+                    .enclave
+                    .sign_head([1; 16], TIME)
+                    .ok()
+                    .filter(|_| index != 0 || self.is_reachable);
+                self.report.handle_probe(&id, &[1; 16], head, &self.mesh.fleet, now);
+            }
+        }
+    }
+
+    /// An accusation by node 1, and the nodes chosen as its witnesses.
+    fn accusation(&mut self) -> (Accusation, Vec<usize>) {
+        let accusation = self.mesh.challenge(1, 0, None);
+        let index = |name: &Name| self.mesh.nodes.iter().position(|node| node.id.name == *name).unwrap();
+        let witnesses = accusation.unchecked().witnesses(&self.mesh.fleet).into_iter().map(index).collect();
+        (accusation, witnesses)
+    }
+
+    fn report_silence(&mut self, accusation: &Accusation, reporters: &[usize]) {
+        reporters
+            .iter()
+            .for_each(|&node| assert_eq!(self.send(node, vec![], vec![Observation::Silence(accusation.clone())]), 0));
+        self.pass(1);
+    }
+
+    fn confirm_silence(&mut self) {
+        let (accusation, witnesses) = self.accusation();
+        self.report_silence(&accusation, &[1, witnesses[0], witnesses[1]]);
+    }
+
+    /// Node 0's alerts, and whether each is open.
+    fn alerts(&mut self) -> Vec<(AlertKind, bool)> {
+        let about_node_0 = self.report.alerts().all().filter(|alert| alert.node.name.as_str() == "n0");
+        about_node_0.map(|alert| (alert.kind, alert.state == AlertState::Open)).collect()
+    }
+
+    fn ranges(&self, exact: usize) -> Vec<(u64, u64, RangeState, usize)> {
+        let view = self.report.view(&self.mesh.fleet.roster().nodes[0], exact, &self.mesh.fleet).remove(0);
+        view.ranges.iter().map(|range| (range.first, range.last, range.state, range.holders.len())).collect()
+    }
+}
+
+#[test]
+fn silence_needs_the_accuser_and_two_witnesses() {
+    let mut world = World::settled(7, 1);
+    let (accusation, witnesses) = world.accusation();
+    world.report_silence(&accusation, &[1, 1, witnesses[0], witnesses[0]]);
+    let bystander = (2..7).find(|node| !witnesses.contains(node)).unwrap();
+    assert_eq!(world.send(bystander, vec![], vec![Observation::Silence(accusation)]), 1);
+    let (replayed, witnesses) = world.accusation();
+    world.report_silence(&replayed, &witnesses);
+    assert_eq!(world.alerts(), []);
+    world.confirm_silence();
+    assert_eq!(world.alerts(), [(AlertKind::Unresponsive, true)]);
+}
+
+#[test]
+fn a_node_that_answers_only_an_accomplice_stays_one_open_alert() {
+    let mut world = World::settled(6, 1);
+    for _ in 0..10 {
+        world.confirm_silence();
+        world.audit(5);
+        world.pass(9);
+        assert_eq!(world.alerts(), [(AlertKind::Unresponsive, true)]);
+    }
+    world.pass(30);
+    assert_eq!(world.alerts(), [(AlertKind::Unresponsive, false)]);
+}
+
+#[test]
+fn a_replayed_head_does_not_keep_a_dead_node_alive() {
+    let mut world = World::settled(2, 1);
+    let head = world.mesh.audit(1, 0).0.head;
+    world.is_reachable = false;
+    for _ in 0..10 {
+        world.send(1, vec![], vec![Observation::Head(head.clone())]);
+        world.pass(5);
+    }
+    assert_eq!(world.alerts(), [(AlertKind::Unresponsive, true)]);
+}
+
+#[test]
+fn a_signed_stop_buys_the_grace_period_and_no_more() {
+    let mut world = World::settled(5, 1);
+    let stop = world.mesh.nodes[0].stop();
+    world.audit(1);
+    world.is_reachable = false;
+    for _ in 0..59 {
+        world.send(0, vec![], vec![Observation::Milestone(stop.clone())]);
+        world.confirm_silence();
+        world.pass(9);
+    }
+    assert_eq!(world.alerts(), []);
+    world.pass(11);
+    assert_eq!(world.alerts(), [(AlertKind::Unresponsive, true)]);
+}
+
+#[test]
+fn a_new_node_has_a_minute_to_start() {
+    let mut world = World::new(5, 1);
+    world.is_reachable = false;
+    world.pass(59);
+    assert_eq!(world.alerts(), []);
+    world.pass(5);
+    assert_eq!(world.alerts(), [(AlertKind::Unresponsive, true)]);
+}
+
+#[test]
+fn blocks_that_stay_short_of_copies_are_reported_until_they_have_them() {
+    let mut world = World::settled(4, 2);
+    world.mesh.nodes[0].log(&[b"x"]);
+    world.audit(1);
+    world.pass(100);
+    assert_eq!(world.alerts(), []);
+    world.pass(2);
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, true)]);
+    world.audit(3);
+    world.pass(1);
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, false)]);
+}
+
+#[test]
+fn a_busy_node_that_is_always_a_block_ahead_raises_nothing() {
+    let mut world = World::settled(4, 2);
+    for round in 0..30 {
+        world.mesh.nodes[0].log(&[b"x"]);
+        world.audit(1 + round % 3);
+        world.pass(10);
+    }
+    assert_eq!(world.alerts(), []);
+    assert_eq!(world.ranges(1), [(1, 30, RangeState::Replicated, 3), (31, 31, RangeState::Partial, 1)]);
+}
+
+#[test]
+fn records_that_are_never_committed_are_reported() {
+    let mut world = World::settled(2, 1);
+    world.mesh.nodes[0].append("audit", &[b"stuck"]);
+    world.pass(125);
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, true)]);
+}
+
+#[test]
+fn one_loss_is_one_alert_whoever_reports_it_and_stays_acknowledged() {
+    let mut world = World::settled(4, 2);
+    world.mesh.nodes[0].log(&[b"x"]);
+    let notes: Vec<Note> = (1..4)
+        .map(|auditor| {
+            let (challenge, offer) =
+                (world.mesh.challenge(auditor, 0, None), Offer::Lost { blocks: span(2, 2), loss: Loss::Gone });
+            Note::Finding(Finding::Loss(world.mesh.nodes[0].enclave.respond(challenge, offer, TIME).unwrap()))
+        })
+        .collect();
+    world.send(1, vec![notes[0].clone()], vec![]);
+    world.send(2, vec![notes[1].clone()], vec![]);
+    world.pass(200);
+    assert_eq!(world.alerts(), [(AlertKind::Missing, true)]);
+    assert_eq!(world.ranges(9), [(1, 1, RangeState::Replicated, 2), (2, 2, RangeState::Missing, 0)]);
+
+    world.report.alerts().acknowledge(&[1], TIME).unwrap();
+    let alerts = decode(&encode(world.report.alerts())).unwrap();
+    world.report = Report::new(decode(&encode(world.report.ledger())).unwrap(), alerts, 2);
+    world.send(3, vec![notes[2].clone()], vec![]);
+    assert_eq!(world.alerts(), [(AlertKind::Missing, false)]);
+}
+
+#[test]
+fn the_collector_sees_a_fork_that_no_single_auditor_does() {
+    let mut world = World::settled(3, 1);
+    let snapshot = (world.mesh.nodes[0].stop(), world.mesh.nodes[0].sealed.clone()).1;
+    for auditor in [1, 2] {
+        world.mesh.nodes[0].sealed.clone_from(&snapshot);
+        world.mesh.nodes[0].boot();
+        (0..auditor * 4).for_each(|_| drop(world.mesh.nodes[0].log(&[b"x"])));
+        world.audit(auditor);
+    }
+    assert_eq!(world.alerts(), [(AlertKind::Fork, true)]);
+    assert!(!world.report.dossier(&world.mesh.nodes[0].id).findings.is_empty());
+}
+
+#[test]
+fn notes_count_only_from_where_the_collector_stands() {
+    let mut world = World::new(2, 1);
+    let note = Note::Receipt { receipt: world.mesh.receipt(1, 0, span(1, 1)), last: world.mesh.nodes[0].header(1) };
+    let (sender, now) = (world.mesh.nodes[1].id.clone(), world.now());
+    for (from, reached, ranges) in [(Cursor([1; 3]), Cursor::default(), 0), (Cursor::default(), Cursor([2; 3]), 1)] {
+        let batch = NoteBatch { from, to: Cursor([2; 3]), notes: vec![note.clone()], observations: vec![] };
+        world.report.handle_batch(&sender, batch, &world.mesh.fleet, now);
+        assert_eq!((world.report.cursor(&sender), world.ranges(9).len()), (reached, ranges));
+    }
+}
+
+#[test]
+fn a_holder_loses_its_claim_by_refusing_but_not_by_being_away() {
+    let mut world = World::settled(3, 2);
+    let check = SpotCheck { holder: world.mesh.nodes[1].id.clone(), origin: world.mesh.nodes[0].id.clone(), block: 1 };
+    let mut after = |times: usize, result: fn() -> SpotCheckResult| {
+        let now = world.now();
+        (0..times).for_each(|_| world.report.handle_spot_check(check.clone(), result(), &world.mesh.fleet, now));
+        (world.ranges(9)[0].2, world.report.alerts().all().map(|alert| alert.kind).collect::<Vec<_>>())
+    };
+    assert_eq!(after(20, || SpotCheckResult::Unreachable), (RangeState::Replicated, vec![]));
+    assert_eq!(after(4, || SpotCheckResult::Refused), (RangeState::Replicated, vec![]));
+    assert_eq!(after(1, || SpotCheckResult::Refused), (RangeState::Partial, vec![AlertKind::ReplicaLost]));
+}
