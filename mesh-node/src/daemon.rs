@@ -28,7 +28,7 @@ use crate::{answering, auditing, courier, feed, serving, status};
 const LAST_COMMIT_WAIT: Duration = Duration::from_secs(20);
 
 pub(crate) fn run(folder: &Folder) -> Result<()> {
-    custos_host::prepare_daemon();
+    custos_host::process::prepare_daemon();
     let listen = folder.config()?.listen;
     let lock = control::lock_folder(&folder.0)?;
     custos_net::run(async {

@@ -44,6 +44,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: Options) -> Result<Outcome> {
+    custos_host::process::prepare_for_transfers();
     let dir = &options.dir;
     ensure!(
         dir.join(READER_KEY_FILE).try_exists().unwrap_or(true),

@@ -43,7 +43,7 @@ struct Collector {
 }
 
 pub(crate) fn run(folder: &Folder) -> Result<()> {
-    custos_host::prepare_daemon();
+    custos_host::process::prepare_daemon();
     let (listen, dir) = (folder.config()?.listen, &folder.0);
     let lock = control::lock_folder(dir)?;
     custos_net::run(async {

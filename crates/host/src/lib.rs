@@ -4,6 +4,7 @@ pub mod config;
 pub mod control;
 pub mod files;
 pub mod fleet_file;
+pub mod process;
 pub mod terminal;
 pub mod text;
 
@@ -31,15 +32,4 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     fill_random(&mut bytes)?;
     Ok(bytes)
-}
-
-/// Keeps a daemon's files and memory to its owner, and allows it a connection to each of its peers.
-pub fn prepare_daemon() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
-
-    umask(rustix::fs::Mode::from_raw_mode(0o077));
-    // A core file would keep keys that are meant to be erased.
-    let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
