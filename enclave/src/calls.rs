@@ -7,7 +7,7 @@ use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Res
 use custos_evidence::body::SaltKey;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::header::{BlockId, Flags, SignedHeader};
-use custos_evidence::roster::Role;
+use custos_evidence::roster::{Backend, Role};
 use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
@@ -48,8 +48,10 @@ macro_rules! calls {
 }
 
 calls! {
-    /// Makes a node's keys, and gives them back sealed.
-    Create = create(identity: Identity) -> Created;
+    Backend = backend() -> Backend;
+    /// Makes a node's keys and gives them back sealed, with a report on them if a quoting enclave is described. No
+    /// other call makes a report, so a quote shows that the keys were born here.
+    Create = create(identity: Identity, quoting_target: Option<&'a Bytes>) -> Created;
     /// Opens sealed state and begins a boot. The first block that follows is its start block.
     Start = start(sealed: &'a Bytes) -> Started;
     /// Checks the roster's signature, and refuses one older than any seen before.
@@ -93,6 +95,7 @@ pub struct Identity {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Created {
     pub enrolment: Signed<Enrolment>,
+    pub report: Option<ByteBuf>,
     pub sealed: ByteBuf,
 }
 
@@ -139,7 +142,7 @@ pub struct Progress {
 pub enum Refusal {
     #[error("the enclave cannot take this call now")]
     OutOfOrder,
-    #[error("the sealed state is damaged, or was sealed on another host")]
+    #[error("the sealed state is damaged, or was sealed on another host or by another signer's or a newer enclave")]
     CannotUnseal,
     #[error("this node is not in the roster")]
     NotEnrolled,
@@ -149,6 +152,8 @@ pub enum Refusal {
     TooManySources,
     #[error("the block key has no period left; the node needs a new key generation")]
     KeyExhausted,
+    #[error("the enclave is gone, with all that it held")]
+    Lost,
     #[error("{0}")]
     Invalid(String),
     #[error("the platform failed: {0}")]

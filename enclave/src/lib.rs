@@ -8,6 +8,7 @@
 extern crate alloc;
 
 mod auditor;
+mod boundary;
 mod calls;
 mod logger;
 mod node;
@@ -15,14 +16,11 @@ mod platform;
 mod state;
 mod watermark;
 
+pub use boundary::{Boundary, HEAP_BYTES, Remote};
 pub use calls::{Batch, Committed, Created, Gate, Identity, Progress, Refusal, Reply, Request, Started};
 pub use logger::MAX_SOURCES;
 pub use platform::Platform;
 pub use watermark::Watermark;
-
-use alloc::vec::Vec;
-
-use custos_evidence::encoding::{decode, encode};
 
 use node::Node;
 
@@ -35,18 +33,16 @@ impl<P: Platform> Enclave<P> {
     pub fn new(platform: P) -> Self {
         Self { platform, node: None }
     }
-
-    /// [`Gate::call`] with bytes in and bytes out, for a host on the other side of a boundary.
-    pub fn call_encoded(&mut self, request: &[u8]) -> Vec<u8> {
-        encode(&decode(request).map_err(Refusal::from).and_then(|request| self.call(request)))
-    }
 }
 
 impl<P: Platform> Gate for Enclave<P> {
     fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
         let platform = &mut self.platform;
         match (&mut self.node, request) {
-            (None, Request::Create { identity }) => state::create(identity, platform).map(Reply::Create),
+            (_, Request::Backend {}) => Ok(Reply::Backend(platform.backend())),
+            (None, Request::Create { identity, quoting_target }) => {
+                state::create(identity, quoting_target, platform).map(Reply::Create)
+            }
             (None, Request::Start { sealed }) => {
                 let (node, started) = Node::start(sealed, platform)?;
                 self.node = Some(node);

@@ -28,7 +28,7 @@ impl Node {
 
     pub(crate) fn handle(&mut self, request: Request<'_>, platform: &mut impl Platform) -> Result<Reply, Refusal> {
         match request {
-            Request::Create { .. } | Request::Start { .. } => Err(Refusal::OutOfOrder),
+            Request::Backend {} | Request::Create { .. } | Request::Start { .. } => Err(Refusal::OutOfOrder),
             Request::SetRoster { roster } => self.set_roster(roster).map(Reply::SetRoster),
             Request::Append { batch } => self.logger.append(batch).map(Reply::Append),
             Request::Commit { flags } => self.logger.commit(flags, platform).map(Reply::Commit),

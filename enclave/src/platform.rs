@@ -15,6 +15,11 @@ pub trait Platform {
     fn seal(&mut self, secret: &[u8]) -> Result<Vec<u8>, Refusal>;
 
     fn unseal(&mut self, sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>, Refusal>;
+
+    /// A report that carries `data`, for the quoting enclave that `target` describes.
+    fn report(&mut self, _target: &[u8], _data: &[u8; 64]) -> Result<Vec<u8>, Refusal> {
+        Err(Refusal::Platform("this back end cannot attest".into()))
+    }
 }
 
 pub(crate) fn random<const N: usize>(platform: &mut impl Platform) -> Result<[u8; N], Refusal> {

@@ -6,9 +6,10 @@ use custos_evidence::block_key::BlockKey;
 use custos_evidence::encoding::{Version, decode_versioned, encode_secret};
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::roster::MAX_ADDRESSES;
 use custos_evidence::{Digest, Name, NodeId, SecretKey, Signed};
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+use serde_bytes::{ByteBuf, Bytes};
 use zeroize::Zeroizing;
 
 use crate::platform::random;
@@ -46,7 +47,14 @@ impl State {
 }
 
 /// The Logger's initialization phase.
-pub(crate) fn create(identity: Identity, platform: &mut impl Platform) -> Result<Created, Refusal> {
+pub(crate) fn create(
+    identity: Identity,
+    quoting_target: Option<&Bytes>,
+    platform: &mut impl Platform,
+) -> Result<Created, Refusal> {
+    if identity.addresses.len() > MAX_ADDRESSES {
+        return Err(Refusal::Invalid("a node has too many addresses".into()));
+    }
     let identity_seed = Zeroizing::new(random(platform)?);
     let identity_key = SecretKey::from_seed(&identity_seed);
     let (period_zero, block_key) = BlockKey::generate(&Zeroizing::new(random(platform)?));
@@ -72,5 +80,10 @@ pub(crate) fn create(identity: Identity, platform: &mut impl Platform) -> Result
         identity_key: identity_key.public(),
         block_key,
     };
-    Ok(Created { enrolment: Signed::new(enrolment, &identity_key), sealed: state.seal(platform)? })
+    let report = quoting_target.map(|target| platform.report(target, &enrolment.report_data())).transpose()?;
+    Ok(Created {
+        enrolment: Signed::new(enrolment, &identity_key),
+        report: report.map(ByteBuf::from),
+        sealed: state.seal(platform)?,
+    })
 }

@@ -9,20 +9,20 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use custos_enclave::{Enclave, Gate, Started};
+use custos_enclave::Started;
 use custos_evidence::Digest;
 use custos_evidence::block::{self, Block};
 use custos_evidence::body::{self, MAX_BODY_BYTES};
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_host::fleet_file::FLEET_FILE;
-use custos_host::{files, terminal};
+use custos_host::terminal;
 use custos_store::{StateFile, Store};
 use serde_bytes::Bytes;
 use serde_json::json;
 
+use crate::backend;
 use crate::folder::Folder;
 use crate::logger::{ClosedBlock, Logger};
-use crate::software::Software;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const LOST_STATE_CURE: &str = "its keys cannot be recovered. What it had replicated can still be fetched; to log \
@@ -40,14 +40,14 @@ pub(crate) struct Running {
 pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Result<Running> {
     let lost = || format!("{} holds no usable state; {LOST_STATE_CURE}", folder.state().display());
     let (state, sealed) = StateFile::open(&folder.state())?.with_context(lost)?;
-    let mut enclave = Enclave::new(Software::new(&*files::read_secret(&folder.sealing_key())?)?);
+    let mut enclave = backend::load(folder)?;
     let started = enclave.start(Bytes::new(&sealed)).with_context(lost)?;
     ensure!(
         started.fleet == *fleet,
         "{FLEET_FILE} in {} is another fleet's; put back the one that `init` used",
         folder.0.display()
     );
-    let logger = Arc::new(Logger::new(Box::new(enclave), started.last_header.clone())?);
+    let logger = Arc::new(Logger::new(enclave, started.last_header.clone())?);
 
     let unsigned = store.log.unsigned_bodies()?;
     if let Some((header, compressed_body)) = started.last_header.clone().zip(unsigned.get(&logger.head())) {

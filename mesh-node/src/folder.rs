@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 use custos_evidence::Name;
 use custos_host::config::Config;
 use custos_host::control::Connection;
+use custos_host::enrol_file::ENROL_FILE;
 use serde::{Deserialize, Serialize};
 
 use crate::feed::Wait;
 
-pub(crate) const ENROL_FILE: &str = "enrol.json";
 pub(crate) const STATE_DIR: &str = "state";
 pub(crate) const RUN_COMMAND: &str = "custos-node run";
 
@@ -36,6 +36,10 @@ impl Folder {
 
     pub(crate) fn state(&self) -> PathBuf {
         self.0.join(STATE_DIR)
+    }
+
+    pub(crate) fn backend(&self) -> PathBuf {
+        self.state().join("backend")
     }
 
     pub(crate) fn transport_key(&self) -> PathBuf {

@@ -5,18 +5,19 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use custos_enclave::{Enclave, Gate, Identity};
-use custos_evidence::enrolment::Enrolment;
+use custos_enclave::Identity;
+
 use custos_evidence::roster::Role;
-use custos_evidence::{Address, Name, NodeId, SecretKey, Signed};
+use custos_evidence::{Address, Name, NodeId, SecretKey};
 use custos_host::config::{CONFIG_FILE, Config};
 use custos_host::control::LOCK_FILE;
+use custos_host::enrol_file::{ENROL_FILE, EnrolFile};
 use custos_host::fleet_file::{FLEET_FILE, FleetFile};
 use custos_host::{control, files, terminal, text};
 use custos_store::StateFile;
 
-use crate::folder::{ENROL_FILE, Folder, STATE_DIR};
-use crate::software::Software;
+use crate::backend::Kind;
+use crate::folder::{Folder, STATE_DIR};
 
 const ROLES: [Role; 3] = [Role::Peer, Role::Logger, Role::Auditor];
 
@@ -37,10 +38,13 @@ pub(crate) struct Options {
     /// A peer logs and audits. For centralized auditing, use loggers and auditors
     #[arg(long, default_value = "peer", ignore_case = true, value_parser = role_parser())]
     role: Role,
+    /// Where the node's keys live
+    #[arg(long, value_enum, default_value = "software", ignore_case = true)]
+    backend: Kind,
 }
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
-    let Options { fleet, name, listen, advertise, role } = options;
+    let Options { fleet, name, listen, advertise, role, backend } = options;
     let fleet_file = FleetFile::read(&fleet)?;
     let name = name.map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
     let address = text::advertised(listen, advertise)?;
@@ -49,7 +53,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     // The configuration is written last, so a folder without it holds an `init` that was cut short.
     if dir.join(CONFIG_FILE).exists() {
         let listens_there = folder.config()?.listen == listen;
-        let earlier: Signed<Enrolment> = text::read_json(&enrol_path)?;
+        let earlier = EnrolFile::read(&enrol_path)?.request;
         let earlier = earlier.unchecked();
         let settings = [
             ("--fleet", earlier.fleet == fleet_file.id()),
@@ -57,6 +61,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
             ("--listen", listens_there),
             ("--advertise", earlier.addresses == [address]),
             ("--role", earlier.role == role),
+            ("--backend", Kind::of(folder)? == backend),
         ];
         if let Some((flag, _)) = settings.iter().find(|(_, is_same)| !is_same) {
             bail!(
@@ -69,20 +74,22 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         return Ok(());
     }
 
+    let maker = backend.prepare()?;
     files::claim_dir(dir, &[STATE_DIR, ENROL_FILE, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
     files::create_private_dir(&folder.state())?;
     let transport_key = SecretKey::from_seed(&*files::read_or_create_secret(&folder.transport_key())?).public();
-    let mut enclave = Enclave::new(Software::new(&*files::read_or_create_secret(&folder.sealing_key())?)?);
+
     let node = NodeId { name: name.clone(), generation: 1 };
     let identity = Identity { fleet: fleet_file.id(), node, role, addresses: vec![address.clone()], transport_key };
-    let created = enclave.create(identity)?;
+    let (created, quote) = maker.create(folder, identity)?;
+    let label = created.enrolment.unchecked().backend.name();
     StateFile::create(&folder.state(), &created.sealed)?;
     fleet_file.write(&dir.join(FLEET_FILE))?;
-    files::replace(&enrol_path, (serde_json::to_string_pretty(&created.enrolment)? + "\n").as_bytes(), files::PUBLIC)?;
+    EnrolFile::new(created.enrolment, quote).write(&enrol_path)?;
     Config::write(dir, listen)?;
     terminal::note(format_args!(
-        "Created {name}, which peers will dial at {address}. Give {} to `custos-admin enrol`.",
+        "Created {name} on the {label} back end. Peers will dial it at {address}. Give {} to `custos-admin enrol`.",
         enrol_path.display()
     ));
     Ok(())

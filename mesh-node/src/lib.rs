@@ -4,6 +4,7 @@
 
 mod answering;
 mod auditing;
+mod backend;
 mod cli;
 mod committer;
 mod courier;

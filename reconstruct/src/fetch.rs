@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use custos_evidence::attestation::MAX_ATTESTATION_BYTES;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::body::Run;
 use custos_evidence::bundle::{Account, Encoder, Entry, GapCause};
 use custos_evidence::finding::Kind;
-use custos_evidence::{Member, Name, NodeId, SecretKey, Span};
+use custos_evidence::{Fleet, Member, Name, NodeId, SecretKey, Span};
+use custos_host::enrol_file::attestation_path;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
 use custos_host::terminal::{self, Outcome};
 use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE, files, text};
@@ -126,6 +128,7 @@ async fn fetch_log(reader: &Reader, origin: NodeId, mut survey: Survey, sink: &m
     }
     sink.account.begin_log(origin.clone(), 1, reader.fleet())?;
     sink.add_to_bundle(&Entry::Log { node: origin.clone(), first: 1 })?;
+    sink.add_attestation(&origin, reader.fleet())?;
     for (proven, finding) in survey.findings.values() {
         sink.account.add_finding(proven.clone())?;
         sink.add_to_bundle(&Entry::Finding(finding.clone()))?;
@@ -187,6 +190,7 @@ fn explain_gap(gap: Span, survey: &Survey, is_anyone_offline: bool) -> Vec<(Span
 
 /// Takes verified blocks in order.
 struct Sink<'a> {
+    dir: &'a Path,
     source: Option<&'a Name>,
     has_seen_source: bool,
     records: Option<Output<'a>>,
@@ -212,6 +216,7 @@ impl<'a> Sink<'a> {
         }
         let records = records.map(Output::create).transpose()?;
         Ok(Self {
+            dir: &options.dir,
             source: options.source.as_ref(),
             has_seen_source: false,
             records,
@@ -222,6 +227,19 @@ impl<'a> Sink<'a> {
 
     fn add_to_bundle(&mut self, entry: &Entry<'_>) -> Result<()> {
         self.bundle.as_mut().map_or(Ok(()), |(file, encoder)| file.write(&encoder.entry(entry)))
+    }
+
+    /// A log is worth having even if its quote has been mislaid. The verdict then says that the quote is absent.
+    fn add_attestation(&mut self, origin: &NodeId, fleet: &Fleet) -> Result<()> {
+        let Some(digest) = fleet.generation(origin).and_then(|generation| generation.attestation) else {
+            return Ok(());
+        };
+        let encoded = files::read_limited(&attestation_path(self.dir, &digest), MAX_ATTESTATION_BYTES);
+        match encoded.and_then(|encoded| Ok(self.account.add_attestation(&encoded, fleet).map(|()| encoded)?)) {
+            Ok(encoded) => self.add_to_bundle(&Entry::Attestation(&encoded))?,
+            Err(error) => terminal::note(format_args!("Going on without the quote of {origin}: {error:#}.")),
+        }
+        Ok(())
     }
 
     fn add_block(&mut self, block: &VerifiedBlock) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Says in plain words what an account proves, and what it does not.
 
+use custos_evidence::attestation::Attested;
 use custos_evidence::bundle::{Account, Gap, GapCause, LogAccount};
 use custos_evidence::finding::Kind;
 use custos_evidence::roster::Backend;
@@ -43,7 +44,7 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
     for (source, present) in log.sources.iter().filter(|(source, _)| !source.is_own_source()) {
         line("Source", format!("{source}: {}, numbered {}", count(present.records, "record"), present.numbers));
     }
-    line("Back end", describe_backend(log.backend));
+    line("Back end", describe_backend(log));
     line(
         "Witnesses",
         match log.witnesses.values().max() {
@@ -79,11 +80,22 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
     );
 }
 
-fn describe_backend(backend: Backend) -> String {
-    let meaning = match backend {
-        Backend::Software => "root on the host could not alter a record once its block was committed",
-    };
-    format!("{}: {meaning}", backend.name())
+fn describe_backend(log: &LogAccount) -> String {
+    const AS_SOFTWARE: &str = "root on the host could not alter a record once its block was committed";
+    match (log.backend, &log.attested) {
+        (Backend::Software, _) => format!("software: {AS_SOFTWARE}"),
+        (Backend::SgxDebug, _) => {
+            format!("sgx-debug: root could read this enclave, so it counts as software; {AS_SOFTWARE}")
+        }
+        (Backend::SgxSimulation, _) => {
+            format!("sgx-simulation: no hardware protected it, so it counts as software; {AS_SOFTWARE}")
+        }
+        (Backend::Sgx, None) => "sgx, by the administrator's word only: the quote is not here".into(),
+        (Backend::Sgx, Some(Attested { measurement, signer, tcb_state, .. })) => format!(
+            "sgx: root on the host could not alter a record once it had reached the enclave. Intel's quote shows \
+             measurement {measurement}, signer {signer}, and TCB state {tcb_state} at enrolment"
+        ),
+    }
 }
 
 fn describe_gap(gap: &Gap) -> String {

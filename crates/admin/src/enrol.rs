@@ -1,62 +1,82 @@
 //! `custos-admin enrol`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use custos_evidence::attestation::Attestation;
 use custos_evidence::encoding::encode;
-use custos_evidence::enrolment::{Admission, Enrolment};
-use custos_evidence::{Error, Fleet, Signed};
-use custos_host::fleet_file::SignedRoster;
+use custos_evidence::enrolment::Admission;
+use custos_evidence::roster::{Backend, Roster};
+use custos_evidence::{Error, Fleet, Name};
+use custos_host::enrol_file::{ENROL_FILE, EnrolFile, attestation_path};
 use custos_host::terminal::{count, list, note};
-use custos_host::{control, files, text};
+use custos_host::{files, text};
 
-use crate::folder::{ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE, read_key};
+use crate::folder::Folder;
+use crate::signing::{KeyOption, change_roster};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The fleet's signing key [default: fleet.key in the administrator's folder]
+    #[command(flatten)]
+    key: KeyOption,
+    /// Intel's collateral for the platform of these sgx nodes, as JSON
     #[arg(long, value_name = "FILE")]
-    key: Option<PathBuf>,
+    collateral: Option<PathBuf>,
     /// The enrol.json of each node. If one is refused, none is enrolled
     #[arg(required = true, value_name = "FILE")]
     requests: Vec<PathBuf>,
 }
 
-pub(crate) fn run(folder: &Folder, Options { key, requests }: Options) -> Result<()> {
-    folder.config()?;
-    let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
-    let mut signed = folder.roster()?;
-    let (mut roster, now, mut added) = (signed.fleet.roster().clone(), custos_host::now(), Vec::new());
-    for path in requests {
-        let path = if path.is_dir() { path.join("enrol.json") } else { path };
-        let request: Signed<Enrolment> =
-            text::read_json(&path).context("give the enrol.json that `custos-node init` wrote")?;
-        if roster.admit(&request, now).with_context(|| format!("cannot enrol {}", path.display()))? == Admission::Added
-        {
-            added.push(request.unchecked().node.name.clone());
+pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Options) -> Result<()> {
+    let (collateral, mut added) = (collateral.as_deref().map(text::read).transpose()?, Vec::new());
+    let changed = change_roster(folder, key, |roster| {
+        for path in requests {
+            let path = if path.is_dir() { path.join(ENROL_FILE) } else { path };
+            let admitted = admit(&EnrolFile::read(&path)?, collateral.as_deref(), roster, &folder.0);
+            added.extend(admitted.with_context(|| format!("cannot enrol {}", path.display()))?);
         }
-    }
-    if added.is_empty() {
+        Ok(())
+    })?;
+    let Some(signed) = changed else {
         note("Already enrolled; nothing changed.");
-    } else {
-        let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
-        ensure!(key_path.exists(), "there is no {}; name the fleet's signing key with --key", key_path.display());
-        (roster.version, roster.issued) = (roster.version + 1, now);
-        let next = SignedRoster::open(encode(&Signed::new(roster, &read_key(&key_path)?)), signed.fleet.id());
-        ensure!(!matches!(next, Err(Error::BadSignature)), "{} is not this fleet's signing key", key_path.display());
-        signed = next.context("the roster would not be valid")?;
-        signed.write(&folder.0)?;
-        note(format_args!("Enrolled {}. The roster is at version {}.", list(added, 20), signed.fleet.roster().version));
-        warn_of_shortfalls(&signed.fleet);
+        return Ok(());
+    };
+    note(format_args!(
+        "Enrolled {}. The roster is at version {}.",
+        list(added.iter().map(|(name, _)| name), 20),
+        signed.fleet.roster().version
+    ));
+    for (name, backend) in
+        added.iter().filter(|(_, backend)| matches!(backend, Backend::SgxDebug | Backend::SgxSimulation))
+    {
+        note(format_args!("{name} is listed as {}, which protects no more than software.", backend.name()));
     }
-    drop(lock);
-    if control::is_daemon_running(&folder.0) {
-        folder
-            .ask::<()>(&ControlRequest::ReloadRoster)
-            .context("the roster is saved, but the collector did not take it; restart the collector")?;
-    }
+    warn_of_shortfalls(&signed.fleet);
     Ok(())
+}
+
+/// Gives the node's name and back end if it is new.
+fn admit(
+    file: &EnrolFile,
+    collateral: Option<&str>,
+    roster: &mut Roster,
+    dir: &Path,
+) -> Result<Option<(Name, Backend)>> {
+    let (request, quote, now, mut checked) = (file.request.unchecked(), file.quote()?, custos_host::now(), None);
+    let admission = roster.admit(&file.request, now, |policy| {
+        let quote = quote.ok_or(Error::Invalid("it claims the sgx back end, but has no quote".into()))?;
+        let collateral = collateral.ok_or(Error::Invalid("checking its quote needs --collateral".into()))?;
+        let attestation = checked.insert(Attestation::new(quote, collateral.into()));
+        attestation.check_for(request, policy, now).map(|_| attestation.digest())
+    })?;
+    // Before the roster that names it. If the roster is not signed after all, the file does no harm.
+    if let Some(attestation) = checked {
+        let path = attestation_path(dir, &attestation.digest());
+        path.parent().map(files::create_private_dir).transpose()?;
+        files::replace(&path, &encode(&attestation), files::PRIVATE)?;
+    }
+    Ok((admission == Admission::Added).then(|| (request.node.name.clone(), request.backend)))
 }
 
 fn warn_of_shortfalls(fleet: &Fleet) {

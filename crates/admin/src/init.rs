@@ -89,7 +89,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     Config::write(dir, options.listen)?;
     terminal::note(format_args!(
         "Created fleet {}, whose collector nodes will dial at {address}.\n\
-         Give {} to `custos-node init` on each host. Only `enrol` needs {}, so it can be kept offline.",
+         Give {} to `custos-node init` on each host. Only changes to the roster need {}, so it can be kept offline.",
         fleet_file.id(),
         dir.join(FLEET_FILE).display(),
         dir.join(FLEET_KEY_FILE).display()

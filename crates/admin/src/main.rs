@@ -6,7 +6,9 @@ mod enrol;
 mod folder;
 mod init;
 mod saved;
+mod sgx_policy;
 mod show;
+mod signing;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -35,6 +37,8 @@ enum Command {
     Init(init::Options),
     /// Add nodes to the roster
     Enrol(enrol::Options),
+    /// Show which SGX enclaves may enrol, or replace that list
+    SgxPolicy(sgx_policy::Options),
     /// Run the collector until SIGTERM or Ctrl-C
     Run,
     /// Show who holds which blocks of each node
@@ -78,6 +82,7 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     terminal::run("custos-admin", || match command {
         Command::Init(options) => init::run(&folder, options).map(done),
         Command::Enrol(options) => enrol::run(&folder, options).map(done),
+        Command::SgxPolicy(options) => sgx_policy::run(&folder, options).map(done),
         Command::Run => collector::run(&folder).map(done),
         Command::Report { node, json } => show::report(&folder, node, json),
         Command::Alerts { all, json } => show::alerts(&folder, all, json),

@@ -21,10 +21,10 @@ pub fn transfer_digest(encoded_block: &[u8]) -> Digest {
     Digest::tagged("custos/block", encoded_block)
 }
 
-#[cfg(feature = "zstd")]
+#[cfg(feature = "verifier")]
 pub use compressed::{VerifiedBlock, compress, decompress};
 
-#[cfg(feature = "zstd")]
+#[cfg(feature = "verifier")]
 mod compressed {
     use alloc::format;
     use alloc::vec::Vec;

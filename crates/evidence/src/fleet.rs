@@ -1,9 +1,10 @@
 //! A roster whose signature has been checked, and the questions that everyone asks of it.
 
 use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
 
-use crate::encoding::decode_versioned;
-use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster};
+use crate::encoding::{Version, decode_prefix, decode_versioned};
+use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster, Succession};
 use crate::{Digest, Error, Name, NodeId, PublicKey, Signed};
 
 #[derive(Debug)]
@@ -29,20 +30,21 @@ impl Fleet {
         if encoded.len() > MAX_ROSTER_BYTES {
             return Err(Error::TooLarge(MAX_ROSTER_BYTES));
         }
-        let signed: Signed<Roster> = decode_versioned(encoded)?;
-        let mut key = signed.unchecked().first_key;
+        // Decoding can take thirty times the input's size, so the signature comes first. Its key is at the front.
+        decode_versioned::<Version>(encoded.get(..1).unwrap_or_default())?;
+        let ((Version, mut key, successions), _) = decode_prefix::<(Version, PublicKey, Vec<Succession>)>(encoded)?;
         if key.fleet_id() != *id {
             return Err(Error::OtherFleet);
         }
-        for succession in &signed.unchecked().successions {
+        for succession in successions {
             let next = succession.verify_with(&key)?;
             if next.fleet != *id {
                 return Err(Error::OtherFleet);
             }
             key = next.key;
         }
-        signed.verify_with(&key)?.check()?;
-        let roster = signed.into_unchecked();
+        let roster: Roster = Signed::open(encoded, &key)?;
+        roster.check()?;
         let active = || roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
         Ok(Self {
             id: *id,

@@ -7,19 +7,21 @@
 
 extern crate alloc;
 
+#[cfg(feature = "verifier")]
+pub mod attestation;
 pub mod audit;
 pub mod block;
 pub mod block_key;
 pub mod body;
-#[cfg(feature = "zstd")]
+#[cfg(feature = "verifier")]
 pub mod bundle;
 pub mod encoding;
 pub mod enrolment;
-#[cfg(feature = "zstd")]
+#[cfg(feature = "verifier")]
 pub mod finding;
 pub mod header;
 pub mod merkle;
-#[cfg(feature = "zstd")]
+#[cfg(feature = "verifier")]
 pub mod note;
 pub mod roster;
 

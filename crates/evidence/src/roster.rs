@@ -27,6 +27,7 @@ pub struct Roster {
     pub issued: Timestamp,
     pub parameters: Parameters,
     pub retention: Retention,
+    pub enclave_policy: EnclavePolicy,
     /// Sorted by name.
     pub nodes: Vec<Node>,
     pub collectors: Vec<Party>,
@@ -44,6 +45,7 @@ impl Roster {
             issued,
             parameters,
             retention: Retention::default(),
+            enclave_policy: EnclavePolicy::default(),
             nodes: Vec::new(),
             collectors: Vec::new(),
             readers: Vec::new(),
@@ -157,6 +159,25 @@ pub struct Retention {
     pub holds: Vec<Name>,
 }
 
+/// Which SGX enclaves may enrol. By default none may.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EnclavePolicy {
+    pub measurements: Vec<Digest>,
+    /// These allow any enclave that they sign as `product`, from `min_security_version` on.
+    pub signers: Vec<Digest>,
+    pub product: u16,
+    pub min_security_version: u16,
+    /// Intel's names for how current a platform's firmware is.
+    pub tcb_states: Vec<String>,
+}
+
+impl Default for EnclavePolicy {
+    fn default() -> Self {
+        let tcb_states = alloc::vec!["UpToDate".into()];
+        Self { measurements: Vec::new(), signers: Vec::new(), product: 1, min_security_version: 1, tcb_states }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub name: Name,
@@ -187,6 +208,12 @@ impl Node {
         if !earlier_are_closed {
             return Err(Error::invalid(format!("{} needs a key generation, with all earlier ones closed", self.name)));
         }
+        if self.generations.iter().any(|it| (it.backend == Backend::Sgx) != it.attestation.is_some()) {
+            return Err(Error::invalid(format!(
+                "{} must have an attestation if and only if it runs on sgx",
+                self.name
+            )));
+        }
         if self.addresses.len() > MAX_ADDRESSES {
             return Err(Error::invalid(format!("{} has more than {MAX_ADDRESSES} addresses", self.name)));
         }
@@ -200,6 +227,8 @@ pub struct Generation {
     pub identity_key: PublicKey,
     pub block_key: PublicKey,
     pub enrolled: Timestamp,
+    /// The digest of its quote and collateral. The `sgx` back end has one, and no other does.
+    pub attestation: Option<Digest>,
     /// The last header accepted from this generation, so that a stolen key adds no block. Number 0 accepts none.
     pub closed: Option<BlockId>,
 }
@@ -237,12 +266,21 @@ impl Role {
 #[serde(rename_all = "kebab-case")]
 pub enum Backend {
     Software,
+    /// A production enclave on SGX hardware, proven by a quote.
+    Sgx,
+    /// An enclave that root can read with a debugger.
+    SgxDebug,
+    /// Intel's simulation mode, which protects nothing.
+    SgxSimulation,
 }
 
 impl Backend {
     pub fn name(self) -> &'static str {
         match self {
             Self::Software => "software",
+            Self::Sgx => "sgx",
+            Self::SgxDebug => "sgx-debug",
+            Self::SgxSimulation => "sgx-simulation",
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use alloc::vec::Vec;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::block_key::{BlockKey, BlockSignature, ChainCache};
-use crate::encoding::{Version, encode};
+use crate::encoding::{Version, decode, encode};
 use crate::header::Header;
 use crate::{Digest, Error, Fleet, NodeId, PublicKey, SecretKey, Signature};
 
@@ -53,8 +54,14 @@ impl<T: Statement> Signed<T> {
         &self.statement
     }
 
-    pub(crate) fn into_unchecked(self) -> T {
-        self.statement
+    /// Verifies an encoded statement, and only then decodes it.
+    pub(crate) fn open(encoded: &[u8], key: &PublicKey) -> Result<T, Error>
+    where
+        T: DeserializeOwned,
+    {
+        let (versioned, signature) = encoded.split_last_chunk().ok_or(Error::Malformed)?;
+        key.verify(&[T::TAG.as_bytes(), &[0], versioned].concat(), &Signature(*signature))?;
+        decode(versioned).map(|(Version, statement)| statement)
     }
 }
 

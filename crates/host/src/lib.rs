@@ -2,6 +2,7 @@
 
 pub mod config;
 pub mod control;
+pub mod enrol_file;
 pub mod files;
 pub mod fleet_file;
 pub mod process;

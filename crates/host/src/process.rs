@@ -21,13 +21,19 @@ pub fn prepare_daemon() {
 /// Left alone, glibc learns to keep buffers of a block's size, once for each thread, which nearly doubles a busy
 /// node's memory. Short of unsafe code, only the environment tells it otherwise, so the process executes itself anew.
 pub fn prepare_for_transfers() {
-    let mut arguments = std::env::args_os();
-    if let (None, Ok(program), Some(name)) =
-        (std::env::var_os(MMAP_THRESHOLD), std::env::current_exe(), arguments.next())
-    {
-        let error = Command::new(program).arg0(name).args(arguments).env(MMAP_THRESHOLD, "262144").exec();
+    if std::env::var_os(MMAP_THRESHOLD).is_none() {
+        let error = execute_anew();
         log::debug!("going on with the default allocator settings: {error}");
     }
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+}
+
+/// Replaces this process with a new run of the same command. It returns only if that fails, and may be called at any time.
+pub fn execute_anew() -> std::io::Error {
+    let mut arguments = std::env::args_os();
+    let name = arguments.next().unwrap_or_default();
+    // After an upgrade the path is gone, and only the kernel's link still leads to this program.
+    let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+    Command::new(program).arg0(name).args(arguments).env(MMAP_THRESHOLD, "262144").exec()
 }

@@ -24,10 +24,6 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .map_err(|error| anyhow!("{} is not valid: {}", path.display(), error.to_string().trim()))
 }
 
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read(path)?).with_context(|| format!("{} is not valid", path.display()))
-}
-
 /// For `#[serde(deserialize_with)]` on a file's `version` key.
 pub fn version_one<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     match serde::Deserialize::deserialize(deserializer)? {

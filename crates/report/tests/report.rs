@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use custos_enclave::Gate;
 use custos_evidence::audit::{Accusation, Loss, Offer};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;

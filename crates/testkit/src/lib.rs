@@ -2,14 +2,14 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
-use custos_enclave::{Batch, Enclave, Gate, Identity, Platform, Refusal, Started};
+use custos_enclave::{Batch, Boundary, Enclave, Gate, Identity, Platform, Refusal, Remote, Started};
 use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response};
 use custos_evidence::block::{Block, compress, transfer_digest};
 use custos_evidence::body::{Run, push_length};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::header::{BlockId, Flags, SignedHeader};
-use custos_evidence::roster::{Backend, Parameters, Party, Role, Roster};
-use custos_evidence::{Digest, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp};
+use custos_evidence::roster::{Backend, Node, Parameters, Party, Role, Roster};
+use custos_evidence::{Digest, Fleet, Name, NodeId, PublicKey, SecretKey, Signed, Span, Statement, Timestamp};
 use proptest::test_runner::{Config, RngSeed};
 use serde_bytes::Bytes;
 use zeroize::Zeroizing;
@@ -54,22 +54,53 @@ impl Platform for TestPlatform {
     }
 }
 
+/// Gives an enclave that has not been started, with randomness from this seed if it takes any.
+pub type Load = fn(u64) -> Box<dyn Gate + Send>;
+
+pub const DIRECTLY: Load = |seed| Box::new(Enclave::new(TestPlatform(fastrand::Rng::with_seed(seed))));
+
+/// The same code on both sides as with SGX, without the ecall between.
+pub const THROUGH_BYTES: Load = |seed| {
+    let mut boundary = Boundary::new(Enclave::new(TestPlatform(fastrand::Rng::with_seed(seed))));
+    Box::new(Remote(move |request: &[u8], reply: &mut [u8]| Ok(boundary.exchange(request, reply))))
+};
+
+/// What node `n<index>` is created with.
+pub fn identity(index: usize, role: Role, fleet: Digest) -> Identity {
+    let node = NodeId { name: name(&format!("n{index}")), generation: 1 };
+    let transport_key = SecretKey::from_seed(&Digest::of(&[node.name.as_str().as_bytes()]).0).public();
+    Identity { fleet, node, role, addresses: vec![], transport_key }
+}
+
+/// Lists so many more peers, with the longest names and long addresses. They have no enclaves.
+pub fn add_strangers(roster: &mut Roster, count: usize) {
+    let model = roster.nodes[0].clone();
+    roster.nodes.extend((0..count).map(|index| Node {
+        name: name(&format!("x{index:063}")),
+        role: Role::Peer,
+        addresses: vec![format!("{index:090}.example.org:7401").parse().unwrap()],
+        transport_key: PublicKey(Digest::of(&[&index.to_be_bytes()]).0),
+        ..model.clone()
+    }));
+}
+
 /// An enclave and an honest host whose disk is memory.
 pub struct TestNode {
     pub id: NodeId,
-    pub enclave: Enclave<TestPlatform>,
+    pub enclave: Box<dyn Gate + Send>,
     pub sealed: Vec<u8>,
     /// Encoded, block 1 first.
     pub blocks: Vec<Vec<u8>>,
     roster: Vec<u8>,
     open_runs: Vec<u8>,
     random: fastrand::Rng,
+    load: Load,
 }
 
 impl TestNode {
     /// Starts a new enclave from `sealed` and commits its start block. Open records are lost, as in a crash.
     pub fn boot(&mut self) -> Started {
-        self.enclave = Enclave::new(TestPlatform(self.random.fork()));
+        self.enclave = (self.load)(self.random.u64(..));
         let started = self.enclave.start(Bytes::new(&self.sealed)).unwrap();
         self.enclave.set_roster(Bytes::new(&self.roster)).unwrap();
         self.blocks.truncate(started.last_header.as_ref().map_or(0, |last| last.unchecked().number as usize));
@@ -141,21 +172,32 @@ impl TestFleet {
     }
 
     pub fn new(roles: &[Role], parameters: Parameters) -> Self {
+        Self::loaded(DIRECTLY, roles, parameters)
+    }
+
+    pub fn loaded(load: Load, roles: &[Role], parameters: Parameters) -> Self {
         let (fleet_key, reader_key) = (SecretKey::from_seed(&[1; 32]), SecretKey::from_seed(&[2; 32]));
         let fleet_id = fleet_key.public().fleet_id();
         let mut roster = Roster::new(fleet_key.public(), parameters, TIME);
         roster.readers.push(Party { name: name("admin"), key: reader_key.public(), revoked: false, addresses: vec![] });
         let mut nodes = Vec::new();
         for (index, &role) in roles.iter().enumerate() {
-            let id = NodeId { name: name(&format!("n{index}")), generation: 1 };
-            let mut random = fastrand::Rng::with_seed(index as u64);
-            let mut enclave = Enclave::new(TestPlatform(random.fork()));
-            let transport_key = SecretKey::from_seed(&Digest::of(&[id.name.as_str().as_bytes()]).0).public();
-            let identity = Identity { fleet: fleet_id, node: id.clone(), role, addresses: vec![], transport_key };
-            let created = enclave.create(identity).unwrap();
-            roster.admit(&created.enrolment, TIME).unwrap();
+            let (identity, mut random) = (identity(index, role, fleet_id), fastrand::Rng::with_seed(index as u64));
+            let (id, mut enclave) = (identity.node.clone(), load(random.u64(..)));
+            let created = enclave.create(identity, None).unwrap();
+            // On hardware the suite tests the enclave, not its quote.
+            roster.admit(&created.enrolment, TIME, |_| Ok(Digest::default())).unwrap();
             let sealed = created.sealed.into_vec();
-            nodes.push(TestNode { id, enclave, sealed, blocks: vec![], roster: vec![], open_runs: vec![], random });
+            nodes.push(TestNode {
+                id,
+                enclave,
+                sealed,
+                blocks: vec![],
+                roster: vec![],
+                open_runs: vec![],
+                random,
+                load,
+            });
         }
         let roster = encode(&Signed::new(roster, &fleet_key));
         for node in &mut nodes {

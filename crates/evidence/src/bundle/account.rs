@@ -5,6 +5,7 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use super::GapCause;
+use crate::attestation::{Attestation, Attested};
 use crate::audit::{Head, Receipt};
 use crate::block::VerifiedBlock;
 use crate::finding::{Kind, Proven};
@@ -23,6 +24,8 @@ pub struct Account {
 pub struct LogAccount {
     pub node: NodeId,
     pub backend: Backend,
+    /// What the quote says. Without it, `sgx` is the administrator's word only.
+    pub attested: Option<Attested>,
     /// The first block asked for.
     pub first: u64,
     pub blocks: u64,
@@ -77,6 +80,7 @@ impl Account {
         self.logs.push(LogAccount {
             node,
             backend,
+            attested: None,
             first,
             blocks: 0,
             times: None,
@@ -90,6 +94,14 @@ impl Account {
             last_header: None,
             gaps_before_source: BTreeMap::new(),
         });
+        Ok(())
+    }
+
+    /// Unlike the other pieces, this one is verified here.
+    pub fn add_attestation(&mut self, encoded: &[u8], fleet: &Fleet) -> Result<(), Error> {
+        let log = self.current()?;
+        let generation = fleet.generation_in(fleet.id(), &log.node)?;
+        log.attested = Some(Attestation::recheck(encoded, fleet.id(), &log.node, generation)?);
         Ok(())
     }
 

@@ -48,6 +48,8 @@ pub enum Entry<'a> {
     Head(SignedHead),
     /// Last, and only once.
     Seal(Signed<Seal>),
+    /// The quote and collateral that the roster names for this log's generation, encoded.
+    Attestation(#[serde(with = "serde_bytes")] &'a [u8]),
 }
 
 /// The reader's word for why blocks are absent. A finding in the same bundle proves the last two.
@@ -126,6 +128,7 @@ impl Verifier {
             (None, Entry::Roster(roster)) => self.fleet = Some(Fleet::open(roster, &self.fleet_id)?),
             (None, _) | (_, Entry::Roster(_)) => return Err(Error::invalid("it must open with its one roster")),
             (Some(fleet), Entry::Log { node, first }) => self.account.begin_log(node, first, fleet)?,
+            (Some(fleet), Entry::Attestation(encoded)) => self.account.add_attestation(encoded, fleet)?,
             (Some(fleet), Entry::Block(block)) => {
                 let (node, number) = self.account.next_block()?;
                 let block = VerifiedBlock::verify(block, node, number, fleet, &mut self.cache)?;

@@ -1,4 +1,3 @@
-use custos_enclave::Gate;
 use custos_evidence::bundle::{Account, Encoder, Entry, GapCause, PREAMBLE_BYTES, Verifier};
 use custos_evidence::{Error, SecretKey};
 use custos_testkit::{TIME, TestFleet, name, span};

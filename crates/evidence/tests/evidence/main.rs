@@ -1,5 +1,6 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a failure here is a failed test")]
 
+mod attestation;
 mod block_key;
 mod blocks;
 mod bundles;

@@ -1,9 +1,10 @@
-use custos_enclave::{Batch, Enclave, Gate, MAX_SOURCES, Refusal, Reply, Request};
+use custos_enclave::{Batch, MAX_SOURCES, Refusal};
 use custos_evidence::block_key::ChainCache;
-use custos_evidence::encoding::{decode, encode};
 use custos_evidence::header::Flags;
-use custos_testkit::{TIME, TestFleet, TestPlatform, name, span};
+use custos_testkit::{TIME, name, span};
 use serde_bytes::Bytes;
+
+use super::{LOAD, peers};
 
 fn one_record(source: &str) -> Batch<'static> {
     Batch { source: name(source), time: TIME, lengths: &[1], data: b"x" }
@@ -11,7 +12,7 @@ fn one_record(source: &str) -> Batch<'static> {
 
 #[test]
 fn only_a_start_without_a_stop_is_unclean() {
-    let node = &mut TestFleet::of_peers(1, 1).nodes[0];
+    let node = &mut peers(1, 1).nodes[0];
     let is_unclean =
         |node: &custos_testkit::TestNode| node.header(node.blocks.len() as u64).unchecked().flags.has(Flags::UNCLEAN);
     assert!(!is_unclean(node));
@@ -25,7 +26,7 @@ fn only_a_start_without_a_stop_is_unclean() {
 
 #[test]
 fn record_numbers_go_on_from_the_last_durable_block() {
-    let node = &mut TestFleet::of_peers(1, 1).nodes[0];
+    let node = &mut peers(1, 1).nodes[0];
     node.log(&[b"1", b"2"]);
     assert_eq!(node.append("audit", &[b"lost in the crash"]), span(3, 3));
     node.boot();
@@ -34,7 +35,7 @@ fn record_numbers_go_on_from_the_last_durable_block() {
 
 #[test]
 fn with_a_full_disk_the_head_stays_durable_and_says_what_waits() {
-    let mut mesh = TestFleet::of_peers(1, 1);
+    let mut mesh = peers(1, 1);
     let enclave = &mut mesh.nodes[0].enclave;
     enclave.append(one_record("audit")).unwrap();
     enclave.commit(Flags::NONE).unwrap();
@@ -52,26 +53,28 @@ fn with_a_full_disk_the_head_stays_durable_and_says_what_waits() {
 
 #[test]
 fn an_idle_logger_commits_no_empty_block() {
-    assert_eq!(TestFleet::of_peers(1, 1).nodes[0].enclave.commit(Flags::NONE).unwrap_err(), Refusal::OutOfOrder);
+    assert_eq!(peers(1, 1).nodes[0].enclave.commit(Flags::NONE).unwrap_err(), Refusal::OutOfOrder);
 }
 
 #[test]
 fn sources_have_a_limit_that_spares_those_in_use() {
-    let node = &mut TestFleet::of_peers(1, 1).nodes[0];
+    let node = &mut peers(1, 1).nodes[0];
     (0..MAX_SOURCES).for_each(|index| assert!(node.enclave.append(one_record(&format!("s{index}"))).is_ok()));
     assert_eq!(node.enclave.append(one_record("one-more")), Err(Refusal::TooManySources));
     assert_eq!(node.enclave.append(one_record("s7")), Ok(span(2, 2)));
 }
 
 #[test]
-fn the_byte_interface_refuses_damaged_state_and_then_opens_good_state() {
-    let sealed = TestFleet::of_peers(1, 1).nodes[0].sealed.clone();
-    let mut enclave = Enclave::new(TestPlatform(fastrand::Rng::with_seed(0)));
-    let mut start = |sealed: &[u8]| {
-        let reply = enclave.call_encoded(&encode(&Request::Start { sealed: Bytes::new(sealed) }));
-        decode::<Result<Reply, Refusal>>(&reply).unwrap()
-    };
-    assert_eq!(start(&sealed[1..]).unwrap_err(), Refusal::CannotUnseal);
-    assert!(matches!(start(&sealed), Ok(Reply::Start(started)) if started.boot == 2));
-    assert_eq!(start(&sealed).unwrap_err(), Refusal::OutOfOrder);
+fn damaged_state_is_refused_and_good_state_opens_once() {
+    let (sealed, mut enclave) = (peers(1, 1).nodes[0].sealed.clone(), LOAD(0));
+    assert_eq!(enclave.progress(), Err(Refusal::OutOfOrder));
+    // The first 560 bytes of an SGX seal are its header, with the lengths that a host could lie about.
+    for place in [0, 8, 512, 515, 528, 531, 550, sealed.len() - 1] {
+        let mut damaged = sealed.clone();
+        damaged[place] ^= 0x40;
+        assert_eq!(enclave.start(Bytes::new(&damaged)).unwrap_err(), Refusal::CannotUnseal, "byte {place}");
+        assert_eq!(enclave.start(Bytes::new(&sealed[..place])).unwrap_err(), Refusal::CannotUnseal, "cut at {place}");
+    }
+    assert_eq!(enclave.start(Bytes::new(&sealed)).unwrap().boot, 2);
+    assert_eq!(enclave.start(Bytes::new(&sealed)).unwrap_err(), Refusal::OutOfOrder);
 }

@@ -1,11 +1,13 @@
 use std::collections::BTreeMap;
 
-use custos_enclave::{Gate, Refusal};
+use custos_enclave::Refusal;
 use custos_evidence::audit::{Custody, Loss, Offer};
 use custos_evidence::roster::{Parameters, Role};
 use custos_evidence::{Digest, Signed};
 use custos_testkit::{TIME, TestFleet, span};
 use serde_bytes::Bytes;
+
+use super::{LOAD, peers};
 
 fn watermark(mesh: &mut TestFleet) -> u64 {
     mesh.nodes[0].enclave.progress().unwrap().watermark
@@ -13,7 +15,7 @@ fn watermark(mesh: &mut TestFleet) -> u64 {
 
 #[test]
 fn each_block_is_offered_until_r_auditors_have_it() {
-    let mut mesh = TestFleet::of_peers(4, 2);
+    let mut mesh = peers(4, 2);
     mesh.nodes[0].log(&[b"x"]);
     assert_eq!(mesh.audit(1, 0).0.offer.span(), Some(span(1, 2)));
     assert_eq!(mesh.audit(1, 0).0.offer, Offer::Nothing);
@@ -25,7 +27,7 @@ fn each_block_is_offered_until_r_auditors_have_it() {
 
 #[test]
 fn the_host_cannot_skip_a_block_or_offer_one_that_is_not_committed() {
-    let mut mesh = TestFleet::of_peers(2, 1);
+    let mut mesh = peers(2, 1);
     mesh.nodes[0].log(&[b"x"]);
     let challenge = mesh.challenge(1, 0, None);
     for (first, count, allowed) in [(2, 1, false), (1, 3, false), (1, 0, false), (0, 2, false), (1, 1, true)] {
@@ -36,7 +38,7 @@ fn the_host_cannot_skip_a_block_or_offer_one_that_is_not_committed() {
 
 #[test]
 fn a_declared_loss_stops_holding_up_later_blocks_once_it_is_witnessed() {
-    let mut mesh = TestFleet::of_peers(2, 1);
+    let mut mesh = peers(2, 1);
     mesh.nodes[0].log(&[b"x"]);
     let (challenge, origin) = (mesh.challenge(1, 0, None), mesh.nodes[0].id.clone());
     let lost = Offer::Lost { blocks: span(1, 1), loss: Loss::Gone };
@@ -49,7 +51,7 @@ fn a_declared_loss_stops_holding_up_later_blocks_once_it_is_witnessed() {
 
 #[test]
 fn only_an_auditors_own_receipt_for_these_blocks_counts() {
-    let mut mesh = TestFleet::of_peers(3, 1);
+    let mut mesh = peers(3, 1);
     let (true_one, for_another) = (mesh.receipt(1, 0, span(1, 1)), mesh.receipt(1, 2, span(1, 1)));
     let forged = Signed::new(true_one.unchecked().clone(), &mesh.reader_key);
     let origin = mesh.nodes[0].id.clone();
@@ -63,8 +65,19 @@ fn only_an_auditors_own_receipt_for_these_blocks_counts() {
 }
 
 #[test]
+fn the_host_cannot_sign_a_roster_of_its_own() {
+    let mut mesh = peers(3, 2);
+    let mut roster = mesh.fleet.roster().clone();
+    (roster.version, roster.parameters.replicas) = (9, 1);
+    let forged = custos_evidence::encoding::encode(&Signed::new(roster, &mesh.reader_key));
+    assert!(mesh.nodes[0].enclave.set_roster(Bytes::new(&forged)).is_err());
+    mesh.audit(1, 0);
+    assert_eq!(watermark(&mut mesh), 0);
+}
+
+#[test]
 fn an_older_roster_is_refused_after_a_restart_too() {
-    let mut mesh = TestFleet::of_peers(2, 1);
+    let mut mesh = peers(2, 1);
     let old = mesh.roster.clone();
     mesh.change_roster(|roster| roster.parameters.replicas = 2);
     mesh.nodes[0].stop();
@@ -74,7 +87,7 @@ fn an_older_roster_is_refused_after_a_restart_too() {
 
 #[test]
 fn an_invited_auditor_gets_the_head_before_the_backlog() {
-    let mut mesh = TestFleet::of_peers(2, 1);
+    let mut mesh = peers(2, 1);
     (0..4).for_each(|_| drop(mesh.nodes[0].log(&[b"x"])));
     let invitation = mesh.nodes[0].enclave.invite().unwrap();
     assert_eq!(invitation.verify(&mesh.fleet).unwrap().auditors, [mesh.nodes[1].id.name.clone()]);
@@ -85,7 +98,7 @@ fn an_invited_auditor_gets_the_head_before_the_backlog() {
 #[test]
 fn rounds_follow_the_roles_and_draw_evenly() {
     let roles = [Role::Peer, Role::Peer, Role::Logger, Role::Logger, Role::Logger, Role::Auditor];
-    let mut mesh = TestFleet::new(&roles, Parameters { fanout: 2, ..Parameters::default() });
+    let mut mesh = TestFleet::loaded(LOAD, &roles, Parameters { fanout: 2, ..Parameters::default() });
     assert_eq!([2, 5].map(|node| mesh.nodes[node].enclave.draw_round().unwrap().len()), [0, 5]);
     let mut draws = BTreeMap::new();
     for _ in 0..2000 {

@@ -1,0 +1,119 @@
+//! Where a node's enclave core runs. The choice is made once, at `init`, and nothing ever falls back to another.
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use custos_enclave::{Created, Enclave, Gate, Identity, Refusal, Reply, Request};
+use custos_host::{files, text};
+
+use crate::folder::Folder;
+use crate::software::Software;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Kind {
+    /// Keys in the node's process. It protects committed blocks
+    Software,
+    /// Keys in an SGX enclave. It protects every record that has reached the enclave
+    Sgx,
+}
+
+/// An enclave that has made nothing yet.
+pub(crate) enum Maker {
+    Software,
+    Sgx(Box<dyn Gate + Send>),
+}
+
+impl Kind {
+    pub(crate) fn of(folder: &Folder) -> Result<Self> {
+        let path = folder.backend();
+        Self::from_str(text::read(&path)?.trim(), true)
+            .ok()
+            .with_context(|| format!("{} names no back end that this release knows", path.display()))
+    }
+
+    /// Fails for want of SGX before anything is written.
+    pub(crate) fn prepare(self) -> Result<Maker> {
+        Ok(match self {
+            Self::Software => Maker::Software,
+            Self::Sgx => Maker::Sgx(sgx::load()?),
+        })
+    }
+}
+
+impl Maker {
+    /// Makes the node's keys, and a quote for them if the enclave is a real one.
+    pub(crate) fn create(self, folder: &Folder, identity: Identity) -> Result<(Created, Option<Vec<u8>>)> {
+        let (name, made) = match self {
+            Self::Software => {
+                let platform = Software::new(&*files::read_or_create_secret(&folder.sealing_key())?)?;
+                ("software\n", (Enclave::new(platform).create(identity, None)?, None))
+            }
+            Self::Sgx(mut enclave) => ("sgx\n", sgx::create(enclave.as_mut(), identity)?),
+        };
+        files::replace(&folder.backend(), name.as_bytes(), files::PRIVATE).map(|()| made)
+    }
+}
+
+pub(crate) fn load(folder: &Folder) -> Result<Box<dyn Gate + Send>> {
+    Ok(match Kind::of(folder)? {
+        Kind::Software => Box::new(Enclave::new(Software::new(&*files::read_secret(&folder.sealing_key())?)?)),
+        Kind::Sgx => Box::new(RestartsIfLost(sgx::load()?)),
+    })
+}
+
+/// Suspending a host destroys its enclaves. For the log that is a crash, and the one way to recover from a crash is to
+/// start again, so the daemon does that itself and needs no supervisor.
+struct RestartsIfLost(Box<dyn Gate + Send>);
+
+impl Gate for RestartsIfLost {
+    fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
+        let is_start = matches!(request, Request::Start { .. });
+        match self.0.call(request) {
+            // An enclave that dies as it starts would do so again.
+            Err(Refusal::Lost) if !is_start => {
+                log::warn!(
+                    "the enclave is gone, as after a suspend; starting again, which counts as an unclean restart"
+                );
+                std::thread::sleep(std::time::Duration::from_secs(1));
+                log::error!("cannot start again: {}", custos_host::process::execute_anew());
+                std::process::exit(2)
+            }
+            result => result,
+        }
+    }
+}
+
+#[cfg(feature = "sgx")]
+mod sgx {
+    use custos_evidence::roster::Backend;
+    use custos_sgx_loader::QuotingEnclave;
+    pub(super) use custos_sgx_loader::load_embedded as load;
+
+    use super::{Created, Gate, Identity, Result};
+
+    /// Nobody would believe a quote of a debug enclave, and a simulated one has none.
+    pub(super) fn create(enclave: &mut dyn Gate, identity: Identity) -> Result<(Created, Option<Vec<u8>>)> {
+        if enclave.backend()? != Backend::Sgx {
+            return Ok((enclave.create(identity, None)?, None));
+        }
+        let quoting = QuotingEnclave::open()?;
+        let created = enclave.create(identity, Some(serde_bytes::Bytes::new(&quoting.target()?)))?;
+        let quote = quoting.quote(created.report.as_deref().map_or(&[], Vec::as_slice))?;
+        Ok((created, Some(quote)))
+    }
+}
+
+#[cfg(not(feature = "sgx"))]
+mod sgx {
+    use super::{Created, Gate, Identity, Result};
+
+    const MISSING: &str = "this custos-node was built without SGX support; run `cargo xtask enclave`, and build it \
+                           with `--features sgx`";
+
+    pub(super) fn load() -> Result<Box<dyn Gate + Send>> {
+        anyhow::bail!(MISSING)
+    }
+
+    pub(super) fn create(_: &mut dyn Gate, _: Identity) -> Result<(Created, Option<Vec<u8>>)> {
+        anyhow::bail!(MISSING)
+    }
+}
