@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
-use custos_evidence::audit::{Challenge, Invitation, MAX_PAGE_BLOCKS, Offer, Response};
-use custos_evidence::block::transfer_digest;
+use custos_evidence::audit::{Challenge, Custody, Invitation, MAX_PAGE_BLOCKS, Offer, Response};
+use custos_evidence::block::{VerifiedBlock, transfer_digest};
 use custos_evidence::roster::Parameters;
 use custos_evidence::{Fleet, Name, Signed, Span};
 use custos_net::Link;
@@ -102,7 +102,13 @@ async fn answer(
             let (signer, blocks) = (&receipt.unchecked().auditor, receipt.unchecked().blocks);
             let was_offered = offered.and_then(|offered| offered.overlap(blocks)) == Some(blocks);
             ensure!(*signer == auditor && was_offered, "{auditor} signed for blocks that it was not offered");
-            node.blocking(move |node| Ok(node.logger.take_receipt(receipt)?)).await?;
+            let claims_bad_block =
+                receipt.unchecked().custody == Custody::LossNoted && !matches!(response.offer, Offer::Lost { .. });
+            let take = move |node: &Node| {
+                ensure!(!claims_bad_block || is_bad(node, blocks)?, "an auditor called a good block bad");
+                Ok(node.logger.take_receipt(receipt)?)
+            };
+            node.blocking(take).await?;
         }
         match next.filter(|next| offered.is_some() && next.unchecked().auditor == auditor) {
             Some(next) => (challenge, is_reply, wait_for_room) = (next, false, timing::WORK / 2),
@@ -111,6 +117,15 @@ async fn answer(
     }
     link.finish(parameters.timeout()).await;
     Ok(())
+}
+
+/// Whether `blocks` is one block that fails here too. Serving checks only the disk's checksums.
+fn is_bad(node: &Node, blocks: Span) -> Result<bool> {
+    let (roster, number) = (node.enrolled().context("this node is not enrolled")?, blocks.first());
+    let fails = |block: Vec<u8>| {
+        VerifiedBlock::verify(&block, &node.id, number, &roster.fleet, &mut Default::default()).is_err()
+    };
+    Ok(blocks.count() == 1 && node.store.log.read(&node.id, number)?.map_or(true, fails))
 }
 
 /// Offers what is due, up to block `limit`.

@@ -96,6 +96,7 @@ async fn follow(node: &Arc<Node>, mut link: Link, mut question: Question, mut pa
         page = node.blocking(move |node| page.note_head(node, &question).map(|()| page)).await?;
         for _ in 0..page.examination.block_count() {
             let size = link.receive_size(MAX_BLOCK_BYTES, timing::WORK).await?;
+            let _turn = node.net.turn_of(link.peer()).await;
             let _room = node.budgets.incoming_bytes.acquire_many(size as u32).await?;
             let bytes = link.receive_contents(size).await?;
             page = node.blocking(move |node| page.take_block(node, &bytes).map(|()| page)).await?;
@@ -181,7 +182,7 @@ impl Page {
         if block.header().flags.has(Flags::UNCLEAN) {
             node.keep_note(&Note::Finding(Finding::UncleanStart(header)))?;
         }
-        replicas.put(&block.as_block()).inspect_err(|error| log::warn!("cannot keep replicas: {error:#}"))
+        node.watch_replicas(replicas.put(&block.as_block()))
     }
 
     fn note_fault(&mut self, node: &Node, number: u64, fault: BlockFault) -> Result<()> {

@@ -185,6 +185,9 @@ fn act(node: &Arc<Node>, action: Action) {
 async fn commit_stop_block(node: &Node) -> Result<SignedHeader> {
     let number = node.logger.record_event(&serde_json::json!({"event": "stop", "boot": node.boot}), Flags::STOP)?;
     let mut marks = node.logger.marks();
+    if marks.borrow().trouble.is_some() {
+        log::warn!("stopping, but first waiting up to {LAST_COMMIT_WAIT:?} for a commit to succeed");
+    }
     let _ = timeout(LAST_COMMIT_WAIT, marks.wait_for(|marks| marks.head() >= number)).await;
     let marks = marks.borrow().clone();
     match marks.durable {

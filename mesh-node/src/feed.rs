@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -157,9 +157,10 @@ impl Intake<'_> {
     fn take_all(&mut self, source: &Name) -> Result<Option<[u64; 2]>> {
         let (mut lines, mut piece, mut blocks) = (Lines::default(), Vec::new(), None::<[u64; 2]>);
         loop {
-            // If the command dies, all that it had sent is sealed.
-            let has_more = self.read_piece(&mut piece).is_ok() && !piece.is_empty();
-            if has_more {
+            // If the command dies, all that it had sent is sealed. So is a line whose end is long in coming.
+            let is_quiet = self.is_quiet()?;
+            let has_more = is_quiet || (self.read_piece(&mut piece).is_ok() && !piece.is_empty());
+            if has_more && !is_quiet {
                 lines.push(&piece)
             } else {
                 lines.finish()
@@ -173,6 +174,19 @@ impl Intake<'_> {
                 return Ok(blocks);
             }
         }
+    }
+
+    /// Waits a second for input. If none comes, it uses the pause to say what is committed.
+    fn is_quiet(&mut self) -> Result<bool> {
+        let stream = self.connection.stream();
+        stream.get_ref().set_read_timeout(Some(REPORT_INTERVAL))?;
+        let is_quiet = stream.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        stream.get_ref().set_read_timeout(None)?;
+        if is_quiet {
+            let marks = self.node.logger.marks().borrow().clone();
+            let _ = self.report(&marks, None);
+        }
+        Ok(is_quiet)
     }
 
     fn read_piece(&mut self, piece: &mut Vec<u8>) -> Result<()> {

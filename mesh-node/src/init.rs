@@ -50,9 +50,10 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let address = text::advertised(listen, advertise)?;
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
 
-    // The configuration is written last, so a folder without it holds an `init` that was cut short.
-    if dir.join(CONFIG_FILE).exists() {
-        let listens_there = folder.config()?.listen == listen;
+    // Once the request exists the keys may be enrolled, so they are never made again.
+    let has_config = dir.join(CONFIG_FILE).exists();
+    if has_config || (enrol_path.exists() && folder.state().exists()) {
+        let listens_there = !has_config || folder.config()?.listen == listen;
         let earlier = EnrolFile::read(&enrol_path)?.request;
         let earlier = earlier.unchecked();
         let settings = [
@@ -70,12 +71,17 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
                 earlier.node
             );
         }
-        terminal::note(format_args!("{} already holds {name}; nothing changed.", dir.display()));
+        let outcome = if has_config {
+            "nothing changed"
+        } else {
+            Config::write(dir, listen).map(|()| "its configuration is back")?
+        };
+        terminal::note(format_args!("{} already holds {name}; {outcome}.", dir.display()));
         return Ok(());
     }
 
     let maker = backend.prepare()?;
-    files::claim_dir(dir, &[STATE_DIR, ENROL_FILE, FLEET_FILE, LOCK_FILE])?;
+    files::claim_dir(dir, &[STATE_DIR, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
     files::create_private_dir(&folder.state())?;
     let transport_key = SecretKey::from_seed(&*files::read_or_create_secret(&folder.transport_key())?).public();

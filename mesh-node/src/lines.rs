@@ -22,7 +22,7 @@ impl Lines {
         self.cut_overlong(self.bytes.len());
     }
 
-    /// At the end of the stream, what lacks a newline is a record too.
+    /// At the end of the stream or in a pause, what lacks a newline is a record too.
     pub(crate) fn finish(&mut self) {
         if self.whole < self.bytes.len() {
             self.cut(self.bytes.len());

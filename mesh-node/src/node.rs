@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use custos_evidence::NodeId;
 use custos_evidence::audit::Sighting;
+use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
@@ -22,8 +23,8 @@ use crate::logger::Logger;
 
 /// Pages being sent, to auditors and to readers each.
 pub(crate) const PAGES_IN_MEMORY: usize = 3;
-/// Blocks being received. It is more than the largest block.
-const INCOMING_BYTES: usize = 12 << 20;
+/// Blocks being received. A peer sends one at a time, so one that dawdles leaves room for any other.
+const INCOMING_BYTES: usize = 2 * MAX_BLOCK_BYTES;
 /// A central auditor works through its targets so many at a time.
 const AUDITS_AT_ONCE: usize = 256;
 
@@ -40,6 +41,8 @@ pub(crate) struct Node {
     pub(crate) outbox: Outbox,
     pub(crate) budgets: Budgets,
     pub(crate) counters: Counters,
+    /// Why the last write to the replicas failed, if it did.
+    pub(crate) replica_error: Mutex<Option<String>>,
     began: Instant,
     /// The last roster shown to the enclave, and whether the enclave took it.
     shown_roster: Mutex<((u64, u64), bool)>,
@@ -80,6 +83,7 @@ impl Node {
                 reader_pages: Semaphore::new(PAGES_IN_MEMORY),
             },
             counters: Counters::default(),
+            replica_error: Mutex::default(),
             began: Instant::now(),
             shown_roster: Mutex::default(),
         })
@@ -138,9 +142,20 @@ impl Node {
 
     /// It may block.
     pub(crate) fn keep_note(&self, note: &Note) -> Result<()> {
-        self.store.replicas.put_note(note)?;
+        self.watch_replicas(self.store.replicas.put_note(note))?;
         self.outbox.announce_notes();
         Ok(())
+    }
+
+    /// Passes on the result of a write to the replicas, and logs only when it differs from the last.
+    pub(crate) fn watch_replicas(&self, written: Result<()>) -> Result<()> {
+        let error = written.as_ref().err().map(|error| format!("{error:#}"));
+        match (std::mem::replace(&mut *self.replica_error.lock(), error.clone()), error) {
+            (None, Some(error)) => log::warn!("cannot keep replicas: {error}"),
+            (Some(_), None) => log::info!("keeping replicas again"),
+            _ => {}
+        }
+        written
     }
 
     /// Runs disk and hashing work off the network's threads.

@@ -31,6 +31,7 @@ pub(crate) struct Status {
     blocks: u64,
     unreplicated_blocks: u64,
     commit_error: Option<String>,
+    replica_error: Option<String>,
     audits_answered: u64,
     audits_made: u64,
     audits_unanswered: u64,
@@ -63,6 +64,7 @@ pub(crate) fn gather(node: &Node) -> Result<Status> {
         blocks: progress.head,
         unreplicated_blocks: if role.is_none_or(Role::logs) { progress.head - progress.watermark } else { 0 },
         commit_error: node.logger.marks().borrow().trouble.clone(),
+        replica_error: node.replica_error.lock().clone(),
         audits_answered: node.counters.answered.load(Ordering::Relaxed),
         audits_made: node.counters.made.load(Ordering::Relaxed),
         audits_unanswered: node.counters.unanswered.load(Ordering::Relaxed),
@@ -120,5 +122,6 @@ fn describe(status: &Status) -> String {
         ),
     ];
     lines.extend(status.commit_error.as_ref().map(|error| format!("Cannot commit: {error}")));
+    lines.extend(status.replica_error.as_ref().map(|error| format!("Cannot keep replicas: {error}")));
     lines.join("\n")
 }

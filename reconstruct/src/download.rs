@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
 use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
+use custos_evidence::roster::Node;
 use custos_evidence::{Name, NodeId, Signed, Span};
 use custos_net::Error;
 use custos_protocol::timing;
@@ -113,7 +115,7 @@ impl Shared {
                 let Some(node) = self.reader.fleet().node(&name) else { return };
                 match self.reader.holdings(node.into(), &self.origin, from).await {
                     Ok(holdings) => self.holders.lock().add(name, from, holdings, self.reader.fleet()),
-                    Err(error) => self.demote(&name, Standing::Offline, error),
+                    Err(error) => self.note_failure(&name, &error),
                 }
             });
             futures::future::join_all(pages).await;
@@ -125,7 +127,7 @@ impl Shared {
         while let Some(rest) = chunk.rest.filter(|_| bytes < PAGE_BYTES) {
             let choice = self.holders.lock().begin_transfer(rest, &tried);
             let reached = if let Some((holder, run)) = choice {
-                let verified = self.transfer(&holder, run).await?;
+                let Some(verified) = self.transfer(&holder, run).await? else { continue };
                 let reached = rest.first() - 1 + verified.len() as u64;
                 bytes += verified.iter().map(|block| block.encoded().len()).sum::<usize>();
                 chunk.pieces.extend(verified.into_iter().map(|block| Piece::Block(Box::new(block))));
@@ -144,18 +146,28 @@ impl Shared {
         Ok(chunk)
     }
 
-    /// The good blocks at the beginning of `run`, which may be none.
-    async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Vec<VerifiedBlock>> {
-        let mut received = Vec::new();
-        let result = self.receive(holder, run, &mut received).await;
+    /// The good blocks at the beginning of `run`, which may be none. `None` if the holder's standing has fallen
+    /// instead, so that the choice should be made again.
+    async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Option<Vec<VerifiedBlock>>> {
+        let node = self.reader.fleet().node(holder).context("a holder is not in the roster")?;
+        let (standing, mut received) = (self.holders.lock().standing(holder), Vec::new());
+        let turn = self.reader.net.turn_of(&node.transport_key).await;
+        let has_fallen = self.holders.lock().standing(holder) > standing || standing == Standing::Offline;
+        let wait = if standing == Standing::Slow { self.reader.timeout.max(timing::WORK) } else { self.reader.timeout };
+        let result = if has_fallen { None } else { Some(self.receive(node, run, wait, &mut received).await) };
         self.holders.lock().end_transfer(holder);
         match result {
-            Err(error) => self.demote(holder, Standing::Offline, error),
-            Ok(()) if received.is_empty() => {
+            None => return Ok(None),
+            Some(Err(error)) => {
+                self.note_failure(holder, &error);
+                return Ok(None);
+            }
+            Some(Ok(())) if received.is_empty() => {
                 self.demote(holder, Standing::Doubtful, format_args!("it lacks block {}", run.first()))
             }
-            Ok(()) => {}
+            Some(Ok(())) => self.holders.lock().note_answer(holder),
         }
+        drop(turn);
         let (shared, holder) = (Arc::clone(self), holder.clone());
         let verify = move || {
             let mut cache = ChainCache::default();
@@ -168,19 +180,18 @@ impl Shared {
             });
             verified.collect()
         };
-        Ok(tokio::task::spawn_blocking(verify).await?)
+        Ok(Some(tokio::task::spawn_blocking(verify).await?))
     }
 
-    async fn receive(&self, holder: &Name, run: Span, received: &mut Vec<Vec<u8>>) -> Result<(), Error> {
-        let node = self.reader.fleet().node(holder).ok_or(Error::Closed)?;
+    async fn receive(&self, node: &Node, run: Span, wait: Duration, received: &mut Vec<Vec<u8>>) -> Result<(), Error> {
         let request = Request::Blocks { origin: self.origin.clone(), blocks: run };
-        let (page, mut link) = self.reader.ask::<Page>(node.into(), &request, MAX_MESSAGE_BYTES).await?;
+        let (page, mut link) = self.reader.net.ask::<Page>(node.into(), &request, MAX_MESSAGE_BYTES, wait).await?;
         if let (0, Some(lack)) = (page.count, page.lack_from(run.first())) {
-            self.holders.lock().note_lack(holder, lack);
+            self.holders.lock().note_lack(&node.name, lack);
         }
         let (began, mut bytes) = (tokio::time::Instant::now(), 0);
         for _ in 0..run.count().min(page.count.into()) {
-            let deadline = began + self.reader.timeout + timing::transfer(bytes);
+            let deadline = began + wait + timing::transfer(bytes);
             let block = link.receive_bytes(MAX_BLOCK_BYTES, deadline - tokio::time::Instant::now()).await?;
             bytes += block.len();
             received.push(block);
@@ -189,6 +200,11 @@ impl Shared {
             }
         }
         Ok(())
+    }
+
+    fn note_failure(&self, holder: &Name, error: &Error) {
+        let has_failed_before = self.holders.lock().standing(holder) >= Standing::Slow;
+        self.demote(holder, if has_failed_before { Standing::Offline } else { Standing::Slow }, error);
     }
 
     fn demote(&self, holder: &Name, standing: Standing, reason: impl std::fmt::Display) {

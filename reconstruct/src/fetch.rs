@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::attestation::MAX_ATTESTATION_BYTES;
+use custos_evidence::audit::Sighting;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::body::Run;
 use custos_evidence::bundle::{Account, Encoder, Entry, GapCause};
-use custos_evidence::finding::Kind;
+use custos_evidence::finding::{Finding, Kind};
 use custos_evidence::{Fleet, Member, Name, NodeId, SecretKey, Span};
 use custos_host::enrol_file::attestation_path;
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
 use custos_host::terminal::{self, Outcome};
 use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE, files, text};
 use custos_net::{Net, StopSignal};
@@ -64,7 +65,8 @@ pub(crate) fn run(options: Options) -> Result<Outcome> {
         let config =
             custos_net::Config { key: key.clone(), listen: None, fleet_file, roster: Some(roster), roster_dir: None };
         let (net, _) = Net::start(config)?;
-        let reader = Reader { roster: net.roster().context("there is no roster")?, net, timeout: options.timeout };
+        let reader =
+            Reader { roster: net.catch_up().await.context("there is no roster")?, net, timeout: options.timeout };
         let mut stop_signal = StopSignal::listen()?;
         tokio::select! {
             outcome = fetch(&reader, &key, &options) => outcome,
@@ -96,11 +98,12 @@ async fn fetch(reader: &Reader, key: &SecretKey, options: &Options) -> Result<Ou
     sink.check_source()?;
 
     let Sink { records, bundle, account, .. } = sink;
+    let may_be_worse = verdict::outcome(&account) == Outcome::Finding;
     if let Some((mut file, encoder)) = bundle {
         file.write(&encoder.seal(me.name.clone(), custos_host::now(), key))?;
-        file.finish()?;
+        file.finish(may_be_worse)?;
     }
-    records.map(Output::finish).transpose()?;
+    records.map(|records| records.finish(may_be_worse)).transpose()?;
     terminal::note(verdict::describe(&account));
     Ok(verdict::outcome(&account))
 }
@@ -111,6 +114,9 @@ fn report_absences(survey: &Survey) {
     } else if let Some((name, error)) = survey.silent.first() {
         let names = terminal::list(survey.silent.iter().map(|(name, _)| name), 20);
         terminal::note(format_args!("No answer from {names}. For {name}, {error}."));
+    }
+    for (name, error) in &survey.silent_collectors {
+        terminal::note(format_args!("No answer from {name}, so only what the nodes know is used: {error}."));
     }
     if survey.omitted_findings > 0 {
         terminal::note(format_args!(
@@ -141,6 +147,14 @@ async fn fetch_log(reader: &Reader, origin: NodeId, mut survey: Survey, sink: &m
         match piece {
             Piece::Block(block) => {
                 sink.add_block(&block)?;
+                // No auditor may have met the other branch yet.
+                for (_, rival) in
+                    survey.sightings.extract_if(.., |_, seen| seen.unchecked().conflicts_with(block.header()))
+                {
+                    let fork = Finding::Conflict(rival, Sighting::Header(block.signed_header().clone()));
+                    sink.account.add_finding(fork.verify(reader.fleet(), &mut Default::default())?)?;
+                    sink.add_to_bundle(&Entry::Finding(fork))?;
+                }
                 let receipts = download.take_receipts(block.header().number);
                 for receipt in receipts.into_iter().filter(|receipt| receipt.unchecked().ends_with(block.header())) {
                     sink.account.add_receipt(receipt.unchecked())?;
@@ -203,6 +217,13 @@ impl<'a> Sink<'a> {
         let records = options.output.as_deref().or(options.bundle.is_none().then_some(Path::new("-")));
         let absolute = |path: Option<&Path>| path.and_then(|path| std::path::absolute(path).ok());
         ensure!(absolute(records) != absolute(options.bundle.as_deref()), "--output and --bundle name the same file");
+        for path in records.into_iter().chain(options.bundle.as_deref()) {
+            let is_in_dir =
+                path.canonicalize().is_ok_and(|path| path.parent() == options.dir.canonicalize().ok().as_deref());
+            let is_ours =
+                path.ends_with(ROSTER_FILE) || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
+            ensure!(!(is_in_dir && is_ours), "{} is one of the fleet's own files; choose another name", path.display());
+        }
         let is_to_terminal = options.output.is_none() && options.bundle.is_none() && std::io::stdout().is_terminal();
         ensure!(
             !is_to_terminal,

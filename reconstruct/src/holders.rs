@@ -33,7 +33,9 @@ pub(crate) enum Standing {
     Good,
     /// It sent a bad block, or lacked one that it had signed for. It is asked only when nobody else can be.
     Doubtful,
-    /// It failed to answer, and costs no second timeout.
+    /// It failed to answer once. It gets one more try, with more patience, if nobody else can be asked.
+    Slow,
+    /// It failed twice in a row.
     Offline,
 }
 
@@ -90,6 +92,14 @@ impl Holders {
 
     pub(crate) fn end_transfer(&mut self, name: &Name) {
         self.holders.entry(name.clone()).and_modify(|holder| holder.transfers -= 1);
+    }
+
+    pub(crate) fn standing(&self, name: &Name) -> Standing {
+        self.holders.get(name).map_or(Standing::Offline, |holder| holder.standing)
+    }
+
+    pub(crate) fn note_answer(&mut self, name: &Name) {
+        self.holders.entry(name.clone()).and_modify(|holder| holder.standing = holder.standing.min(Standing::Doubtful));
     }
 
     pub(crate) fn note_lack(&mut self, name: &Name, blocks: Span) {

@@ -6,12 +6,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use custos_host::files::{PRIVATE, Replacement};
+use custos_host::terminal;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Buffered output. A regular file appears only at [`Output::finish`], so a failed run leaves none that looks whole.
 pub(crate) struct Output<'a> {
     writer: BufWriter<Box<dyn Write>>,
     replacement: Option<Replacement<'a>>,
+    path: &'a Path,
     label: String,
 }
 
@@ -29,15 +31,23 @@ impl<'a> Output<'a> {
         } else {
             Box::new(replacement.insert(Replacement::begin(path, PRIVATE)?).file().try_clone()?)
         };
-        Ok(Self { writer: BufWriter::with_capacity(256 << 10, writer), replacement, label })
+        Ok(Self { writer: BufWriter::with_capacity(256 << 10, writer), replacement, path, label })
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.writer.write_all(bytes).with_context(|| format!("cannot write {}", self.label))
     }
 
-    pub(crate) fn finish(mut self) -> Result<()> {
+    /// A file from an earlier fetch may be the last good copy, so one that `may_be_worse` moves it aside.
+    pub(crate) fn finish(mut self, may_be_worse: bool) -> Result<()> {
         self.writer.flush().with_context(|| format!("cannot write {}", self.label))?;
+        if may_be_worse && self.replacement.is_some() && self.path.metadata().is_ok_and(|earlier| earlier.len() > 0) {
+            let mut names = (1..).map(|number| self.path.with_added_extension(format!("earlier-{number}")));
+            let aside = names.find(|name| !name.exists()).unwrap_or_default();
+            std::fs::rename(self.path, &aside)
+                .with_context(|| format!("cannot move the earlier {} aside", self.label))?;
+            terminal::note(format_args!("The earlier {} is now {}.", self.label, aside.display()));
+        }
         self.replacement.map_or(Ok(()), Replacement::finish)
     }
 }

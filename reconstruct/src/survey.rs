@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use custos_evidence::audit::{Head, SignedHead};
+use custos_evidence::audit::{Head, Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
 use custos_evidence::{Fleet, Name, NodeId, Span};
@@ -19,6 +19,7 @@ use futures::{StreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+const MAX_BOOTS_SEEN: usize = 64;
 const NODES_AT_ONCE: usize = 64;
 /// A finding may hold a block. Those past this size in all are counted and left out.
 const MAX_EVIDENCE_IN_MEMORY: usize = 32 << 20;
@@ -38,10 +39,13 @@ pub(crate) struct Survey {
     /// Present if the node itself answered.
     pub(crate) head: Option<SignedHead>,
     pub(crate) findings: BTreeMap<(Span, Kind), (Proven, Finding)>,
+    /// The highest header that anyone knows of each boot. The blocks that arrive must agree with them.
+    pub(crate) sightings: BTreeMap<[u8; 16], Sighting>,
     pub(crate) omitted_findings: u64,
     pub(crate) holdings: Vec<(Name, Holdings)>,
     /// Nodes that did not answer, the origin among them.
     pub(crate) silent: Vec<(Name, Error)>,
+    pub(crate) silent_collectors: Vec<(Name, Error)>,
     evidence_bytes: usize,
 }
 
@@ -98,7 +102,12 @@ impl Reader {
         };
         let ((), collected, head) =
             futures::join!(gather, futures::future::join_all(from_collectors), self.head_of(origin));
-        collected.into_iter().flatten().for_each(|(dossier, _)| survey.take(dossier, origin, fleet, &mut cache));
+        for (collector, answer) in fleet.active_collectors().zip(collected) {
+            match answer {
+                Ok((dossier, _)) => survey.take(dossier, origin, fleet, &mut cache),
+                Err(error) => survey.silent_collectors.push((collector.name.clone(), error)),
+            }
+        }
         // The auditors may have been a moment ahead of the first answer, so the node gets one more chance to agree.
         let is_behind = |head: &Option<SignedHead>| {
             head.as_ref().is_some_and(|head| head.unchecked().header.number < survey.highest)
@@ -107,7 +116,7 @@ impl Reader {
             Ok(head) => survey.head = head,
             Err(error) => survey.silent.push((origin.name.clone(), error)),
         }
-        survey.highest = survey.highest.max(survey.head.as_ref().map_or(0, |head| head.unchecked().header.number));
+        survey.head.clone().into_iter().for_each(|head| survey.see(Sighting::Head(head)));
         survey.highest = fleet
             .generation(origin)
             .and_then(|generation| generation.closed)
@@ -129,11 +138,19 @@ impl Reader {
 }
 
 impl Survey {
+    fn see(&mut self, verified: Sighting) {
+        let header = verified.unchecked();
+        self.highest = self.highest.max(header.number);
+        let known = self.sightings.get(&header.boot.nonce);
+        if known.map_or(self.sightings.len() < MAX_BOOTS_SEEN, |known| known.unchecked().number <= header.number) {
+            self.sightings.insert(header.boot.nonce, verified);
+        }
+    }
+
     /// Whatever does not verify is ignored, so a lying node can withhold but not invent.
     fn take(&mut self, dossier: Dossier, origin: &NodeId, fleet: &Fleet, cache: &mut ChainCache) {
-        let highest = dossier.highest.as_ref().and_then(|highest| highest.verify(fleet, cache).ok());
-        self.highest =
-            self.highest.max(highest.filter(|header| header.node == *origin).map_or(0, |header| header.number));
+        let is_genuine = |sighting: &Sighting| sighting.verify(fleet, cache).is_ok_and(|header| header.node == *origin);
+        dossier.highest.filter(is_genuine).into_iter().for_each(|sighting| self.see(sighting));
         self.omitted_findings += dossier.omitted;
         for finding in dossier.findings.into_iter().filter(|finding| finding.accused() == origin) {
             let Ok(proven) = finding.verify(fleet, cache) else { continue };

@@ -26,8 +26,10 @@ fn headline(account: &Account) -> &'static str {
         "FINDINGS: the blocks here are genuine, and the node's own signature shows that it altered, lost or forked others."
     } else if account.has_gaps() {
         "INCOMPLETE: the blocks here are genuine, but others are absent."
+    } else if account.is_excerpt() {
+        "EXCERPT: the blocks here are genuine, but earlier blocks or other key generations are left out."
     } else if account.logs.iter().any(has_caveat) {
-        "VERIFIED WITH CAVEATS: every block is genuine, but the node crashed or was killed along the way."
+        "VERIFIED WITH CAVEATS: every block is genuine, but the node did not always stop cleanly."
     } else {
         "VERIFIED: every block is genuine, and none is absent up to the last one here."
     }
@@ -53,7 +55,10 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
         },
     );
     log.gaps.iter().for_each(|gap| line("Gap", describe_gap(gap)));
-    for finding in &log.findings {
+    for (source, records, blocks) in log.unplaced.iter().filter(|(source, ..)| !source.is_own_source()) {
+        line("Absent", format!("{source} record {records}, somewhere in the gaps within block {blocks}"));
+    }
+    for finding in log.findings.values() {
         let label = if finding.kind == Kind::UncleanRestart { "Caveat" } else { "Finding" };
         line(label, format!("{}, block {}: {}", finding.kind.name(), finding.blocks, finding.detail));
     }

@@ -103,7 +103,9 @@ impl Collector {
                     .alerts()
                     .acknowledge(&ids, custos_host::now())
                     .map_err(|id| anyhow::anyhow!("there is no alert {id}, so none was acknowledged"))?;
-                self.save_alerts()?;
+                self.save_alerts().context(
+                    "the acknowledgement holds for now, but is lost if the collector stops before it can save",
+                )?;
                 connection.reply(&())
             }
         }
@@ -146,6 +148,7 @@ impl Collector {
         let asker = sender.clone();
         link.reply(Ok(self.update(move |report, _, _| report.cursor(&asker)).await?)).await?;
         let size = link.receive_size(MAX_EVIDENCE_BYTES, timing::WORK).await?;
+        let _turn = self.net.turn_of(link.peer()).await;
         let _room = self.incoming_bytes.acquire_many(size as u32).await?;
         let batch: NoteBatch = decode(&link.receive_contents(size).await?)?;
         let take = move |report: &mut Report, fleet: &Fleet, now| {

@@ -1,6 +1,6 @@
 //! `custos-admin enrol`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -23,7 +23,7 @@ pub(crate) struct Options {
     /// Intel's collateral for the platform of these sgx nodes, as JSON
     #[arg(long, value_name = "FILE")]
     collateral: Option<PathBuf>,
-    /// The enrol.json of each node. If one is refused, none is enrolled
+    /// The enrol.json of each node, or its folder. If one is refused, none is enrolled
     #[arg(required = true, value_name = "FILE")]
     requests: Vec<PathBuf>,
 }
@@ -53,6 +53,7 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Option
         note(format_args!("{name} is listed as {}, which protects no more than software.", backend.name()));
     }
     warn_of_shortfalls(&signed.fleet);
+    warn_of_shared_addresses(&signed.fleet, &added.iter().map(|(name, _)| name).collect());
     Ok(())
 }
 
@@ -101,11 +102,17 @@ fn warn_of_shortfalls(fleet: &Fleet) {
             count(targets as u64, "challenge")
         ));
     }
+}
+
+/// No refusal, because a new node may well replace a dead one at its address.
+fn warn_of_shared_addresses(fleet: &Fleet, added: &BTreeSet<&Name>) {
     let mut by_address = BTreeMap::new();
     for (node, address) in
         fleet.active_nodes().flat_map(|node| node.addresses.iter().map(move |address| (node, address)))
     {
-        if let Some(other) = by_address.insert(address, &node.name) {
+        if let Some(other) =
+            by_address.insert(address, &node.name).filter(|other| added.contains(other) || added.contains(&node.name))
+        {
             note(format_args!(
                 "{other} and {} both have the address {address}, so only one of them can be dialled.",
                 node.name

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use custos_evidence::encoding::encode;
-use custos_evidence::roster::{Parameters, Party, Roster};
+use custos_evidence::encoding::{decode, encode};
+use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
 use custos_evidence::{Address, SecretKey, Signed};
 use custos_host::config::{CONFIG_FILE, Config};
 use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
@@ -50,26 +50,41 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     parameters.check()?;
     let (dir, address) = (&folder.0, text::advertised(options.listen, options.advertise)?);
 
-    // The configuration is written last, so a folder without it holds an `init` that was cut short.
-    if !dir.join(CONFIG_FILE).exists() {
-        let ours = [FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE, ROSTER_FILE, ROSTER_LOCK_FILE, FLEET_FILE];
-        files::claim_dir(dir, &ours)?;
+    // The fleet file is written after the keys and the roster, so a folder without it or a configuration holds an
+    // `init` that was cut short.
+    let holds_a_fleet =
+        || dir.join(CONFIG_FILE).exists() || (dir.join(FLEET_FILE).exists() && dir.join(COLLECTOR_KEY_FILE).exists());
+    if !holds_a_fleet() {
+        files::claim_dir(dir, &[FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE, ROSTER_FILE, ROSTER_LOCK_FILE])?;
     }
+    let has_config = dir.join(CONFIG_FILE).exists();
+    let listens_elsewhere = has_config && folder.config()?.listen != options.listen;
     let _lock = files::Lock::wait_for(&dir.join(ROSTER_LOCK_FILE))?;
-    if dir.join(CONFIG_FILE).exists() {
-        let (listen, roster) = (folder.config()?.listen, folder.roster()?);
+    if holds_a_fleet() {
+        let roster = folder.roster()?;
         let is_at_address = roster.fleet.active_collectors().any(|party| party.addresses.contains(&address));
-        if listen != options.listen || !is_at_address || roster.fleet.roster().parameters != parameters {
+        if listens_elsewhere || !is_at_address || roster.fleet.roster().parameters != parameters {
             bail!(
-                "{} already holds a fleet with another address or other parameters; choose another --dir",
+                "{} already holds a fleet with another address or other parameters; repeat those, or choose another --dir",
                 dir.display()
             );
         }
-        terminal::note(format_args!("{} already holds this fleet; nothing changed.", dir.display()));
+        let outcome = if has_config {
+            "nothing changed"
+        } else {
+            Config::write(dir, options.listen).map(|()| "its configuration is back")?
+        };
+        terminal::note(format_args!("{} already holds this fleet; {outcome}.", dir.display()));
         return Ok(());
     }
-    let has_members = folder.roster().is_ok_and(|roster| roster.fleet.roster().version > 1);
-    ensure!(!has_members, "{} holds a fleet that has lost its {CONFIG_FILE}; put that file back", dir.display());
+    let old_roster = files::read_limited(&dir.join(ROSTER_FILE), MAX_ROSTER_BYTES)
+        .ok()
+        .and_then(|bytes| decode::<Signed<Roster>>(&bytes).ok());
+    ensure!(
+        old_roster.is_none_or(|old| old.unchecked().version == 1),
+        "{} has lost its {FLEET_FILE}; any node has a copy to put back",
+        dir.display()
+    );
 
     let key = |file: &str| files::read_or_create_secret(&dir.join(file)).map(|seed| SecretKey::from_seed(&seed));
     let (fleet_key, collector, reader) =

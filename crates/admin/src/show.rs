@@ -36,6 +36,7 @@ struct NodeJson {
     spot_checks_passed: u64,
     spot_checks_not_passed: u64,
     alerts: Vec<AlertKind>,
+    conditions: Vec<AlertKind>,
     ranges: Vec<RangeView>,
 }
 
@@ -87,6 +88,7 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
             spot_checks_passed: view.spot_checks.0,
             spot_checks_not_passed: view.spot_checks.1,
             alerts,
+            conditions: view.conditions,
             ranges: view.ranges,
         }
     });
@@ -141,7 +143,7 @@ pub(crate) fn alerts(folder: &Folder, all: bool, json: bool) -> Result<Outcome> 
 }
 
 pub(crate) fn acknowledge(folder: &Folder, ids: Vec<u64>) -> Result<()> {
-    let message = format!("Closed alert {}.", list(&ids, 20));
+    let message = format!("No longer open: {}.", list(&ids, 20));
     folder.ask(&ControlRequest::Acknowledge { ids }).map(|()| terminal::note(message))
 }
 
@@ -158,6 +160,9 @@ fn describe_report(report: &ReportJson) -> String {
     let nodes = report.nodes.iter().map(|node| {
         let state = match node.alerts.as_slice() {
             [_, ..] => list(node.alerts.iter().map(|kind| kind.name().to_uppercase()), usize::MAX),
+            [] if !node.conditions.is_empty() => {
+                format!("{} (acknowledged)", list(node.conditions.iter().map(|kind| kind.name()), usize::MAX))
+            }
             [] if node.revoked => "revoked".into(),
             [] if node.stopped => "stopped cleanly".into(),
             [] if node.blocks == 0 => "not heard from yet".into(),
@@ -170,8 +175,13 @@ fn describe_report(report: &ReportJson) -> String {
         node.ranges.iter().map(move |range| {
             let blocks = Span::new(range.first, range.last).map(|blocks| blocks.to_string()).unwrap_or_default();
             let holders = if range.holders.is_empty() { "-".into() } else { list(&range.holders, 6) };
+            let copies = if range.copies < node.replicas {
+                format!("{} of {}", range.copies, node.replicas)
+            } else {
+                range.copies.to_string()
+            };
             let holders = if range.merged { format!("spread over {holders}") } else { holders };
-            [label(node), blocks, range.state.name().into(), format!("{} of {}", range.copies, node.replicas), holders]
+            [label(node), blocks, range.state.name().into(), copies, holders]
         })
     });
     let closing = match report.open_alerts {

@@ -7,7 +7,8 @@ use custos_evidence::encoding::encode;
 use custos_evidence::roster::Roster;
 use custos_evidence::{Error, Signed};
 use custos_host::fleet_file::SignedRoster;
-use custos_host::{control, files};
+use custos_host::{READER_KEY_FILE, control, files};
+use custos_net::Net;
 
 use crate::folder::{ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE, read_key};
 
@@ -26,7 +27,7 @@ pub(crate) fn change_roster(
 ) -> Result<Option<SignedRoster>> {
     folder.config()?;
     let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
-    let current = folder.roster()?;
+    let current = newest_roster(folder)?;
     let (mut roster, mut next) = (current.fleet.roster().clone(), None);
     change(&mut roster)?;
     if roster != *current.fleet.roster() {
@@ -43,4 +44,17 @@ pub(crate) fn change_roster(
         reloaded.context("the roster is saved, but the collector did not take it; restart the collector")?;
     }
     Ok(next)
+}
+
+/// The folder may have been restored from a backup. Signing on top of its roster would drop the nodes that joined
+/// since, and put two rosters with one version into the fleet.
+fn newest_roster(folder: &Folder) -> Result<SignedRoster> {
+    let (saved, reader_key) = (folder.roster()?, folder.0.join(READER_KEY_FILE));
+    if !reader_key.exists() {
+        return Ok(saved);
+    }
+    let (key, fleet_file, roster_dir) = (read_key(&reader_key)?, folder.fleet_file()?, Some(folder.0.clone()));
+    let config = custos_net::Config { key, listen: None, fleet_file, roster: Some(saved), roster_dir };
+    let newest = custos_net::run(async { Net::start(config)?.0.catch_up().await.context("there is no roster") })?;
+    Ok(SignedRoster::open(newest.encoded.clone(), newest.fleet.id())?)
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::audit::{Challenge, Loss, Offer, Response, Sighting, SignedHead};
 use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock, transfer_digest};
 use crate::block_key::ChainCache;
-use crate::header::{Flags, SignedHeader};
+use crate::header::{Flags, Header, SignedHeader};
 use crate::{Error, Fleet, NodeId, Span, Statement};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,16 +114,12 @@ impl Finding {
             }
             Self::UncleanStart(header) => {
                 let header = header.verify(fleet, cache)?;
-                let detail = format!(
-                    "boot {} followed a crash or a kill; records that were not yet committed may be lost",
-                    header.boot.number
-                );
-                header.flags.has(Flags::UNCLEAN).then_some((Kind::UncleanRestart, Span::single(header.number), detail))
+                return unclean_start(header).ok_or_else(does_not_show);
             }
         };
         match shown {
             Some((kind, Some(blocks), detail)) => Ok(Proven { kind, node: self.accused().clone(), blocks, detail }),
-            _ => Err(Error::invalid("it does not show what it claims")),
+            _ => Err(does_not_show()),
         }
     }
 }
@@ -131,6 +127,18 @@ impl Finding {
 /// Whether a block that fails in this way counts against the node that vouched for it.
 pub fn is_tampering(error: &Error) -> bool {
     !matches!(error, Error::NewerFormat(_) | Error::UnknownNode(_) | Error::PastClosing(_))
+}
+
+/// `header` has been verified.
+pub(crate) fn unclean_start(header: &Header) -> Option<Proven> {
+    let blocks = Span::single(header.number).filter(|_| header.flags.has(Flags::UNCLEAN))?;
+    let detail =
+        format!("boot {} followed no clean stop; records that were not yet committed may be lost", header.boot.number);
+    Some(Proven { kind: Kind::UncleanRestart, node: header.node.clone(), blocks, detail })
+}
+
+fn does_not_show() -> Error {
+    Error::invalid("it does not show what it claims")
 }
 
 fn bad_block(

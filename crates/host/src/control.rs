@@ -24,7 +24,7 @@ const MAX_REPLY_BYTES: u64 = 1 << 30;
 /// A script may run a command right after it has started the daemon.
 const WAIT_FOR_DAEMON: Duration = Duration::from_secs(3);
 const WAIT_FOR_STARTING_DAEMON: Duration = Duration::from_secs(60);
-const WAIT_FOR_REPLY: Duration = Duration::from_secs(60);
+const WAIT_FOR_REPLY: Duration = Duration::from_secs(15);
 
 #[derive(Serialize, Deserialize)]
 struct Opening<T> {
@@ -163,7 +163,9 @@ impl Connection {
     fn read_line<T: DeserializeOwned>(&mut self, limit: u64) -> Result<T> {
         let mut line = Vec::new();
         match self.0.by_ref().take(limit).read_until(b'\n', &mut line) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("the daemon does not answer"),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                bail!("the daemon does not answer; is it frozen, or its disk stuck?")
+            }
             _ => ensure!(line.len() as u64 != limit, "the message is over the limit of {limit} bytes"),
         }
         ensure!(line.ends_with(b"\n"), "the daemon stopped before it answered");

@@ -45,7 +45,7 @@ impl<'a> Replacement<'a> {
         ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
         let mut builder = tempfile::Builder::new();
         builder.prefix(".custos-").suffix(".partial").permissions(Permissions::from_mode(mode));
-        let file = builder.tempfile_in(parent(path)).map_err(|error| io::Error::from(error.kind()));
+        let file = fs::metadata(parent(path)).and_then(|_| builder.tempfile_in(parent(path)));
         Ok(Self { path, file: file.with_context(|| format!("cannot write {}", path.display()))? })
     }
 

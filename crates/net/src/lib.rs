@@ -10,6 +10,7 @@ mod runtime;
 mod streams;
 mod transport;
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,9 +20,10 @@ use std::time::Duration;
 use custos_evidence::{Address, PublicKey, SecretKey};
 use custos_host::fleet_file::{FleetFile, SignedRoster};
 use custos_protocol::wire::{Denial, Envelope, Gossip, Request};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedMutexGuard, mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
 pub use driver::GossipTicket;
@@ -91,6 +93,7 @@ pub struct Net {
     commands: mpsc::UnboundedSender<Command>,
     membership: Arc<Membership>,
     traffic: Arc<transport::Traffic>,
+    turns: Arc<Mutex<HashMap<PublicKey, Arc<tokio::sync::Mutex<()>>>>>,
 }
 
 impl Net {
@@ -99,7 +102,7 @@ impl Net {
         let Config { key, listen, fleet_file, roster, roster_dir } = config;
         let (commands, command_queue) = mpsc::unbounded_channel();
         let membership = Arc::new(Membership::new(key.public(), fleet_file, roster, roster_dir));
-        let net = Self { commands, membership, traffic: Arc::default() };
+        let net = Self { commands, membership, traffic: Arc::default(), turns: Arc::default() };
         let events = driver::spawn(&key, listen, net.clone(), command_queue)?;
         if listen.is_some() {
             tokio::spawn(net.clone().seek_roster());
@@ -143,6 +146,13 @@ impl Net {
             }
         };
         Ok(Link::new(stream, *peer.key, self.roster_revision()))
+    }
+
+    /// Held while something large comes from a member. So one member cannot take a whole budget of memory, and
+    /// transfers over one slow link do not starve each other into timeouts.
+    pub async fn turn_of(&self, member: &PublicKey) -> OwnedMutexGuard<()> {
+        let turn = Arc::clone(self.turns.lock().entry(*member).or_default());
+        turn.lock_owned().await
     }
 
     pub fn publish(&self, gossip: &Gossip) {

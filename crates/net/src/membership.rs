@@ -16,6 +16,8 @@ use tokio::sync::watch;
 use crate::{Net, Peer};
 
 const PULL_WAIT: Duration = Duration::from_secs(5);
+const CATCH_UP_NODES: usize = 6;
+const CATCH_UP_WAIT: Duration = Duration::from_secs(2);
 const MAX_PULLS: usize = 4;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(3);
@@ -76,6 +78,16 @@ impl Net {
         if self.adopt(roster, None) {
             self.publish(&Gossip::Roster { revision });
         }
+    }
+
+    /// Asks the collectors and a few nodes whether they have a newer roster, and gives the newest.
+    pub async fn catch_up(&self) -> Option<Arc<SignedRoster>> {
+        let known = self.roster()?;
+        let nodes: Vec<Peer<'_>> = known.fleet.active_nodes().map(Peer::from).collect();
+        let sample = nodes.iter().step_by(nodes.len().div_ceil(CATCH_UP_NODES).max(1)).copied();
+        let pulls = known.fleet.active_collectors().map(Peer::from).chain(sample).map(|peer| self.pull(peer));
+        let _ = tokio::time::timeout(CATCH_UP_WAIT, futures::future::join_all(pulls)).await;
+        self.roster()
     }
 
     pub(crate) fn roster_revision(&self) -> (u64, u64) {

@@ -101,6 +101,12 @@ impl Alerts {
         self.by_id.values()
     }
 
+    /// The conditions of `node` that hold now, acknowledged or not.
+    pub fn conditions_of(&self, node: &NodeId) -> Vec<AlertKind> {
+        let from_its_first = self.conditions.range((node.clone(), AlertKind::Tampered)..);
+        from_its_first.take_while(|((other, _), _)| other == node).map(|((_, kind), _)| *kind).collect()
+    }
+
     /// Closes all of them, or none and gives the id that does not exist. One that is already closed stays as it is.
     pub fn acknowledge(&mut self, ids: &[u64], now: Timestamp) -> Result<(), u64> {
         if let Some(unknown) = ids.iter().find(|id| !self.by_id.contains_key(id)) {
@@ -161,7 +167,13 @@ impl Alerts {
         now: Timestamp,
     ) {
         let key = (node.clone(), kind);
-        let id = self.conditions.get(&key).copied().unwrap_or_else(|| self.open(node, kind, detail, now));
+        // An acknowledgement covers the blocks that the alert named then, and no others.
+        let covers = |alert: &Alert| {
+            alert.state == AlertState::Open
+                || blocks.is_none_or(|new| alert.blocks.iter().any(|old| old.overlap(new) == Some(new)))
+        };
+        let known = self.conditions.get(&key).copied().filter(|id| self.by_id.get(id).is_some_and(covers));
+        let id = known.unwrap_or_else(|| self.open(node, kind, detail, now));
         self.conditions.insert(key, id);
         self.add_to(id, blocks, reporters);
     }

@@ -1,11 +1,12 @@
 //! Checks what nodes send before any of it counts. A lying auditor can waste some work here, and no more.
 
 use custos_evidence::audit::{Accusation, Custody, Head, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
+use custos_evidence::encoding::encoded_size;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
 use custos_evidence::{Error, Fleet, NodeId, Signed};
-use custos_protocol::wire::{MAX_OBSERVATIONS, NoteBatch, Observation};
+use custos_protocol::wire::{MAX_OBSERVATIONS, NOTES_BYTES, NoteBatch, Observation};
 
 use crate::liveness::Liveness;
 use crate::{Incident, Now, Report, SpotCheck};
@@ -15,6 +16,9 @@ impl Report {
     pub fn handle_batch(&mut self, sender: &NodeId, batch: NoteBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
         let mut refused = Vec::new();
         if batch.from == self.cursor(sender) {
+            if encoded_size(&batch.notes) < NOTES_BYTES {
+                self.fully_heard.insert(sender.name.clone(), now.monotonic);
+            }
             refused.extend(batch.notes.into_iter().filter_map(|note| {
                 match note {
                     Note::Receipt { receipt, last } => self.take_receipt(sender, &receipt, last, fleet, now),

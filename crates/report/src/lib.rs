@@ -15,7 +15,7 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::Version;
 use custos_evidence::note::Cursor;
 use custos_evidence::roster::Node;
-use custos_evidence::{Fleet, NodeId, Timestamp};
+use custos_evidence::{Fleet, Name, NodeId, Timestamp};
 use custos_protocol::wire::Dossier;
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,8 @@ pub struct Report {
     ledger: Ledger,
     alerts: Alerts,
     liveness: BTreeMap<NodeId, Liveness>,
+    /// When each node last had no more notes to send.
+    fully_heard: BTreeMap<Name, Duration>,
     spot_checks: SpotChecks,
     cache: ChainCache,
     roster_revision: (u64, u64),
@@ -64,8 +66,8 @@ pub enum Action {
 
 impl Report {
     pub fn new(ledger: Ledger, alerts: Alerts, seed: u64) -> Self {
-        let (liveness, cache, roster_revision) = Default::default();
-        Self { ledger, alerts, liveness, spot_checks: SpotChecks::new(seed), cache, roster_revision }
+        let (liveness, fully_heard, cache, roster_revision) = Default::default();
+        Self { ledger, alerts, liveness, fully_heard, spot_checks: SpotChecks::new(seed), cache, roster_revision }
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -129,34 +131,34 @@ impl Report {
         // Ten times as long as r audits take on average, so that chance alone raises nothing.
         let patience =
             (parameters.period() * (10 * parameters.replicas / parameters.fanout).max(10)).max(Duration::from_secs(10));
-        let is_excused = self.liveness.get(&id).is_some_and(|liveness| liveness.is_stopped(&parameters, now.monotonic));
-        let shortfall = log.stalled_shortfall(replicas, fleet, patience, now.monotonic);
-        let raised = shortfall.map(|shortfall| match shortfall {
-            Shortfall::Unaccounted(blocks) => (
-                AlertKind::Missing,
-                Some(blocks),
-                "it counts blocks as replicated that no auditor reports holding".into(),
-            ),
-            Shortfall::TooFewCopies(blocks, copies) => {
-                let detail =
-                    format!("blocks have stayed at {copies} of {replicas} copies for over {}s", patience.as_secs());
-                (AlertKind::UnderReplicated, Some(blocks), detail)
-            }
-            Shortfall::Uncommitted(records) => {
-                let detail = format!("it has taken {records} records and does not commit them; is its disk full?");
-                (AlertKind::UnderReplicated, None, detail)
-            }
-        });
-        match raised {
-            Some(_) if is_excused => {}
-            Some((kind, blocks, detail)) => {
-                self.alerts.raise_condition(&id, kind, blocks, detail, Vec::new(), now.wall)
-            }
-            None if log.has_caught_up() => {
+        // Added to the wait and not begun anew with each stop, or stopping again and again would hide a loss for good.
+        let is_stopped = self.liveness.get(&id).is_some_and(|liveness| liveness.is_stopped(&parameters, now.monotonic));
+        let grace = if is_stopped { parameters.shutdown_grace() } else { Duration::ZERO };
+        let Some(mut shortfall) = log.review(replicas, fleet, patience + grace, now.monotonic) else {
+            if log.has_caught_up() {
                 self.alerts.resolve(&id, AlertKind::Missing, now.wall);
                 self.alerts.resolve(&id, AlertKind::UnderReplicated, now.wall);
             }
-            None => {}
+            return;
+        };
+        // An auditor that is cut off may hold the blocks, and their receipts with them.
+        let has_reported = |auditor| self.fully_heard.get(auditor).is_some_and(|at| *at > shortfall.since);
+        if !fleet.auditors_of(&node.name).all(has_reported) {
+            shortfall.too_few_copies = log::covering(shortfall.too_few_copies, shortfall.unaccounted.take());
+        }
+        let Shortfall { unaccounted, too_few_copies, uncommitted_records: records, .. } = shortfall;
+        let missing = unaccounted.map(|_| "it counts blocks as replicated that no auditor reports holding".into());
+        let short = too_few_copies
+            .map(|_| format!("blocks have had fewer than {replicas} known copies for over {}s", patience.as_secs()));
+        let stuck = (records > 0)
+            .then(|| format!("it has taken {records} records and does not commit them; is its disk full?"));
+        for (kind, blocks, detail) in
+            [(AlertKind::Missing, unaccounted, missing), (AlertKind::UnderReplicated, too_few_copies, stuck.or(short))]
+        {
+            match detail {
+                Some(detail) => self.alerts.raise_condition(&id, kind, blocks, detail, Vec::new(), now.wall),
+                None => self.alerts.resolve(&id, kind, now.wall),
+            }
         }
     }
 }

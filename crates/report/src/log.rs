@@ -29,19 +29,29 @@ pub(crate) struct Log {
     /// No block up to this one is short of copies.
     #[serde(skip)]
     settled: u64,
-    /// The first block that is short of copies, and since when it has been the first.
     #[serde(skip)]
-    stall: Option<(u64, Duration)>,
-    /// The head when a stall was last reported.
+    checkpoint: Option<Checkpoint>,
+    /// The head at the last checkpoint that was missed.
     #[serde(skip)]
     reported_up_to: Option<u64>,
 }
 
-pub(crate) enum Shortfall {
-    /// Below the node's own watermark, with no holder known.
-    Unaccounted(Span),
-    TooFewCopies(Span, usize),
-    Uncommitted(u64),
+/// How the log stood at one moment. What it had then must have its copies some time later.
+#[derive(Clone, Copy)]
+struct Checkpoint {
+    at: Duration,
+    head: u64,
+    watermark: u64,
+}
+
+/// What has been short of copies since `since`. Each span runs from the first such block to the last.
+#[derive(Default)]
+pub(crate) struct Shortfall {
+    pub(crate) since: Duration,
+    /// With no holder known, though the node counted them as replicated.
+    pub(crate) unaccounted: Option<Span>,
+    pub(crate) too_few_copies: Option<Span>,
+    pub(crate) uncommitted_records: u64,
 }
 
 impl Log {
@@ -108,8 +118,8 @@ impl Log {
         self.holders.names(holding).filter(|holder| fleet.active(holder).is_some()).count()
     }
 
-    /// What is wrong with the oldest unsettled blocks, if they have been the oldest for all of `patience`.
-    pub(crate) fn stalled_shortfall(
+    /// Gives a shortfall once in each `patience`, for as long as there is one. Slow progress does not put it off.
+    pub(crate) fn review(
         &mut self,
         replicas: usize,
         fleet: &Fleet,
@@ -117,30 +127,42 @@ impl Log {
         now: Duration,
     ) -> Option<Shortfall> {
         let head = self.head();
-        let unsettled = Span::new(self.settled + 1, head).into_iter().flat_map(|rest| self.holders.within(rest));
-        let short = unsettled
-            .filter(|(_, holding)| holding.written_off.is_none())
-            .map(|(blocks, holding)| (blocks, self.copies(holding, fleet)))
-            .find(|(_, copies)| *copies < replicas);
-        self.settled = short.map_or(head, |(blocks, _)| blocks.first() - 1);
-        let shortfall = match (short, self.pending) {
-            (Some((blocks, copies)), _) => match Span::new(blocks.first(), blocks.last().min(self.watermark)) {
-                Some(claimed) if copies == 0 => Some(Shortfall::Unaccounted(claimed)),
-                _ => Some(Shortfall::TooFewCopies(blocks, copies)),
-            },
-            (None, (at, records)) => (at == head && records > 0).then_some(Shortfall::Uncommitted(records)),
-        };
-        let earlier = self.stall.filter(|(first, _)| *first == self.settled + 1);
-        self.stall = shortfall.as_ref().map(|_| earlier.unwrap_or((self.settled + 1, now)));
-        let shortfall = shortfall.filter(|_| self.stall.is_some_and(|(_, since)| now >= since + patience));
-        if shortfall.is_some() {
-            self.reported_up_to = Some(head.max(self.settled + 1));
+        let first_short = self.short_ranges(head, replicas, fleet).next().map(|(blocks, _)| blocks.first());
+        self.settled = first_short.map_or(head, |first| first - 1);
+        let uncommitted_at = |at: u64| if self.pending.0 == at && head == at { self.pending.1 } else { 0 };
+        let is_behind = |checkpoint: &Checkpoint| self.settled < checkpoint.head || uncommitted_at(checkpoint.head) > 0;
+        let fresh = Some(Checkpoint { at: now, head, watermark: self.watermark }).filter(is_behind);
+        self.checkpoint = self.checkpoint.filter(is_behind).or(fresh);
+        let missed = self.checkpoint.filter(|checkpoint| now >= checkpoint.at + patience)?;
+
+        let mut shortfall =
+            Shortfall { since: missed.at, uncommitted_records: uncommitted_at(missed.head), ..Shortfall::default() };
+        for (blocks, copies) in self.short_ranges(missed.head, replicas, fleet) {
+            let claimed = Span::new(blocks.first(), blocks.last().min(missed.watermark)).filter(|_| copies == 0);
+            let rest = Span::new(claimed.map_or(blocks.first(), |claimed| claimed.last() + 1), blocks.last());
+            shortfall.unaccounted = covering(shortfall.unaccounted, claimed);
+            shortfall.too_few_copies = covering(shortfall.too_few_copies, rest);
         }
-        shortfall
+        (self.checkpoint, self.reported_up_to) = (fresh, Some(missed.head));
+        Some(shortfall)
     }
 
-    /// Whether everything that was short when a stall was reported has its copies now.
+    /// Whether everything that was short when a shortfall was reported has its copies now.
     pub(crate) fn has_caught_up(&self) -> bool {
-        self.stall.is_none() || self.reported_up_to.is_some_and(|head| self.settled >= head)
+        self.checkpoint.is_none() || self.reported_up_to.is_some_and(|head| self.settled >= head && self.head() > head)
     }
+
+    fn short_ranges(&self, up_to: u64, replicas: usize, fleet: &Fleet) -> impl Iterator<Item = (Span, usize)> {
+        let unsettled = Span::new(self.settled + 1, up_to).into_iter().flat_map(|rest| self.holders.within(rest));
+        let counted = unsettled
+            .filter(|(_, holding)| holding.written_off.is_none())
+            .map(|(blocks, holding)| (blocks, self.copies(holding, fleet)));
+        counted.filter(move |(_, copies)| *copies < replicas)
+    }
+}
+
+pub(crate) fn covering(one: Option<Span>, other: Option<Span>) -> Option<Span> {
+    let both =
+        one.zip(other).and_then(|(one, other)| Span::new(one.first().min(other.first()), one.last().max(other.last())));
+    both.or(one).or(other)
 }

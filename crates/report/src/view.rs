@@ -8,8 +8,8 @@ use custos_evidence::roster::{Backend, Node, Role};
 use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::Report;
 use crate::log::Log;
+use crate::{AlertKind, Report};
 
 #[derive(Debug)]
 pub struct NodeView {
@@ -26,6 +26,8 @@ pub struct NodeView {
     pub last_audit: Option<Timestamp>,
     /// As a holder, since the collector started: checks passed, and checks failed or unanswered.
     pub spot_checks: (u64, u64),
+    /// What is wrong with it now, even if the alert was acknowledged.
+    pub conditions: Vec<AlertKind>,
     pub ranges: Vec<RangeView>,
 }
 
@@ -87,6 +89,7 @@ impl Report {
                     .filter(|_| node.role.logs())
                     .map(|log| ranges(log, replicas, exact, fleet))
                     .unwrap_or_default(),
+                conditions: self.alerts.conditions_of(&id),
                 node: id,
             }
         });

@@ -183,6 +183,50 @@ fn blocks_that_stay_short_of_copies_are_reported_until_they_have_them() {
 }
 
 #[test]
+fn an_acknowledged_shortfall_stays_visible_and_hides_no_later_one() {
+    let mut world = World::settled(4, 2);
+    world.mesh.nodes[0].log(&[b"x"]);
+    world.audit(1);
+    world.pass(102);
+    world.report.alerts().acknowledge(&[1], TIME).unwrap();
+    world.pass(500);
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, false)]);
+    assert_eq!(world.report.alerts().conditions_of(&world.mesh.nodes[0].id), [AlertKind::UnderReplicated]);
+    world.mesh.nodes[0].log(&[b"y"]);
+    world.pass(230);
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, false), (AlertKind::UnderReplicated, true)]);
+}
+
+#[test]
+fn stopping_again_and_again_does_not_hide_unreplicated_blocks() {
+    let mut world = World::settled(3, 1);
+    for _ in 0..3 {
+        let stop = world.mesh.nodes[0].stop();
+        world.send(0, vec![], vec![Observation::Milestone(stop)]);
+        assert_eq!(world.alerts(), []);
+        world.pass(250);
+        world.mesh.nodes[0].boot();
+    }
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, true)]);
+}
+
+#[test]
+fn blocks_are_missing_only_once_every_auditor_has_had_its_say() {
+    let mut world = World::settled(3, 1);
+    world.mesh.nodes[0].log(&[b"x"]);
+    world.mesh.audit(2, 0);
+    for _ in 0..30 {
+        world.audit(1);
+        world.pass(10);
+    }
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, true)]);
+    world.send(2, vec![], vec![]);
+    world.audit(1);
+    world.pass(10);
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, false), (AlertKind::Missing, true)]);
+}
+
+#[test]
 fn a_busy_node_that_is_always_a_block_ahead_raises_nothing() {
     let mut world = World::settled(4, 2);
     for round in 0..30 {

@@ -180,6 +180,21 @@ fn rolling_back_to_a_clean_snapshot_is_a_fork_even_if_the_new_log_outgrows_the_o
 }
 
 #[test]
+fn fetch_shows_a_rollback_that_no_auditor_has_met_yet() {
+    // Rounds are an hour apart, and the auditor is away when the node starts again and invites it.
+    let mut mesh = Mesh::running("--period 1h --timeout 2s --replicas 1", &NODES[..2]);
+    mesh.feed("n1", "audit", BEFORE, "");
+    let snapshot = StolenState::take(&mesh.path("n1"));
+    mesh.feed("n1", "audit", EVIDENCE, "");
+    ["n1", "n2", "admin"].iter().for_each(|name| mesh.stop(name));
+    snapshot.put_back(&mesh.path("n1"));
+    mesh.start("n1");
+    mesh.feed("n1", "audit", AFTER, "");
+    mesh.start("n2");
+    assert!(mesh.fetch("n1", "audit", 1).stderr.contains("fork"));
+}
+
+#[test]
 fn all_of_a_nodes_state_cannot_rewrite_a_committed_block() {
     let mesh = unreplicated_log(&NODES[..3]);
     let stolen = StolenState::take(&mesh.path("n1"));

@@ -23,11 +23,21 @@ fn impossible_parameters_make_no_fleet() {
 #[test]
 fn repeating_init_and_enrol_changes_nothing_and_other_input_is_refused() {
     let mesh = Mesh::enrolled(FAST, &["n1"]);
-    let contents =
-        || files_under(&mesh.path("")).into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect::<Vec<_>>();
+    let contents = || {
+        files_under(&mesh.path(""))
+            .into_iter()
+            .map(|path| (fs::read(&path).unwrap(), path))
+            .collect::<std::collections::BTreeSet<_>>()
+    };
     let before = contents();
-    mesh.ok(&format!("custos-admin init --dir admin --listen {} {FAST}", mesh.address("admin")));
-    mesh.add_node("n1");
+    for loses_config in [false, true] {
+        ["admin", "n1"]
+            .iter()
+            .filter(|_| loses_config)
+            .for_each(|dir| fs::remove_file(mesh.path(dir).join("config.toml")).unwrap());
+        mesh.ok(&format!("custos-admin init --dir admin --listen {} {FAST}", mesh.address("admin")));
+        mesh.add_node("n1");
+    }
     mesh.expect("custos-admin init --dir admin", 2, "choose another --dir");
     mesh.expect("custos-node init --dir n1 --name other --fleet admin/fleet.toml", 2, "another --name");
     mesh.expect("custos-node init --dir admin --name n1 --fleet admin/fleet.toml", 2, "not a node's folder");

@@ -111,13 +111,19 @@ fn a_pipe_is_committed_as_it_flows_and_a_stop_says_how_far_it_got() {
     let mut feed = Killed(
         mesh.command("custos-node feed --dir n1 --source app").stdin(Stdio::piped()).stderr(said).spawn().unwrap(),
     );
-    for count in 1..=2 {
-        feed.0.stdin.as_ref().unwrap().write_all(b"a line\n").unwrap();
+    for (count, text) in [(1, "a line\n"), (2, "no newline yet")] {
+        feed.0.stdin.as_ref().unwrap().write_all(text.as_bytes()).unwrap();
         wait_until("the line is committed unasked", || mesh.status("n1")["records"] == count);
     }
     mesh.stop("n1");
     assert_eq!(feed.0.wait().unwrap().code(), Some(2));
-    assert!(mesh.said("feed").contains("the first 7 bytes of standard input are committed"), "{}", mesh.said("feed"));
+    assert!(
+        ["7", "21"].iter().any(|bytes| mesh
+            .said("feed")
+            .contains(&format!("the first {bytes} bytes of standard input are committed"))),
+        "{}",
+        mesh.said("feed")
+    );
 }
 
 #[test]

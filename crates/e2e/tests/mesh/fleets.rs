@@ -1,6 +1,9 @@
 //! Other shapes of fleet, and the fleet without its collector.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -90,4 +93,68 @@ fn a_lost_report_and_a_lost_index_are_rebuilt() {
     assert_eq!(mesh.lasting_alerts(), ["unclean-restart n1"]);
     ["n1", "n3"].iter().for_each(|node| mesh.kill(node));
     assert_eq!(mesh.fetch("n1", "audit", 0).stdout, b"kept\n");
+}
+
+#[test]
+fn an_old_roster_in_the_administrators_folder_is_brought_up_to_date_first() {
+    let mut mesh = Mesh::running(FAST, &["n1 --role logger", "n2 --role logger"]);
+    let old = fs::read(mesh.path("admin/roster")).unwrap();
+    mesh.add_node("n3");
+    mesh.start_all(&NODES[..3]);
+    mesh.feed("n1", "audit", b"held by the newcomer\n", "--wait replicated");
+    wait_until("n2 has the new roster", || mesh.status("n2")["replicas_possible"] == 1);
+    ["admin", "n1"].iter().for_each(|name| mesh.kill(name));
+    fs::write(mesh.path("admin/roster"), old).unwrap();
+
+    assert_eq!(mesh.fetch("n1", "audit", 0).stdout, b"held by the newcomer\n");
+    mesh.add_node("n4");
+    mesh.start("admin");
+    assert_eq!(mesh.report("n3")["name"], "n3");
+}
+
+#[test]
+fn a_worse_fetch_keeps_the_earlier_file() {
+    let mut mesh = Mesh::running(FAST, &["n1", "n2", "n3 --role logger"]);
+    mesh.feed("n1", "audit", b"kept\n", "--wait replicated");
+    mesh.wait_until_settled("n1");
+    let fetch = "custos-reconstruct fetch --dir admin --node n1 --source audit --output";
+    mesh.ok(&format!("{fetch} out.log"));
+    mesh.expect(&format!("{fetch} admin/reader.key"), 2, "choose another name");
+    mesh.kill("n1");
+    fs::remove_dir_all(mesh.path("n2/replicas")).unwrap();
+    mesh.expect(&format!("{fetch} out.log"), 1, "is now out.log.earlier-1");
+    assert_eq!(fs::read(mesh.path("out.log.earlier-1")).unwrap(), b"kept\n");
+}
+
+#[test]
+fn the_last_holder_is_enough_over_a_slow_link() {
+    let mut mesh = Mesh::enrolled(FAST, &["n1 --role logger"]);
+    let proxy = std::net::TcpListener::bind(mesh.address("n9")).unwrap();
+    mesh.add_node(&format!("n2 --advertise {}", mesh.address("n9")));
+    let holder = mesh.address("n2");
+    std::thread::spawn(move || proxy.incoming().for_each(|client| drop(relay_slowly(client.unwrap(), &holder))));
+    mesh.start_all(&NODES[..2]);
+    let mut noise = vec![0; 24 << 20];
+    fastrand::Rng::with_seed(2).fill(&mut noise);
+    mesh.feed("n1", "audit", &noise, "--wait replicated");
+    mesh.kill("n1");
+    // A block takes twice the timeout to cross.
+    assert!(mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --timeout 1s").stdout == noise);
+}
+
+/// What `server` sends arrives at about 2 MiB a second.
+fn relay_slowly(mut client: TcpStream, server: &str) -> std::io::Result<()> {
+    let mut server = TcpStream::connect(server)?;
+    let (mut from_client, mut to_server) = (client.try_clone()?, server.try_clone()?);
+    std::thread::spawn(move || (std::io::copy(&mut from_client, &mut to_server), to_server.shutdown(Shutdown::Both)));
+    std::thread::spawn(move || {
+        let mut piece = [0; 16 << 10];
+        while let Ok(size @ 1..) = server.read(&mut piece)
+            && client.write_all(&piece[..size]).is_ok()
+        {
+            std::thread::sleep(Duration::from_secs(size as u64) / (2 << 20));
+        }
+        client.shutdown(Shutdown::Both)
+    });
+    Ok(())
 }

@@ -183,6 +183,10 @@ fn a_colluder_that_keeps_its_receipt_from_the_collector_leaves_blocks_missing() 
     let (_, blocks, link) = rogue.audit_from_block_1();
     rogue.conclude(link, rogue.receipt(span(1, 2), &blocks[1]));
     assert_eq!(mesh.status("n1")["unreplicated_blocks"], 0);
+    wait_until("the blocks are missing", || {
+        rogue.tell_collector(vec![], vec![]);
+        mesh.lasting_alerts().contains(&"missing n1".into())
+    });
     assert_eq!(mesh.wait_for_alert("missing", "n1")["blocks"], json!([{"first": 1, "last": 2}]));
 }
 
@@ -221,14 +225,17 @@ fn fetch_turns_from_a_holder_that_sends_bad_blocks_or_hangs() {
 }
 
 #[test]
-fn polling_and_signing_for_unseen_blocks_capture_no_replicas() {
+fn polling_and_false_receipts_capture_no_replicas() {
     let mut mesh = Mesh::enrolled("--period 1h --timeout 30s --replicas 1", &["n1", "n4 --role auditor"]);
     mesh.start_all(&["n1"]);
     let rogue = Rogue::new(&mesh, "n4");
     let mut audits: Vec<_> = (0..10).map(|_| rogue.audit()).collect();
     assert_eq!(audits.iter().map(|(_, blocks, _)| blocks.len()).collect::<Vec<_>>(), [1, 1, 1, 0, 0, 0, 0, 0, 0, 0]);
     let (_, _, link) = audits.pop().unwrap();
-    rogue.conclude(link, rogue.receipt(span(1, 1), &audits[0].1[0]));
+    let receipt = rogue.receipt(span(1, 1), &audits[0].1[0]);
+    rogue.conclude(link, receipt.clone());
+    let says_it_was_bad = Receipt { custody: Custody::LossNoted, ..receipt.unchecked().clone() };
+    rogue.conclude(audits.swap_remove(0).2, Signed::new(says_it_was_bad, &rogue.identity));
     assert_eq!(mesh.status("n1")["unreplicated_blocks"], 1);
 }
 

@@ -38,7 +38,7 @@ fn a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
 
     mesh.kill("n1");
     let mut fetch = Killed(
-        mesh.command("custos-reconstruct fetch --dir admin --node n1 --source audit --timeout 60s")
+        mesh.command("custos-reconstruct fetch --dir admin --node n1 --source audit ")
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()

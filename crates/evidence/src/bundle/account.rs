@@ -8,7 +8,7 @@ use super::GapCause;
 use crate::attestation::{Attestation, Attested};
 use crate::audit::{Head, Receipt};
 use crate::block::VerifiedBlock;
-use crate::finding::{Kind, Proven};
+use crate::finding::{Kind, Proven, unclean_start};
 use crate::header::{Flags, Header};
 use crate::roster::Backend;
 use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
@@ -18,6 +18,8 @@ use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
 pub struct Account {
     /// One for each key generation, in order.
     pub logs: Vec<LogAccount>,
+    /// How many generations the roster gives the node.
+    generations: usize,
 }
 
 #[derive(Debug)]
@@ -33,7 +35,9 @@ pub struct LogAccount {
     pub times: Option<(Timestamp, Timestamp)>,
     pub sources: BTreeMap<Name, SourceAccount>,
     pub gaps: Vec<Gap>,
-    pub findings: Vec<Proven>,
+    /// Records known to be absent that could lie in any of several gaps: source, records, and the blocks around them.
+    pub unplaced: Vec<(Name, Span, Span)>,
+    pub findings: BTreeMap<(Span, Kind), Proven>,
     /// Blocks that hold records found unsigned after a crash.
     pub recovered: Vec<u64>,
     /// For each auditor with a receipt here, the highest block that it covers.
@@ -59,8 +63,7 @@ pub struct Gap {
     /// The times of the surviving records on either side.
     pub after: Option<Timestamp>,
     pub before: Option<Timestamp>,
-    /// Records known to be absent, because a later one of their source survives. Those that may lie in either of
-    /// two gaps are listed under the earlier.
+    /// Records known to lie in it, because records of their source survive on both sides.
     pub records: Vec<(Name, Span)>,
 }
 
@@ -77,6 +80,7 @@ impl Account {
         if Span::single(first).is_none() || !self.logs.last().is_none_or(follows) {
             return Err(Error::invalid("its logs are not the generations of one node, in order"));
         }
+        self.generations = fleet.node(&node.name).map_or(0, |listed| listed.generations.len());
         self.logs.push(LogAccount {
             node,
             backend,
@@ -86,7 +90,8 @@ impl Account {
             times: None,
             sources: BTreeMap::new(),
             gaps: Vec::new(),
-            findings: Vec::new(),
+            unplaced: Vec::new(),
+            findings: BTreeMap::new(),
             recovered: Vec::new(),
             witnesses: BTreeMap::new(),
             head: None,
@@ -124,6 +129,7 @@ impl Account {
             gap.before = Some(header.body.earliest);
         }
         block.sources().iter().for_each(|(source, numbers)| log.add_records(source, *numbers));
+        unclean_start(header).into_iter().for_each(|finding| log.add_finding(finding));
         if header.flags.has(Flags::RECOVERED) {
             log.recovered.push(header.number);
         }
@@ -139,6 +145,17 @@ impl Account {
         let log = self.current()?;
         if blocks.first() != log.next || log.head.is_some() {
             return Err(Error::invalid("a gap does not begin where the blocks before it end"));
+        }
+        let needed = match cause {
+            GapCause::Lost => Some(Kind::Missing),
+            GapCause::Tampered => Some(Kind::Tampered),
+            GapCause::HolderOffline | GapCause::NoCopy => None,
+        };
+        let is_proven = |needed| {
+            log.findings.keys().any(|(proven, kind)| *kind == needed && proven.overlap(blocks) == Some(blocks))
+        };
+        if !needed.is_none_or(is_proven) {
+            return Err(Error::invalid("a gap blames the node without a finding to show for it"));
         }
         log.next = blocks.last() + 1;
         match log.gaps.last_mut().filter(|gap| gap.before.is_none() && gap.cause == cause) {
@@ -182,13 +199,18 @@ impl Account {
         self.logs.iter().all(|log| log.blocks == 0)
     }
 
+    /// Whether it leaves out a key generation, or the beginning of one.
+    pub fn is_excerpt(&self) -> bool {
+        self.logs.len() < self.generations || self.logs.iter().any(|log| log.first > 1)
+    }
+
     pub fn has_gaps(&self) -> bool {
         self.logs.iter().any(|log| !log.gaps.is_empty())
     }
 
     /// Whether the node is proven to have altered, lost or forked its log. A crash does not count.
     pub fn has_misconduct(&self) -> bool {
-        self.logs.iter().flat_map(|log| &log.findings).any(|finding| finding.kind != Kind::UncleanRestart)
+        self.logs.iter().flat_map(|log| log.findings.values()).any(|finding| finding.kind != Kind::UncleanRestart)
     }
 
     fn current(&mut self) -> Result<&mut LogAccount, Error> {
@@ -203,20 +225,22 @@ impl LogAccount {
     }
 
     fn add_finding(&mut self, finding: Proven) {
-        // Findings arrive sorted, so repeats are neighbours.
-        if self.findings.last().is_none_or(|last| (last.kind, last.blocks) != (finding.kind, finding.blocks)) {
-            self.findings.push(finding);
-        }
+        self.findings.entry((finding.blocks, finding.kind)).or_insert(finding);
     }
 
     fn add_records(&mut self, source: &Name, numbers: Span) {
         let known = self.sources.get(source).copied();
         let expected = known.map(|known| known.numbers.last() + 1).or((self.first == 1).then_some(1));
         let first_gap_since = self.gaps_before_source.insert(source.clone(), self.gaps.len()).unwrap_or(0);
-        if let Some(absent) = expected.and_then(|expected| Span::new(expected, numbers.first() - 1))
-            && let Some(gap) = self.gaps.get_mut(first_gap_since)
-        {
-            gap.records.push((source.clone(), absent));
+        let absent = expected.and_then(|expected| Span::new(expected, numbers.first() - 1));
+        match (absent, self.gaps.get_mut(first_gap_since..)) {
+            (Some(absent), Some([gap])) => gap.records.push((source.clone(), absent)),
+            (Some(absent), Some([first, .., last])) => {
+                self.unplaced.extend(
+                    Span::new(first.blocks.first(), last.blocks.last()).map(|blocks| (source.clone(), absent, blocks)),
+                );
+            }
+            _ => {}
         }
         let known = known.unwrap_or(SourceAccount { records: 0, numbers });
         let (first, last) = (known.numbers.first().min(numbers.first()), known.numbers.last().max(numbers.last()));

@@ -52,7 +52,7 @@ pub enum Entry<'a> {
     Attestation(#[serde(with = "serde_bytes")] &'a [u8]),
 }
 
-/// The reader's word for why blocks are absent. A finding in the same bundle proves the last two.
+/// The reader's word for why blocks are absent. For the last two, a finding that covers the gap must come before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GapCause {

@@ -58,6 +58,33 @@ fn even_its_reader_cannot_drop_a_block_without_naming_the_gap() {
 }
 
 #[test]
+fn records_that_could_lie_in_either_of_two_gaps_are_put_in_neither() {
+    let mut mesh = mesh_with_five_blocks();
+    mesh.nodes[0].boot();
+    mesh.nodes[0].log(&[b"c\n"]);
+    mesh.nodes[0].log(&[b"d\n"]);
+    let block = |number| Entry::Block(mesh.nodes[0].block(number));
+    let gap = |first, last| Entry::Gap { blocks: span(first, last), cause: GapCause::NoCopy };
+    let log = check(&mesh, &[block(1), block(2), gap(3, 5), block(6), gap(7, 7), block(8)]).unwrap().logs.remove(0);
+    assert!(log.gaps.iter().all(|gap| gap.records.is_empty()));
+    assert_eq!(log.unplaced, [(name("audit"), span(3, 9), span(3, 7))]);
+    assert_eq!(log.findings.len(), 1, "the unclean start shows though no entry says so");
+}
+
+#[test]
+fn a_reader_cannot_blame_the_node_or_drop_the_beginning_unnoticed() {
+    let mesh = mesh_with_five_blocks();
+    for cause in [GapCause::Lost, GapCause::Tampered] {
+        assert!(check(&mesh, &[Entry::Gap { blocks: span(1, 1), cause }]).is_err());
+    }
+    for first in [1, 2] {
+        let mut account = Account::default();
+        account.begin_log(mesh.nodes[0].id.clone(), first, &mesh.fleet).unwrap();
+        assert_eq!(account.is_excerpt(), first > 1);
+    }
+}
+
+#[test]
 fn only_the_true_head_closes_a_log() {
     let mut mesh = mesh_with_five_blocks();
     let head = Entry::Head(mesh.nodes[0].enclave.sign_head([0; 16], TIME).unwrap());
