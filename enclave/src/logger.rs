@@ -75,14 +75,16 @@ impl Logger {
             return Err(Refusal::OutOfOrder);
         }
         let key = &self.state.chain.key;
+        let is_start = key.period() == self.boot.first_block;
         let header = Header {
             fleet: self.state.fleet,
             node: self.state.node.clone(),
             boot: self.boot,
             number: key.period(),
             flags: Flags::NONE
-                .with(Flags::UNCLEAN, self.unclean && key.period() == self.boot.first_block)
-                .with(Flags::RECOVERED, asked.has(Flags::RECOVERED))
+                .with(Flags::UNCLEAN, is_start && self.unclean)
+                // In any later block, a host could use the flag to cast doubt on records that the enclave saw arrive.
+                .with(Flags::RECOVERED, is_start && asked.has(Flags::RECOVERED))
                 .with(Flags::STOP, asked.has(Flags::STOP)),
             previous: self.state.chain.last().map(Header::digest).unwrap_or_default(),
             body: self.open.summarizer.summary(),

@@ -1,30 +1,57 @@
 //! Development tasks: `cargo xtask <task>`.
 
+mod enclave;
+mod enclave_test;
+mod instructions;
+mod tools;
+
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
 
 const USAGE: &str = "\
 Usage: cargo xtask <task>
 
-Tasks:
-  demo [FILE]  Build custos-admin and run its demo";
+  demo [FILE]           Build custos-admin and run its demo
+  enclave --key FILE    Build and sign the SGX enclave with this RSA key, and print its measurement
+  enclave-check         Compile the enclave, and fail if it has an instruction that SGX forbids. Needs no SDK
+  enclave-test          Test a real enclave, alone and in a mesh
+
+`enclave` and `enclave-test` read SGX_SDK (default /opt/intel/sgxsdk), SGX_MODE (HW or SIM; default HW) and
+SGX_DEBUG (1 for a debug enclave).";
 
 fn main() -> ExitCode {
-    let mut arguments = std::env::args_os().skip(1);
-    match arguments.next().as_ref().and_then(|task| task.to_str()) {
-        Some("demo") => {
-            let cargo = std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into());
-            let error = Command::new(cargo)
-                .args(["run", "--locked", "--bin", "custos-admin", "--", "demo"])
-                .args(arguments)
-                .exec();
-            eprintln!("cannot run cargo: {error}");
+    match run(&std::env::args_os().skip(1).collect::<Vec<_>>()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::from(2)
         }
-        Some("help" | "--help" | "-h") => {
-            println!("{USAGE}");
-            return ExitCode::SUCCESS;
-        }
-        _ => eprintln!("{USAGE}"),
     }
-    ExitCode::from(2)
+}
+
+fn run(arguments: &[OsString]) -> Result<()> {
+    match (arguments.first().and_then(|task| task.to_str()), arguments.get(1..).unwrap_or_default()) {
+        (Some("demo"), rest) => Err(tools::cargo()
+            .args(["run", "--locked", "--bin", "custos-admin", "--", "demo"])
+            .args(rest)
+            .exec()
+            .into()),
+        (Some("enclave"), [flag, key]) if flag == "--key" => {
+            let dir = std::env::var_os("CUSTOS_ENCLAVE_DIR").map_or(tools::root().join("target/enclave"), Into::into);
+            enclave::build(&enclave::Sdk::find()?, Path::new(key), &dir)?;
+            eprintln!("Next: cargo build --release --package custos-node --features sgx");
+            Ok(())
+        }
+        (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),
+        (Some("enclave-test"), []) => enclave_test::run(&enclave::Sdk::find()?),
+        (Some("help" | "--help" | "-h"), _) => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => bail!("that is no task, or it lacks an argument.\n\n{USAGE}"),
+    }
 }

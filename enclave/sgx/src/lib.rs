@@ -7,6 +7,9 @@ extern crate alloc;
 mod platform;
 mod runtime;
 
+use core::ptr::NonNull;
+use core::slice;
+
 use custos_enclave::{Boundary, Enclave};
 use spin::mutex::SpinMutex;
 
@@ -26,10 +29,15 @@ pub unsafe extern "C" fn custos_exchange(
     reply: *mut u8,
     reply_capacity: usize,
 ) -> usize {
-    // SAFETY: by this function's contract. The bridge passes null for a null or empty buffer, whatever its size.
-    let request = if request.is_null() { &[] } else { unsafe { core::slice::from_raw_parts(request, request_size) } };
-    // SAFETY: likewise, and the bridge has zeroed the buffer, so it is initialized.
-    let reply = if reply.is_null() { &mut [] } else { unsafe { core::slice::from_raw_parts_mut(reply, reply_capacity) } };
+    // The bridge passes null for a null or empty buffer, whatever its size.
+    let request = NonNull::new(request.cast_mut()).map_or(&[][..], |request| {
+        // SAFETY: by this function's contract.
+        unsafe { slice::from_raw_parts(request.as_ptr(), request_size) }
+    });
+    let reply = NonNull::new(reply).map_or(&mut [][..], |reply| {
+        // SAFETY: by this function's contract. The bridge has zeroed the buffer, so it is initialized.
+        unsafe { slice::from_raw_parts_mut(reply.as_ptr(), reply_capacity) }
+    });
     let Some(mut core) = CORE.try_lock() else { return 0 };
     core.get_or_insert_with(|| Boundary::new(Enclave::new(Sgx))).exchange(request, reply)
 }

@@ -43,7 +43,8 @@ impl Platform for Sgx {
         let size = unsafe { sgx_calc_sealed_data_size(0, secret.len() as u32) };
         let mut sealed = Aligned::zeroed(size as usize);
         // SAFETY: `secret` has the length given, and `sealed` has the size that the SDK asked for.
-        let status = unsafe { sgx_seal_data(0, ptr::null(), secret.len() as u32, secret.as_ptr(), size, sealed.header()) };
+        let status =
+            unsafe { sgx_seal_data(0, ptr::null(), secret.len() as u32, secret.as_ptr(), size, sealed.header()) };
         check("sealing", status).map(|()| sealed.into_bytes(size as usize))
     }
 
@@ -59,7 +60,9 @@ impl Platform for Sgx {
         }
         let mut secret = Zeroizing::new(vec![0; size as usize]);
         // SAFETY: `copy` holds the whole payload, as just checked, and `secret` has room for `size` bytes.
-        let status = unsafe { sgx_unseal_data(copy.header(), ptr::null_mut(), ptr::null_mut(), secret.as_mut_ptr(), &raw mut size) };
+        let status = unsafe {
+            sgx_unseal_data(copy.header(), ptr::null_mut(), ptr::null_mut(), secret.as_mut_ptr(), &raw mut size)
+        };
         check("unsealing", status).map(|()| secret).map_err(|_| Refusal::CannotUnseal)
     }
 
@@ -85,7 +88,8 @@ impl Aligned {
     }
 
     fn from_bytes(bytes: &[u8]) -> Self {
-        let word = |chunk: &[u8]| u64::from_ne_bytes(core::array::from_fn(|index| chunk.get(index).copied().unwrap_or(0)));
+        let word =
+            |chunk: &[u8]| u64::from_ne_bytes(core::array::from_fn(|index| chunk.get(index).copied().unwrap_or(0)));
         Self(bytes.chunks(8).map(word).collect())
     }
 

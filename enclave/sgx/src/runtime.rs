@@ -32,3 +32,14 @@ static HEAP: EnclaveHeap = EnclaveHeap;
 fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
     abort()
 }
+
+// Stable Rust ships `alloc` built for unwinding, so it names these two. Nothing unwinds here, and they never run.
+#[unsafe(no_mangle)]
+extern "C" fn rust_eh_personality() -> ! {
+    abort()
+}
+
+#[unsafe(export_name = "_Unwind_Resume")]
+extern "C" fn unwind_resume() -> ! {
+    abort()
+}

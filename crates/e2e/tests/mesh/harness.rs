@@ -141,9 +141,18 @@ impl Mesh {
 
     /// Starts the daemon in the folder `name`, and waits until it answers.
     pub(crate) fn start(&mut self, name: &str) {
+        self.start_with(name, &[]);
+    }
+
+    pub(crate) fn start_with(&mut self, name: &str, environment: &[(&str, &str)]) {
         let (program, probe) = if name == "admin" { ("custos-admin", "alerts") } else { ("custos-node", "status") };
         let log = File::options().create(true).append(true).open(self.path(format!("{name}.txt"))).unwrap();
-        let daemon = self.command(&format!("{program} run --dir {name}")).stderr(log).spawn().unwrap();
+        let daemon = self
+            .command(&format!("{program} run --dir {name}"))
+            .envs(environment.iter().copied())
+            .stderr(log)
+            .spawn()
+            .unwrap();
         assert!(self.daemons.insert(name.into(), daemon).is_none(), "{name} is running already");
         wait_until(&format!("{name} answers"), || {
             assert_eq!(self.daemons.get_mut(name).unwrap().try_wait().unwrap(), None, "{name} ended");

@@ -9,4 +9,5 @@ mod harness;
 mod intruder;
 mod members;
 mod restarts;
+mod sgx;
 mod volume;

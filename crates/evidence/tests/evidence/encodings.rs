@@ -69,6 +69,16 @@ proptest! {
 }
 
 #[test]
+fn the_example_in_the_manual_holds() {
+    let body = [[1; 32].as_slice(), b"\x01s\x07\xac\x02\x02\x02\x01\x03a\nb"].concat();
+    let (salt_key, runs) = body::parse(&body).unwrap();
+    let mut summarizer = body::Summarizer::new(salt_key);
+    assert_eq!(runs.map(|run| summarizer.add(&run.unwrap()).unwrap()).collect::<Vec<_>>(), [span(7, 8)]);
+    let root = summarizer.summary().root.to_string();
+    assert!(include_str!("../../../../docs/formats.md").contains(&root), "{root}");
+}
+
+#[test]
 fn other_spellings_of_a_value_are_refused() {
     assert_eq!(decode::<u64>(&[5]), Ok(5));
     assert_eq!(decode::<u64>(&[0x85, 0]), Err(Error::Malformed));

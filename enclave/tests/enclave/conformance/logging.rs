@@ -25,6 +25,13 @@ fn only_a_start_without_a_stop_is_unclean() {
 }
 
 #[test]
+fn the_host_cannot_flag_an_ordinary_block_as_doubtful() {
+    let node = &mut peers(1, 1).nodes[0];
+    node.append("audit", &[b"x"]);
+    assert_eq!(node.commit(Flags::RECOVERED.with(Flags::UNCLEAN, true)).unchecked().flags, Flags::NONE);
+}
+
+#[test]
 fn record_numbers_go_on_from_the_last_durable_block() {
     let node = &mut peers(1, 1).nodes[0];
     node.log(&[b"1", b"2"]);
