@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Response, SignedHead};
 use custos_evidence::body::SaltKey;
 use custos_evidence::enrolment::Enrolment;
-use custos_evidence::header::{BlockId, Flags, SignedHeader};
+use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
 use custos_evidence::roster::{Backend, Role};
 use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, Span, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -78,8 +78,8 @@ calls! {
     /// Draws the targets of one round.
     DrawRound = draw_round() -> Vec<NodeId>;
     SignChallenge = sign_challenge(target: NodeId, known: Option<BlockId>) -> Signed<Challenge>;
-    /// Signs for blocks that the host has verified and stored.
-    SignReceipt = sign_receipt(origin: NodeId, blocks: Span, custody: Custody, time: Timestamp) -> Signed<Receipt>;
+    /// Signs for blocks that came with `head`, and that the host has verified and stored.
+    SignReceipt = sign_receipt(head: Header, blocks: Span, custody: Custody, time: Timestamp) -> Signed<Receipt>;
 }
 
 /// What the operator chooses for a new node.
@@ -154,6 +154,8 @@ pub enum Refusal {
     KeyExhausted,
     #[error("the enclave is gone, with all that it held")]
     Lost,
+    #[error("the enclave crashed")]
+    Crashed,
     #[error("{0}")]
     Invalid(String),
     #[error("the platform failed: {0}")]

@@ -118,8 +118,12 @@ impl Logger {
         self.state.seal(platform)
     }
 
+    pub(crate) fn head(&self) -> Option<&Header> {
+        self.state.chain.last()
+    }
+
     pub(crate) fn head_number(&self) -> u64 {
-        self.state.chain.last().map_or(0, |last| last.number)
+        self.head().map_or(0, |last| last.number)
     }
 
     pub(crate) fn sign_head(

@@ -51,9 +51,10 @@ impl Node {
                 let challenge = Challenge { fleet, auditor, target, nonce: random(platform)?, known };
                 Ok(Reply::SignChallenge(Signed::new(challenge, &self.identity)))
             }
-            Request::SignReceipt { origin, blocks, custody, time } => {
+            Request::SignReceipt { head, blocks, custody, time } => {
+                let (origin, origin_boot) = (head.node, head.boot.nonce);
                 let (fleet, auditor) = (self.logger.state.fleet, self.auditor_of(&origin)?);
-                let receipt = Receipt { fleet, auditor, origin, blocks, custody, time };
+                let receipt = Receipt { fleet, auditor, origin, origin_boot, blocks, custody, time };
                 Ok(Reply::SignReceipt(Signed::new(receipt, &self.identity)))
             }
         }
@@ -99,7 +100,11 @@ impl Node {
     fn take_receipt(&mut self, receipt: &Signed<Receipt>) -> Result<(), Refusal> {
         let (fleet, me) = self.enrolled()?;
         let receipt = receipt.verify(fleet)?;
-        let is_for_my_blocks = receipt.origin == me.id() && receipt.blocks.last() <= self.logger.head_number();
+        let is_for_my_blocks = receipt.origin == me.id()
+            && self
+                .logger
+                .head()
+                .is_some_and(|head| head.boot.nonce == receipt.origin_boot && receipt.blocks.last() <= head.number);
         if !is_for_my_blocks || !may_audit(fleet, &receipt.auditor, &receipt.origin) {
             return Err(Refusal::Invalid("the receipt is not an auditor's receipt for this node's blocks".into()));
         }

@@ -197,7 +197,12 @@ impl Page {
 
     fn sign_receipts(&self, node: &Node) -> Result<[Option<Signed<Receipt>>; 2]> {
         let sign = |blocks, custody| {
-            node.logger.enclave().sign_receipt(self.target().clone(), blocks, custody, custos_host::now())
+            node.logger.enclave().sign_receipt(
+                self.examination.head().header.clone(),
+                blocks,
+                custody,
+                custos_host::now(),
+            )
         };
         let mut held = None;
         if let Some(((blocks, custody, last), ticket)) = self.examination.held().zip(self.ticket.as_ref()) {

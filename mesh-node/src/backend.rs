@@ -66,15 +66,18 @@ struct RestartsIfLost(Box<dyn Gate + Send>);
 
 impl Gate for RestartsIfLost {
     fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
-        let is_start = matches!(request, Request::Start { .. });
         match self.0.call(request) {
-            // An enclave that dies as it starts would do so again.
-            Err(Refusal::Lost) if !is_start => {
+            Err(Refusal::Lost) => {
                 log::warn!(
                     "the enclave is gone, as after a suspend; starting again, which counts as an unclean restart"
                 );
                 std::thread::sleep(std::time::Duration::from_secs(1));
                 log::error!("cannot start again: {}", custos_host::process::execute_anew());
+                std::process::exit(2)
+            }
+            // Unlike a suspend, this would most likely happen again.
+            Err(Refusal::Crashed) => {
+                log::error!("the enclave crashed, so this node cannot go on; is the roster too large for its heap?");
                 std::process::exit(2)
             }
             result => result,

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use custos_enclave::Started;
+use anyhow::{Context, Result, bail, ensure};
+use custos_enclave::{Refusal, Started};
 use custos_evidence::Digest;
 use custos_evidence::block::{self, Block};
 use custos_evidence::body::{self, MAX_BODY_BYTES};
@@ -41,7 +41,16 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
     let lost = || format!("{} holds no usable state; {LOST_STATE_CURE}", folder.state().display());
     let (state, sealed) = StateFile::open(&folder.state())?.with_context(lost)?;
     let mut enclave = backend::load(folder)?;
-    let started = enclave.start(Bytes::new(&sealed)).with_context(lost)?;
+    let started = match enclave.start(Bytes::new(&sealed)) {
+        Err(Refusal::CannotUnseal) if backend::Kind::of(folder)? == backend::Kind::Sgx => {
+            bail!(
+                "{}. Try the custos-node that last ran here. If that fails too, {LOST_STATE_CURE}",
+                Refusal::CannotUnseal
+            )
+        }
+        Err(Refusal::CannotUnseal) => bail!(lost()),
+        started => started?,
+    };
     ensure!(
         started.fleet == *fleet,
         "{FLEET_FILE} in {} is another fleet's; put back the one that `init` used",

@@ -97,8 +97,8 @@ fn describe_backend(log: &LogAccount) -> String {
         }
         (Backend::Sgx, None) => "sgx, by the administrator's word only: the quote is not here".into(),
         (Backend::Sgx, Some(Attested { measurement, signer, tcb_state, .. })) => format!(
-            "sgx: root on the host could not alter a record once it had reached the enclave. Intel's quote shows \
-             measurement {measurement}, signer {signer}, and TCB state {tcb_state} at enrolment"
+            "sgx: root on the host could not alter a record once it had reached the enclave, short of undoing a whole \
+             run that no peer saw. Intel's quote shows measurement {measurement}, signer {signer}, and TCB state {tcb_state} at enrolment"
         ),
     }
 }

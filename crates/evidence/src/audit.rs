@@ -141,6 +141,8 @@ pub struct Receipt {
     pub fleet: Digest,
     pub auditor: NodeId,
     pub origin: NodeId,
+    /// The boot nonce in the head that came with the blocks, so that it cannot count for others after a rollback.
+    pub origin_boot: [u8; 16],
     pub blocks: Span,
     pub custody: Custody,
     /// By the auditor's clock.

@@ -5,19 +5,31 @@
 
 mod quoting;
 
+use std::ffi::{c_int, c_void};
 use std::path::Path;
 use std::ptr;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 use custos_enclave::{Gate, Refusal, Remote};
 use sgx_types::{sgx_enclave_id_t, sgx_misc_attribute_t, sgx_status_t};
-use sgx_urts::SgxEnclave;
 
 pub use quoting::QuotingEnclave;
 
-// The untrusted half of the bridge that Intel's tools generate from `custos.edl`. The status is taken as a number,
-// because a newer runtime has codes that `sgx_status_t` lacks.
+// Intel's runtime, and the untrusted half of the bridge that its tools generate from `custos.edl`. Teaclave's
+// `sgx_urts` declares the first two unsoundly: the runtime writes to the image, and has codes that its enum lacks.
 unsafe extern "C" {
+    fn sgx_create_enclave_from_buffer_ex(
+        image: *mut u8,
+        image_size: usize,
+        debug: c_int,
+        enclave: *mut sgx_enclave_id_t,
+        attributes: *mut sgx_misc_attribute_t,
+        features: u32,
+        feature_settings: *const *const c_void,
+    ) -> u32;
+
+    fn sgx_destroy_enclave(enclave: sgx_enclave_id_t) -> u32;
+
     fn custos_exchange(
         enclave: sgx_enclave_id_t,
         reply_size: *mut usize,
@@ -35,37 +47,47 @@ pub fn load_embedded() -> Result<Box<dyn Gate + Send>> {
 }
 
 pub fn load(signed_image: &[u8], debug: bool) -> Result<Box<dyn Gate + Send>> {
-    // Intel's runtime patches the image in place, whatever the signature of Teaclave's wrapper says.
-    let writable = signed_image.to_vec();
-    let created = SgxEnclave::create_from_buffer(
-        &writable,
-        debug.into(),
-        &mut sgx_misc_attribute_t::default(),
-        0,
-        &[ptr::null(); 32],
-    );
-    let enclave = created
-        .map_err(|status| anyhow!("cannot start the SGX enclave ({:#x}): {}", status as u32, explain(status as u32)))?;
-    Ok(Box::new(Remote(move |request: &[u8], reply: &mut [u8]| {
+    let (mut image, mut id) = (signed_image.to_vec(), 0);
+    // SAFETY: `image` and `id` are live and ours alone, and the runtime takes null for the two optional arguments.
+    let status = unsafe {
+        sgx_create_enclave_from_buffer_ex(
+            image.as_mut_ptr(),
+            image.len(),
+            debug.into(),
+            &raw mut id,
+            ptr::null_mut(),
+            0,
+            ptr::null(),
+        )
+    };
+    ensure!(status == 0, "cannot start the SGX enclave ({status:#x}): {}", explain(status));
+    let enclave = Loaded(id);
+    Ok(Box::new(Remote(move |request: &[u8], reply: &mut [u8]| enclave.exchange(request, reply))))
+}
+
+struct Loaded(sgx_enclave_id_t);
+
+impl Loaded {
+    fn exchange(&self, request: &[u8], reply: &mut [u8]) -> Result<usize, Refusal> {
         let mut size = 0;
         // SAFETY: each pointer is that of a live slice or variable, with its true size, and the bridge keeps none.
         let status = unsafe {
-            custos_exchange(
-                enclave.geteid(),
-                &raw mut size,
-                request.as_ptr(),
-                request.len(),
-                reply.as_mut_ptr(),
-                reply.len(),
-            )
+            custos_exchange(self.0, &raw mut size, request.as_ptr(), request.len(), reply.as_mut_ptr(), reply.len())
         };
         match status {
             0 => Ok(size),
             lost if lost == sgx_status_t::SGX_ERROR_ENCLAVE_LOST as u32 => Err(Refusal::Lost),
-            crashed if crashed == sgx_status_t::SGX_ERROR_ENCLAVE_CRASHED as u32 => Err(Refusal::Lost),
+            crashed if crashed == sgx_status_t::SGX_ERROR_ENCLAVE_CRASHED as u32 => Err(Refusal::Crashed),
             other => Err(Refusal::Platform(format!("the call into the enclave gave SGX error {other:#x}"))),
         }
-    })))
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: the id is that of an enclave which we created, and no call into it is under way.
+        unsafe { sgx_destroy_enclave(self.0) };
+    }
 }
 
 fn explain(status: u32) -> &'static str {

@@ -7,7 +7,7 @@ use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response};
 use custos_evidence::block::{Block, compress, transfer_digest};
 use custos_evidence::body::{Run, push_length};
 use custos_evidence::encoding::{decode, encode};
-use custos_evidence::header::{BlockId, Flags, SignedHeader};
+use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
 use custos_evidence::roster::{Backend, Node, Parameters, Party, Role, Roster};
 use custos_evidence::{Digest, Fleet, Name, NodeId, PublicKey, SecretKey, Signed, Span, Statement, Timestamp};
 use proptest::test_runner::{Config, RngSeed};
@@ -147,6 +147,10 @@ impl TestNode {
         decode::<Block<'_>>(self.block(number)).unwrap().header
     }
 
+    pub fn head(&self) -> Header {
+        self.header(self.blocks.len() as u64).unchecked().clone()
+    }
+
     /// Offers whatever is due, as it stands in `blocks`.
     pub fn respond(&mut self, challenge: &Signed<Challenge>) -> Response {
         let offer = self.enclave.due(challenge.clone()).unwrap().map_or(Offer::Nothing, |due| Offer::Blocks {
@@ -231,8 +235,8 @@ impl TestFleet {
             before: origin.header(blocks.first()).unchecked().previous,
             last: origin.header(blocks.last()).unchecked().digest(),
         };
-        let origin = origin.id.clone();
-        self.nodes[auditor].enclave.sign_receipt(origin, blocks, custody, TIME).unwrap()
+        let head = origin.head();
+        self.nodes[auditor].enclave.sign_receipt(head, blocks, custody, TIME).unwrap()
     }
 
     /// One whole audit in which both sides are honest.

@@ -8,7 +8,7 @@ use custos_evidence::audit::{Custody, Loss, Offer, Receipt};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::header::{Flags, Header};
 use custos_evidence::roster::Backend;
-use custos_evidence::{Digest, NodeId, PublicKey, Signature, Signed};
+use custos_evidence::{Digest, NodeId, PublicKey, Signature, Signed, Statement};
 use custos_testkit::{TIME, TestFleet, name, seeded, span};
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -115,8 +115,10 @@ struct Host {
     replies: Vec<u8>,
     /// By the boot's nonce and the block's number.
     headers: BTreeMap<([u8; 16], u64), Header>,
-    /// Who has truly signed for each block of node 0.
-    signers: BTreeMap<u64, BTreeSet<usize>>,
+    /// The log as the running enclave has it, block 1 first.
+    chain: Vec<Header>,
+    /// Who has truly signed for each block, by its header's digest.
+    signers: BTreeMap<Digest, BTreeSet<usize>>,
     highest_watermark: u64,
 }
 
@@ -127,8 +129,10 @@ impl Host {
         let states = vec![platform.seal(&mesh.nodes[0].sealed[32..]).unwrap()];
         let (boundary, (requests, replies, headers, signers)) =
             (Boundary::new(Enclave::new(platform)), Default::default());
+        let chain = vec![mesh.nodes[0].head()];
         let mut host =
-            Self { mesh, boundary, vault, states, requests, replies, headers, signers, highest_watermark: 0 };
+            Self { chain, mesh, boundary, vault, states, requests, replies, headers, signers, highest_watermark: 0 };
+        host.see(&host.mesh.nodes[0].head());
         host.restart(host.states[0].clone());
         host
     }
@@ -176,20 +180,25 @@ impl Host {
                 self.send(bytes);
             }
         }
-        self.call(&Request::Progress {});
-        self.requests.pop();
+        for request in [Request::SignHead { nonce: [0; 16], time: TIME }, Request::Progress {}] {
+            self.call(&request);
+            self.requests.pop();
+        }
     }
 
+    /// An honest auditor signs only for blocks that exist.
     fn receipt(&mut self, auditor: usize, first: u64, count: u64, forgery: Option<u8>) -> Signed<Receipt> {
-        let (me, other, blocks) = (
-            self.mesh.nodes[0].id.clone(),
-            self.mesh.nodes[auditor % 3 + 1].id.clone(),
-            span(first, first + count - 1),
-        );
-        let origin = if forgery == Some(0) { other } else { me.clone() };
-        let signed = self.mesh.nodes[auditor].enclave.sign_receipt(origin, blocks, Custody::LossNoted, TIME).unwrap();
+        let (head, me) = (self.chain.last().unwrap().clone(), self.mesh.nodes[0].id.clone());
+        let blocks = span(first.min(head.number), (first + count - 1).min(head.number));
+        let head = if forgery == Some(0) {
+            Header { node: self.mesh.nodes[auditor % 3 + 1].id.clone(), ..head }
+        } else {
+            head
+        };
+        let signed = self.mesh.nodes[auditor].enclave.sign_receipt(head, blocks, Custody::LossNoted, TIME).unwrap();
+        let covered = blocks.numbers().map(|number| self.chain[number as usize - 1].digest());
         match forgery {
-            None => blocks.numbers().for_each(|number| self.signers.entry(number).or_default().extend([auditor])),
+            None => covered.for_each(|block| self.signers.entry(block).or_default().extend([auditor])),
             Some(0) => {}
             Some(1) => return Signed::new(signed.unchecked().clone(), &self.mesh.reader_key),
             Some(_) => return Signed::new(Receipt { auditor: me, ..signed.unchecked().clone() }, &self.own_identity()),
@@ -221,9 +230,18 @@ impl Host {
             }
             Ok(Reply::Reseal(sealed)) => self.states.push(sealed.into_vec()),
             Ok(Reply::Respond(response)) => self.see(&response.head.unchecked().header),
-            Ok(Reply::SignHead(head)) => self.see(&head.unchecked().header),
-            Ok(Reply::Progress(progress)) => {
-                let is_replicated = |number| self.signers.get(&number).is_some_and(|signers| signers.len() >= REPLICAS);
+            Ok(Reply::SignHead(head)) => {
+                self.see(&head.unchecked().header);
+                let before = |header: &Header| self.headers.values().find(|it| it.digest() == header.previous).cloned();
+                self.chain = std::iter::successors(Some(head.unchecked().header.clone()), before).collect();
+                self.chain.reverse();
+            }
+            Ok(Reply::Progress(progress)) if progress.head == self.chain.len() as u64 => {
+                let is_replicated = |number: u64| {
+                    self.signers
+                        .get(&self.chain[number as usize - 1].digest())
+                        .is_some_and(|signers| signers.len() >= REPLICAS)
+                };
                 assert!((1..=progress.watermark).all(is_replicated), "the watermark moved without receipts");
                 assert!(progress.watermark <= progress.head);
                 self.highest_watermark = self.highest_watermark.max(progress.watermark);

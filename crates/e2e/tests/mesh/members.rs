@@ -98,7 +98,15 @@ impl Rogue {
     fn receipt(&self, blocks: Span, last: &Opened) -> Signed<Receipt> {
         let custody = Custody::Held { before: Default::default(), last: last.header.unchecked().digest() };
         Signed::new(
-            Receipt { fleet: *self.fleet().id(), auditor: id("n4"), origin: id("n1"), blocks, custody, time: TIME },
+            Receipt {
+                fleet: *self.fleet().id(),
+                auditor: id("n4"),
+                origin: id("n1"),
+                origin_boot: last.header.unchecked().boot.nonce,
+                blocks,
+                custody,
+                time: TIME,
+            },
             &self.identity,
         )
     }

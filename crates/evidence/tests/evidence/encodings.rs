@@ -17,6 +17,7 @@ fn any_receipt() -> impl Strategy<Value = Receipt> {
             fleet: Digest([9; 32]),
             auditor,
             origin,
+            origin_boot: [7; 16],
             blocks: span(first, first + more),
             custody: hash.map_or(Custody::LossNoted, |hash| Custody::Held { before: Digest(hash), last: Digest(hash) }),
             time: Timestamp(time),

@@ -40,7 +40,7 @@ fn the_host_cannot_skip_a_block_or_offer_one_that_is_not_committed() {
 fn a_declared_loss_stops_holding_up_later_blocks_once_it_is_witnessed() {
     let mut mesh = peers(2, 1);
     mesh.nodes[0].log(&[b"x"]);
-    let (challenge, origin) = (mesh.challenge(1, 0, None), mesh.nodes[0].id.clone());
+    let (challenge, origin) = (mesh.challenge(1, 0, None), mesh.nodes[0].head());
     let lost = Offer::Lost { blocks: span(1, 1), loss: Loss::Gone };
     mesh.nodes[0].enclave.respond(challenge, lost, TIME).unwrap();
     assert_eq!(watermark(&mut mesh), 0);
@@ -54,7 +54,7 @@ fn only_an_auditors_own_receipt_for_these_blocks_counts() {
     let mut mesh = peers(3, 1);
     let (true_one, for_another) = (mesh.receipt(1, 0, span(1, 1)), mesh.receipt(1, 2, span(1, 1)));
     let forged = Signed::new(true_one.unchecked().clone(), &mesh.reader_key);
-    let origin = mesh.nodes[0].id.clone();
+    let origin = mesh.nodes[0].head();
     let too_high = mesh.nodes[1].enclave.sign_receipt(origin.clone(), span(1, 9), Custody::LossNoted, TIME).unwrap();
     assert!(mesh.nodes[0].enclave.sign_receipt(origin, span(1, 1), Custody::LossNoted, TIME).is_err());
     mesh.change_roster(|roster| roster.nodes[1].revoked = true);
@@ -62,6 +62,17 @@ fn only_an_auditors_own_receipt_for_these_blocks_counts() {
         assert!(mesh.nodes[0].enclave.take_receipt(receipt).is_err());
     }
     assert_eq!(watermark(&mut mesh), 0);
+}
+
+#[test]
+fn a_receipt_from_before_a_rollback_counts_for_nothing_after_it() {
+    let mut mesh = peers(2, 1);
+    let snapshot = mesh.nodes[0].sealed.clone();
+    mesh.nodes[0].log(&[b"erased"]);
+    let receipt = mesh.receipt(1, 0, span(1, 2));
+    mesh.nodes[0].sealed = snapshot;
+    mesh.nodes[0].boot();
+    assert!(mesh.nodes[0].enclave.take_receipt(receipt).is_err());
 }
 
 #[test]
