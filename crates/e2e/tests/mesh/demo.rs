@@ -40,8 +40,10 @@ fn the_demo_catches_its_intruder_with_the_sample_or_any_file() {
 #[test]
 fn no_process_outlives_an_interrupted_or_killed_demo() {
     let mesh = Mesh::empty();
+    // So much that the demo cannot be over before the signal comes.
+    File::create(mesh.path("long.log")).unwrap().set_len(300 << 20).unwrap();
     let running_demo = || {
-        let demo = start_demo(&mesh, "");
+        let demo = start_demo(&mesh, "long.log");
         wait_until("its daemons run", || processes(&mesh) >= 4);
         demo
     };
