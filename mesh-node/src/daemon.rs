@@ -1,6 +1,7 @@
 //! `custos-node run`: start-up, the event loop and shutdown.
 
 use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,9 +44,9 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let roster_dir = Some(folder.0.clone());
         let (net, events) =
             Net::start(custos_net::Config { key, listen: Some(listen), fleet_file, roster, roster_dir })?;
-        let store = Arc::new(Store::open(&folder.0)?);
+        let store = Arc::new(once_there_is_room(&mut stop_signal, || Store::open(&folder.0)).await?);
         let Running { logger, started, start_header, thread } =
-            committer::start(folder, &fleet_id, Arc::clone(&store))?;
+            once_there_is_room(&mut stop_signal, || committer::start(folder, &fleet_id, Arc::clone(&store))).await?;
         let node = Arc::new(Node::new(started.node, started.boot, logger, store, net)?);
 
         let for_commands = Arc::clone(&node);
@@ -64,6 +65,26 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let mut state = thread.join().map_err(|_| anyhow!("the committer failed"))?;
         state.replace(&node.logger.enclave().reseal()?)
     })
+}
+
+/// A start may have to rebuild the index or repair the last block. On a full disk it waits, so that logging resumes
+/// with no supervisor.
+async fn once_there_is_room<T>(stop_signal: &mut StopSignal, mut step: impl FnMut() -> Result<T>) -> Result<T> {
+    let is_full = |cause: &io::Error| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+    let mut pause = Duration::ZERO;
+    loop {
+        let error = match step() {
+            Err(error) if error.downcast_ref().is_some_and(is_full) => error,
+            result => return result,
+        };
+        if pause.is_zero() {
+            log::warn!("cannot start until there is room: {error:#}");
+        }
+        pause = (pause + Duration::from_secs(1)).min(Duration::from_secs(10));
+        if timeout(pause, stop_signal.wait()).await.is_ok() {
+            return Err(error);
+        }
+    }
 }
 
 async fn handle_events(node: Arc<Node>, mut events: mpsc::Receiver<Event>) {

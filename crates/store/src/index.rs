@@ -100,12 +100,20 @@ impl Index {
         if result.is_err() {
             self.open.lock().0 = None;
         }
-        result.with_context(|| format!("cannot use {}", self.dir.display()))
+        result.map_err(with_cause).with_context(|| format!("cannot use {}", self.dir.display()))
     }
 
     fn start(&self) -> Result<sled::Db> {
         files::create_private_dir(&self.dir)?;
         let config = sled::Config::new().path(&self.dir).cache_capacity(CACHE_BYTES);
-        Ok(config.flush_every_ms(Some(FLUSH_EVERY_MS)).open()?)
+        config.flush_every_ms(Some(FLUSH_EVERY_MS)).open().map_err(with_cause)
+    }
+}
+
+/// sled's error hides the kernel's, and callers need that one to tell a full disk.
+fn with_cause(error: sled::Error) -> anyhow::Error {
+    match error {
+        sled::Error::Io(cause) => cause.into(),
+        other => other.into(),
     }
 }

@@ -141,19 +141,34 @@ impl Mesh {
 
     /// Starts the daemon in the folder `name`, and waits until it answers.
     pub(crate) fn start(&mut self, name: &str) {
-        self.start_with(name, &[]);
+        self.spawn(name, None);
+        self.wait_for_daemon(name);
     }
 
-    pub(crate) fn start_with(&mut self, name: &str, environment: &[(&str, &str)]) {
-        let (program, probe) = if name == "admin" { ("custos-admin", "alerts") } else { ("custos-node", "status") };
+    /// Starts the daemon without waiting for it. `preload` is C that stands between it and its libraries.
+    pub(crate) fn spawn(&mut self, name: &str, preload: Option<&str>) {
+        let program = if name == "admin" { "custos-admin" } else { "custos-node" };
+        let environment = preload.map(|code| {
+            fs::write(self.path("preload.c"), code).unwrap();
+            let mut compile = Command::new("cc");
+            assert!(
+                compile
+                    .args(["-shared", "-fPIC", "-o", "preload.so", "preload.c"])
+                    .current_dir(self.path(""))
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            ("LD_PRELOAD", self.path("preload.so"))
+        });
         let log = File::options().create(true).append(true).open(self.path(format!("{name}.txt"))).unwrap();
-        let daemon = self
-            .command(&format!("{program} run --dir {name}"))
-            .envs(environment.iter().copied())
-            .stderr(log)
-            .spawn()
-            .unwrap();
+        let daemon =
+            self.command(&format!("{program} run --dir {name}")).envs(environment).stderr(log).spawn().unwrap();
         assert!(self.daemons.insert(name.into(), daemon).is_none(), "{name} is running already");
+    }
+
+    pub(crate) fn wait_for_daemon(&mut self, name: &str) {
+        let (program, probe) = if name == "admin" { ("custos-admin", "alerts") } else { ("custos-node", "status") };
         wait_until(&format!("{name} answers"), || {
             assert_eq!(self.daemons.get_mut(name).unwrap().try_wait().unwrap(), None, "{name} ended");
             self.run(&format!("{program} {probe} --dir {name}")).status != Some(2)

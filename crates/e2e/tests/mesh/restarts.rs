@@ -8,11 +8,60 @@ use custos_evidence::body::Run;
 use custos_store::Store;
 use custos_testkit::{TIME, name};
 
-use crate::harness::{Killed, Mesh, NODES, audit_log, wait_until};
+use crate::harness::{Killed, Mesh, NODES, audit_log, files_under, wait_for, wait_until};
 use crate::intruder::rewrite;
 
 /// µ leaves room for a slow machine, because these tests say that nothing is raised.
 const PATIENT: &str = "--period 2s --fanout 2 --timeout 1900ms --replicas 2";
+
+/// While a file called `full` exists, the daemon's positioned writes fail. A real full disk would take root.
+const FULL_DISK: &str = r#"
+    #define _GNU_SOURCE
+    #include <errno.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    ssize_t pwrite64(int file, const void *bytes, size_t size, off64_t offset) {
+        if (access("full", F_OK) != 0) return syscall(SYS_pwrite64, file, bytes, size, offset);
+        errno = ENOSPC;
+        return -1;
+    }"#;
+
+#[test]
+fn a_full_disk_holds_up_a_start_and_a_feed_and_loses_nothing() {
+    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    mesh.start("n1");
+    mesh.feed("n1", "audit", b"before\n", "");
+    mesh.kill("n1");
+    let [segment] = files_under(&mesh.path("n1/log")).try_into().unwrap();
+    let bytes = fs::read(&segment).unwrap();
+    fs::write(segment, &bytes[..bytes.len() - 1]).unwrap();
+
+    fs::write(mesh.path("full"), "").unwrap();
+    mesh.spawn("n1", Some(FULL_DISK));
+    wait_until("it waits", || mesh.said("n1").contains("cannot start until there is room"));
+    fs::remove_file(mesh.path("full")).unwrap();
+    mesh.wait_for_daemon("n1");
+    mesh.start_all(&NODES[..3]);
+    mesh.wait_until_settled("n1");
+
+    fs::write(mesh.path("full"), "").unwrap();
+    fs::write(mesh.path("input"), "during\n").unwrap();
+    let mut feed = Killed(
+        mesh.command("custos-node feed --dir n1 --source audit --wait replicated input")
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap(),
+    );
+    wait_until("it says why it waits", || mesh.status("n1")["commit_error"].is_string());
+    mesh.wait_for_audits("n1", 2);
+    assert_eq!((feed.0.try_wait().unwrap(), mesh.status("n1")["pending_records"].take()), (None, 1.into()));
+    fs::remove_file(mesh.path("full")).unwrap();
+    assert!(wait_for("the feed ends", || feed.0.try_wait().unwrap()).success());
+    mesh.wait_until_settled("n1");
+    assert_eq!(mesh.lasting_alerts(), ["unclean-restart n1"]);
+    mesh.kill("n1");
+    assert_eq!(mesh.fetch("n1", "audit", 0).stdout, b"before\nduring\n");
+}
 
 #[test]
 fn twenty_clean_restarts_raise_nothing() {

@@ -66,8 +66,6 @@ fn the_policy_is_replaced_whole_and_repeating_it_changes_nothing() {
 }
 
 mod with_an_enclave {
-    use std::process::Command;
-
     use super::*;
     use crate::harness::{audit_log, files_under, wait_until};
     use crate::intruder::rewrite;
@@ -141,17 +139,8 @@ mod with_an_enclave {
     #[ignore = "needs Intel's SGX SDK; `cargo xtask enclave-test` runs it"]
     fn an_enclave_that_is_lost_gives_one_unclean_restart() {
         let (_, mut mesh) = (label(), Mesh::enrolled(FAST, &MIXED));
-        fs::write(mesh.path("suspend.c"), SUSPEND).unwrap();
-        let mut compile = Command::new("cc");
-        assert!(
-            compile
-                .args(["-shared", "-fPIC", "-o", "suspend.so", "suspend.c"])
-                .current_dir(mesh.path(""))
-                .status()
-                .unwrap()
-                .success()
-        );
-        mesh.start_with("n1", &[("LD_PRELOAD", "./suspend.so")]);
+        mesh.spawn("n1", Some(SUSPEND));
+        mesh.wait_for_daemon("n1");
         mesh.start_all(&MIXED);
         mesh.feed("n1", "audit", b"before\n", "");
 
