@@ -12,10 +12,11 @@ fn main() {
     let dir = env::var_os("CUSTOS_ENCLAVE_DIR").map_or(default, PathBuf::from);
     println!("cargo::rerun-if-changed={}", dir.display());
     let settings = fs::read_to_string(dir.join("settings")).unwrap_or_default();
-    let [mode, debug, libraries] = settings.lines().collect::<Vec<_>>()[..] else {
+    let [mode, debug, libraries, description] = settings.lines().collect::<Vec<_>>()[..] else {
         return println!("cargo::error=there is no enclave in {}; run `cargo xtask enclave` first", dir.display());
     };
     println!("cargo::rustc-env=CUSTOS_ENCLAVE_IMAGE={}", dir.join("custos.signed.so").display());
+    println!("cargo::rustc-env=CUSTOS_ENCLAVE_DESCRIPTION={description}");
     println!("cargo::rustc-env=CUSTOS_ENCLAVE_DEBUG={debug}");
     println!("cargo::rustc-link-search=native={}", dir.display());
     println!("cargo::rustc-link-search=native={libraries}");

@@ -142,7 +142,7 @@ pub struct Progress {
 pub enum Refusal {
     #[error("the enclave cannot take this call now")]
     OutOfOrder,
-    #[error("the sealed state is damaged, or was sealed on another host or by another signer's or a newer enclave")]
+    #[error("the state was sealed by a newer enclave, by another signer's or on another host, or it is damaged")]
     CannotUnseal,
     #[error("this node is not in the roster")]
     NotEnrolled,

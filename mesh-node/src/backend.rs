@@ -1,5 +1,7 @@
 //! Where a node's enclave core runs. The choice is made once, at `init`, and nothing ever falls back to another.
 
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use custos_enclave::{Created, Enclave, Gate, Identity, Refusal, Reply, Request};
@@ -53,10 +55,16 @@ impl Maker {
     }
 }
 
+/// The release, and the enclave that this build holds.
+pub(crate) static VERSION: LazyLock<String> =
+    LazyLock::new(|| format!("{} with {}", env!("CARGO_PKG_VERSION"), sgx::EMBEDDED));
+
 pub(crate) fn load(folder: &Folder) -> Result<Box<dyn Gate + Send>> {
     Ok(match Kind::of(folder)? {
         Kind::Software => Box::new(Enclave::new(Software::new(&*files::read_secret(&folder.sealing_key())?)?)),
-        Kind::Sgx => Box::new(RestartsIfLost(sgx::load()?)),
+        Kind::Sgx => {
+            Box::new(RestartsIfLost(sgx::load().with_context(|| format!("{} holds an sgx node", folder.0.display()))?))
+        }
     })
 }
 
@@ -89,7 +97,7 @@ impl Gate for RestartsIfLost {
 mod sgx {
     use custos_evidence::roster::Backend;
     use custos_sgx_loader::QuotingEnclave;
-    pub(super) use custos_sgx_loader::load_embedded as load;
+    pub(super) use custos_sgx_loader::{EMBEDDED, load_embedded as load};
 
     use super::{Created, Gate, Identity, Result};
 
@@ -109,6 +117,7 @@ mod sgx {
 mod sgx {
     use super::{Created, Gate, Identity, Result};
 
+    pub(super) const EMBEDDED: &str = "no SGX enclave";
     const MISSING: &str = "this custos-node was built without SGX support; run `cargo xtask enclave`, and build it \
                            with `--features sgx`";
 

@@ -10,7 +10,7 @@ use crate::{daemon, feed, init, status};
 
 /// Seals this host's logs, audits its peers and keeps copies of theirs.
 #[derive(Parser)]
-#[command(name = "custos-node", version, after_help = terminal::EXIT_STATUS_HELP)]
+#[command(name = "custos-node", version = crate::backend::VERSION.as_str(), after_help = terminal::EXIT_STATUS_HELP)]
 struct Cli {
     /// The node's folder
     #[arg(long, global = true, default_value = "/var/lib/custos")]

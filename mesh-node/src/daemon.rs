@@ -54,7 +54,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             ControlRequest::Status => connection.reply(&status::gather(&for_commands)?),
             ControlRequest::Feed { source, wait } => feed::receive(&for_commands, &source, wait, connection),
         })?;
-        log::info!("{} is running: boot {}, listening on {listen}", node.id, node.boot);
+        let backend = node.logger.enclave().backend()?.name();
+        log::info!("{} is running on the {backend} back end: boot {}, listening on {listen}", node.id, node.boot);
         tokio::spawn(handle_events(Arc::clone(&node), events));
         let agenda = tokio::spawn(follow_agenda(Arc::clone(&node), start_header));
         stop_signal.wait().await;

@@ -50,6 +50,8 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let address = text::advertised(listen, advertise)?;
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
 
+    let maker = backend.prepare()?;
+
     // Once the request exists the keys may be enrolled, so they are never made again.
     let has_config = dir.join(CONFIG_FILE).exists();
     if has_config || (enrol_path.exists() && folder.state().exists()) {
@@ -80,7 +82,6 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         return Ok(());
     }
 
-    let maker = backend.prepare()?;
     files::claim_dir(dir, &[STATE_DIR, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
     files::create_private_dir(&folder.state())?;

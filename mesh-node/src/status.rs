@@ -22,7 +22,7 @@ pub(crate) struct Status {
     enrolled: bool,
     roster_version: Option<u64>,
     role: Option<Role>,
-    backend: Option<Backend>,
+    backend: Backend,
     replicas: Option<u32>,
     replicas_possible: Option<u32>,
     records: u64,
@@ -44,6 +44,7 @@ pub(crate) struct Status {
 pub(crate) fn gather(node: &Node) -> Result<Status> {
     let roster = node.enrolled();
     let fleet = roster.as_ref().map(|roster| &roster.fleet);
+    let backend = node.logger.enclave().backend()?;
     let progress = node.logger.enclave().progress()?;
     let sources: BTreeMap<Name, u64> = progress.sources.into_iter().filter(|(name, _)| !name.is_own_source()).collect();
     let role = fleet.and_then(|fleet| fleet.active(&node.id)).map(|me| me.role);
@@ -55,7 +56,7 @@ pub(crate) fn gather(node: &Node) -> Result<Status> {
         enrolled: fleet.is_some(),
         roster_version: fleet.map(|fleet| fleet.roster().version),
         role,
-        backend: fleet.and_then(|fleet| fleet.generation(&node.id)).map(|generation| generation.backend),
+        backend,
         replicas: fleet.map(|fleet| fleet.parameters(&node.id.name).replicas),
         replicas_possible: fleet.map(|fleet| fleet.replicas_for(&node.id.name) as u32),
         records: sources.values().sum(),
@@ -82,10 +83,8 @@ pub(crate) fn show(folder: &Folder, json: bool) -> Result<()> {
 }
 
 fn describe(status: &Status) -> String {
-    let membership = match (status.role, status.backend, status.roster_version) {
-        (Some(role), Some(backend), Some(version)) => {
-            format!("{}, {} back end, roster version {version}", role.name(), backend.name())
-        }
+    let membership = match (status.role, status.roster_version) {
+        (Some(role), Some(version)) => format!("{}, roster version {version}", role.name()),
         _ => "not enrolled yet: it logs, but nobody audits it. Give its enrol.json to `custos-admin enrol`".into(),
     };
     let copies = match status.replicas.zip(status.replicas_possible) {
@@ -98,7 +97,7 @@ fn describe(status: &Status) -> String {
     let sources = status.sources.iter().map(|(name, records)| format!("{name} ({})", count(*records, "record")));
     let sources = Some(terminal::list(sources, 10)).filter(|list| !list.is_empty()).unwrap_or("none yet".into());
     let mut lines = vec![
-        format!("{}, boot {}: {membership}", status.name, status.boot),
+        format!("{}, {} back end, boot {}: {membership}", status.name, status.backend.name(), status.boot),
         format!("Sources     {sources}"),
         format!(
             "Log         {}, {} not yet replicated{copies}",

@@ -86,7 +86,7 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
 }
 
 fn describe_backend(log: &LogAccount) -> String {
-    const AS_SOFTWARE: &str = "root on the host could not alter a record once its block was committed";
+    const AS_SOFTWARE: &str = "root on the host could alter a record until its block was committed, and not after";
     match (log.backend, &log.attested) {
         (Backend::Software, _) => format!("software: {AS_SOFTWARE}"),
         (Backend::SgxDebug, _) => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use custos_evidence::attestation::Attestation;
+use custos_evidence::attestation::{Attestation, check_collateral};
 use custos_evidence::encoding::encode;
 use custos_evidence::enrolment::Admission;
 use custos_evidence::roster::{Backend, Roster};
@@ -29,7 +29,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Options) -> Result<()> {
-    let (collateral, mut added) = (collateral.as_deref().map(text::read).transpose()?, Vec::new());
+    let (collateral, mut added) = (collateral.as_deref().map(read_collateral).transpose()?, Vec::new());
     let changed = change_roster(folder, key, |roster| {
         for path in requests {
             let path = if path.is_dir() { path.join(ENROL_FILE) } else { path };
@@ -52,9 +52,17 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Option
     {
         note(format_args!("{name} is listed as {}, which protects no more than software.", backend.name()));
     }
+    if collateral.is_some() && added.iter().all(|(_, backend)| *backend != Backend::Sgx) {
+        note("None of them has a quote, so the collateral was not verified.");
+    }
     warn_of_shortfalls(&signed.fleet);
     warn_of_shared_addresses(&signed.fleet, &added.iter().map(|(name, _)| name).collect());
     Ok(())
+}
+
+fn read_collateral(path: &Path) -> Result<String> {
+    let read = text::read(path).and_then(|json| Ok(check_collateral(&json).map(|()| json)?));
+    read.with_context(|| format!("cannot use {} as --collateral", path.display()))
 }
 
 /// Gives the node's name and back end if it is new.

@@ -50,10 +50,26 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
             tcb_states: sorted([default.tcb_states, tcb_states].concat()),
             ..default
         };
-        change_roster(folder, key, |roster| {
-            roster.enclave_policy = policy;
+        let mut earlier = EnclavePolicy::default();
+        let changed = change_roster(folder, key, |roster| {
+            earlier = std::mem::replace(&mut roster.enclave_policy, policy);
             Ok(())
         })?;
+        if let Some(signed) = changed {
+            let roster = signed.fleet.roster();
+            terminal::note(format_args!(
+                "Signed roster version {}. It replaces this policy:\n{}\n",
+                roster.version,
+                describe(&earlier)
+            ));
+            if roster.enclave_policy.min_security_version < earlier.min_security_version
+                && !roster.enclave_policy.signers.is_empty()
+            {
+                terminal::note(
+                    "Warning: older enclaves may enrol again. Repeat this with --min-security-version to keep them out.",
+                );
+            }
+        }
     }
     terminal::print(describe(&folder.roster()?.fleet.roster().enclave_policy))
 }

@@ -53,8 +53,7 @@ impl Attestation {
         if self.quote.len() + self.collateral.len() > MAX_ATTESTATION_BYTES - 16 {
             return Err(Error::TooLarge(MAX_ATTESTATION_BYTES));
         }
-        let collateral: QuoteCollateralV3 = serde_json::from_str(&self.collateral)
-            .map_err(|error| Error::invalid(format!("the collateral is not the JSON that dcap-qvl reads: {error}")))?;
+        let collateral = parse_collateral(&self.collateral)?;
         let verified = dcap_qvl::verify::verify(&self.quote, &collateral, time.0 / 1_000_000).map_err(|error| {
             let reason = format!("{error:#}");
             let cure = if reason.to_lowercase().contains("expired") { "; get fresh collateral" } else { "" };
@@ -125,4 +124,14 @@ impl Attested {
         }
         Ok(())
     }
+}
+
+/// Checks only the form, for collateral that may turn out not to be needed.
+pub fn check_collateral(json: &str) -> Result<(), Error> {
+    parse_collateral(json).map(drop)
+}
+
+fn parse_collateral(json: &str) -> Result<QuoteCollateralV3, Error> {
+    serde_json::from_str(json)
+        .map_err(|error| Error::invalid(format!("the collateral is not the JSON that dcap-qvl reads: {error}")))
 }

@@ -40,6 +40,10 @@ unsafe extern "C" {
     ) -> u32;
 }
 
+/// The mode, measurement and security version of the embedded image.
+#[cfg(feature = "image")]
+pub const EMBEDDED: &str = env!("CUSTOS_ENCLAVE_DESCRIPTION");
+
 /// Loads the image that was embedded when this was built.
 #[cfg(feature = "image")]
 pub fn load_embedded() -> Result<Box<dyn Gate + Send>> {

@@ -15,6 +15,7 @@ const NO_CPU_PROBES: [&str; 3] =
 /// Where these lie in the signature structure (Intel's Software Developer's Manual, SIGSTRUCT).
 const SIGNER_MODULUS: std::ops::Range<usize> = 128..512;
 const MEASUREMENT: std::ops::Range<usize> = 960..992;
+const SECURITY_VERSION_AT: usize = 1026;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -146,7 +147,15 @@ pub(crate) fn build(sdk: &Sdk, key: &Path, dir: &Path) -> Result<()> {
     let signature = fs::read(dir.join("signature"))?;
     let (measurement, modulus) =
         signature.get(MEASUREMENT).zip(signature.get(SIGNER_MODULUS)).context("the signature is too short")?;
-    fs::write(dir.join("settings"), format!("{mode}\n{}\n{}\n", u8::from(sdk.debug), sdk.libraries().display()))?;
+    let version = signature
+        .get(SECURITY_VERSION_AT..)
+        .and_then(<[u8]>::first_chunk)
+        .map_or(0, |bytes| u16::from_le_bytes(*bytes));
+    let description = format!("{mode} enclave {}, security version {version}", hex::encode(measurement));
+    fs::write(
+        dir.join("settings"),
+        format!("{mode}\n{}\n{}\n{description}\n", u8::from(sdk.debug), sdk.libraries().display()),
+    )?;
 
     println!("mode         {mode}{}, SDK {}", if sdk.debug { ", debug" } else { "" }, sdk.version()?);
     println!("measurement  {}\nsigner       {}", hex::encode(measurement), hex::encode(Sha256::digest(modulus)));

@@ -44,6 +44,7 @@ fn claiming_sgx_takes_a_quote_that_verifies() {
     mesh.expect("custos-admin enrol --dir admin claim.json", 2, "needs --collateral");
     mesh.expect("custos-admin enrol --dir admin claim.json --collateral collateral.json", 2, "collateral is not");
     claim(Backend::SgxDebug, None);
+    mesh.expect("custos-admin enrol --dir admin --collateral n1/enrol.json claim.json", 2, "collateral is not");
     mesh.expect(
         "custos-admin enrol --dir admin claim.json",
         0,
@@ -62,7 +63,10 @@ fn the_policy_is_replaced_whole_and_repeating_it_changes_nothing() {
     mesh.expect(&format!("{by_signer} --tcb-state Revoked"), 2, "possible values");
     mesh.expect("custos-admin sgx-policy --dir admin --measurement abc", 2, "64 hex digits");
     assert_eq!(fs::read(mesh.path("admin/roster")).unwrap(), roster);
-    assert!(!mesh.ok(&format!("custos-admin sgx-policy --dir admin --measurement {hash}")).text().contains("Signer"));
+    mesh.ok(&format!("{by_signer} --min-security-version 2"));
+    mesh.expect(&by_signer, 0, "older enclaves may enrol again");
+    let policy = mesh.ok(&format!("custos-admin sgx-policy --dir admin --measurement {hash}")).stdout;
+    assert!(!String::from_utf8(policy).unwrap().contains("Signer"));
 }
 
 mod with_an_enclave {
