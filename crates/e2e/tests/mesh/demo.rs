@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
@@ -8,6 +9,8 @@ fn start_demo(mesh: &Mesh, arguments: &str) -> Killed {
     fs::create_dir_all(mesh.path("tmp")).unwrap();
     let said = File::create(mesh.path("demo.txt")).unwrap();
     let mut demo = mesh.command(&format!("custos-admin demo {arguments}"));
+    // As a shell does, so that the test can press Ctrl-C.
+    demo.process_group(0);
     Killed(demo.env("TMPDIR", mesh.path("tmp")).stdout(said.try_clone().unwrap()).stderr(said).spawn().unwrap())
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
+
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -109,7 +109,7 @@ impl Mesh {
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(BINARIES.join(words.next().unwrap()));
-        command.args(words).current_dir(self.dir.path()).stdin(Stdio::null()).process_group(0);
+        command.args(words).current_dir(self.dir.path()).stdin(Stdio::null());
         command
     }
 
