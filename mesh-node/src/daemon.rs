@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use custos_evidence::Fleet;
 use custos_evidence::audit::Sighting;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
-use custos_evidence::{Fleet, SecretKey};
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
 use custos_host::{control, files, terminal};
 use custos_net::{Event, GossipTicket, Net, StopSignal};
@@ -39,7 +39,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let roster = folder.0.join(ROSTER_FILE).exists().then(|| SignedRoster::read(&folder.0, &fleet_id));
         let roster =
             roster.and_then(|roster| roster.inspect_err(|error| log::warn!("asking for a new roster: {error:#}")).ok());
-        let key = SecretKey::from_seed(&*files::read_secret(&folder.transport_key())?);
+        let key = files::read_key(&folder.transport_key())?;
         // The port comes first, so that a start which fails there commits nothing.
         let roster_dir = Some(folder.0.clone());
         let (net, events) =
@@ -132,13 +132,10 @@ fn handle_gossip(node: &Node, gossip: Gossip, ticket: GossipTicket) -> Result<()
 
 async fn follow_agenda(node: Arc<Node>, start_header: SignedHeader) {
     let (mut rosters, mut marks) = (node.net.rosters(), node.logger.marks());
+    let start = start_header.unchecked().number;
     let (mut unannounced, mut couriers, mut was_enrolled) = (Some(start_header), BTreeSet::new(), false);
     // The start block takes milliseconds. On a full disk, auditing begins without it.
-    let before = marks.borrow().head();
-    let is_durable = |header: &mut SignedHeader| node.logger.head() >= header.unchecked().number;
-    if !unannounced.as_mut().is_some_and(is_durable) {
-        let _ = marks.wait_for(|marks| marks.head() > before || marks.trouble.is_some()).await;
-    }
+    let _ = marks.wait_for(|marks| marks.head() >= start || marks.trouble.is_some()).await;
     loop {
         let mut wake_at = None;
         if let Some(roster) = node.enrolled() {
@@ -146,7 +143,7 @@ async fn follow_agenda(node: Arc<Node>, start_header: SignedHeader) {
                 explain_parameters(&node, &roster.fleet);
             }
             courier::start_missing(&node, &mut couriers);
-            if let Some(header) = unannounced.take_if(is_durable) {
+            if let Some(header) = unannounced.take_if(|_| node.logger.head() >= start) {
                 announce_start(&node, header);
             }
             while let Some(action) = { node.agenda.lock().poll(&roster.fleet, node.clock()) } {

@@ -8,7 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use custos_enclave::Identity;
 
 use custos_evidence::roster::Role;
-use custos_evidence::{Address, Name, NodeId, SecretKey};
+use custos_evidence::{Address, Name, NodeId};
 use custos_host::config::{CONFIG_FILE, Config};
 use custos_host::control::LOCK_FILE;
 use custos_host::enrol_file::{ENROL_FILE, EnrolFile};
@@ -85,7 +85,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     files::claim_dir(dir, &[STATE_DIR, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
     files::create_private_dir(&folder.state())?;
-    let transport_key = SecretKey::from_seed(&*files::read_or_create_secret(&folder.transport_key())?).public();
+    let transport_key = files::read_or_create_key(&folder.transport_key())?.public();
 
     let node = NodeId { name: name.clone(), generation: 1 };
     let identity = Identity { fleet: fleet_file.id(), node, role, addresses: vec![address.clone()], transport_key };

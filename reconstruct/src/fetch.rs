@@ -60,7 +60,7 @@ pub(crate) fn run(options: Options) -> Result<Outcome> {
     );
     let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
     let roster = SignedRoster::read(dir, &fleet_file.id())?;
-    let key = SecretKey::from_seed(&*files::read_secret(&dir.join(READER_KEY_FILE))?);
+    let key = files::read_key(&dir.join(READER_KEY_FILE))?;
     custos_net::run(async {
         let config =
             custos_net::Config { key: key.clone(), listen: None, fleet_file, roster: Some(roster), roster_dir: None };

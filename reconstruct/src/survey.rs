@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use custos_evidence::audit::{Head, Sighting, SignedHead};
+use custos_evidence::audit::{Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
 use custos_evidence::{Fleet, Name, NodeId, Span};
@@ -130,9 +130,8 @@ impl Reader {
         let Some(node) = self.fleet().active(origin) else { return Ok(None) };
         let nonce = custos_host::random().map_err(|error| Error::Unreachable(error.to_string()))?;
         let (signed, _) = self.ask::<SignedHead>(node.into(), &Request::Head { nonce }, MAX_MESSAGE_BYTES).await?;
-        let is_to_this_nonce =
-            |head: &Head| head.challenge == Head::nonce_digest(&nonce) && head.header.node == *origin;
-        let is_valid = signed.verify(self.fleet(), &mut ChainCache::default()).is_ok_and(is_to_this_nonce);
+        let is_valid =
+            signed.verify(self.fleet(), &mut ChainCache::default()).is_ok_and(|head| head.answers(origin, &nonce));
         is_valid.then_some(Some(signed)).ok_or(Error::Malformed)
     }
 }

@@ -10,6 +10,7 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::is_tampering;
 use custos_evidence::{Fleet, Member, NodeId, Span};
 use custos_host::control::{self, Connection};
+use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
 use custos_net::{Error, Event, Link, Net, StopSignal};
 use custos_protocol::timing;
@@ -18,7 +19,7 @@ use custos_report::{Action, AlertState, Now, Report, SpotCheck, SpotCheckResult}
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
-use crate::folder::{COLLECTOR_KEY_FILE, ControlRequest, Folder, read_key};
+use crate::folder::{COLLECTOR_KEY_FILE, ControlRequest, Folder};
 use crate::saved::Saved;
 use crate::show;
 

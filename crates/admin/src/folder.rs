@@ -1,12 +1,12 @@
 //! What is where in the administrator's folder, and what commands ask of the collector that holds it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use custos_evidence::{Name, SecretKey};
+use custos_evidence::Name;
 use custos_host::config::Config;
+use custos_host::control;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
-use custos_host::{control, files};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -49,8 +49,4 @@ impl Folder {
         self.config()?;
         control::ask(&self.0, "custos-admin run", request)
     }
-}
-
-pub(crate) fn read_key(path: &Path) -> Result<SecretKey> {
-    Ok(SecretKey::from_seed(&*files::read_secret(path)?))
 }

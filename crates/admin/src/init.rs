@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
-use custos_evidence::{Address, SecretKey, Signed};
+use custos_evidence::{Address, Signed};
 use custos_host::config::{CONFIG_FILE, Config};
 use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
 use custos_host::{READER_KEY_FILE, files, terminal, text};
@@ -86,7 +86,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         dir.display()
     );
 
-    let key = |file: &str| files::read_or_create_secret(&dir.join(file)).map(|seed| SecretKey::from_seed(&seed));
+    let key = |file: &str| files::read_or_create_key(&dir.join(file));
     let (fleet_key, collector, reader) =
         (key(FLEET_KEY_FILE)?, key(COLLECTOR_KEY_FILE)?.public(), key(READER_KEY_FILE)?.public());
     let mut roster = Roster::new(fleet_key.public(), parameters, custos_host::now());

@@ -1,16 +1,18 @@
 //! Changing the roster: the only thing that needs the fleet key.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use custos_evidence::encoding::encode;
 use custos_evidence::roster::Roster;
 use custos_evidence::{Error, Signed};
+use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
 use custos_host::{READER_KEY_FILE, control, files};
 use custos_net::Net;
 
-use crate::folder::{ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE, read_key};
+use crate::folder::{ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
 
 #[derive(clap::Args)]
 pub(crate) struct KeyOption {
@@ -48,13 +50,12 @@ pub(crate) fn change_roster(
 
 /// The folder may have been restored from a backup. Signing on top of its roster would drop the nodes that joined
 /// since, and put two rosters with one version into the fleet.
-fn newest_roster(folder: &Folder) -> Result<SignedRoster> {
+fn newest_roster(folder: &Folder) -> Result<Arc<SignedRoster>> {
     let (saved, reader_key) = (folder.roster()?, folder.0.join(READER_KEY_FILE));
     if !reader_key.exists() {
-        return Ok(saved);
+        return Ok(Arc::new(saved));
     }
     let (key, fleet_file, roster_dir) = (read_key(&reader_key)?, folder.fleet_file()?, Some(folder.0.clone()));
     let config = custos_net::Config { key, listen: None, fleet_file, roster: Some(saved), roster_dir };
-    let newest = custos_net::run(async { Net::start(config)?.0.catch_up().await.context("there is no roster") })?;
-    Ok(SignedRoster::open(newest.encoded.clone(), newest.fleet.id())?)
+    custos_net::run(async { Net::start(config)?.0.catch_up().await.context("there is no roster") })
 }

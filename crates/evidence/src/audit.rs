@@ -62,6 +62,11 @@ pub struct Head {
 }
 
 impl Head {
+    /// Whether it is `node`'s answer to the reader or collector who sent `nonce`.
+    pub fn answers(&self, node: &NodeId, nonce: &[u8; 16]) -> bool {
+        self.challenge == Self::nonce_digest(nonce) && self.header.node == *node
+    }
+
     /// What stands for the challenge in a head that a reader or collector asks for.
     pub fn nonce_digest(nonce: &[u8; 16]) -> Digest {
         Digest::tagged("custos/nonce", nonce)

@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use custos_evidence::SecretKey;
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
@@ -95,6 +96,14 @@ pub fn read_or_create_secret(path: &Path) -> Result<Zeroizing<[u8; 32]>> {
         replace(path, Zeroizing::new(format!("{SECRET_PREFIX} {}\n", *digits)).as_bytes(), PRIVATE)?;
     }
     read_secret(path)
+}
+
+pub fn read_key(path: &Path) -> Result<SecretKey> {
+    Ok(SecretKey::from_seed(&*read_secret(path)?))
+}
+
+pub fn read_or_create_key(path: &Path) -> Result<SecretKey> {
+    Ok(SecretKey::from_seed(&*read_or_create_secret(path)?))
 }
 
 /// Held until dropped. The kernel frees it when the process dies, so it is never stale.

@@ -1,6 +1,6 @@
 //! Checks what nodes send before any of it counts. A lying auditor can waste some work here, and no more.
 
-use custos_evidence::audit::{Accusation, Custody, Head, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
+use custos_evidence::audit::{Accusation, Custody, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
 use custos_evidence::encoding::encoded_size;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
@@ -57,9 +57,7 @@ impl Report {
         fleet: &Fleet,
         now: Now,
     ) {
-        let is_to_this_probe = |head: &SignedHead| {
-            head.unchecked().challenge == Head::nonce_digest(nonce) && head.unchecked().header.node == *node
-        };
+        let is_to_this_probe = |head: &SignedHead| head.unchecked().answers(node, nonce);
         let answered =
             answer.filter(is_to_this_probe).is_some_and(|head| self.take_head(head, true, fleet, now).is_ok());
         if let Some(liveness) = self.liveness.get_mut(node) {

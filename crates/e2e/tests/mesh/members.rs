@@ -38,9 +38,7 @@ impl Rogue {
     fn new(mesh: &Mesh, dir: &str) -> Self {
         let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
         let roster = Some(SignedRoster::read(&mesh.path("admin"), &fleet_file.id()).unwrap());
-        let key = SecretKey::from_seed(
-            &custos_host::files::read_secret(&mesh.path(dir).join("state/transport.key")).unwrap(),
-        );
+        let key = custos_host::files::read_key(&mesh.path(dir).join("state/transport.key")).unwrap();
         let (runtime, listen) = (Runtime::new().unwrap(), mesh.address(dir).parse().ok());
         let config = custos_net::Config { key, listen, fleet_file, roster, roster_dir: None };
         let (net, mut events) = runtime.block_on(async { Net::start(config) }).unwrap();
