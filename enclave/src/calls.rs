@@ -58,7 +58,8 @@ calls! {
     SetRoster = set_roster(roster: &'a Bytes) -> ();
     /// Hashes records into the open block, and gives the numbers that they got.
     Append = append(batch: Batch<'a>) -> Span;
-    /// Signs the open block, and opens the next. The host may ask for `STOP`, and in a start block for `RECOVERED`.
+    /// Signs the open block, and opens the next. The host may ask for `STOP` and `DROPPED`, and in a start block
+    /// for `RECOVERED`.
     Commit = commit(flags: Flags) -> Committed;
     /// Says that the committed block and its state are durable. Its key is erased, and it becomes the head.
     Confirm = confirm() -> ();

@@ -85,7 +85,8 @@ impl Logger {
                 .with(Flags::UNCLEAN, is_start && self.unclean)
                 // In any later block, a host could use the flag to cast doubt on records that the enclave saw arrive.
                 .with(Flags::RECOVERED, is_start && asked.has(Flags::RECOVERED))
-                .with(Flags::STOP, asked.has(Flags::STOP)),
+                .with(Flags::STOP, asked.has(Flags::STOP))
+                .with(Flags::DROPPED, asked.has(Flags::DROPPED)),
             previous: self.state.chain.last().map(Header::digest).unwrap_or_default(),
             body: self.open.summarizer.summary(),
         };

@@ -8,7 +8,6 @@ use custos_evidence::audit::{Accusation, Challenge, Custody, Invitation, Offer, 
 use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
-use custos_evidence::header::Flags;
 use custos_evidence::note::Note;
 use custos_evidence::{NodeId, Signed, Span};
 use custos_host::fleet_file::SignedRoster;
@@ -179,9 +178,7 @@ impl Page {
         if let Some(other) = stored.into_iter().next() {
             node.keep_finding(Finding::Conflict(Sighting::Header(other), Sighting::Header(header.clone())))?;
         }
-        if block.header().flags.has(Flags::UNCLEAN) {
-            node.keep_note(&Note::Finding(Finding::UncleanStart(header)))?;
-        }
+        Finding::admitted_by(&header).try_for_each(|finding| node.keep_note(&Note::Finding(finding)))?;
         node.watch_replicas(replicas.put(&block.as_block()))
     }
 

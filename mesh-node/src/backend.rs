@@ -8,6 +8,7 @@ use custos_enclave::{Created, Enclave, Gate, Identity, Refusal, Reply, Request};
 use custos_host::{files, text};
 
 use crate::folder::Folder;
+use crate::sealing_key::{self, SealingKey};
 use crate::software::Software;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -20,7 +21,8 @@ pub(crate) enum Kind {
 
 /// An enclave that has made nothing yet.
 pub(crate) enum Maker {
-    Software,
+    /// With the sealing key, if a credential gives it.
+    Software(Option<SealingKey>),
     Sgx(Box<dyn Gate + Send>),
 }
 
@@ -35,7 +37,7 @@ impl Kind {
     /// Fails for want of SGX before anything is written.
     pub(crate) fn prepare(self) -> Result<Maker> {
         Ok(match self {
-            Self::Software => Maker::Software,
+            Self::Software => Maker::Software(sealing_key::from_credential()?),
             Self::Sgx => Maker::Sgx(sgx::load()?),
         })
     }
@@ -45,8 +47,9 @@ impl Maker {
     /// Makes the node's keys, and a quote for them if the enclave is a real one.
     pub(crate) fn create(self, folder: &Folder, identity: Identity) -> Result<(Created, Option<Vec<u8>>)> {
         let (name, made) = match self {
-            Self::Software => {
-                let platform = Software::new(&*files::read_or_create_secret(&folder.sealing_key())?)?;
+            Self::Software(given) => {
+                let key = given.map_or_else(|| files::read_or_create_secret(&folder.sealing_key()), Ok)?;
+                let platform = Software::new(&key)?;
                 ("software\n", (Enclave::new(platform).create(identity, None)?, None))
             }
             Self::Sgx(mut enclave) => ("sgx\n", sgx::create(enclave.as_mut(), identity)?),
@@ -61,7 +64,7 @@ pub(crate) static VERSION: LazyLock<String> =
 
 pub(crate) fn load(folder: &Folder) -> Result<Box<dyn Gate + Send>> {
     Ok(match Kind::of(folder)? {
-        Kind::Software => Box::new(Enclave::new(Software::new(&*files::read_secret(&folder.sealing_key())?)?)),
+        Kind::Software => Box::new(Enclave::new(Software::new(&*sealing_key::load(folder)?)?)),
         Kind::Sgx => {
             Box::new(RestartsIfLost(sgx::load().with_context(|| format!("{} holds an sgx node", folder.0.display()))?))
         }

@@ -3,17 +3,18 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use custos_host::manuals;
 use custos_host::terminal::{self, Outcome};
 
-use crate::folder::Folder;
-use crate::{daemon, feed, init, status};
+use crate::folder::{DEFAULT_DIR, Folder};
+use crate::{audit_plugin, check, daemon, feed, init, machine, sources, status};
 
 /// Seals this host's logs, audits its peers and keeps copies of theirs.
 #[derive(Parser)]
 #[command(name = "custos-node", version = crate::backend::VERSION.as_str(), after_help = terminal::EXIT_STATUS_HELP)]
 struct Cli {
     /// The node's folder
-    #[arg(long, global = true, default_value = "/var/lib/custos")]
+    #[arg(long, global = true, default_value = DEFAULT_DIR)]
     dir: PathBuf,
     #[command(subcommand)]
     command: Command,
@@ -23,8 +24,15 @@ struct Cli {
 enum Command {
     /// Make the node's keys, and enrol.json for the administrator
     Init(init::Options),
-    /// Run the daemon until SIGTERM or Ctrl-C
+    /// Run the daemon until SIGTERM or Ctrl-C. SIGHUP makes it read config.toml again
     Run,
+    /// Say whether config.toml is valid, and whether its sources can be read
+    Check {
+        /// Check this file, and not the folder's config.toml
+        file: Option<PathBuf>,
+    },
+    /// Make the running daemon read config.toml again, and say if it refuses
+    Reload,
     /// Seal a file or standard input, a record for each line
     Feed(feed::Options),
     /// Show what the running daemon has sealed and replicated
@@ -33,6 +41,12 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Let the node sign again after its folder was moved to this machine. Never use it on a copy
+    Adopt,
+    /// Spool the audit records on standard input for the daemon. auditd starts this itself
+    AuditPlugin,
+    #[command(hide = true)]
+    WriteManuals(manuals::Options),
 }
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -42,6 +56,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         match command {
             Command::Init(options) => init::run(&folder, options),
             Command::Run => daemon::run(&folder),
+            Command::Check { file } => return check::run(&folder, file.as_deref()),
+            Command::Reload => sources::ask_to_reload(&folder),
+            Command::Adopt => machine::adopt(&folder),
+            Command::AuditPlugin => audit_plugin::run(&folder),
+            Command::WriteManuals(options) => manuals::write::<Cli>(options),
             Command::Feed(options) => feed::send(&folder, options),
             Command::Status { json } => status::show(&folder, json),
         }

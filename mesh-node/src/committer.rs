@@ -1,8 +1,8 @@
 //! Start-up, and the thread that makes blocks durable.
 //!
-//! A commit has three steps: the body is synced, the sealed state with the signed header replaces the old one, and
-//! the header joins its body. The second is the commit point. Nobody hears of the header before the third is done, so
-//! no crash can put two headers with one number into the world.
+//! A commit has three steps: the body is synced, the sealed state with the signed header and the sources' positions
+//! replaces the old one, and the header joins its body. The second is the commit point. Nobody hears of the header
+//! before the third is done, so no crash can put two headers with one number into the world.
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -20,9 +20,11 @@ use custos_store::{StateFile, Store};
 use serde_bytes::Bytes;
 use serde_json::json;
 
-use crate::backend;
+use crate::bookmarks::Bookmarks;
 use crate::folder::Folder;
-use crate::logger::{ClosedBlock, Logger};
+use crate::logger::Logger;
+use crate::open_block::ClosedBlock;
+use crate::{backend, sealing_key};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const LOST_STATE_CURE: &str = "its keys cannot be recovered. What it had replicated can still be fetched; to log \
@@ -48,6 +50,9 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
                 Refusal::CannotUnseal
             )
         }
+        Err(Refusal::CannotUnseal) if sealing_key::from_credential()?.is_some() => {
+            bail!(sealing_key::wrong_credential())
+        }
         Err(Refusal::CannotUnseal) => bail!(lost()),
         started => started?,
     };
@@ -56,7 +61,7 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
         "{FLEET_FILE} in {} is another fleet's; put back the one that `init` used",
         folder.0.display()
     );
-    let logger = Arc::new(Logger::new(enclave, started.last_header.clone())?);
+    let logger = Arc::new(Logger::new(enclave, started.last_header.clone(), Bookmarks::decode(&state.positions)?)?);
 
     let unsigned = store.log.unsigned_bodies()?;
     if let Some((header, compressed_body)) = started.last_header.clone().zip(unsigned.get(&logger.head())) {
@@ -79,12 +84,12 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
     Ok(Running { logger, started, start_header, thread })
 }
 
-/// Gives the number of records taken. The node's own events are left out, because what they say never came about.
+/// Gives the number of records taken.
 fn recover(logger: &Logger, compressed_body: &[u8]) -> u64 {
     // Half a mebibyte stays free for the start record. No body that a Logger wrote comes near this.
     let Ok(body) = block::decompress(compressed_body, MAX_BODY_BYTES - (512 << 10)) else { return 0 };
     let runs = body::parse(&body).into_iter().flat_map(|(_, runs)| runs.map_while(Result::ok));
-    let taken = runs.filter(|run| !run.source.is_own_source() && logger.recover(run).is_ok());
+    let taken = runs.filter(|run| logger.recover(run));
     taken.map(|run| run.records().count() as u64).sum()
 }
 
@@ -106,7 +111,10 @@ impl Committer {
 
     fn commit_until_stop(&mut self, mut closed: ClosedBlock) -> Result<()> {
         loop {
-            let ClosedBlock { committed, body } = closed;
+            let ClosedBlock { committed, body, bookmarks } = closed;
+            if let Some(bookmarks) = bookmarks {
+                self.state.positions = bookmarks;
+            }
             let compressed = block::compress(&body)?;
             let block = Block { header: committed.header, compressed_body: &compressed };
             let (logger, log) = (&self.logger, &self.store.log);

@@ -13,27 +13,37 @@ use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
-use custos_host::{control, files, terminal};
+use custos_host::{control, files, service, terminal};
 use custos_net::{Event, GossipTicket, Net, StopSignal};
 use custos_protocol::wire::{Gossip, Observation, Request};
 use custos_protocol::{Action, timing};
+use custos_sources::Inherited;
 use custos_store::Store;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use crate::committer::{self, Running};
+use crate::config::Config;
 use crate::folder::{ControlRequest, Folder};
 use crate::node::Node;
-use crate::{answering, auditing, courier, feed, serving, status};
+use crate::sources::Sources;
+use crate::{answering, auditing, courier, feed, machine, serving, status};
 
 const LAST_COMMIT_WAIT: Duration = Duration::from_secs(20);
 
 pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_host::process::prepare_daemon();
-    let listen = folder.config()?.listen;
+    let inherited = Inherited::from_systemd();
+    custos_host::process::become_owner_of(&folder.0)?;
+    folder.ensure_initialized()?;
+    // The lock comes first, because systemd starts the daemon while `init` is writing its last file.
     let lock = control::lock_folder(&folder.0)?;
+    machine::check(folder)?;
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
+        let hangup = signal(SignalKind::hangup())?;
+        let Config { listen, sources, .. } = folder.config()?;
         let fleet_file = FleetFile::read(&folder.0.join(FLEET_FILE))?;
         let fleet_id = fleet_file.id();
         let roster = folder.0.join(ROSTER_FILE).exists().then(|| SignedRoster::read(&folder.0, &fleet_id));
@@ -49,16 +59,26 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             once_there_is_room(&mut stop_signal, || committer::start(folder, &fleet_id, Arc::clone(&store))).await?;
         let node = Arc::new(Node::new(started.node, started.boot, logger, store, net)?);
 
-        let for_commands = Arc::clone(&node);
+        let sources = Sources::start(folder, listen, Arc::clone(&node.logger), inherited, &sources)?;
+
+        let (for_commands, sources_for_commands) = (Arc::clone(&node), Arc::clone(&sources));
         let _listening = control::serve(&folder.0, &lock, move |request, connection| match request {
-            ControlRequest::Status => connection.reply(&status::gather(&for_commands)?),
+            ControlRequest::Status => connection.reply(&status::gather(&for_commands, &sources_for_commands)?),
+            ControlRequest::Reload => connection.reply(&sources_for_commands.reload()?),
             ControlRequest::Feed { source, wait } => feed::receive(&for_commands, &source, wait, connection),
         })?;
         let backend = node.logger.enclave().backend()?.name();
         log::info!("{} is running on the {backend} back end: boot {}, listening on {listen}", node.id, node.boot);
         tokio::spawn(handle_events(Arc::clone(&node), events));
         let agenda = tokio::spawn(follow_agenda(Arc::clone(&node), start_header));
+        tokio::spawn(note_drops(Arc::clone(&node)));
+        tokio::spawn(Arc::clone(&sources).reload_on(hangup));
+        let (logger, runtime) = (Arc::clone(&node.logger), tokio::runtime::Handle::current());
+        service::ready(move || drop((runtime.block_on(runtime.spawn(async {})), logger.enclave())));
         stop_signal.wait().await;
+        service::stopping();
+        // Until the sources have handed over their last records, the node answers and audits as usual.
+        tokio::task::block_in_place(|| sources.stop());
         agenda.abort();
 
         let stop_header = commit_stop_block(&node).await?;
@@ -177,6 +197,19 @@ fn announce_start(node: &Arc<Node>, header: SignedHeader) {
     if header.unchecked().flags.has(Flags::UNCLEAN) {
         let (node, note) = (Arc::clone(node), Note::Finding(Finding::UncleanStart(header)));
         spawn_logged("noting an unclean start", async move { node.blocking(move |node| node.keep_note(&note)).await });
+    }
+}
+
+/// Auditors report a drop when they get its block. This is for a node whose blocks wait, or that has no auditor.
+async fn note_drops(node: Arc<Node>) {
+    let (mut marks, mut noted) = (node.logger.marks(), None);
+    while let Ok(last_drop) =
+        marks.wait_for(|marks| marks.last_drop != noted).await.map(|marks| marks.last_drop.clone())
+    {
+        noted.clone_from(&last_drop);
+        if let Some(header) = last_drop {
+            let _ = node.blocking(|node| node.keep_note(&Note::Finding(Finding::Dropped(header)))).await;
+        }
     }
 }
 

@@ -17,10 +17,10 @@ use custos_evidence::Name;
 use custos_evidence::header::Flags;
 use custos_host::control::Connection;
 use custos_host::terminal;
+use custos_sources::{Batch, Lines};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{ControlRequest, Folder};
-use crate::lines::Lines;
 use crate::logger::Marks;
 use crate::node::Node;
 
@@ -200,7 +200,8 @@ impl Intake<'_> {
 
     fn append(&mut self, source: &Name, lengths: &[u8], data: &[u8]) -> Result<u64> {
         loop {
-            let block = self.node.logger.append(source, lengths, data, REPORT_INTERVAL)?;
+            let batch = Batch { records: Some((lengths, data)), ..Batch::default() };
+            let block = self.node.logger.append(source, &batch, REPORT_INTERVAL)?;
             match (block, self.appended.back_mut()) {
                 (Some(block), Some((last, bytes))) if *last == block => *bytes += data.len() as u64,
                 _ => {

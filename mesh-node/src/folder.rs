@@ -4,34 +4,51 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use custos_evidence::Name;
-use custos_host::config::Config;
+use custos_host::config;
 use custos_host::control::Connection;
 use custos_host::enrol_file::ENROL_FILE;
 use serde::{Deserialize, Serialize};
 
+use crate::config::Config;
 use crate::feed::Wait;
 
+pub(crate) const DEFAULT_DIR: &str = "/var/lib/custos";
 pub(crate) const STATE_DIR: &str = "state";
+pub(crate) const SPOOL_DIR: &str = "spool";
 pub(crate) const RUN_COMMAND: &str = "custos-node run";
 
+#[derive(Clone)]
 pub(crate) struct Folder(pub(crate) PathBuf);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum ControlRequest {
     Status,
+    Reload,
     Feed { source: Name, wait: Wait },
 }
 
 impl Folder {
     pub(crate) fn config(&self) -> Result<Config> {
-        let config = Config::read(&self.0, "custos-node init")?;
+        let config = config::read(&self.0, "custos-node init")?;
+        self.ensure_initialized().map(|()| config)
+    }
+
+    /// For commands that must work while someone is editing `config.toml`.
+    pub(crate) fn ensure_initialized(&self) -> Result<()> {
+        if !self.state().exists() {
+            config::read::<serde::de::IgnoredAny>(&self.0, "custos-node init")?;
+        }
         ensure!(
             self.state().exists() || self.0.join(ENROL_FILE).exists(),
             "{} is not a node's folder; check --dir",
             self.0.display()
         );
-        Ok(config)
+        Ok(())
+    }
+
+    pub(crate) fn spool(&self) -> PathBuf {
+        self.0.join(SPOOL_DIR)
     }
 
     pub(crate) fn state(&self) -> PathBuf {

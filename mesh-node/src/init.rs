@@ -9,7 +9,7 @@ use custos_enclave::Identity;
 
 use custos_evidence::roster::Role;
 use custos_evidence::{Address, Name, NodeId};
-use custos_host::config::{CONFIG_FILE, Config};
+use custos_host::config::CONFIG_FILE;
 use custos_host::control::LOCK_FILE;
 use custos_host::enrol_file::{ENROL_FILE, EnrolFile};
 use custos_host::fleet_file::{FLEET_FILE, FleetFile};
@@ -17,7 +17,9 @@ use custos_host::{control, files, terminal, text};
 use custos_store::StateFile;
 
 use crate::backend::Kind;
-use crate::folder::{Folder, STATE_DIR};
+use crate::config::Config;
+use crate::folder::{Folder, SPOOL_DIR, STATE_DIR};
+use crate::machine;
 
 const ROLES: [Role; 3] = [Role::Peer, Role::Logger, Role::Auditor];
 
@@ -51,6 +53,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
 
     let maker = backend.prepare()?;
+    custos_host::process::become_owner_of(dir)?;
 
     // Once the request exists the keys may be enrolled, so they are never made again.
     let has_config = dir.join(CONFIG_FILE).exists();
@@ -73,16 +76,17 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
                 earlier.node
             );
         }
+        machine::check(folder)?;
         let outcome = if has_config {
             "nothing changed"
         } else {
-            Config::write(dir, listen).map(|()| "its configuration is back")?
+            Config::write(folder, listen, role).map(|()| "its configuration is back")?
         };
         terminal::note(format_args!("{} already holds {name}; {outcome}.", dir.display()));
         return Ok(());
     }
 
-    files::claim_dir(dir, &[STATE_DIR, FLEET_FILE, LOCK_FILE])?;
+    files::claim_dir(dir, &[STATE_DIR, SPOOL_DIR, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
     files::create_private_dir(&folder.state())?;
     let transport_key = files::read_or_create_key(&folder.transport_key())?.public();
@@ -92,9 +96,10 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let (created, quote) = maker.create(folder, identity)?;
     let label = created.enrolment.unchecked().backend.name();
     StateFile::create(&folder.state(), &created.sealed)?;
+    machine::bind(folder)?;
     fleet_file.write(&dir.join(FLEET_FILE))?;
     EnrolFile::new(created.enrolment, quote).write(&enrol_path)?;
-    Config::write(dir, listen)?;
+    Config::write(folder, listen, role)?;
     terminal::note(format_args!(
         "Created {name} on the {label} back end. Peers will dial it at {address}. Give {} to `custos-admin enrol`.",
         enrol_path.display()

@@ -3,20 +3,28 @@
 //! It is a library only so that `custos-admin demo` can start real nodes without a second binary.
 
 mod answering;
+mod audit_plugin;
 mod auditing;
 mod backend;
+mod bookmarks;
+mod check;
 mod cli;
 mod committer;
+mod config;
 mod courier;
 mod daemon;
 mod feed;
 mod folder;
 mod init;
-mod lines;
 mod logger;
+mod machine;
 mod node;
+mod open_block;
+mod sealing_key;
 mod serving;
 mod software;
+mod source_worker;
+mod sources;
 mod status;
 
 #[doc(hidden)]

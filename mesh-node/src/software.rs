@@ -1,4 +1,4 @@
-//! The `software` back end: the enclave core runs in this process, and a key on the same disk seals its state.
+//! The `software` back end: the enclave core runs in this process, and a key from this host seals its state.
 //!
 //! Root can open that state. What protects committed blocks here is that their keys are no longer in it.
 

@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
 use crate::node::Node;
+use crate::source_worker::InputStatus;
+use crate::sources::Sources;
 
 /// `docs/commands.md` describes each field. They may be added to, but never renamed or removed.
 #[derive(Serialize, Deserialize)]
@@ -27,9 +29,11 @@ pub(crate) struct Status {
     replicas_possible: Option<u32>,
     records: u64,
     sources: BTreeMap<Name, u64>,
+    pub(crate) inputs: Vec<InputStatus>,
     pending_records: u64,
     blocks: u64,
     unreplicated_blocks: u64,
+    config_error: Option<String>,
     commit_error: Option<String>,
     replica_error: Option<String>,
     audits_answered: u64,
@@ -41,7 +45,7 @@ pub(crate) struct Status {
     bytes_received: u64,
 }
 
-pub(crate) fn gather(node: &Node) -> Result<Status> {
+pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
     let roster = node.enrolled();
     let fleet = roster.as_ref().map(|roster| &roster.fleet);
     let backend = node.logger.enclave().backend()?;
@@ -61,6 +65,8 @@ pub(crate) fn gather(node: &Node) -> Result<Status> {
         replicas_possible: fleet.map(|fleet| fleet.replicas_for(&node.id.name) as u32),
         records: sources.values().sum(),
         sources,
+        inputs: running.status(),
+        config_error: running.config_error(),
         pending_records: progress.pending,
         blocks: progress.head,
         unreplicated_blocks: if role.is_none_or(Role::logs) { progress.head - progress.watermark } else { 0 },
@@ -77,7 +83,7 @@ pub(crate) fn gather(node: &Node) -> Result<Status> {
 }
 
 pub(crate) fn show(folder: &Folder, json: bool) -> Result<()> {
-    folder.config()?;
+    folder.ensure_initialized()?;
     let status: Status = control::ask(&folder.0, RUN_COMMAND, &ControlRequest::Status)?;
     if json { terminal::print_json(&status) } else { terminal::print(describe(&status)) }
 }
@@ -120,7 +126,19 @@ fn describe(status: &Status) -> String {
             count(status.bytes_received, "byte")
         ),
     ];
+    lines.splice(2..2, status.inputs.iter().map(describe_input));
+    lines.extend(status.config_error.as_ref().map(|error| format!("The last reload was refused: {error}")));
     lines.extend(status.commit_error.as_ref().map(|error| format!("Cannot commit: {error}")));
     lines.extend(status.replica_error.as_ref().map(|error| format!("Cannot keep replicas: {error}")));
     lines.join("\n")
+}
+
+fn describe_input(input: &InputStatus) -> String {
+    let drops = (input.drops > 0).then(|| {
+        let records =
+            (input.dropped_records > 0).then(|| format!(", at least {}", count(input.dropped_records, "record")));
+        format!("\n            Dropped since this start: {}{}", count(input.drops, "time"), records.unwrap_or_default())
+    });
+    let error = input.error.as_ref().map(|error| format!("\n            Trouble: {}", error.replace('\n', " ")));
+    format!("Reading     {}: {}{}{}", input.source, input.reads, drops.unwrap_or_default(), error.unwrap_or_default())
 }

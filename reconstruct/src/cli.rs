@@ -2,7 +2,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use custos_host::terminal;
+use custos_host::{manuals, terminal};
 
 use crate::{fetch, verify};
 
@@ -20,6 +20,8 @@ enum Command {
     Fetch(fetch::Options),
     /// Check a bundle with the fleet's public file alone, and say what it proves
     Verify(verify::Options),
+    #[command(hide = true)]
+    WriteManuals(manuals::Options),
 }
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -27,5 +29,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     terminal::run("custos-reconstruct", || match command {
         Command::Fetch(options) => fetch::run(options),
         Command::Verify(options) => verify::run(options),
+        Command::WriteManuals(options) => manuals::write::<Cli>(options).map(|()| terminal::Outcome::AllIsWell),
     })
 }

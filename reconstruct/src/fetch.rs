@@ -1,26 +1,22 @@
 //! `custos-reconstruct fetch`.
 
-use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::attestation::MAX_ATTESTATION_BYTES;
 use custos_evidence::audit::Sighting;
-use custos_evidence::block::VerifiedBlock;
-use custos_evidence::body::Run;
-use custos_evidence::bundle::{Account, Encoder, Entry, GapCause};
+use custos_evidence::bundle::{Entry, GapCause};
 use custos_evidence::finding::{Finding, Kind};
-use custos_evidence::{Fleet, Member, Name, NodeId, SecretKey, Span};
-use custos_host::enrol_file::attestation_path;
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
+use custos_evidence::{Member, Name, NodeId, SecretKey, Span};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
 use custos_host::terminal::{self, Outcome};
 use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE, files, text};
 use custos_net::{Net, StopSignal};
 
 use crate::download::{Download, Piece};
 use crate::holders::Holders;
-use crate::output::{self, Output};
+use crate::output;
+use crate::sink::Sink;
 use crate::survey::{Reader, Survey};
 use crate::verdict;
 
@@ -28,19 +24,19 @@ use crate::verdict;
 pub(crate) struct Options {
     /// The administrator's folder, or any folder with its fleet.toml, roster and reader.key
     #[arg(long, default_value = DEFAULT_ADMIN_DIR)]
-    dir: PathBuf,
+    pub(crate) dir: PathBuf,
     /// Whose log to rebuild
     #[arg(long)]
     node: Name,
     /// Whose records to write out, exactly as they were fed
     #[arg(long, required_unless_present = "bundle")]
-    source: Option<Name>,
+    pub(crate) source: Option<Name>,
     /// Where to write the records [default: standard output, unless there is a --bundle]
     #[arg(long, value_name = "FILE", requires = "source")]
-    output: Option<PathBuf>,
+    pub(crate) output: Option<PathBuf>,
     /// Also write a file from which anyone can verify the log. It holds every source of the node
     #[arg(long, value_name = "FILE")]
-    bundle: Option<PathBuf>,
+    pub(crate) bundle: Option<PathBuf>,
     /// How long to wait for a node before turning to another
     #[arg(long, default_value = "5s", value_parser = text::parse_duration)]
     timeout: Duration,
@@ -97,7 +93,10 @@ async fn fetch(reader: &Reader, key: &SecretKey, options: &Options) -> Result<Ou
     ensure!(anyone_answered, "no node answered; check that they are running and that this host can reach them");
     sink.check_source()?;
 
-    let Sink { records, bundle, account, .. } = sink;
+    let Sink { records, bundle, mut account, .. } = sink;
+    if let (Some(source), None) = (&options.source, &bundle) {
+        account.forget_drops_outside(source);
+    }
     let may_be_worse = verdict::outcome(&account) == Outcome::Finding;
     if let Some((mut file, encoder)) = bundle {
         file.write(&encoder.seal(me.name.clone(), custos_host::now(), key))?;
@@ -190,7 +189,7 @@ fn explain_gap(gap: Span, survey: &Survey, is_anyone_offline: bool) -> Vec<(Span
         let cause = match kind {
             Kind::Tampered => GapCause::Tampered,
             Kind::Missing => GapCause::Lost,
-            Kind::Fork | Kind::UncleanRestart => continue,
+            Kind::Fork | Kind::UncleanRestart | Kind::RecordsDropped => continue,
         };
         if let Some(proven) = Span::new(next, gap.last()).and_then(|rest| rest.overlap(*blocks)) {
             parts.extend(Span::new(next, proven.first() - 1).map(|before| (before, unproven)));
@@ -200,102 +199,4 @@ fn explain_gap(gap: Span, survey: &Survey, is_anyone_offline: bool) -> Vec<(Span
     }
     parts.extend(Span::new(next, gap.last()).map(|rest| (rest, unproven)));
     parts
-}
-
-/// Takes verified blocks in order.
-struct Sink<'a> {
-    dir: &'a Path,
-    source: Option<&'a Name>,
-    has_seen_source: bool,
-    records: Option<Output<'a>>,
-    bundle: Option<(Output<'a>, Encoder)>,
-    account: Account,
-}
-
-impl<'a> Sink<'a> {
-    fn create(options: &'a Options) -> Result<Self> {
-        let records = options.output.as_deref().or(options.bundle.is_none().then_some(Path::new("-")));
-        let absolute = |path: Option<&Path>| path.and_then(|path| std::path::absolute(path).ok());
-        ensure!(absolute(records) != absolute(options.bundle.as_deref()), "--output and --bundle name the same file");
-        for path in records.into_iter().chain(options.bundle.as_deref()) {
-            let is_in_dir =
-                path.canonicalize().is_ok_and(|path| path.parent() == options.dir.canonicalize().ok().as_deref());
-            let is_ours =
-                path.ends_with(ROSTER_FILE) || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
-            ensure!(!(is_in_dir && is_ours), "{} is one of the fleet's own files; choose another name", path.display());
-        }
-        let is_to_terminal = options.output.is_none() && options.bundle.is_none() && std::io::stdout().is_terminal();
-        ensure!(
-            !is_to_terminal,
-            "raw log text could take over this terminal; use --output FILE or a pipe, or insist with --output -"
-        );
-        let mut bundle = None;
-        if let Some(path) = &options.bundle {
-            let (mut file, (encoder, preamble)) = (Output::create(path)?, Encoder::begin());
-            file.write(&preamble)?;
-            bundle = Some((file, encoder));
-        }
-        let records = records.map(Output::create).transpose()?;
-        Ok(Self {
-            dir: &options.dir,
-            source: options.source.as_ref(),
-            has_seen_source: false,
-            records,
-            bundle,
-            account: Account::default(),
-        })
-    }
-
-    fn add_to_bundle(&mut self, entry: &Entry<'_>) -> Result<()> {
-        self.bundle.as_mut().map_or(Ok(()), |(file, encoder)| file.write(&encoder.entry(entry)))
-    }
-
-    /// A log is worth having even if its quote has been mislaid. The verdict then says that the quote is absent.
-    fn add_attestation(&mut self, origin: &NodeId, fleet: &Fleet) -> Result<()> {
-        let Some(digest) = fleet.generation(origin).and_then(|generation| generation.attestation) else {
-            return Ok(());
-        };
-        let encoded = files::read_limited(&attestation_path(self.dir, &digest), MAX_ATTESTATION_BYTES);
-        match encoded.and_then(|encoded| Ok(self.account.add_attestation(&encoded, fleet).map(|()| encoded)?)) {
-            Ok(encoded) => self.add_to_bundle(&Entry::Attestation(&encoded))?,
-            Err(error) => terminal::note(format_args!("Going on without the quote of {origin}: {error:#}.")),
-        }
-        Ok(())
-    }
-
-    fn add_block(&mut self, block: &VerifiedBlock) -> Result<()> {
-        self.account.add_block(block)?;
-        self.add_to_bundle(&Entry::Block(block.encoded()))?;
-        let Some(source) = self.source else { return Ok(()) };
-        if !block.sources().iter().any(|(name, _)| name == source || (name.is_own_source() && !self.has_seen_source)) {
-            return Ok(());
-        }
-        block.for_each_run(|run| {
-            self.has_seen_source |= run.source == *source || notes_empty_input(&run, source);
-            match &mut self.records {
-                Some(records) if run.source == *source => records.write(run.data),
-                _ => Ok(()),
-            }
-        })
-    }
-
-    /// An empty file for a mistyped source would read as "nothing happened".
-    fn check_source(&self) -> Result<()> {
-        let is_whole = !self.account.is_empty() && !self.account.has_gaps();
-        let Some(source) = self.source.filter(|_| is_whole && !self.has_seen_source) else { return Ok(()) };
-        let names = self.account.logs.iter().flat_map(|log| log.sources.keys()).filter(|name| !name.is_own_source());
-        let names = terminal::list(names, 20);
-        let is_open = self.account.logs.last().is_some_and(|log| log.head.is_none());
-        bail!(
-            "{} has no source {source}; it has {}",
-            if is_open { "what was replicated of the log" } else { "the log" },
-            if names.is_empty() { "none" } else { &names }
-        )
-    }
-}
-
-fn notes_empty_input(run: &Run<'_>, source: &Name) -> bool {
-    let is_that_event =
-        |event: serde_json::Value| event["event"] == "empty-input" && event["source"] == source.as_str();
-    run.source.is_own_source() && run.records().any(|record| serde_json::from_slice(record).is_ok_and(is_that_event))
 }

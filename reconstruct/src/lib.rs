@@ -7,6 +7,7 @@ mod download;
 mod fetch;
 mod holders;
 mod output;
+mod sink;
 mod survey;
 mod verdict;
 mod verify;

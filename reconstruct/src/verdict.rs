@@ -1,13 +1,13 @@
 //! Says in plain words what an account proves, and what it does not.
 
 use custos_evidence::attestation::Attested;
-use custos_evidence::bundle::{Account, Gap, GapCause, LogAccount};
+use custos_evidence::bundle::{Account, Gap, GapCause, LogAccount, SealedDrop};
 use custos_evidence::finding::Kind;
 use custos_evidence::roster::Backend;
 use custos_host::terminal::{Outcome, count, list, time};
 
 pub(crate) fn outcome(account: &Account) -> Outcome {
-    Outcome::finding_if(account.is_empty() || account.has_gaps() || account.has_misconduct())
+    Outcome::finding_if(account.is_empty() || account.has_gaps() || account.has_drops() || account.has_misconduct())
 }
 
 pub(crate) fn describe(account: &Account) -> String {
@@ -19,13 +19,17 @@ pub(crate) fn describe(account: &Account) -> String {
 }
 
 fn headline(account: &Account) -> &'static str {
-    let has_caveat = |log: &LogAccount| !log.recovered.is_empty() || !log.findings.is_empty();
+    let has_caveat = |log: &LogAccount| {
+        !log.recovered.is_empty() || log.findings.keys().any(|(_, kind)| *kind == Kind::UncleanRestart)
+    };
     if account.is_empty() {
         "EMPTY: there is no block here, so nothing is proven."
     } else if account.has_misconduct() {
         "FINDINGS: the blocks here are genuine, and the node's own signature shows that it altered, lost or forked others."
     } else if account.has_gaps() {
         "INCOMPLETE: the blocks here are genuine, but others are absent."
+    } else if account.has_drops() {
+        "INCOMPLETE: every block is genuine, but the node says that records were lost before it could seal them."
     } else if account.is_excerpt() {
         "EXCERPT: the blocks here are genuine, but earlier blocks or other key generations are left out."
     } else if account.logs.iter().any(has_caveat) {
@@ -58,7 +62,8 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
     for (source, records, blocks) in log.unplaced.iter().filter(|(source, ..)| !source.is_own_source()) {
         line("Absent", format!("{source} record {records}, somewhere in the gaps within block {blocks}"));
     }
-    for finding in log.findings.values() {
+    log.drops.iter().for_each(|drop| line("Dropped", describe_drop(drop)));
+    for finding in log.findings.values().filter(|finding| finding.kind != Kind::RecordsDropped) {
         let label = if finding.kind == Kind::UncleanRestart { "Caveat" } else { "Finding" };
         line(label, format!("{}, block {}: {}", finding.kind.name(), finding.blocks, finding.detail));
     }
@@ -101,6 +106,14 @@ fn describe_backend(log: &LogAccount) -> String {
              run that no peer saw. Intel's quote shows measurement {measurement}, signer {signer}, and TCB state {tcb_state} at enrolment"
         ),
     }
+}
+
+fn describe_drop(SealedDrop { block, time: noticed, event }: &SealedDrop) -> String {
+    let noticed = format!("noticed at {} (block {block})", time(*noticed));
+    let Some(event) = event else { return format!("records of an unnamed source, {noticed}") };
+    let amount = event.records.map_or("an unknown number of records".into(), |records| count(records, "record"));
+    // The node wrote these words, and must not be able to add a line to the verdict.
+    format!("{}: {amount}, {noticed}: {}", event.source, event.detail.replace('\n', "\\n"))
 }
 
 fn describe_gap(gap: &Gap) -> String {

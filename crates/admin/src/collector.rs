@@ -12,6 +12,7 @@ use custos_evidence::{Fleet, Member, NodeId, Span};
 use custos_host::control::{self, Connection};
 use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
+use custos_host::service;
 use custos_net::{Error, Event, Link, Net, StopSignal};
 use custos_protocol::timing;
 use custos_protocol::wire::{Denial, Gossip, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, NoteBatch, Page, Request};
@@ -45,6 +46,7 @@ struct Collector {
 
 pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_host::process::prepare_daemon();
+    custos_host::process::become_owner_of(&folder.0)?;
     let (listen, dir) = (folder.config()?.listen, &folder.0);
     let lock = control::lock_folder(dir)?;
     custos_net::run(async {
@@ -74,10 +76,18 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let _listening = control::serve(dir, &lock, move |request, connection| for_commands.obey(request, connection))?;
         log::info!("the collector is running, listening on {listen}");
         tokio::spawn(Arc::clone(&collector).handle_events(events));
+        let (for_watchdog, runtime) = (Arc::clone(&collector), tokio::runtime::Handle::current());
+        service::ready(move || {
+            drop(runtime.block_on(runtime.spawn({
+                let collector = Arc::clone(&for_watchdog);
+                async move { collector.update(|_, _, _| ()).await }
+            })))
+        });
         tokio::select! {
             result = Arc::clone(&collector).keep_time() => result?,
             () = stop_signal.wait() => {}
         }
+        service::stopping();
         collector.save_alerts().and(collector.save_ledger())
     })
 }

@@ -30,10 +30,12 @@ pub(crate) struct Options {
 
 pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Options) -> Result<()> {
     let (collateral, mut added) = (collateral.as_deref().map(read_collateral).transpose()?, Vec::new());
+    folder.config()?;
+    let paths = requests.into_iter().map(|path| if path.is_dir() { path.join(ENROL_FILE) } else { path });
+    let requests = paths.map(|path| Ok((EnrolFile::read(&path)?, path))).collect::<Result<Vec<_>>>()?;
     let changed = change_roster(folder, key, |roster| {
-        for path in requests {
-            let path = if path.is_dir() { path.join(ENROL_FILE) } else { path };
-            let admitted = admit(&EnrolFile::read(&path)?, collateral.as_deref(), roster, &folder.0);
+        for (request, path) in requests {
+            let admitted = admit(&request, collateral.as_deref(), roster, &folder.0);
             added.extend(admitted.with_context(|| format!("cannot enrol {}", path.display()))?);
         }
         Ok(())

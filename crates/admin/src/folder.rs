@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use custos_evidence::Name;
-use custos_host::config::Config;
+use custos_host::config::{self, Config};
 use custos_host::control;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
 use serde::de::DeserializeOwned;
@@ -28,7 +28,7 @@ pub(crate) enum ControlRequest {
 
 impl Folder {
     pub(crate) fn config(&self) -> Result<Config> {
-        let config = Config::read(&self.0, "custos-admin init")?;
+        let config = config::read(&self.0, "custos-admin init")?;
         ensure!(
             self.0.join(COLLECTOR_KEY_FILE).exists(),
             "{} has no {COLLECTOR_KEY_FILE}, so it is not an administrator's folder; check --dir",

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
 use custos_evidence::{Address, Signed};
-use custos_host::config::{CONFIG_FILE, Config};
+use custos_host::config::{self, CONFIG_FILE};
 use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
 use custos_host::{READER_KEY_FILE, files, terminal, text};
 
@@ -50,6 +50,8 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     parameters.check()?;
     let (dir, address) = (&folder.0, text::advertised(options.listen, options.advertise)?);
 
+    custos_host::process::become_owner_of(dir)?;
+
     // The fleet file is written after the keys and the roster, so a folder without it or a configuration holds an
     // `init` that was cut short.
     let holds_a_fleet =
@@ -72,7 +74,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         let outcome = if has_config {
             "nothing changed"
         } else {
-            Config::write(dir, options.listen).map(|()| "its configuration is back")?
+            config::write(dir, options.listen, "").map(|()| "its configuration is back")?
         };
         terminal::note(format_args!("{} already holds this fleet; {outcome}.", dir.display()));
         return Ok(());
@@ -101,7 +103,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         FleetFile::new(fleet_key.public(), vec![Contact { address: address.clone(), transport_key: collector }]);
     SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?.write(dir)?;
     fleet_file.write(&dir.join(FLEET_FILE))?;
-    Config::write(dir, options.listen)?;
+    config::write(dir, options.listen, "")?;
     terminal::note(format_args!(
         "Created fleet {}, whose collector nodes will dial at {address}.\n\
          Give {} to `custos-node init` on each host. Only changes to the roster need {}, so it can be kept offline.",

@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use custos_evidence::Name;
+use custos_host::manuals;
 use custos_host::terminal::{self, Outcome};
 
 use folder::Folder;
@@ -70,6 +71,8 @@ enum Command {
         /// A log to protect [default: a captured audit log]
         file: Option<PathBuf>,
     },
+    #[command(hide = true)]
+    WriteManuals(manuals::Options),
 }
 
 fn main() -> ExitCode {
@@ -87,6 +90,7 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Report { node, json } => show::report(&folder, node, json),
         Command::Alerts { all, json } => show::alerts(&folder, all, json),
         Command::Ack { ids } => show::acknowledge(&folder, ids).map(done),
+        Command::WriteManuals(options) => manuals::write::<Cli>(options).map(done),
         Command::Demo { file } => demo::run(file.as_deref()).map(done),
     })
 }

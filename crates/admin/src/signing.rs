@@ -28,15 +28,20 @@ pub(crate) fn change_roster(
     change: impl FnOnce(&mut Roster) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
     folder.config()?;
+    // An offline key may be for root's eyes only.
+    let offline_key = key.as_deref().map(read_key);
+    let is_absent = |path: &PathBuf| path.try_exists().is_ok_and(|exists| !exists);
+    custos_host::process::become_owner_of(&folder.0)?;
     let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
     let current = newest_roster(folder)?;
     let (mut roster, mut next) = (current.fleet.roster().clone(), None);
     change(&mut roster)?;
     if roster != *current.fleet.roster() {
         let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
-        ensure!(key_path.exists(), "there is no {}; name the fleet's signing key with --key", key_path.display());
+        ensure!(!is_absent(&key_path), "there is no {}; name the fleet's signing key with --key", key_path.display());
         (roster.version, roster.issued) = (roster.version + 1, custos_host::now());
-        let signed = SignedRoster::open(encode(&Signed::new(roster, &read_key(&key_path)?)), current.fleet.id());
+        let key = offline_key.unwrap_or_else(|| read_key(&key_path))?;
+        let signed = SignedRoster::open(encode(&Signed::new(roster, &key)), current.fleet.id());
         ensure!(!matches!(signed, Err(Error::BadSignature)), "{} is not this fleet's signing key", key_path.display());
         next.insert(signed.context("the roster would not be valid")?).write(&folder.0)?;
     }

@@ -29,6 +29,8 @@ pub enum Finding {
     Regression { quoted: Sighting, challenge: Challenge, head: SignedHead },
     /// A start block flagged unclean.
     UncleanStart(SignedHeader),
+    /// A block flagged as telling of dropped records.
+    Dropped(SignedHeader),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -38,6 +40,7 @@ pub enum Kind {
     Missing,
     Fork,
     UncleanRestart,
+    RecordsDropped,
 }
 
 impl Kind {
@@ -47,7 +50,13 @@ impl Kind {
             Self::Missing => "missing",
             Self::Fork => "fork",
             Self::UncleanRestart => "unclean-restart",
+            Self::RecordsDropped => "records-dropped",
         }
+    }
+
+    /// An honest node crashes and drops records too, and says so itself.
+    pub fn is_misconduct(self) -> bool {
+        !matches!(self, Self::UncleanRestart | Self::RecordsDropped)
     }
 }
 
@@ -61,12 +70,19 @@ pub struct Proven {
 }
 
 impl Finding {
+    /// What a header's own flags admit.
+    pub fn admitted_by(header: &SignedHeader) -> impl Iterator<Item = Self> {
+        let flags = header.unchecked().flags;
+        let unclean = flags.has(Flags::UNCLEAN).then(|| Self::UncleanStart(header.clone()));
+        unclean.into_iter().chain(flags.has(Flags::DROPPED).then(|| Self::Dropped(header.clone())))
+    }
+
     /// The node that it is about, before any check.
     pub fn accused(&self) -> &NodeId {
         match self {
             Self::BadBlock { response, .. } | Self::Loss(response) => &response.head.unchecked().header.node,
             Self::Conflict(sighting, _) | Self::Regression { quoted: sighting, .. } => &sighting.unchecked().node,
-            Self::UncleanStart(header) => &header.unchecked().node,
+            Self::UncleanStart(header) | Self::Dropped(header) => &header.unchecked().node,
         }
     }
 
@@ -115,6 +131,14 @@ impl Finding {
             Self::UncleanStart(header) => {
                 let header = header.verify(fleet, cache)?;
                 return unclean_start(header).ok_or_else(does_not_show);
+            }
+            Self::Dropped(header) => {
+                let header = header.verify(fleet, cache)?;
+                let detail = "a source lost records before they could be sealed; `fetch` says which, how many and why";
+                header
+                    .flags
+                    .has(Flags::DROPPED)
+                    .then(|| (Kind::RecordsDropped, Span::single(header.number), detail.into()))
             }
         };
         match shown {

@@ -97,6 +97,8 @@ impl Flags {
     pub const RECOVERED: Self = Self(1 << 1);
     /// The last block before a clean shutdown.
     pub const STOP: Self = Self(1 << 2);
+    /// Holds the node's own word that a source lost records before they could be sealed.
+    pub const DROPPED: Self = Self(1 << 3);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0

@@ -15,6 +15,7 @@ pub mod block_key;
 pub mod body;
 #[cfg(feature = "verifier")]
 pub mod bundle;
+pub mod dropped;
 pub mod encoding;
 pub mod enrolment;
 #[cfg(feature = "verifier")]

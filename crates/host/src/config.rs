@@ -1,15 +1,18 @@
 //! `config.toml`, a daemon's settings for its own host. What concerns the fleet is in the roster.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use crate::{files, text};
 
 pub const CONFIG_FILE: &str = "config.toml";
 
+/// The collector's. A node's has more.
 #[derive(Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
@@ -19,26 +22,27 @@ pub struct Config {
     pub listen: SocketAddr,
 }
 
-impl Config {
-    /// `init` is the command that makes such a folder, for the error message.
-    pub fn read(dir: &Path, init: &str) -> Result<Self> {
-        let path = dir.join(CONFIG_FILE);
-        ensure!(
-            path.try_exists().unwrap_or(true),
-            "{} has no {CONFIG_FILE}; check --dir, or run `{init}` first",
-            dir.display()
-        );
-        text::read_toml(&path)
-    }
-
-    pub fn write(dir: &Path, listen: SocketAddr) -> Result<()> {
-        let text = format!(
-            "version = 1\n\n# Where the daemon listens. Peers dial the address in the roster.\nlisten = \"{listen}\"\n"
-        );
-        files::replace(&dir.join(CONFIG_FILE), text.as_bytes(), files::PRIVATE)
+/// `init` is the command that makes such a folder, for the error message.
+pub fn read<T: DeserializeOwned>(dir: &Path, init: &str) -> Result<T> {
+    let path = dir.join(CONFIG_FILE);
+    match path.try_exists() {
+        Ok(false) => bail!("{} has no {CONFIG_FILE}; check --dir, or run `{init}` first", dir.display()),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            bail!("cannot look into {}: {error}; run this as root, or as the folder's owner", dir.display())
+        }
+        _ => text::read_toml(&path),
     }
 }
 
-fn listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+/// `rest` follows the keys that both daemons have.
+pub fn write(dir: &Path, listen: SocketAddr, rest: &str) -> Result<()> {
+    let text = format!(
+        "version = 1\n\n# Where the daemon listens. Peers dial the address in the roster.\nlisten = \"{listen}\"\n{rest}"
+    );
+    files::replace(&dir.join(CONFIG_FILE), text.as_bytes(), files::PRIVATE)
+}
+
+/// For `#[serde(deserialize_with)]`.
+pub fn listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     text::parse_listen(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }

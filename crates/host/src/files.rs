@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use custos_evidence::SecretKey;
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
@@ -81,12 +81,14 @@ pub fn read_limited(path: &Path, limit: usize) -> Result<Vec<u8>> {
 }
 
 pub fn read_secret(path: &Path) -> Result<Zeroizing<[u8; 32]>> {
-    let (text, mut secret) = (Zeroizing::new(text::read(path)?), Zeroizing::new([0; 32]));
-    let digits = text.trim().strip_prefix(SECRET_PREFIX).map(str::trim);
-    if digits.is_none_or(|digits| hex::decode_to_slice(digits, secret.as_mut_slice()).is_err()) {
-        bail!("{} is not a Custos key file of version 1; restore it from a backup", path.display());
-    }
-    Ok(secret)
+    let secret = parse_secret(&Zeroizing::new(text::read(path)?));
+    secret
+        .with_context(|| format!("{} is not a Custos key file of version 1; restore it from a backup", path.display()))
+}
+
+pub fn parse_secret(text: &str) -> Option<Zeroizing<[u8; 32]>> {
+    let mut secret = Zeroizing::new([0; 32]);
+    hex::decode_to_slice(text.trim().strip_prefix(SECRET_PREFIX)?.trim(), secret.as_mut_slice()).ok().map(|()| secret)
 }
 
 /// Keeps a key that is already there, so that an interrupted `init` can be repeated.

@@ -5,7 +5,9 @@ pub mod control;
 pub mod enrol_file;
 pub mod files;
 pub mod fleet_file;
+pub mod manuals;
 pub mod process;
+pub mod service;
 pub mod terminal;
 pub mod text;
 

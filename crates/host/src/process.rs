@@ -1,8 +1,13 @@
 //! Settings of the whole process. Call these before it has any thread or open file.
 
+use std::ffi::CString;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
+use anyhow::{Context, Result};
+use nix::unistd::{Gid, Uid, User, initgroups, setgid, setgroups, setuid};
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
@@ -25,6 +30,11 @@ pub fn prepare_for_transfers() {
         let error = execute_anew();
         log::debug!("going on with the default allocator settings: {error}");
     }
+    allow_many_files();
+}
+
+/// Raises the soft limit on open files to the hard one.
+pub fn allow_many_files() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
@@ -36,4 +46,24 @@ pub fn execute_anew() -> std::io::Error {
     // After an upgrade the path is gone, and only the kernel's link still leads to this program.
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
     Command::new(program).arg0(name).args(arguments).env(MMAP_THRESHOLD, "262144").exec()
+}
+
+/// If root runs a command on another user's folder, the process becomes that user for good, with that user's groups.
+///
+/// So `sudo` leaves no file that the daemon cannot open, and the daemon's user cannot lead root astray with a link.
+/// Files that only root may read have to be read before. It may be called at any time.
+pub fn become_owner_of(dir: &Path) -> Result<()> {
+    let Some(folder) = dir.metadata().ok().filter(|folder| Uid::effective().is_root() && folder.uid() != 0) else {
+        return Ok(());
+    };
+    let switch = || {
+        let user = User::from_uid(Uid::from_raw(folder.uid()))?;
+        let group = user.as_ref().map_or(Gid::from_raw(folder.gid()), |user| user.gid);
+        match user {
+            Some(user) => initgroups(&CString::new(user.name)?, group)?,
+            None => setgroups(&[group])?,
+        }
+        anyhow::Ok(setgid(group).and_then(|()| setuid(Uid::from_raw(folder.uid())))?)
+    };
+    switch().with_context(|| format!("cannot become user {}, who owns {}", folder.uid(), dir.display()))
 }

@@ -129,8 +129,13 @@ impl log::Log for StderrLog {
     fn log(&self, record: &log::Record<'_>) {
         if self.enabled(record.metadata()) {
             let level = if record.level() == Level::Warn { "warning" } else { record.level().as_str() };
+            let text = record.args().to_string().replace('\n', " ");
+            if crate::service::logs_to_journal() {
+                // The journal adds the time, and reads the priority from the prefix.
+                return note(format_args!("<{}>{text}", [3, 3, 4, 6, 7, 7][record.level() as usize]));
+            }
             let time = humantime::format_rfc3339_millis(SystemTime::now().max(UNIX_EPOCH));
-            note(format_args!("{time} {}: {}", level.to_lowercase(), record.args().to_string().replace('\n', " ")));
+            note(format_args!("{time} {}: {text}", level.to_lowercase()));
         }
     }
 

@@ -141,11 +141,14 @@ impl Alerts {
             Kind::Tampered => self.open_or_join(&node, AlertKind::Tampered, detail, now),
             Kind::Missing => self.open_or_join(&node, AlertKind::Missing, detail, now),
             Kind::Fork => self.open_or_join(&node, AlertKind::Fork, detail, now),
+            Kind::RecordsDropped => self.open_or_join(&node, AlertKind::RecordsDropped, detail, now),
         });
         if known.is_none() {
             let incidents = self.incidents.entry(node).or_default();
             if incidents.len() >= MAX_INCIDENTS_PER_NODE {
-                incidents.pop_first();
+                // A long run of drops must not push out what is known of tampering.
+                let oldest = incidents.keys().find(|old| old.kind() == kind).or(incidents.keys().next()).copied();
+                oldest.map(|oldest| incidents.remove(&oldest));
             }
             incidents.insert(incident, id);
             self.is_unsaved = true;

@@ -3,7 +3,7 @@
 use custos_evidence::audit::{Accusation, Custody, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
 use custos_evidence::encoding::encoded_size;
 use custos_evidence::finding::Finding;
-use custos_evidence::header::{Flags, SignedHeader};
+use custos_evidence::header::SignedHeader;
 use custos_evidence::note::Note;
 use custos_evidence::{Error, Fleet, NodeId, Signed};
 use custos_protocol::wire::{MAX_OBSERVATIONS, NOTES_BYTES, NoteBatch, Observation};
@@ -43,9 +43,8 @@ impl Report {
     }
 
     pub fn handle_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
-        if signed.verify(fleet, &mut self.cache)?.flags.has(Flags::UNCLEAN) {
-            self.take_finding(Finding::UncleanStart(signed.clone()), None, fleet, now)?;
-        }
+        signed.verify(fleet, &mut self.cache)?;
+        Finding::admitted_by(&signed).try_for_each(|finding| self.take_finding(finding, None, fleet, now))?;
         self.observe(Sighting::Header(signed), fleet, now)
     }
 

@@ -1,4 +1,4 @@
-//! The commit point: the enclave's sealed state, in two slots that are written in turn.
+//! The commit point: the enclave's sealed state and the sources' positions, in two slots that are written in turn.
 //!
 //! The usual write-and-rename would leave every old state, with its erased keys, in the disk's free blocks. Here the
 //! new state goes to the idle slot and is synced, and then the old one is overwritten with zeros. A crash at any
@@ -13,25 +13,29 @@ use anyhow::{Context, Result, bail};
 use custos_host::files;
 
 const MAGIC: &[u8; 13] = b"custos-state\n";
-const VERSION: u8 = 1;
-const MAX_SLOT_BYTES: usize = 4 << 20;
+/// Version 1 had no positions.
+const VERSION: u8 = 2;
+/// Room for the most sources, each following the most files under the longest names.
+const MAX_SLOT_BYTES: usize = 1 << 30;
 
 pub struct StateFile {
     dir: PathBuf,
     /// Counts the states written. Its lowest bit names the slot in use.
     sequence: u64,
+    /// How far each source had been read. They are written with the next state.
+    pub positions: Vec<u8>,
 }
 
 impl StateFile {
     pub fn create(dir: &Path, sealed: &[u8]) -> Result<Self> {
-        let mut state = Self { dir: dir.to_owned(), sequence: 0 };
+        let mut state = Self { dir: dir.to_owned(), sequence: 0, positions: Vec::new() };
         state.replace(sealed)?;
         Ok(state)
     }
 
     /// `None` if neither slot holds a whole state.
     pub fn open(dir: &Path) -> Result<Option<(Self, Vec<u8>)>> {
-        let mut newest: Option<(u64, Vec<u8>)> = None;
+        let mut newest: Option<(u64, Vec<u8>, Vec<u8>)> = None;
         for path in [0, 1].map(|slot| slot_path(dir, slot)).iter().filter(|path| path.exists()) {
             let bytes = files::read_limited(path, MAX_SLOT_BYTES)?;
             if let Some(&[version, ..]) = bytes.strip_prefix(MAGIC)
@@ -41,14 +45,17 @@ impl StateFile {
             }
             newest = newest.max(parse(&bytes));
         }
-        Ok(newest.map(|(sequence, sealed)| (Self { dir: dir.to_owned(), sequence }, sealed)))
+        Ok(newest.map(|(sequence, sealed, positions)| (Self { dir: dir.to_owned(), sequence, positions }, sealed)))
     }
 
     /// When this returns, `sealed` is durable and no earlier state is left.
     pub fn replace(&mut self, sealed: &[u8]) -> Result<()> {
         let sequence = self.sequence + 1;
-        let length = (sealed.len() as u32).to_be_bytes();
-        let mut slot = [&MAGIC[..], &[VERSION], &sequence.to_be_bytes(), &length, sealed].concat();
+        let mut slot = [&MAGIC[..], &[VERSION], &sequence.to_be_bytes()].concat();
+        for part in [sealed, &self.positions] {
+            slot.extend((part.len() as u32).to_be_bytes());
+            slot.extend(part);
+        }
         slot.extend(crc32fast::hash(&slot).to_be_bytes());
         let size = slot.len();
         self.overwrite(sequence, slot, size)?;
@@ -75,10 +82,15 @@ fn slot_path(dir: &Path, slot: u64) -> PathBuf {
     dir.join(format!("sealed.{slot}"))
 }
 
-fn parse(slot: &[u8]) -> Option<(u64, Vec<u8>)> {
-    let (sequence, rest) = slot.strip_prefix(MAGIC)?.strip_prefix(&[VERSION])?.split_first_chunk()?;
-    let (length, rest) = rest.split_first_chunk()?;
-    let (sealed, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+fn parse(slot: &[u8]) -> Option<(u64, Vec<u8>, Vec<u8>)> {
+    fn take_part(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+        let (length, rest) = bytes.split_first_chunk()?;
+        rest.split_at_checked(u32::from_be_bytes(*length) as usize)
+    }
+    let (version, rest) = slot.strip_prefix(MAGIC)?.split_first()?;
+    let (sequence, rest) = rest.split_first_chunk()?;
+    let (sealed, rest) = take_part(rest)?;
+    let (positions, rest) = if *version == 1 { (&[][..], rest) } else { take_part(rest)? };
     let checksum = crc32fast::hash(&slot[..slot.len() - rest.len()]).to_be_bytes();
-    rest.starts_with(&checksum).then(|| (u64::from_be_bytes(*sequence), sealed.to_vec()))
+    rest.starts_with(&checksum).then(|| (u64::from_be_bytes(*sequence), sealed.to_vec(), positions.to_vec()))
 }

@@ -16,6 +16,8 @@ use tempfile::TempDir;
 /// Far more than anything takes. It only keeps a broken build from hanging.
 const PATIENCE: Duration = Duration::from_secs(180);
 pub(crate) const FAST: &str = "--period 1s --fanout 2 --timeout 900ms --replicas 2";
+/// µ leaves room for a slow machine, for tests which say that nothing is raised.
+pub(crate) const PATIENT: &str = "--period 2s --fanout 2 --timeout 1900ms --replicas 2";
 pub(crate) const NODES: [&str; 5] = ["n1", "n2", "n3", "n4", "n5"];
 
 /// Builds the three commands, unless `CUSTOS_BIN_DIR` says where they are.

@@ -10,4 +10,6 @@ mod intruder;
 mod members;
 mod restarts;
 mod sgx;
+mod sources;
+mod system_tools;
 mod volume;

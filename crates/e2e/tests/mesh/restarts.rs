@@ -8,11 +8,8 @@ use custos_evidence::body::Run;
 use custos_store::Store;
 use custos_testkit::{TIME, name};
 
-use crate::harness::{Killed, Mesh, NODES, audit_log, files_under, wait_for, wait_until};
+use crate::harness::{Killed, Mesh, NODES, PATIENT, audit_log, files_under, wait_for, wait_until};
 use crate::intruder::rewrite;
-
-/// µ leaves room for a slow machine, because these tests say that nothing is raised.
-const PATIENT: &str = "--period 2s --fanout 2 --timeout 1900ms --replicas 2";
 
 /// While a file called `full` exists, the daemon's positioned writes fail. A real full disk would take root.
 const FULL_DISK: &str = r#"

@@ -8,6 +8,7 @@ use super::GapCause;
 use crate::attestation::{Attestation, Attested};
 use crate::audit::{Head, Receipt};
 use crate::block::VerifiedBlock;
+use crate::dropped::Dropped;
 use crate::finding::{Kind, Proven, unclean_start};
 use crate::header::{Flags, Header};
 use crate::roster::Backend;
@@ -40,6 +41,8 @@ pub struct LogAccount {
     pub findings: BTreeMap<(Span, Kind), Proven>,
     /// Blocks that hold records found unsigned after a crash.
     pub recovered: Vec<u64>,
+    /// What the node says it never got to seal.
+    pub drops: Vec<SealedDrop>,
     /// For each auditor with a receipt here, the highest block that it covers.
     pub witnesses: BTreeMap<Name, u64>,
     /// Present if the node signed that nothing follows.
@@ -65,6 +68,14 @@ pub struct Gap {
     pub before: Option<Timestamp>,
     /// Records known to lie in it, because records of their source survive on both sides.
     pub records: Vec<(Name, Span)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct SealedDrop {
+    pub block: u64,
+    pub time: Timestamp,
+    /// `None` if the block is flagged and has no event that this release understands.
+    pub event: Option<Dropped>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -93,6 +104,7 @@ impl Account {
             unplaced: Vec::new(),
             findings: BTreeMap::new(),
             recovered: Vec::new(),
+            drops: Vec::new(),
             witnesses: BTreeMap::new(),
             head: None,
             next: first,
@@ -132,6 +144,9 @@ impl Account {
         unclean_start(header).into_iter().for_each(|finding| log.add_finding(finding));
         if header.flags.has(Flags::RECOVERED) {
             log.recovered.push(header.number);
+        }
+        if header.flags.has(Flags::DROPPED) {
+            log.add_drops(block)?;
         }
         let (earliest, latest) = log.times.unwrap_or((header.body.earliest, header.body.latest));
         log.times = Some((earliest.min(header.body.earliest), latest.max(header.body.latest)));
@@ -210,7 +225,18 @@ impl Account {
 
     /// Whether the node is proven to have altered, lost or forked its log. A crash does not count.
     pub fn has_misconduct(&self) -> bool {
-        self.logs.iter().flat_map(|log| log.findings.values()).any(|finding| finding.kind != Kind::UncleanRestart)
+        self.logs.iter().flat_map(|log| log.findings.values()).any(|finding| finding.kind.is_misconduct())
+    }
+
+    pub fn has_drops(&self) -> bool {
+        self.logs.iter().any(|log| !log.drops.is_empty())
+    }
+
+    /// For an account that is about one source only.
+    pub fn forget_drops_outside(&mut self, source: &Name) {
+        for log in &mut self.logs {
+            log.drops.retain(|drop| drop.event.as_ref().is_none_or(|event| event.source == *source));
+        }
     }
 
     fn current(&mut self) -> Result<&mut LogAccount, Error> {
@@ -226,6 +252,23 @@ impl LogAccount {
 
     fn add_finding(&mut self, finding: Proven) {
         self.findings.entry((finding.blocks, finding.kind)).or_insert(finding);
+    }
+
+    fn add_drops(&mut self, block: &VerifiedBlock) -> Result<(), Error> {
+        let (header, before) = (block.header(), self.drops.len());
+        block.for_each_run(|run| {
+            let events = run.records().take_while(|_| run.source.is_own_source()).filter_map(Dropped::parse);
+            self.drops.extend(events.map(|event| SealedDrop {
+                block: header.number,
+                time: run.time,
+                event: Some(event),
+            }));
+            Ok::<_, Error>(())
+        })?;
+        if self.drops.len() == before {
+            self.drops.push(SealedDrop { block: header.number, time: header.body.latest, event: None });
+        }
+        Ok(())
     }
 
     fn add_records(&mut self, source: &Name, numbers: Span) {

@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-pub use account::{Account, ClosingHead, Gap, LogAccount, SourceAccount};
+pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount};
 
 use crate::audit::{Receipt, SignedHead};
 use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock};

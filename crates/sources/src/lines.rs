@@ -4,7 +4,7 @@ use custos_evidence::body::{MAX_RECORD_BYTES, push_length};
 
 /// A record ends with its newline, or at the size limit. Joined, the records are the stream.
 #[derive(Default)]
-pub(crate) struct Lines {
+pub struct Lines {
     /// Whole records, then the beginning of the next.
     bytes: Vec<u8>,
     whole: usize,
@@ -12,7 +12,7 @@ pub(crate) struct Lines {
 }
 
 impl Lines {
-    pub(crate) fn push(&mut self, input: &[u8]) {
+    pub fn push(&mut self, input: &[u8]) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(input);
         for newline in memchr::memchr_iter(b'\n', input) {
@@ -23,18 +23,30 @@ impl Lines {
     }
 
     /// At the end of the stream or in a pause, what lacks a newline is a record too.
-    pub(crate) fn finish(&mut self) {
+    pub fn finish(&mut self) {
         if self.whole < self.bytes.len() {
             self.cut(self.bytes.len());
         }
     }
 
     /// The lengths and the bytes of the whole records, if there are any.
-    pub(crate) fn records(&self) -> Option<(&[u8], &[u8])> {
+    pub fn records(&self) -> Option<(&[u8], &[u8])> {
         (self.whole > 0).then(|| (self.lengths.as_slice(), &self.bytes[..self.whole]))
     }
 
-    pub(crate) fn drop_records(&mut self) {
+    /// Adds `bytes` as one record, newlines and all, or as several if it is over the limit.
+    pub(crate) fn push_whole(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+        self.cut_overlong(self.bytes.len());
+        self.finish();
+    }
+
+    /// How many whole records there are, and their size in bytes.
+    pub(crate) fn measure(&self) -> (u64, usize) {
+        (self.lengths.iter().filter(|byte| **byte < 0x80).count() as u64, self.whole)
+    }
+
+    pub fn drop_records(&mut self) {
         self.bytes.drain(..std::mem::take(&mut self.whole));
         self.lengths.clear();
     }

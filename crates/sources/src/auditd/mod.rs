@@ -1,0 +1,35 @@
+//! auditd's records, by way of a spool on disk.
+//!
+//! auditd starts the plugin long before the daemon, and keeps it running through the daemon's restarts. So the plugin
+//! only ever writes the spool, and the daemon only ever reads it. The plugin numbers every record that it gets, and
+//! a jump in those numbers is the count of what was dropped, whatever the reason.
+
+mod plugin;
+mod reader;
+mod serials;
+mod spool;
+mod writer;
+
+use std::path::Path;
+
+pub use plugin::{PluginHost, run_plugin};
+pub(crate) use reader::SpoolReader;
+
+use crate::Remark;
+
+pub const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
+
+pub fn is_plugin_running(spool: &Path) -> bool {
+    spool::has_writer(spool)
+}
+
+pub(crate) fn check(spool: &Path) -> Vec<Remark> {
+    vec![if spool::has_writer(spool) {
+        Remark::Fact("the plugin is running".into())
+    } else {
+        Remark::Warning(NO_PLUGIN.into())
+    }]
+}
+
+const NO_PLUGIN: &str = "the plugin is not running; check that auditd runs and that its plugins.d/custos.conf is \
+                         active, then run `auditctl --signal HUP`";

@@ -1,0 +1,212 @@
+//! The process that auditd starts.
+//!
+//! A plugin that stops reading stalls all others, and makes auditd drop records without counting them. So one thread
+//! does nothing but read, into a bounded backlog, and another takes the waits of the disk.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use custos_evidence::Timestamp;
+use custos_host::terminal::count;
+use parking_lot::{Condvar, Mutex};
+
+use super::spool::Frame;
+use super::writer::Writer;
+use crate::{BATCH_BYTES, Lines, waiting};
+
+const MAX_BACKLOG_BYTES: usize = 32 << 20;
+/// What a chunk takes beside its bytes.
+const CHUNK_OVERHEAD: usize = 128;
+/// Records that wait together share the first one's time, if they came this close to it.
+const SAME_TIME_MICROS: u64 = 100_000;
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+/// auditd sends SIGTERM before its last records, and then closes the input. This is for a SIGTERM from anyone else.
+const QUIET_AFTER_SIGNAL: Duration = Duration::from_secs(2);
+/// How long the backlog may wait for the spool once the input has ended.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+/// What the plugin needs from the node's folder.
+pub trait PluginHost: Sync {
+    /// The spool's folder, made ready. It is asked again until it works.
+    fn spool(&self) -> Result<PathBuf>;
+    /// The most that the spool may hold. It is asked for each segment, so a change needs no restart.
+    fn limit(&self) -> u64;
+    fn warn(&self, text: &str);
+}
+
+/// Copies `input` to the spool until it ends, or falls quiet after `stop` has become readable.
+pub fn run_plugin(input: impl Read + AsFd, stop: BorrowedFd<'_>, host: &dyn PluginHost) -> Result<()> {
+    let shared = Shared::default();
+    thread::scope(|scope| {
+        let shared = &shared;
+        scope.spawn(move || Spooler { shared, host, writer: None, accounted: 0 }.run());
+        let result = drain(input, stop, shared);
+        shared.backlog.lock().has_ended = true;
+        shared.changed.notify_one();
+        result
+    })
+}
+
+#[derive(Default)]
+struct Shared {
+    backlog: Mutex<Backlog>,
+    changed: Condvar,
+}
+
+/// The records that are not in the spool yet. When it is full, the newest are dropped: a flood must not be able to
+/// push out what came before it.
+#[derive(Default)]
+struct Backlog {
+    chunks: VecDeque<Frame<Vec<u8>>>,
+    bytes: usize,
+    /// Dropped records count too.
+    received: u64,
+    has_ended: bool,
+}
+
+impl Backlog {
+    fn push(&mut self, bytes: &[u8], count: u64, time: Timestamp) {
+        let first = self.received;
+        self.received += count;
+        if self.bytes + bytes.len() + CHUNK_OVERHEAD > MAX_BACKLOG_BYTES {
+            return;
+        }
+        let joins = |last: &&mut Frame<Vec<u8>>| {
+            last.end() == first
+                && last.bytes.len() + bytes.len() <= BATCH_BYTES
+                && time.0.abs_diff(last.time.0) < SAME_TIME_MICROS
+        };
+        match self.chunks.back_mut().filter(joins) {
+            Some(last) => {
+                last.bytes.extend_from_slice(bytes);
+                last.count += count;
+                self.bytes += bytes.len();
+            }
+            None => {
+                self.chunks.back_mut().into_iter().for_each(|last| last.bytes.shrink_to_fit());
+                self.chunks.push_back(Frame { first, count, time, bytes: bytes.to_vec() });
+                self.bytes += bytes.len() + CHUNK_OVERHEAD;
+            }
+        }
+    }
+
+    fn pop(&mut self) -> Option<Frame<Vec<u8>>> {
+        self.chunks.pop_front().inspect(|chunk| self.bytes -= chunk.bytes.len() + CHUNK_OVERHEAD)
+    }
+}
+
+fn drain(mut input: impl Read + AsFd, stop: BorrowedFd<'_>, shared: &Shared) -> Result<()> {
+    let (mut lines, mut piece, mut give_up_at) = (Lines::default(), vec![0; 64 << 10], None::<Instant>);
+    loop {
+        let watched = [input.as_fd()].into_iter().chain(give_up_at.is_none().then_some(stop));
+        let patience = give_up_at.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        let ready = waiting::readable(watched, patience);
+        if ready.get(1) == Some(&true) {
+            give_up_at = Some(Instant::now() + QUIET_AFTER_SIGNAL);
+        }
+        let read = match ready.first() {
+            Some(true) => input.read(&mut piece),
+            _ if give_up_at.is_some_and(|at| at <= Instant::now()) => Ok(0),
+            _ => continue,
+        };
+        match read {
+            Err(ref error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => continue,
+            Ok(size @ 1..) => lines.push(&piece[..size]),
+            _ => lines.finish(),
+        }
+        if let Some((_, bytes)) = lines.records() {
+            shared.backlog.lock().push(bytes, lines.measure().0, custos_host::now());
+            shared.changed.notify_one();
+            lines.drop_records();
+        }
+        if !matches!(read, Ok(1..)) {
+            return read.map(drop).context("cannot read from auditd");
+        }
+    }
+}
+
+struct Spooler<'a> {
+    shared: &'a Shared,
+    host: &'a dyn PluginHost,
+    writer: Option<Writer>,
+    /// Records counted below this are written or dropped.
+    accounted: u64,
+}
+
+impl Spooler<'_> {
+    fn run(mut self) {
+        let (mut held, mut sync_at, mut ended_at) = (None, None::<Instant>, None::<Instant>);
+        let (mut failing_since, mut warned_at) = (None::<Instant>, None::<Instant>);
+        loop {
+            let (received, has_ended) = self.take_work(&mut held, sync_at);
+            let written = self.write(held.as_ref());
+            match (&written, held.take_if(|_| written.is_ok())) {
+                (Ok(()), chunk) => {
+                    let accounted = chunk.as_ref().map_or(received, Frame::end);
+                    if std::mem::replace(&mut self.accounted, accounted) != accounted {
+                        sync_at.get_or_insert_with(|| Instant::now() + SYNC_INTERVAL);
+                    }
+                    failing_since = None;
+                }
+                // The plugin that this one replaces holds the spool for a moment longer, which is no news.
+                (Err(error), _) => {
+                    let lasts = failing_since.get_or_insert_with(Instant::now).elapsed() > LAST_CHANCE;
+                    if lasts && warned_at.is_none_or(|at| at.elapsed() > Duration::from_secs(600)) {
+                        self.host
+                            .warn(&format!("records wait in memory, and will be dropped when that is full: {error:#}"));
+                        warned_at = Some(Instant::now());
+                    }
+                }
+            }
+            let is_done = written.is_ok() && self.accounted == received;
+            if has_ended
+                && (is_done || (written.is_err() && ended_at.get_or_insert_with(Instant::now).elapsed() > LAST_CHANCE))
+            {
+                return self.close(received);
+            }
+            if let Some(writer) = self.writer.as_mut().filter(|_| sync_at.take_if(|at| *at <= Instant::now()).is_some())
+            {
+                let _ = writer.account_for(self.accounted);
+            }
+            if written.is_err() {
+                thread::sleep(RETRY_INTERVAL);
+            }
+        }
+    }
+
+    /// Waits until there is something to write or to count, or until `sync_at`.
+    fn take_work(&self, held: &mut Option<Frame<Vec<u8>>>, sync_at: Option<Instant>) -> (u64, bool) {
+        let mut backlog = self.shared.backlog.lock();
+        if self.writer.is_some() && backlog.received == self.accounted && !backlog.has_ended {
+            match sync_at {
+                Some(at) => drop(self.shared.changed.wait_until(&mut backlog, at)),
+                None => self.shared.changed.wait(&mut backlog),
+            }
+        }
+        *held = held.take().or_else(|| backlog.pop());
+        (backlog.received, backlog.has_ended)
+    }
+
+    fn write(&mut self, chunk: Option<&Frame<Vec<u8>>>) -> Result<()> {
+        let writer = match self.writer.take().filter(Writer::is_in_place) {
+            Some(writer) => writer,
+            None => Writer::open(&self.host.spool()?, self.accounted)?,
+        };
+        let writer = self.writer.insert(writer);
+        chunk.map_or(Ok(()), |chunk| writer.write(chunk, || self.host.limit()))
+    }
+
+    fn close(mut self, received: u64) {
+        let is_counted = self.writer.as_mut().is_some_and(|writer| writer.account_for(received).is_ok());
+        if received > self.accounted {
+            let outcome = if is_counted { "the node will seal the count" } else { "even the count cannot be saved" };
+            self.host.warn(&format!("dropped {} at exit; {outcome}", count(received - self.accounted, "record")));
+        }
+    }
+}

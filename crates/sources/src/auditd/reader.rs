@@ -1,0 +1,214 @@
+//! The daemon's end of the spool.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use custos_host::terminal::list;
+use serde::{Deserialize, Serialize};
+
+use super::serials::{Hole, Serials};
+use super::spool::{self, BootId, Frames, SegmentId, TALLY_FILE, Tally};
+use crate::waiting::FolderWatch;
+use crate::{BATCH_BYTES, Batch, Lines, Pace, Positions, Reader, Sink, saved_position};
+
+const KEY: &[u8] = b"auditd";
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long an overtaken serial may stay away while the spool has nothing more to give.
+const SERIAL_PATIENCE: Duration = Duration::from_secs(3);
+/// auditd takes a moment to restart its plugins.
+const PLUGIN_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Position {
+    spool: Option<u64>,
+    /// The plugin's run that the last record came from, and the number after that record.
+    run: u64,
+    next: u64,
+    boot: BootId,
+    serials: Serials,
+}
+
+pub(crate) struct SpoolReader {
+    dir: PathBuf,
+    position: Position,
+    segment: Option<(SegmentId, Frames)>,
+    /// The last segment that was read to its end.
+    passed: Option<SegmentId>,
+    /// Segments to remove once their tickets are committed.
+    spent: VecDeque<(u64, SegmentId)>,
+    watch: FolderWatch,
+    survey_at: Instant,
+    awaited: Option<(u64, Instant)>,
+    plugin_seen: Instant,
+}
+
+impl SpoolReader {
+    pub(crate) fn open(dir: PathBuf, positions: &Positions) -> Result<Self> {
+        Ok(Self {
+            dir,
+            position: saved_position(positions, KEY)?.unwrap_or_default(),
+            segment: None,
+            passed: None,
+            spent: VecDeque::new(),
+            watch: FolderWatch::new(),
+            survey_at: Instant::now(),
+            awaited: None,
+            plugin_seen: Instant::now(),
+        })
+    }
+
+    /// Hands over the frames that follow without a jump, up to a batch. Says whether there were any.
+    fn read(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let Some((id, frames)) = &mut self.segment else { return Ok(false) };
+        let (run, position, mut lines, mut time) = (id.run, &mut self.position, Lines::default(), None);
+        // An error waits for the next call, so that the frames before it are not passed over.
+        while let Some((frame, boot)) = frames.peek().or_else(|error| time.map(|_| None).ok_or(error))? {
+            if (run, frame.first) < (position.run, position.next) {
+                frames.advance();
+                continue;
+            }
+            let is_much_later = |first: custos_evidence::Timestamp| frame.time.0.abs_diff(first.0) > 100_000;
+            if time.is_some_and(|first| frame.first != position.next || is_much_later(first)) {
+                break;
+            }
+            if frame.first > position.next {
+                position.skip_to(run, frame.first, sink)?;
+            }
+            if boot != position.boot {
+                let holes = std::mem::take(&mut position.serials).take_opened_by(u64::MAX);
+                position.boot = boot;
+                position.give_up(&holes, sink)?;
+            }
+            if std::mem::replace(&mut position.run, run) != run {
+                position.serials.begin_run();
+            }
+            position.next = frame.end();
+            time = time.or(Some(frame.time));
+            lines.push(frame.bytes);
+            lines.finish();
+            frame.bytes.split_inclusive(|byte| *byte == b'\n').for_each(|record| position.serials.observe(record));
+            frames.advance();
+            if lines.measure().1 >= BATCH_BYTES {
+                break;
+            }
+        }
+        if time.is_some() {
+            sink.seal(Batch { records: lines.records(), time, ..Batch::default() }.at(KEY, position))?;
+            let overdue = position.serials.take_overdue();
+            position.give_up(&overdue, sink)?;
+        }
+        Ok(time.is_some())
+    }
+
+    /// Moves on to the next segment, or finds that there is none and counts what the plugin dropped since.
+    fn survey(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
+        self.watch.watch([self.dir.clone()]);
+        // In this order, whatever the tally or a later segment stands for is in the open segment by the time it is read.
+        let tally = File::open(self.dir.join(TALLY_FILE)).ok().map(|file| Tally::read(&file)).transpose()?.flatten();
+        let segments = spool::list(&self.dir)?;
+        if self.read(sink)? {
+            return Ok(Pace::Busy);
+        }
+        if let Some(tally) = tally.filter(|tally| self.position.spool != Some(tally.spool)) {
+            self.adopt(tally, segments.first(), sink)?;
+        }
+        let current = self.segment.as_ref().map(|(id, _)| *id).or(self.passed);
+        if let Some(next) =
+            segments.into_iter().find(|id| Some(*id) > current).filter(|_| self.position.spool.is_some())
+        {
+            let (frames, ticket) = (Frames::open(&self.dir, next)?, sink.seal(Batch::default())?);
+            self.spent.extend(self.segment.take().map(|(id, _)| (ticket, id)));
+            (self.segment, self.passed) = (frames.map(|frames| (next, frames)), Some(next));
+            return Ok(Pace::Busy);
+        }
+        if let Some(tally) =
+            tally.filter(|tally| tally.run >= self.position.run && tally.accounted > self.position.next)
+        {
+            self.position.skip_to(tally.run, tally.accounted, sink)?;
+        }
+        if spool::has_writer(&self.dir) {
+            self.plugin_seen = Instant::now();
+        }
+        self.survey_at = Instant::now() + SURVEY_INTERVAL;
+        self.stop_awaiting(sink).map(|()| Pace::Idle)
+    }
+
+    fn adopt(&mut self, tally: Tally, oldest: Option<&SegmentId>, sink: &mut dyn Sink) -> Result<()> {
+        let position = &mut self.position;
+        let is_first = position.spool.replace(tally.spool).is_none();
+        // If only the tally was lost, the segments go on where they were. Otherwise the numbers begin anew.
+        if is_first || tally.run < position.run || oldest.is_none_or(|oldest| oldest.run > position.run) {
+            // What an earlier node took from this spool was not dropped.
+            (position.run, position.next) = (0, oldest.filter(|_| is_first).map_or(0, |oldest| oldest.first));
+            (self.segment, self.passed) = (None, None);
+        }
+        let detail = format!("{} was removed or damaged, with any records that waited in it", self.dir.display());
+        let batch = if is_first { Batch::default() } else { Batch::of_loss(None, "spool-lost", detail) };
+        Ok(sink.seal(batch.at(KEY, position)).map(drop)?)
+    }
+
+    fn stop_awaiting(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        if let Some((mark, _)) = self.awaited.take_if(|(_, since)| since.elapsed() >= SERIAL_PATIENCE) {
+            let holes = self.position.serials.take_opened_by(mark);
+            self.position.give_up(&holes, sink)?;
+        }
+        self.awaited = self.awaited.or(self.position.serials.awaited().map(|mark| (mark, Instant::now())));
+        Ok(())
+    }
+}
+
+impl Position {
+    fn skip_to(&mut self, run: u64, next: u64, sink: &mut dyn Sink) -> Result<()> {
+        let dropped = next - self.next;
+        // The serials of those records are accounted for with them.
+        (self.run, self.next, self.serials) = (run, next, Serials::default());
+        let detail = "the plugin got them, but its spool or its disk was full, or they were removed from the spool";
+        Ok(sink.seal(Batch::of_loss(Some(dropped), "spool-full", detail.into()).at(KEY, self)).map(drop)?)
+    }
+
+    fn give_up(&self, holes: &[Hole], sink: &mut dyn Sink) -> Result<()> {
+        if holes.is_empty() {
+            return Ok(());
+        }
+        let serials = holes.iter().map(|hole| match hole.count {
+            1 => hole.first.to_string(),
+            count => format!("{}-{}", hole.first, hole.first.wrapping_add(count - 1)),
+        });
+        let detail = format!(
+            "the kernel or auditd never passed on the events with serial {}; each had one record or more",
+            list(serials, 20)
+        );
+        let events = holes.iter().map(|hole| u64::from(hole.count)).sum();
+        Ok(sink.seal(Batch::of_loss(Some(events), "serial-gap", detail).at(KEY, self)).map(drop)?)
+    }
+}
+
+impl Reader for SpoolReader {
+    fn step(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
+        while let Some((_, segment)) = self.spent.pop_front_if(|(ticket, _)| sink.is_committed(*ticket)) {
+            let _ = fs::remove_file(segment.path(&self.dir));
+        }
+        if self.read(sink)? {
+            Ok(Pace::Busy)
+        } else if self.survey_at <= Instant::now() {
+            self.survey(sink)
+        } else {
+            Ok(Pace::Idle)
+        }
+    }
+
+    fn wait(&mut self, alarm: BorrowedFd<'_>) {
+        if self.watch.wait(alarm, self.survey_at.saturating_duration_since(Instant::now())) {
+            self.survey_at = Instant::now();
+        }
+    }
+
+    fn trouble(&self) -> Option<String> {
+        let is_absent = self.survey_at.saturating_duration_since(self.plugin_seen) > PLUGIN_PATIENCE;
+        is_absent.then(|| super::NO_PLUGIN.into())
+    }
+}

@@ -1,0 +1,153 @@
+//! The text of an open file, packed or not.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+use rustix::fs::{OFlags, SeekFrom};
+
+use super::folders::Seen;
+use super::mark::FINGERPRINT_BYTES;
+use super::naming::Packing;
+
+/// A writer that does not append goes on at its old offset after a truncation, which leaves a run of zeros at the
+/// start. Nobody logged those. UTF-32 text begins with three zeros at most.
+const SHORTEST_HOLE: u64 = 4;
+
+pub(super) struct Content {
+    pub(super) seen: Seen,
+    file: File,
+    /// The length of the hole at the start.
+    base: u64,
+    packed: Option<Packed>,
+}
+
+/// It is read forwards only, but for its first bytes.
+struct Packed {
+    text: Box<dyn BufRead + Send>,
+    head: Vec<u8>,
+    window: Vec<u8>,
+    window_offset: u64,
+}
+
+impl Content {
+    /// It fails with `Interrupted` if the name leads to another file by now.
+    pub(super) fn open(seen: &Seen, private: &[PathBuf]) -> io::Result<Self> {
+        // The name may have become that of a pipe.
+        let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
+        let file = match OpenOptions::new().read(true).custom_flags(flags).open(&seen.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Err(ErrorKind::Interrupted.into()),
+            file => file?,
+        };
+        let now = Seen::of(&seen.path, &file.metadata()?).filter(|now| now.identity == seen.identity);
+        let seen = now.ok_or(ErrorKind::Interrupted)?;
+        let real =
+            fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).or_else(|_| seen.path.canonicalize())?;
+        if private.iter().any(|folder| real.starts_with(folder)) {
+            return Err(io::Error::other("it is one of the node's own files, and peers must not get those"));
+        }
+        let packed = match seen.packing() {
+            Packing::Plain => None,
+            Packing::Gzip => Some(Packed::new(flate2::read::MultiGzDecoder::new(file.try_clone()?))?),
+            Packing::Zstd => Some(Packed::new(zstd::Decoder::new(file.try_clone()?)?)?),
+            Packing::Other => return Err(io::Error::other("only gzip and zstd can be unpacked")),
+        };
+        let mut content = Self { seen, file, base: 0, packed };
+        content.skip_hole()?;
+        Ok(content)
+    }
+
+    /// Looks at the file again, and says whether it still has a name.
+    pub(super) fn restat(&mut self) -> io::Result<bool> {
+        let metadata = self.file.metadata()?;
+        self.seen = Seen::of(&self.seen.path, &metadata).ok_or(ErrorKind::InvalidInput)?;
+        Ok(metadata.nlink() > 0)
+    }
+
+    /// Only while nothing has been taken from the file.
+    pub(super) fn skip_hole(&mut self) -> io::Result<()> {
+        if self.packed.is_none() {
+            let data = rustix::fs::seek(&self.file, SeekFrom::Data(0)).unwrap_or(0);
+            io::Seek::seek(&mut &self.file, io::SeekFrom::Start(data))?;
+            let zeros =
+                data + skip_zeros(&mut BufReader::new((&self.file).take(self.seen.length.saturating_sub(data))))?;
+            self.base = if zeros < SHORTEST_HOLE { 0 } else { zeros };
+        }
+        Ok(())
+    }
+
+    /// Up to `size` bytes. Fewer mean the end, as it was when the file was last looked at.
+    pub(super) fn read_at(&mut self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
+        if let Some(packed) = &mut self.packed {
+            return packed.read_at(offset, size);
+        }
+        let start = self.base.saturating_add(offset);
+        let (mut bytes, mut filled) = (vec![0; self.seen.length.saturating_sub(start).min(size as u64) as usize], 0);
+        while filled < bytes.len() {
+            match self.file.read_at(&mut bytes[filled..], start + filled as u64)? {
+                0 => bytes.truncate(filled),
+                read => filled += read,
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// The text's length. A packed file is read to its end for that.
+    pub(super) fn measure(&mut self) -> io::Result<u64> {
+        let Some(packed) = &mut self.packed else { return Ok(self.seen.length.saturating_sub(self.base)) };
+        loop {
+            let offset = packed.end().saturating_sub(FINGERPRINT_BYTES as u64).max(packed.window_offset);
+            if packed.slide(offset, crate::BATCH_BYTES)?.len() < crate::BATCH_BYTES {
+                return Ok(packed.end());
+            }
+        }
+    }
+}
+
+impl Packed {
+    fn new(text: impl Read + Send + 'static) -> io::Result<Self> {
+        let mut text = Box::new(BufReader::new(text));
+        let zeros = skip_zeros(&mut text)?;
+        let window = vec![0; if zeros < SHORTEST_HOLE { zeros as usize } else { 0 }];
+        let mut packed = Self { text, head: Vec::new(), window, window_offset: 0 };
+        packed.head = packed.slide(0, FINGERPRINT_BYTES)?.to_vec();
+        Ok(packed)
+    }
+
+    fn end(&self) -> u64 {
+        self.window_offset + self.window.len() as u64
+    }
+
+    fn read_at(&mut self, offset: u64, size: usize) -> io::Result<Vec<u8>> {
+        if offset == 0 && size <= FINGERPRINT_BYTES {
+            return Ok(self.head[..size.min(self.head.len())].to_vec());
+        }
+        self.slide(offset, size).map(<[u8]>::to_vec)
+    }
+
+    fn slide(&mut self, offset: u64, size: usize) -> io::Result<&[u8]> {
+        let passed = offset.checked_sub(self.window_offset).ok_or(ErrorKind::NotSeekable)?;
+        io::copy(
+            &mut (&mut self.text).take(offset.saturating_sub(self.window_offset + self.window.len() as u64)),
+            &mut io::sink(),
+        )?;
+        self.window.drain(..passed.min(self.window.len() as u64) as usize);
+        self.window_offset = offset;
+        (&mut self.text).take(size.saturating_sub(self.window.len()) as u64).read_to_end(&mut self.window)?;
+        Ok(&self.window[..size.min(self.window.len())])
+    }
+}
+
+fn skip_zeros(text: &mut impl BufRead) -> io::Result<u64> {
+    let mut total = 0;
+    loop {
+        let zeros = text.fill_buf()?.iter().take_while(|byte| **byte == 0).count();
+        if zeros == 0 {
+            return Ok(total);
+        }
+        text.consume(zeros);
+        total += zeros as u64;
+    }
+}

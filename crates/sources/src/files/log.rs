@@ -1,0 +1,301 @@
+//! Follows one log from generation to generation.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::content::Content;
+use super::folders::Seen;
+use super::mark::{Following, Mark, Relation};
+use super::naming::Packing;
+use super::search::{Found, Place, Search, is_passing, unless_unreadable};
+use super::{Context, LOG_KEY};
+use crate::{Batch, Lines, Pace, Sink};
+
+/// In the middle of a rotation, a generation can be out of sight for a moment.
+const PATIENCE_WITH_LOSS: Duration = Duration::from_secs(1);
+/// A removed file is held open this long for late lines. Its disk space comes back only then.
+const PATIENCE_WITH_REMOVED: Duration = Duration::from_secs(10);
+
+pub(super) struct Log {
+    pub(super) path: PathBuf,
+    pub(super) place: Place,
+    current: Option<Open>,
+    previous: Option<Open>,
+    /// The folders' count of changes at the last search.
+    searched_at: Option<u64>,
+    in_doubt_since: Option<Instant>,
+}
+
+/// A generation's file.
+pub(super) struct Open {
+    content: Content,
+    /// Its length and time when it last had no whole line to give.
+    exhausted_at: Option<(u64, Duration)>,
+    has_part_of_a_line: bool,
+    is_linked: bool,
+    last_change: Instant,
+}
+
+impl Log {
+    pub(super) fn new(path: PathBuf, place: Place) -> Self {
+        Self { path, place, current: None, previous: None, searched_at: None, in_doubt_since: None }
+    }
+
+    pub(super) fn key(path: &Path) -> Vec<u8> {
+        [LOG_KEY, path.as_os_str().as_bytes()].concat()
+    }
+
+    /// Whether it has no file and waits for none.
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.place.current.offset == 0
+            && self.current.is_none()
+            && self.previous.is_none()
+            && self.searched_at.is_some()
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.in_doubt_since.is_some()
+    }
+
+    /// Gives up the current generation, because its file has become another log.
+    pub(super) fn release(&mut self) -> (Mark, Option<Open>) {
+        self.searched_at = None;
+        (std::mem::take(&mut self.place.current), self.current.take())
+    }
+
+    pub(super) fn adopt(&mut self, (mark, mut open): (Mark, Option<Open>)) {
+        open.iter_mut().for_each(|open| self.path.clone_into(&mut open.content.seen.path));
+        if self.place.current.offset > 0 {
+            (self.place.previous, self.previous) = (Some(self.place.current.clone()), self.current.take());
+        }
+        (self.place.current, self.current, self.searched_at) = (mark, open, None);
+    }
+
+    pub(super) fn step(&mut self, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
+        let must_search = self.searched_at != Some(context.folders.changes) || self.is_in_doubt();
+        if must_search && self.search(context, sink)? == Pace::Busy {
+            return Ok(Pace::Busy);
+        }
+        // A writer finishes with the old file before it begins the new one. So the new one is measured first, and what
+        // is then left in the old one is all that came before.
+        let has_news = self.current.as_mut().map(Open::look).transpose()? == Some(true);
+        let is_overtaken = has_news && self.current.as_ref().is_some_and(|open| open.content.seen.length > 0);
+        if self.read_previous(is_overtaken, context.line_patience, sink)? == Pace::Busy {
+            return Ok(Pace::Busy);
+        }
+        let Some(open) = &mut self.current else { return Ok(Pace::Idle) };
+        let is_rotated = open.content.seen.path != self.path || !open.is_linked;
+        let is_ended =
+            open.content.seen.packing() != Packing::Plain || open.last_change.elapsed() >= context.line_patience;
+        if !(has_news || is_rotated || (open.has_part_of_a_line && is_ended)) {
+            return Ok(Pace::Idle);
+        }
+        if self.place.current.offset == 0 {
+            open.content.skip_hole()?;
+        }
+        let seen = open.content.seen.clone();
+        match self.place.current.following(&mut open.content, is_ended) {
+            Ok(Following::Text(text, next)) => self.take_text(&text, next, context, sink),
+            Ok(Following::Rewritten) => {
+                (self.current, self.searched_at) = (None, None);
+                Ok(Pace::Busy)
+            }
+            Ok(_) if is_rotated => self.finish_generation(&seen, context, sink),
+            Ok(following) => {
+                open.exhaust(&following);
+                Ok(Pace::Idle)
+            }
+            Err(error) if is_rotated && !is_passing(&error) => self.pass_over(&seen, &error, sink),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn take_text(&mut self, text: &[u8], next: Mark, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
+        // With no text to know it by, only the copies can show that a whole generation came and went before this one.
+        if self.place.current.offset == 0 && self.current.as_ref().is_some_and(|open| open.is_linked) {
+            let is_next = match Search::begin(&self.path, &self.place, context)?.current()? {
+                Found::File(content) => content.seen.identity == next.identity,
+                Found::NotYet => true,
+                _ => false,
+            };
+            if !is_next {
+                (self.current, self.searched_at) = (None, None);
+                return Ok(Pace::Busy);
+            }
+        }
+        self.place.current = next;
+        let origin = self.current.as_ref().map(|open| open.content.seen.path.clone());
+        self.seal_text(text, origin.as_deref(), sink)
+    }
+
+    fn read_previous(&mut self, is_overtaken: bool, patience: Duration, sink: &mut dyn Sink) -> Result<Pace> {
+        let (Some(open), Some(mark)) = (&mut self.previous, &mut self.place.previous) else { return Ok(Pace::Idle) };
+        let has_news = open.look()?;
+        let is_ended = is_overtaken || open.last_change.elapsed() >= patience;
+        if has_news || (open.has_part_of_a_line && is_ended) {
+            match unless_unreadable(mark.following(&mut open.content, is_ended))? {
+                Some(Following::Text(text, next)) => {
+                    *mark = next;
+                    let origin = open.content.seen.path.clone();
+                    return self.seal_text(&text, Some(&origin), sink);
+                }
+                Some(Following::Rewritten) | None => self.previous = None,
+                Some(following) => open.exhaust(&following),
+            }
+        }
+        self.previous.take_if(|open| {
+            let is_abandoned = !open.is_linked && open.last_change.elapsed() >= PATIENCE_WITH_REMOVED;
+            !open.has_part_of_a_line && (is_abandoned || open.content.seen.packing() != Packing::Plain)
+        });
+        Ok(Pace::Idle)
+    }
+
+    /// Finds the files of both generations again. It is busy if it had to give one up.
+    fn search(&mut self, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
+        let (changes, is_first) = (context.folders.changes, self.searched_at.is_none());
+        let live = Seen::at(&self.path)?.map(|live| live.identity);
+        let mut search = Search::begin(&self.path, &self.place, context)?;
+        let is_new =
+            |seen: &Seen| is_first || self.place.previous.as_ref().is_some_and(|it| it.identity != seen.identity);
+        let previous = search.previous.take().filter(|seen| self.previous.is_none() && is_new(seen));
+        let previous = unless_unreadable(previous.map(|seen| search.open(&seen)).transpose())?.flatten();
+
+        // An open file that has left the log's name is the generation, wherever it went, even if it was removed.
+        let mut departed = self.current.as_mut().filter(|open| Some(open.content.seen.identity) != live);
+        departed.iter_mut().try_for_each(|open| open.look().map(drop))?;
+        let is_next =
+            |seen: &Seen| self.place.current.offset > 0 || (seen.length > 0 && !search.has_more_than(seen.identity));
+        let found = match departed.map(|open| &mut open.content.seen).filter(|seen| is_next(seen)) {
+            Some(seen) if seen.path == self.path => {
+                seen.path =
+                    context.folders.find(&self.path, seen.identity).map_or_else(|| removed(&self.path), |it| it.path);
+                None
+            }
+            Some(_) => None,
+            None => Some(search.current()?),
+        };
+        if let Some((content, mark)) = previous.zip(self.place.previous.as_mut()) {
+            mark.identity = content.seen.identity;
+            self.previous = Some(Open::new(content));
+        }
+        self.searched_at = Some(changes);
+        self.act_on(found, context, sink)
+    }
+
+    fn act_on(&mut self, found: Option<Found>, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
+        if matches!(found, Some(Found::Lost | Found::Unreadable(..))) {
+            self.current = None;
+            if self.in_doubt_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE_WITH_LOSS {
+                return Ok(Pace::Idle);
+            }
+        }
+        self.in_doubt_since = None;
+        match found {
+            None => {}
+            Some(Found::NotYet) => self.current = None,
+            Some(Found::File(content)) => {
+                self.place.current.identity = content.seen.identity;
+                match &mut self.current {
+                    Some(open) if open.content.seen.identity == content.seen.identity => open.content = content,
+                    current => *current = Some(Open::new(content)),
+                }
+            }
+            Some(Found::ShorterCopy(copy)) => {
+                let mut content = Content::open(&copy, &context.private)?;
+                self.place.current = context.end_of(&mut content)?.unwrap_or_default();
+                self.current = None;
+                return self.finish_generation(&copy, context, sink);
+            }
+            Some(Found::Unreadable(copy, error)) => return self.pass_over(&copy, &error, sink),
+            Some(Found::Lost) => {
+                let detail = format!(
+                    "{} was cut, replaced or removed, and no rotated copy of it can be read; whatever followed its \
+                     first {} is lost",
+                    self.path.display(),
+                    custos_host::terminal::count(self.place.current.offset, "byte")
+                );
+                (self.place.current, self.searched_at) = (Mark::default(), None);
+                return self.seal(Batch::of_loss(None, "file-lost", detail), sink);
+            }
+        }
+        Ok(Pace::Idle)
+    }
+
+    fn finish_generation(&mut self, seen: &Seen, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
+        if self.read_previous(true, Duration::ZERO, sink)? == Pace::Busy {
+            return Ok(Pace::Busy);
+        }
+        let search = Search::begin(&self.path, &self.place, context)?;
+        // A late line can make the generation before this one seem newer than it.
+        let late = search.previous.as_ref().filter(|_| !search.has_more_than(seen.identity));
+        let is_removed = self.current.as_ref().is_some_and(|open| !open.is_linked);
+        let horizon = if is_removed { seen.modified.max(self.place.horizon) } else { seen.modified };
+        let horizon = late.map_or(horizon, |late| late.modified.max(horizon));
+        let finished = std::mem::take(&mut self.place.current);
+        self.place = Place { current: Mark::default(), previous: Some(finished), horizon };
+        (self.previous, self.searched_at) = (self.current.take(), None);
+        self.seal(Batch::default(), sink)
+    }
+
+    fn pass_over(&mut self, copy: &Seen, error: &std::io::Error, sink: &mut dyn Sink) -> Result<Pace> {
+        let detail = format!(
+            "cannot read {} past its first {}: {error}",
+            copy.path.display(),
+            custos_host::terminal::count(self.place.current.offset, "byte")
+        );
+        let mut given_up = std::mem::take(&mut self.place.current);
+        given_up.identity = copy.identity;
+        (self.place.previous, self.place.horizon) = (Some(given_up), copy.modified.max(self.place.horizon));
+        (self.current, self.previous, self.searched_at) = (None, None, None);
+        self.seal(Batch::of_loss(None, "file-unreadable", detail), sink)
+    }
+
+    fn seal_text(&self, text: &[u8], origin: Option<&Path>, sink: &mut dyn Sink) -> Result<Pace> {
+        let (mut lines, origin) = (Lines::default(), origin.map(Path::to_string_lossy));
+        lines.push(text);
+        lines.finish();
+        self.seal(Batch { records: lines.records(), origin: origin.as_deref(), ..Batch::default() }, sink)
+    }
+
+    fn seal(&self, batch: Batch<'_>, sink: &mut dyn Sink) -> Result<Pace> {
+        sink.seal(batch.at(&Self::key(&self.path), &self.place))?;
+        Ok(Pace::Busy)
+    }
+}
+
+/// Whether the file that a log was reading is now `seen`.
+pub(super) fn has_moved_to(mark: &Mark, seen: &Seen, context: &Context) -> bool {
+    let relation = || Content::open(seen, &context.private).and_then(|mut content| mark.relation(&mut content));
+    mark.offset > 0 && mark.identity == seen.identity && relation().is_ok_and(|it| it == Relation::Continues)
+}
+
+fn removed(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(" (moved or removed)");
+    name.into()
+}
+
+impl Open {
+    fn new(content: Content) -> Self {
+        Self { content, exhausted_at: None, has_part_of_a_line: false, is_linked: true, last_change: Instant::now() }
+    }
+
+    /// Says whether there may be more to read.
+    fn look(&mut self) -> std::io::Result<bool> {
+        let before = (self.content.seen.length, self.content.seen.modified, self.is_linked);
+        self.is_linked = self.content.restat()?;
+        let now = (self.content.seen.length, self.content.seen.modified);
+        if before != (now.0, now.1, self.is_linked) {
+            self.last_change = Instant::now();
+        }
+        Ok(self.exhausted_at != Some(now))
+    }
+
+    fn exhaust(&mut self, following: &Following) {
+        self.exhausted_at = Some((self.content.seen.length, self.content.seen.modified));
+        self.has_part_of_a_line = matches!(following, Following::PartOfALine);
+    }
+}

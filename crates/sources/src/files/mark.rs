@@ -1,0 +1,134 @@
+//! A place in a log's text that can be found again after the file was renamed, copied or packed.
+
+use std::io;
+
+use custos_evidence::Digest;
+use custos_evidence::body::MAX_RECORD_BYTES;
+use serde::{Deserialize, Serialize};
+
+use super::content::Content;
+use super::folders::Identity;
+use crate::BATCH_BYTES;
+
+/// So much of the text's beginning is hashed, and so much of what lies just before the place.
+pub(super) const FINGERPRINT_BYTES: usize = 1024;
+const OPENING_BYTES: usize = 48;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Mark {
+    /// The file that it was last found in.
+    pub(super) identity: Identity,
+    pub(super) offset: u64,
+    opening: Vec<u8>,
+    head: [u8; 12],
+    tail: [u8; 12],
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Relation {
+    /// The text has all that was read, and perhaps more.
+    Continues,
+    /// The text begins alike, and ends before the place.
+    EndsEarlier,
+    Differs,
+}
+
+pub(super) enum Following {
+    /// Whole lines, and the mark after them.
+    Text(Vec<u8>, Mark),
+    /// The text goes on, but the line has not ended.
+    PartOfALine,
+    Nothing,
+    /// The file no longer has what was read from it.
+    Rewritten,
+}
+
+impl Mark {
+    pub(super) fn at_end(content: &mut Content) -> io::Result<Self> {
+        let offset = content.measure()?;
+        let size = offset.min(FINGERPRINT_BYTES as u64);
+        let (head, tail) = (content.read_at(0, size as usize)?, content.read_at(offset - size, size as usize)?);
+        Ok(Self::new(content.seen.identity, offset, &head, &tail))
+    }
+
+    /// After the last whole line.
+    pub(super) fn at_last_line(content: &mut Content) -> io::Result<Self> {
+        let start = content.measure()?.saturating_sub(MAX_RECORD_BYTES as u64);
+        let end = content.read_at(start, MAX_RECORD_BYTES)?;
+        let size = memchr::memrchr(b'\n', &end).map_or(if start == 0 { 0 } else { end.len() }, |at| at + 1);
+        content.seen.length -= ((end.len() - size) as u64).min(content.seen.length);
+        Self::at_end(content)
+    }
+
+    pub(super) fn relation(&self, content: &mut Content) -> io::Result<Relation> {
+        let size = self.fingerprint_size();
+        let head = content.read_at(0, size)?;
+        if head.len() < size {
+            let is_alike = !head.is_empty() && head.iter().zip(&self.opening).all(|(one, other)| one == other);
+            return Ok(if is_alike { Relation::EndsEarlier } else { Relation::Differs });
+        }
+        if self.offset > 0 && hash(&head) != self.head {
+            return Ok(Relation::Differs);
+        }
+        let tail = content.read_at(self.offset - size as u64, size)?;
+        Ok(match tail.len() == size {
+            true if self.offset == 0 || hash(&tail) == self.tail => Relation::Continues,
+            true => Relation::Differs,
+            false => Relation::EndsEarlier,
+        })
+    }
+
+    /// With `is_ended`, what lacks a newline counts as a line.
+    pub(super) fn following(&self, content: &mut Content, is_ended: bool) -> io::Result<Following> {
+        // The old text is read along with the new, so that no truncation can come between the check and the read.
+        let known = self.fingerprint_size();
+        let start = self.offset - known as u64;
+        let mut bytes = content.read_at(start, known + BATCH_BYTES)?;
+        if bytes.len() == known + BATCH_BYTES && !bytes[known..].contains(&b'\n') {
+            bytes = content.read_at(start, known + MAX_RECORD_BYTES)?;
+        }
+        let head = if start == 0 {
+            bytes[..bytes.len().min(FINGERPRINT_BYTES)].to_vec()
+        } else {
+            content.read_at(0, known)?
+        };
+        let matches = |text: &[u8], expected| text.get(..known).is_some_and(|text| hash(text) == expected);
+        if known > 0 && !(matches(&bytes, self.tail) && matches(&head, self.head)) {
+            return Ok(Following::Rewritten);
+        }
+        let end = match memchr::memrchr(b'\n', &bytes[known..]) {
+            Some(newline) => known + newline + 1,
+            None if bytes.len() == known => return Ok(Following::Nothing),
+            None if is_ended || bytes.len() == known + MAX_RECORD_BYTES => bytes.len(),
+            None => return Ok(Following::PartOfALine),
+        };
+        let size = end.min(FINGERPRINT_BYTES);
+        let next = Self::new(
+            content.seen.identity,
+            start + end as u64,
+            &head[..size.min(head.len())],
+            &bytes[end - size..end],
+        );
+        bytes.truncate(end);
+        bytes.drain(..known);
+        Ok(Following::Text(bytes, next))
+    }
+
+    fn new(identity: Identity, offset: u64, head: &[u8], tail: &[u8]) -> Self {
+        Self {
+            identity,
+            offset,
+            opening: head[..head.len().min(OPENING_BYTES)].to_vec(),
+            head: hash(head),
+            tail: hash(tail),
+        }
+    }
+
+    fn fingerprint_size(&self) -> usize {
+        self.offset.min(FINGERPRINT_BYTES as u64) as usize
+    }
+}
+
+fn hash(bytes: &[u8]) -> [u8; 12] {
+    Digest::tagged("custos/file", bytes).0.first_chunk().copied().unwrap_or_default()
+}

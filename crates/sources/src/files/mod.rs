@@ -1,0 +1,300 @@
+//! Files and patterns of files, followed across rotation.
+
+mod content;
+mod folders;
+mod log;
+mod mark;
+mod matching;
+mod naming;
+mod search;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use custos_host::terminal::{count, list};
+
+use self::content::Content;
+use self::folders::{Folders, Identity, Seen};
+use self::log::Log;
+use self::mark::Mark;
+use self::matching::{MAX_LOGS, Matches};
+use self::search::Place;
+use crate::settings::{FileSettings, Start};
+use crate::waiting::{self, FolderWatch};
+use crate::{Batch, Closed, Pace, Positions, Reader, Remark, Sink, decode_position, saved_position};
+
+const BEGAN_KEY: &[u8] = b"files-began";
+const LOG_KEY: &[u8] = b"file:";
+const MATCH_INTERVAL: Duration = Duration::from_secs(2);
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// Looking at every log takes at most one part in this many of the time, however often the kernel wakes the reader.
+const LOOKING_SHARE: u32 = 10;
+/// How long an unfinished line waits for its end. Beside other logs, sealing it early would join it to their lines.
+const LINE_PATIENCE_ALONE: Duration = Duration::from_secs(1);
+const LINE_PATIENCE_AMONG_OTHERS: Duration = Duration::from_secs(60);
+/// A rotation makes the new file first, and sets its owner a moment later.
+const FAULT_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Files {
+    settings: FileSettings,
+    /// When the source first ran. Rotated copies from before then are left alone.
+    began: Duration,
+    logs: BTreeMap<PathBuf, Log>,
+    /// The logs that had more to give in the last step.
+    busy: Vec<PathBuf>,
+    context: Context,
+    watch: FolderWatch,
+    match_at: Instant,
+    match_cost: Duration,
+    look_at: Instant,
+    must_retry: bool,
+    match_faults: Vec<String>,
+    is_over_limit: bool,
+    faults: BTreeMap<PathBuf, (Instant, String)>,
+}
+
+/// What all logs of a source share.
+struct Context {
+    folders: Folders,
+    private: Vec<PathBuf>,
+    line_patience: Duration,
+    /// The ends of rotated copies, since finding one can mean unpacking the whole file.
+    ends: BTreeMap<(Identity, u64, Duration), Mark>,
+}
+
+impl Context {
+    /// `None` if the file cannot be read to its end.
+    fn end_of(&mut self, content: &mut Content) -> io::Result<Option<Mark>> {
+        let key = (content.seen.identity, content.seen.length, content.seen.modified);
+        if self.ends.len() >= MAX_LOGS {
+            self.ends.clear();
+        }
+        if !self.ends.contains_key(&key) {
+            self.ends.extend(search::unless_unreadable(Mark::at_end(content))?.map(|end| (key, end)));
+        }
+        Ok(self.ends.get(&key).cloned())
+    }
+}
+
+impl Files {
+    pub(crate) fn open(
+        settings: &FileSettings,
+        positions: &Positions,
+        private: &[PathBuf],
+        sink: &mut dyn Sink,
+    ) -> Result<Self> {
+        let saved_began = saved_position(positions, BEGAN_KEY)?;
+        let began = saved_began.unwrap_or_else(|| folders::since_epoch(Ok(SystemTime::now())));
+        let (mut logs, mut batch) = (BTreeMap::new(), Batch::default().at(BEGAN_KEY, &began));
+        for (key, position) in positions {
+            let Some(path) = key.strip_prefix(LOG_KEY).map(|path| Path::new(OsStr::from_bytes(path))) else { continue };
+            // A log that the settings no longer name keeps its place, in case they name it again.
+            if matching::names(settings, path) {
+                logs.insert(path.to_owned(), Log::new(path.to_owned(), decode_position(position)?));
+            } else if !path.exists() {
+                batch.positions.push((key.clone(), None));
+            }
+        }
+        if saved_began.is_none() && settings.from == Start::Now {
+            for (path, seen) in matching::find(settings, |_| false).logs.into_iter().take(MAX_LOGS) {
+                let Ok(current) = Content::open(&seen, private).and_then(|mut it| Mark::at_last_line(&mut it)) else {
+                    continue;
+                };
+                let place = Place { current, previous: None, horizon: began };
+                batch = batch.at(&Log::key(&path), &place);
+                logs.insert(path.clone(), Log::new(path, place));
+            }
+        }
+        sink.seal(batch)?;
+        let folders = Folders::new(settings.rotated_dir.clone());
+        Ok(Self {
+            settings: settings.clone(),
+            began,
+            logs,
+            busy: Vec::new(),
+            context: Context {
+                folders,
+                private: private.into(),
+                line_patience: LINE_PATIENCE_ALONE,
+                ends: BTreeMap::new(),
+            },
+            watch: FolderWatch::new(),
+            match_at: Instant::now(),
+            match_cost: Duration::ZERO,
+            look_at: Instant::now(),
+            must_retry: false,
+            match_faults: Vec::new(),
+            is_over_limit: false,
+            faults: BTreeMap::new(),
+        })
+    }
+
+    /// Takes up the logs that have come, and forgets those that are gone for good.
+    fn match_anew(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        let started = Instant::now();
+        let found = matching::find(&self.settings, |path| self.logs.contains_key(path));
+        let mut batch = Batch::default();
+        let folders = &mut self.context.folders;
+        let is_gone = |path: &PathBuf, log: &mut Log| {
+            let is_vacant = !found.logs.contains_key(path) && log.is_at_rest() && matches!(Seen::at(path), Ok(None));
+            is_vacant && folders.copies_of(path).is_ok_and(|copies| copies.is_empty())
+        };
+        batch.positions.extend(self.logs.extract_if(.., is_gone).map(|(path, _)| (Log::key(&path), None)));
+        self.faults.retain(|path, _| self.logs.contains_key(path));
+
+        let new: Vec<_> = found.logs.keys().filter(|path| !self.logs.contains_key(*path)).collect();
+        let room = MAX_LOGS.saturating_sub(self.logs.len());
+        let is_over_limit = new.len() > room || found.is_cut_short;
+        if is_over_limit && !self.is_over_limit {
+            batch.loss = Batch::of_loss(None, "too-many-files", over_limit()).loss;
+        }
+        self.is_over_limit = is_over_limit;
+        for path in new.into_iter().take(room) {
+            self.logs.insert(path.clone(), Log::new(path.clone(), Place { horizon: self.began, ..Place::default() }));
+            self.context.folders.changes += 1;
+        }
+        for path in self.hand_over_renamed(&found) {
+            batch = self.logs.get(&path).into_iter().fold(batch, |batch, log| batch.at(&Log::key(&path), &log.place));
+        }
+
+        let needed: BTreeSet<_> = self.logs.keys().flat_map(|path| self.context.folders.of(path)).collect();
+        self.context.folders.forget_all_but(|folder| needed.contains(folder));
+        let linked = found.logs.keys().filter(|path| path.is_symlink()).filter_map(|path| path.canonicalize().ok());
+        let linked: BTreeSet<_> = linked.filter_map(|path| Some(path.parent()?.to_owned())).collect();
+        self.watch.watch(needed.into_iter().chain(linked).chain(found.folders).collect::<BTreeSet<_>>());
+        // A name can lead to a new file with no change in any folder that is listed: through a link, or a mount.
+        let is_replaced = |(path, seen): (&PathBuf, &Seen)| {
+            self.logs.get(path).is_some_and(|log| log.place.current.identity != seen.identity)
+        };
+        self.context.folders.changes += u64::from(found.logs.iter().any(is_replaced));
+        self.context.line_patience = if self.logs.len() > 1 { LINE_PATIENCE_AMONG_OTHERS } else { LINE_PATIENCE_ALONE };
+        self.match_faults = found.faults;
+        if self.logs.is_empty() && self.match_faults.is_empty() {
+            self.match_faults.push(format!("no file matches {} yet", list(&self.settings.paths, 3)));
+        }
+        self.match_cost = started.elapsed();
+        self.match_at = Instant::now() + MATCH_INTERVAL.max(self.match_cost * 10 * LOOKING_SHARE);
+        Ok(sink.seal(batch).map(drop)?)
+    }
+
+    /// A file that is renamed to another name that matches takes its place along. Gives the logs that changed.
+    fn hand_over_renamed(&mut self, found: &Matches) -> Vec<PathBuf> {
+        let by_identity: BTreeMap<_, _> = found.logs.values().map(|seen| (seen.identity, seen)).collect();
+        let mut moves = Vec::new();
+        for (path, log) in &self.logs {
+            let Some(seen) = by_identity.get(&log.place.current.identity).filter(|seen| seen.path != *path) else {
+                continue;
+            };
+            if self.logs.contains_key(&seen.path) && log::has_moved_to(&log.place.current, seen, &self.context) {
+                moves.push([path.clone(), seen.path.clone()]);
+            }
+        }
+        let released: Vec<_> =
+            moves.iter().filter_map(|[from, to]| Some((to, self.logs.get_mut(from)?.release()))).collect();
+        for (to, generation) in released {
+            self.logs.get_mut(to).into_iter().zip([generation]).for_each(|(log, generation)| log.adopt(generation));
+        }
+        moves.into_flattened()
+    }
+
+    fn step_log(&mut self, path: PathBuf, sink: &mut dyn Sink) -> Result<()> {
+        let Some(log) = self.logs.get_mut(&path) else { return Ok(()) };
+        match log.step(&mut self.context, sink) {
+            Ok(pace) => {
+                self.must_retry |= log.is_in_doubt();
+                self.faults.remove(&path);
+                self.busy.extend((pace == Pace::Busy).then_some(path));
+            }
+            Err(error) if error.is::<Closed>() => return Err(error),
+            Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == ErrorKind::Interrupted) => {
+                self.must_retry = true;
+            }
+            Err(error) => {
+                let text = cannot_read(&path, &error);
+                let (since, _) = self.faults.entry(path).or_insert((Instant::now(), text));
+                self.must_retry |= since.elapsed() < FAULT_PATIENCE;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Reader for Files {
+    fn step(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
+        let (mut paths, started) = (std::mem::take(&mut self.busy), Instant::now());
+        let looks_at_all = paths.is_empty() || self.look_at <= started;
+        if looks_at_all {
+            let changes = self.context.folders.changes;
+            self.context.folders.refresh();
+            if self.match_at <= started || self.context.folders.changes != changes {
+                self.match_anew(sink)?;
+            }
+            (paths, self.must_retry) = (self.logs.keys().cloned().collect(), false);
+        }
+        paths.into_iter().try_for_each(|path| self.step_log(path, sink))?;
+        if looks_at_all {
+            // Time that went into sealing does not count.
+            let cost = started.elapsed().min(self.match_cost * 2 + Duration::from_micros(20) * self.logs.len() as u32);
+            self.look_at = Instant::now() + (cost * LOOKING_SHARE).min(LOOK_INTERVAL);
+        }
+        Ok(if self.busy.is_empty() { Pace::Idle } else { Pace::Busy })
+    }
+
+    fn wait(&mut self, alarm: BorrowedFd<'_>) {
+        if self.watch.wait(alarm, if self.must_retry { RETRY_INTERVAL } else { LOOK_INTERVAL }) {
+            self.match_at = Instant::now();
+        }
+        waiting::readable([alarm], self.look_at.saturating_duration_since(Instant::now()));
+    }
+
+    fn trouble(&self) -> Option<String> {
+        let lasting = self.faults.values().filter(|(since, _)| since.elapsed() >= FAULT_PATIENCE);
+        let all = self.match_faults.iter().cloned().chain(lasting.map(|(_, fault)| fault.clone()));
+        Some(list(all.chain(self.is_over_limit.then(over_limit)), 2)).filter(|text| !text.is_empty())
+    }
+}
+
+pub(crate) fn check(settings: &FileSettings, private: &[PathBuf]) -> Vec<Remark> {
+    let found = matching::find(settings, |_| false);
+    let names = list(found.logs.keys().map(|path| path.display()), 5);
+    let copies = if found.copies > 0 {
+        format!(", and takes {} for rotated copies", count(found.copies as u64, "other"))
+    } else {
+        String::new()
+    };
+    let followed = format!("it follows {}{copies}: {names}", count(found.logs.len() as u64, "file"));
+    let unreadable = found
+        .logs
+        .values()
+        .filter_map(|seen| Some(cannot_read(&seen.path, &Content::open(seen, private).err()?.into())));
+    let is_over_limit = found.is_cut_short || found.logs.len() > MAX_LOGS;
+    let faults = found.faults.iter().cloned().chain(unreadable).chain(is_over_limit.then(over_limit));
+    let unmatched = found.unmatched.iter().map(|pattern| Remark::Warning(format!("no file matches {pattern} yet")));
+    (!found.logs.is_empty())
+        .then_some(Remark::Fact(followed))
+        .into_iter()
+        .chain(unmatched)
+        .chain(faults.map(Remark::Fault))
+        .collect()
+}
+
+fn cannot_read(path: &Path, error: &anyhow::Error) -> String {
+    let is_denied = error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == ErrorKind::PermissionDenied);
+    let cure =
+        if is_denied { "; let the node's user or one of its groups read the file and list its folder" } else { "" };
+    format!("cannot read {}: {error:#}{cure}", path.display())
+}
+
+fn over_limit() -> String {
+    format!(
+        "more than {} match, and the others are not followed; narrow the patterns or split the source",
+        count(MAX_LOGS as u64, "file")
+    )
+}

@@ -1,0 +1,140 @@
+//! TCP and Unix streams. While the sink is full nothing is read, which holds the senders back.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, sockopt};
+
+use super::framing::Framer;
+use super::seal_from;
+use super::sockets::Bound;
+use crate::{BATCH_BYTES, Batch, Endpoint, Lines, Pace, Reader, Sink, waiting};
+
+const MAX_CONNECTIONS: usize = 1024;
+/// For unfinished messages, in all. Past it, a message is handed over in parts of the smaller size.
+const MAX_HELD_BYTES: usize = 16 << 20;
+const SMALL_PART_BYTES: usize = 8 << 10;
+const REFUSALS_INTERVAL: Duration = Duration::from_secs(10);
+/// The wait before accepting again, when the process is out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
+
+pub(super) struct Streams {
+    endpoint: Endpoint,
+    bound: Bound,
+    connections: Vec<Connection>,
+    buffer: Vec<u8>,
+    accept_at: Instant,
+    refused: u64,
+    report_refusals_at: Instant,
+}
+
+struct Connection {
+    socket: OwnedFd,
+    sender: Option<IpAddr>,
+    framer: Framer,
+    has_ended: bool,
+}
+
+impl Streams {
+    pub(super) fn new(endpoint: &Endpoint, bound: Bound) -> Self {
+        let (endpoint, connections, now) = (endpoint.clone(), Vec::new(), Instant::now());
+        Self {
+            endpoint,
+            bound,
+            connections,
+            buffer: vec![0; BATCH_BYTES],
+            accept_at: now,
+            refused: 0,
+            report_refusals_at: now,
+        }
+    }
+
+    /// Says whether any came.
+    fn accept(&mut self) -> bool {
+        for accepted in 0..MAX_CONNECTIONS / 8 {
+            match rustix::net::acceptfrom_with(&self.bound.socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                Ok(_) if self.connections.len() >= MAX_CONNECTIONS => self.refused += 1,
+                Ok((socket, sender)) => {
+                    // A sender that vanishes must not keep its place for ever.
+                    let _ = sockopt::set_socket_keepalive(&socket, true);
+                    let _ = sockopt::set_tcp_keepidle(&socket, Duration::from_secs(300));
+                    let sender = sender.and_then(|it| SocketAddr::try_from(it).ok()).map(|it| it.ip().to_canonical());
+                    self.connections.push(Connection { socket, sender, framer: Framer::default(), has_ended: false });
+                }
+                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return accepted > 0,
+                Err(_) => {
+                    self.accept_at = Instant::now() + ACCEPT_PAUSE;
+                    return accepted > 0;
+                }
+            }
+        }
+        true
+    }
+
+    /// Takes one piece from each connection that has any.
+    fn read(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
+        let ready = waiting::readable(self.connections.iter().map(|it| it.socket.as_fd()), Duration::ZERO);
+        let (mut held, mut lines) =
+            (self.connections.iter().map(|it| it.framer.held_bytes()).sum::<usize>(), Lines::default());
+        for (connection, _) in self.connections.iter_mut().zip(&ready).filter(|(_, is_ready)| **is_ready) {
+            let (limit, before) =
+                (if held < MAX_HELD_BYTES { usize::MAX } else { SMALL_PART_BYTES }, connection.framer.held_bytes());
+            match rustix::io::read(&connection.socket, &mut self.buffer[..]) {
+                Ok(size @ 1..) => connection.framer.push(&self.buffer[..size], limit, &mut lines),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                _ => {
+                    connection.framer.finish(&mut lines);
+                    connection.has_ended = true;
+                }
+            }
+            held = held - before + connection.framer.held_bytes();
+            seal_from(connection.sender, &mut lines, sink)?;
+        }
+        self.connections.retain(|connection| !connection.has_ended);
+        Ok(if ready.contains(&true) { Pace::Busy } else { Pace::Idle })
+    }
+
+    fn report_refusals(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        if self.refused > 0 {
+            let refused = custos_host::terminal::count(std::mem::take(&mut self.refused), "connection");
+            let detail = format!("{} closed {refused} unread, because it had {MAX_CONNECTIONS} already", self.endpoint);
+            sink.seal(Batch::of_loss(None, "too-many-connections", detail))?;
+            self.report_refusals_at = Instant::now() + REFUSALS_INTERVAL;
+        }
+        Ok(())
+    }
+}
+
+impl Reader for Streams {
+    fn step(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
+        let pace = self.read(sink)?;
+        let has_accepted = self.accept_at <= Instant::now() && self.accept();
+        if self.report_refusals_at <= Instant::now() {
+            self.report_refusals(sink)?;
+        }
+        Ok(if has_accepted { Pace::Busy } else { pace })
+    }
+
+    fn wait(&mut self, alarm: BorrowedFd<'_>) {
+        let is_accepting = self.accept_at <= Instant::now();
+        let sockets = self.connections.iter().map(|it| it.socket.as_fd());
+        let patience = if is_accepting && self.refused == 0 { Duration::MAX } else { ACCEPT_PAUSE };
+        waiting::readable(sockets.chain(is_accepting.then(|| self.bound.socket.as_fd())).chain([alarm]), patience);
+    }
+
+    fn finish(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        super::drain(&self.endpoint.clone(), sink, |sink| {
+            let has_accepted = !self.bound.outlives_the_node && self.accept();
+            self.read(sink).map(|pace| if has_accepted { Pace::Busy } else { pace })
+        })?;
+        for mut connection in std::mem::take(&mut self.connections) {
+            let mut lines = Lines::default();
+            connection.framer.finish(&mut lines);
+            seal_from(connection.sender, &mut lines, sink)?;
+        }
+        self.report_refusals(sink)
+    }
+}

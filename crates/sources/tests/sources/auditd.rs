@@ -1,0 +1,182 @@
+use std::fs;
+use std::io::Write;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
+
+use custos_sources::auditd::{PluginHost, run_plugin};
+
+use crate::rig::Rig;
+
+struct Host(PathBuf, u64);
+
+impl PluginHost for Host {
+    fn spool(&self) -> anyhow::Result<PathBuf> {
+        Ok(self.0.clone())
+    }
+
+    fn limit(&self) -> u64 {
+        self.1
+    }
+
+    fn warn(&self, _: &str) {}
+}
+
+struct Plugin {
+    input: UnixStream,
+    thread: JoinHandle<()>,
+}
+
+impl Plugin {
+    fn start(rig: &Rig, limit: u64) -> Self {
+        let ((input, far_end), host) = (UnixStream::pair().unwrap(), Host(rig.path("spool"), limit));
+        let run = move || run_plugin(far_end, UnixStream::pair().as_ref().unwrap().0.as_fd(), &host).unwrap();
+        Self { input, thread: thread::spawn(run) }
+    }
+
+    fn send(mut self, serials: Range<u32>) -> Self {
+        self.input.write_all(records(serials).as_bytes()).unwrap();
+        self
+    }
+
+    fn end(self) {
+        drop(self.input);
+        self.thread.join().unwrap();
+    }
+}
+
+const ROOMY: u64 = 256 << 20;
+const TIGHT: u64 = 1 << 20;
+
+fn records(serials: Range<u32>) -> String {
+    let padding = "x".repeat(400);
+    serials
+        .map(|serial| format!("type=SYSCALL msg=audit(1798194108.708:{serial}): {padding}\u{1d}UID=\"root\"\n"))
+        .collect()
+}
+
+fn segments(rig: &Rig) -> Vec<PathBuf> {
+    let files = fs::read_dir(rig.path("spool")).unwrap().map(|entry| entry.unwrap().path());
+    let mut segments: Vec<_> = files.filter(|path| path.extension().is_some()).collect();
+    segments.sort();
+    segments
+}
+
+fn accounted_for(rig: &Rig) -> u64 {
+    rig.sealed.records.len() as u64 + rig.losses().iter().filter_map(|(_, records)| *records).sum::<u64>()
+}
+
+#[test]
+fn the_spool_outlasts_restarts_and_crashes_on_both_sides_and_is_emptied_only_by_commits() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    Plugin::start(&rig, ROOMY).send(1..20_000).end();
+    rig.read();
+    assert_eq!(segments(&rig).len(), 3);
+    rig.crash();
+
+    let old = Plugin::start(&rig, ROOMY).send(20_000..20_100);
+    rig.read_until(|rig| rig.sealed.records.len() == 20_099);
+    rig.commit();
+    // At an upgrade, auditd starts the new plugin while the old one still holds the spool.
+    let new = Plugin::start(&rig, ROOMY).send(20_200..30_000);
+    old.send(20_100..20_200).end();
+    rig.read_until(|rig| rig.sealed.records.len() > 25_000);
+    rig.crash();
+    new.end();
+    rig.read();
+    assert!(rig.text() == records(1..30_000) && rig.losses().is_empty());
+    rig.commit();
+    rig.read();
+    assert_eq!(segments(&rig).len(), 1);
+}
+
+#[test]
+fn a_full_spool_never_stalls_the_input_and_every_drop_is_counted_exactly() {
+    let (mut rig, mut plugin) = (Rig::new("kind = 'auditd'"), None);
+    for round in 0..3 {
+        // It is more than spool and memory hold, and nobody reads meanwhile.
+        let sent = (round + 1) * 100_000;
+        plugin = Some(plugin.unwrap_or_else(|| Plugin::start(&rig, TIGHT)).send(sent - 100_000..sent));
+        assert!(segments(&rig).iter().map(|path| path.metadata().unwrap().len()).sum::<u64>() <= TIGHT);
+        plugin.take_if(|_| round == 2).map(Plugin::end);
+        let drops_before = rig.losses().len();
+        while accounted_for(&rig) < u64::from(sent) {
+            rig.read();
+            rig.sealed.committed = u64::MAX;
+        }
+        assert!(accounted_for(&rig) == u64::from(sent) && rig.losses().len() > drops_before);
+    }
+    assert!(rig.text().starts_with(&records(0..1000)) && rig.losses().iter().all(|(cause, _)| *cause == "spool-full"));
+}
+
+#[test]
+fn records_that_were_removed_from_the_spool_or_damaged_in_it_are_counted() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    Plugin::start(&rig, ROOMY).send(0..40_000).end();
+    let [_, removed, damaged, ..] = &segments(&rig)[..] else { panic!() };
+    fs::remove_file(removed).unwrap();
+    let mut bytes = fs::read(damaged).unwrap();
+    bytes[2_000_000] ^= 1;
+    fs::write(damaged, bytes).unwrap();
+    rig.read();
+    assert_eq!((accounted_for(&rig), rig.losses().len()), (40_000, 2));
+    assert!(rig.text().ends_with(&records(39_000..40_000)));
+}
+
+#[test]
+fn a_spool_that_is_removed_is_a_gap_and_is_made_anew() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    let plugin = Plugin::start(&rig, ROOMY).send(0..10);
+    rig.read_until(|rig| rig.sealed.records.len() == 10);
+    fs::remove_dir_all(rig.path("spool")).unwrap();
+    plugin.send(10..15).end();
+    rig.read_until(|rig| rig.sealed.records.len() == 15);
+    assert_eq!((rig.text(), rig.losses()), (records(0..15), vec![("spool-lost", None)]));
+}
+
+#[test]
+fn numbers_that_a_power_loss_set_back_hide_no_record() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    let plugin = Plugin::start(&rig, ROOMY).send(0..10);
+    rig.read_until(|rig| rig.sealed.records.len() == 10);
+    let synced = [rig.path("spool/tally"), segments(&rig).remove(0)].map(|path| (fs::read(&path).unwrap(), path));
+    plugin.send(10..50).end();
+    rig.read();
+    rig.stop();
+    synced.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+    Plugin::start(&rig, ROOMY).send(50..60).end();
+    rig.read();
+    assert_eq!((rig.text(), rig.losses()), (records(0..60), vec![]));
+}
+
+#[test]
+fn a_serial_that_never_comes_is_a_gap_even_across_restarts_and_a_late_one_is_none() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    Plugin::start(&rig, ROOMY).send(1..5).send(6..9).end();
+    rig.read();
+    rig.stop();
+    Plugin::start(&rig, ROOMY).send(5..6).send(12..14).end();
+    rig.read_until(|rig| !rig.losses().is_empty());
+    assert_eq!(rig.losses(), [("serial-gap", Some(3))]);
+    assert!(rig.sealed.losses[0].detail.contains("serial 9-11;"));
+}
+
+#[test]
+fn a_real_capture_raises_no_false_alarm() {
+    let capture = zstd::decode_all(include_bytes!("../../../admin/data/audit-enriched.log.zst").as_slice()).unwrap();
+    let mut rig = Rig::new("kind = 'auditd'");
+    let mut plugin = Plugin::start(&rig, ROOMY);
+    plugin.input.write_all(&capture).unwrap();
+    let last = capture
+        .rsplit(|byte| *byte == b'\n')
+        .filter_map(|line| str::from_utf8(line).ok())
+        .find(|line| line.starts_with("type=SYSCALL"));
+    let serial: u32 = last.unwrap().split([':', ')']).nth(1).unwrap().parse().unwrap();
+    // One true gap at the end shows that the reader has judged all before it.
+    plugin.send(serial + 1..serial + 99).send(serial + 100..serial + 101).end();
+    rig.read_until(|rig| !rig.losses().is_empty());
+    assert_eq!(rig.losses(), [("serial-gap", Some(1))], "{:?}", rig.sealed.losses);
+    assert!(rig.sealed.records.concat().starts_with(&capture));
+}

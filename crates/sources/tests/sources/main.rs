@@ -1,0 +1,9 @@
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a failure here is a failed test")]
+
+mod auditd;
+
+mod files;
+mod rig;
+mod rotations;
+mod settings;
+mod syslog;

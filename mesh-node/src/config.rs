@@ -1,0 +1,47 @@
+//! A node's `config.toml`.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use custos_evidence::roster::Role;
+use custos_host::{config, text};
+use custos_sources::Settings;
+use serde::Deserialize;
+
+use crate::folder::Folder;
+
+const AUDIT_SOURCE: &str = "[sources.audit]\nkind = \"auditd\"\n";
+const OTHER_SOURCES: &str = r#"[sources.journal]
+kind = "journald"
+
+[sources.web]
+kind = "file"
+paths = ["/var/log/nginx/*.log"]
+
+[sources.syslog]
+kind = "syslog"
+tcp = "127.0.0.1:5514"
+"#;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub(crate) struct Config {
+    #[serde(rename = "version", deserialize_with = "text::version_one")]
+    _version: u32,
+    #[serde(deserialize_with = "config::listen")]
+    pub(crate) listen: SocketAddr,
+    #[serde(default)]
+    pub(crate) sources: Settings,
+}
+
+impl Config {
+    /// The package makes the spool's folder, so an installed node protects auditd's records from the start.
+    pub(crate) fn write(folder: &Folder, listen: SocketAddr, role: Role) -> Result<()> {
+        let commented = |text: &str| {
+            text.lines().map(|line| format!("{}{line}\n", if line.is_empty() { "" } else { "# " })).collect::<String>()
+        };
+        let audit = if folder.spool().is_dir() && role.logs() { AUDIT_SOURCE.into() } else { commented(AUDIT_SOURCE) };
+        let advice = "# What to seal. After a change, run `custos-node check` and `custos-node reload`.";
+        config::write(&folder.0, listen, &format!("\n{advice}\n\n{audit}\n{}", commented(OTHER_SOURCES)))
+    }
+}

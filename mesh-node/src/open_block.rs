@@ -1,0 +1,184 @@
+//! The block that is being filled. The host keeps its body, and the enclave its hash.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use custos_enclave::{Committed, Gate, Refusal};
+use custos_evidence::body::{FULL_BODY_BYTES, MAX_BODY_BYTES, Run, SALT_KEY_BYTES, push_length};
+use custos_evidence::dropped::Dropped;
+use custos_evidence::header::Flags;
+use custos_evidence::{Name, Timestamp};
+use custos_sources::Batch;
+use serde_json::json;
+
+use crate::bookmarks::Bookmarks;
+
+const MAX_BLOCK_AGE: Duration = Duration::from_secs(1);
+/// Even a full block takes records from a source that has less than this in it. So a flood delays only itself.
+const FAIR_SHARE_BYTES: usize = 64 << 10;
+/// Up to here, which leaves room for the node's own events.
+const CROWDED_BODY_BYTES: usize = MAX_BODY_BYTES - (1 << 20);
+
+pub(crate) struct OpenBlock {
+    pub(crate) enclave: Box<dyn Gate + Send>,
+    pub(crate) bookmarks: Bookmarks,
+    /// `None` while it has no record.
+    pub(crate) commit_at: Option<Instant>,
+    pub(crate) is_stopping: bool,
+    number: u64,
+    /// Room for the salt key, which the enclave gives out at the commit, and then the runs.
+    body: Vec<u8>,
+    flags: Flags,
+    shares: BTreeMap<Name, Share>,
+}
+
+/// What one source has in the block.
+#[derive(Default)]
+struct Share {
+    bytes: usize,
+    /// As last stated in this block, so that each block tells by itself where its records came from.
+    origin: Option<String>,
+}
+
+/// Signed, and still to be made durable.
+pub(crate) struct ClosedBlock {
+    pub(crate) committed: Committed,
+    pub(crate) body: Vec<u8>,
+    /// The sources' positions after its last records, if they differ from those of the block before.
+    pub(crate) bookmarks: Option<Vec<u8>>,
+}
+
+impl OpenBlock {
+    pub(crate) fn new(enclave: Box<dyn Gate + Send>, number: u64, bookmarks: Bookmarks) -> Self {
+        let (body, shares) = (vec![0; SALT_KEY_BYTES], BTreeMap::new());
+        Self { enclave, bookmarks, commit_at: None, is_stopping: false, number, body, flags: Flags::NONE, shares }
+    }
+
+    pub(crate) fn last_with_records(&self) -> u64 {
+        self.number - u64::from(self.commit_at.is_none())
+    }
+
+    pub(crate) fn must_wait(&self, source: &Name, batch: &Batch<'_>) -> bool {
+        let size = batch.records.map_or(0, |(lengths, data)| lengths.len() + data.len());
+        let is_modest = self.shares.get(source).is_none_or(|share| share.bytes < FAIR_SHARE_BYTES);
+        let has_room = self.body.len() < FULL_BODY_BYTES || (is_modest && self.body.len() + size <= CROWDED_BODY_BYTES);
+        !has_room && !self.is_stopping && (batch.records.is_some() || batch.loss.is_some())
+    }
+
+    /// The positions move only if all else went in.
+    pub(crate) fn add_batch(&mut self, source: &Name, time: Timestamp, batch: &Batch<'_>) -> Result<(), Refusal> {
+        let before = self.body.len();
+        if let Some((lengths, data)) = batch.records {
+            if self.shares.get(source).and_then(|share| share.origin.as_deref()) != batch.origin {
+                self.add_own(&json!({"event": "origin", "source": source, "from": batch.origin}))?;
+                self.shares.entry(source.clone()).or_default().origin = batch.origin.map(Into::into);
+            }
+            self.add(source, time, lengths, data)?;
+        }
+        if let Some(loss) = &batch.loss {
+            let (cause, detail) = (loss.cause.into(), loss.detail.clone());
+            self.add_event(
+                &json!(Dropped { source: source.clone(), records: loss.records, cause, detail }),
+                Flags::DROPPED,
+            )?;
+        }
+        self.shares.entry(source.clone()).or_default().bytes += self.body.len() - before;
+        self.bookmarks.advance(source, &batch.positions);
+        Ok(())
+    }
+
+    /// Makes the block due now.
+    pub(crate) fn add_event(&mut self, event: &serde_json::Value, flags: Flags) -> Result<(), Refusal> {
+        self.add_own(event)?;
+        self.is_stopping = flags.has(Flags::STOP);
+        self.flags = self.flags.with(flags, true);
+        self.hurry();
+        Ok(())
+    }
+
+    /// The node's own events are left out, because what they say never came about.
+    pub(crate) fn recover(&mut self, run: &Run<'_>) -> bool {
+        let is_wanted = !run.source.is_own_source() && !self.bookmarks.is_replayable(&run.source);
+        let is_taken = is_wanted && self.add(&run.source, run.time, run.lengths, run.data).is_ok();
+        self.flags = self.flags.with(Flags::RECOVERED, is_taken);
+        is_taken
+    }
+
+    pub(crate) fn hurry(&mut self) {
+        self.commit_at = self.commit_at.map(|due| due.min(Instant::now()));
+    }
+
+    /// Has the enclave sign the block. `spare` becomes the next one's buffer.
+    pub(crate) fn close(&mut self, mut spare: Vec<u8>) -> Result<ClosedBlock, Refusal> {
+        let committed = self.enclave.commit(std::mem::take(&mut self.flags))?;
+        spare.resize(SALT_KEY_BYTES, 0);
+        let mut body = std::mem::replace(&mut self.body, spare);
+        body[..SALT_KEY_BYTES].copy_from_slice(&committed.salt_key);
+        (self.number, self.commit_at) = (self.number + 1, None);
+        self.shares.clear();
+        Ok(ClosedBlock { committed, body, bookmarks: self.bookmarks.encode_if_changed() })
+    }
+
+    fn add_own(&mut self, event: &serde_json::Value) -> Result<(), Refusal> {
+        let (line, mut lengths) = (format!("{event}\n"), Vec::new());
+        push_length(&mut lengths, line.len());
+        self.add(&Name::own_source(), custos_host::now(), &lengths, line.as_bytes())
+    }
+
+    fn add(&mut self, source: &Name, time: Timestamp, lengths: &[u8], data: &[u8]) -> Result<(), Refusal> {
+        let numbers = self.enclave.append(custos_enclave::Batch { source: source.clone(), time, lengths, data })?;
+        Run { source: source.clone(), first_number: numbers.first(), time, lengths, data }.append_to(&mut self.body);
+        self.commit_at.get_or_insert_with(|| Instant::now() + MAX_BLOCK_AGE);
+        if self.body.len() >= FULL_BODY_BYTES {
+            self.hurry();
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use custos_evidence::body;
+    use custos_testkit::{TIME, TestFleet, name};
+
+    use super::*;
+
+    fn open_block() -> OpenBlock {
+        let mut node = TestFleet::of_peers(2, 1).nodes.remove(0);
+        let number = node.enclave.progress().unwrap().head + 1;
+        OpenBlock::new(node.enclave, number, Bookmarks::default())
+    }
+
+    fn try_add(open: &mut OpenBlock, source: &str, size: usize, origin: Option<&str>) -> bool {
+        let (mut lengths, data) = (Vec::new(), vec![b'x'; size]);
+        push_length(&mut lengths, size);
+        let batch = Batch { records: Some((&lengths, &data)), origin, ..Batch::default() };
+        !open.must_wait(&name(source), &batch) && open.add_batch(&name(source), TIME, &batch).map(|()| true).unwrap()
+    }
+
+    #[test]
+    fn a_block_that_one_source_has_filled_still_takes_the_others_and_then_a_stop() {
+        let mut open = open_block();
+        while try_add(&mut open, "flood", 100_000, None) {}
+        assert!((0..500).all(|_| try_add(&mut open, "quiet", 100, None)));
+        assert!(!try_add(&mut open, "flood", 1, None));
+        let admitted = (0..100).filter(|index| try_add(&mut open, &format!("large-{index}"), 1 << 20, None));
+        assert_eq!(admitted.count(), 2);
+        open.add_event(&json!({"event": "stop"}), Flags::STOP).unwrap();
+    }
+
+    #[test]
+    fn an_origin_is_stated_when_it_changes_and_again_in_each_block() {
+        let mut open = open_block();
+        let mut stated = |origins: &[Option<&str>]| {
+            assert!(origins.iter().all(|origin| try_add(&mut open, "app", 1, *origin)));
+            let closed = open.close(Vec::new()).unwrap();
+            open.enclave.confirm().unwrap();
+            let own = body::parse(&closed.body).unwrap().1.map(Result::unwrap).filter(|run| run.source.is_own_source());
+            own.map(|run| serde_json::from_slice::<serde_json::Value>(run.data).unwrap()["from"].take())
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(stated(&[None, Some("a"), Some("a"), None, Some("b")]), [json!("a"), json!(null), json!("b")]);
+        assert_eq!(stated(&[Some("b")]), [json!("b")]);
+    }
+}
