@@ -3,6 +3,8 @@
 mod enclave;
 mod enclave_test;
 mod instructions;
+mod package;
+mod system_test;
 mod tools;
 
 use std::ffi::OsString;
@@ -16,6 +18,8 @@ const USAGE: &str = "\
 Usage: cargo xtask <task>
 
   demo [FILE]           Build custos-admin and run its demo
+  package [REVISION]    Build .deb packages in target/debian, from CUSTOS_BIN_DIR if that is set
+  system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
   enclave --key FILE    Build and sign the SGX enclave with this RSA key, and print its measurement
   enclave-check         Compile the enclave, and fail if it has an instruction that SGX forbids. Needs no SDK
   enclave-test          Test a real enclave, alone and in a mesh
@@ -46,6 +50,14 @@ fn run(arguments: &[OsString]) -> Result<()> {
             eprintln!("Next: cargo build --release --package custos-node --features sgx");
             Ok(())
         }
+        (Some("package"), revision @ ([] | [_])) => {
+            let revision = revision.first().map_or("1".into(), |revision| revision.to_string_lossy());
+            package::build(&revision, &tools::target().join("debian"))?
+                .iter()
+                .for_each(|path| println!("{}", path.display()));
+            Ok(())
+        }
+        (Some("system-test"), []) => system_test::run(),
         (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),
         (Some("enclave-test"), []) => enclave_test::run(&enclave::Sdk::find()?),
         (Some("help" | "--help" | "-h"), _) => {

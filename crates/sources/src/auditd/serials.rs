@@ -14,6 +14,8 @@ pub(super) struct Serials {
     /// The `node=` of this host's own records. An auditd that collects from others passes theirs on too.
     node: Vec<u8>,
     has_seen_run: bool,
+    /// Whether auditd has started since the highest serial.
+    has_restarted: bool,
     records: u64,
     /// Oldest first.
     holes: VecDeque<Hole>,
@@ -30,12 +32,17 @@ pub(super) struct Hole {
 
 impl Serials {
     pub(super) fn observe(&mut self, record: &[u8]) {
-        let Some((node, serial)) = parse(record) else { return };
+        let Some((node, kind, serial)) = parse(record) else { return };
         let is_first_of_run = !std::mem::replace(&mut self.has_seen_run, true);
         match (self.node == node, is_first_of_run) {
             (true, _) => {}
             (false, true) => (self.node, self.highest) = (node.to_vec(), None),
             (false, false) => return,
+        }
+        // auditd numbers its own records, types 1200 to 1299, by itself.
+        if kind.starts_with(b"DAEMON_") || (kind.starts_with(b"UNKNOWN[12") && kind.len() == 13) {
+            self.has_restarted |= kind == b"DAEMON_START";
+            return;
         }
         self.records += 1;
         let highest = *self.highest.get_or_insert(serial);
@@ -45,7 +52,9 @@ impl Serials {
             ahead @ 1.. => {
                 let hole =
                     Hole { first: highest.wrapping_add(1), count: ahead.cast_unsigned() - 1, since: self.records };
-                self.holes.extend((hole.count > 0).then_some(hole));
+                // The kernel's notice that auditd has left goes to the auditd that has left, and so reaches nobody.
+                let is_that_notice = std::mem::take(&mut self.has_restarted) && hole.count == 1;
+                self.holes.extend((hole.count > 0 && !is_that_notice).then_some(hole));
                 self.highest = Some(serial);
             }
             _ => self.fill(serial),
@@ -85,17 +94,15 @@ impl Serials {
     }
 }
 
-/// The node and the kernel's serial. Only the fixed beginning is read, since users can write the rest.
-fn parse(record: &[u8]) -> Option<(&[u8], u32)> {
+/// The node, the type and the serial. Only the fixed beginning is read, since users can write the rest.
+fn parse(record: &[u8]) -> Option<(&[u8], &[u8], u32)> {
     fn until(bytes: &[u8], end: u8) -> Option<(&[u8], &[u8])> {
         memchr::memchr(end, bytes).map(|at| (&bytes[..at], &bytes[at + 1..]))
     }
     let (node, rest) = record.strip_prefix(b"node=").map_or(Some((&[][..], record)), |rest| until(rest, b' '))?;
     let (kind, rest) = until(rest.strip_prefix(b"type=")?, b' ')?;
     let (serial, _) = until(until(rest.strip_prefix(b"msg=audit(")?, b':')?.1, b')')?;
-    // auditd numbers its own records, types 1200 to 1299, by itself.
-    let is_auditds = kind.starts_with(b"DAEMON_") || (kind.starts_with(b"UNKNOWN[12") && kind.len() == 13);
-    Some((node, str::from_utf8(serial).ok()?.parse().ok()?)).filter(|_| !is_auditds && node.len() <= 255)
+    Some((node, kind, str::from_utf8(serial).ok()?.parse().ok()?)).filter(|_| node.len() <= 255)
 }
 
 #[cfg(test)]
@@ -133,7 +140,7 @@ mod tests {
     #[test]
     fn only_the_kernels_own_serials_count() {
         let others = [
-            "type=DAEMON_START msg=audit(1.0:9263): op=start\n",
+            "type=DAEMON_ROTATE msg=audit(1.0:9263): op=rotate-logs\n",
             "type=UNKNOWN[1250] msg=audit(1.0:9264): op=new\n",
             "node=elsewhere type=SYSCALL msg=audit(1.0:777): a0=1\n",
             "type=USER msg=audit(1.0:5): msg='type=USER msg=audit(1.0:9999):'\n",
@@ -141,6 +148,12 @@ mod tests {
             "\u{1d}not a record msg=audit(1.0:500):",
         ];
         assert_eq!(missing([record(5)].into_iter().chain(others.map(String::from)).chain([record(7)])), [6]);
+    }
+
+    #[test]
+    fn a_restart_of_auditd_excuses_one_serial_and_no_more() {
+        let start = || "type=DAEMON_START msg=audit(1.0:9263): op=start\n".to_owned();
+        assert_eq!(missing([record(1), start(), record(3), record(5), start(), record(8)]), [4, 6, 7]);
     }
 
     #[test]

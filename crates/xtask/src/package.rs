@@ -1,0 +1,164 @@
+//! `cargo xtask package`: Debian packages of the three commands.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::tools;
+
+const PLUGIN_CONFIG: &str = "etc/audit/plugins.d/custos.conf";
+const ABOUT: &str = " Custos is a tamper-evident audit-log mesh: each host seals its logs, random\n \
+                     peers keep verified copies, and a wiped host's log can be rebuilt and proved.";
+
+struct Package {
+    name: &'static str,
+    summary: &'static str,
+    recommends: Option<&'static str>,
+    /// Each file in `deploy/`, and where it goes.
+    files: &'static [(&'static str, &'static str)],
+}
+
+const PACKAGES: [Package; 3] = [
+    Package {
+        name: "custos-node",
+        summary: "seals a host's logs and keeps copies of its peers'",
+        recommends: Some("auditd"),
+        files: &[
+            ("systemd/custos-node.service", "lib/systemd/system/custos-node.service"),
+            ("systemd/custos-node.path", "lib/systemd/system/custos-node.path"),
+            ("systemd/custos-node.socket", "lib/systemd/system/custos-node.socket"),
+            ("sysusers/custos-node.conf", "usr/lib/sysusers.d/custos-node.conf"),
+            ("tmpfiles/custos-node.conf", "usr/lib/tmpfiles.d/custos-node.conf"),
+            ("audit/plugin.conf", PLUGIN_CONFIG),
+            ("audit/baseline.rules", "usr/share/custos/audit/baseline.rules"),
+            ("audit/paper.rules", "usr/share/custos/audit/paper.rules"),
+            ("audit/own-writes.rules", "usr/share/custos/audit/own-writes.rules"),
+        ],
+    },
+    Package {
+        name: "custos-admin",
+        summary: "fleet key, roster and collector of a Custos fleet",
+        recommends: Some("custos-reconstruct"),
+        files: &[
+            ("systemd/custos-collector.service", "lib/systemd/system/custos-collector.service"),
+            ("sysusers/custos-admin.conf", "usr/lib/sysusers.d/custos-admin.conf"),
+            ("tmpfiles/custos-admin.conf", "usr/lib/tmpfiles.d/custos-admin.conf"),
+        ],
+    },
+    Package {
+        name: "custos-reconstruct",
+        summary: "rebuilds a host's log from its peers and verifies it",
+        recommends: None,
+        files: &[],
+    },
+];
+
+/// Builds the commands, and puts a package of each in `out`. `revision` follows the version, as in 0.1.0-1.
+pub(crate) fn build(revision: &str, out: &Path) -> Result<Vec<PathBuf>> {
+    let is_valid = revision.starts_with(|it: char| it.is_ascii_digit())
+        && revision.chars().all(|it| it.is_ascii_alphanumeric() || "+.~".contains(it));
+    ensure!(is_valid, "{revision:?} is no Debian revision; begin with a digit, and use letters, digits, + . or ~");
+    let binaries = match std::env::var_os("CUSTOS_BIN_DIR") {
+        Some(dir) => std::path::absolute(dir)?,
+        None => {
+            let mut build = tools::cargo();
+            build.current_dir(tools::root()).args(["build", "--locked", "--release", "--bins"]);
+            tools::run(build.args(PACKAGES.iter().flat_map(|package| ["--package", package.name])))?;
+            tools::target().join("release")
+        }
+    };
+    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    let version = format!("{}-{revision}", env!("CARGO_PKG_VERSION"));
+    let build = |package: &Package| package.build(&binaries, &version, out).context(package.name);
+    PACKAGES.iter().map(build).collect()
+}
+
+impl Package {
+    fn build(&self, binaries: &Path, version: &str, out: &Path) -> Result<PathBuf> {
+        let work = tempfile::tempdir()?;
+        let tree = work.path().join("tree");
+        self.stage(binaries, &tree)?;
+        let architecture = tools::output(Command::new("dpkg").arg("--print-architecture"))?.trim().to_owned();
+        let size = tools::output(Command::new("du").args(["--summarize", "--apparent-size", "-k"]).arg(&tree))?;
+        let sums = "find usr lib -type f 2>/dev/null | sort | xargs md5sum";
+        let sums = tools::output(Command::new("sh").args(["-c", sums]).current_dir(&tree))?;
+        let mut depends = libraries_of(&tree.join("usr/bin").join(self.name), work.path())?;
+        if self.is_daemon() {
+            depends += ", systemd, init-system-helpers (>= 1.56)";
+            for script in ["postinst", "prerm", "postrm"] {
+                copy(&tools::root().join("deploy/debian/daemon.sh"), &tree.join("DEBIAN").join(script), 0o755)?;
+            }
+        }
+        let control = format!(
+            "Package: {}\nVersion: {version}\nArchitecture: {architecture}\nMaintainer: {}\nInstalled-Size: {}\n\
+             Depends: {depends}\n{}Section: admin\nPriority: optional\nDescription: {}\n{ABOUT}\n",
+            self.name,
+            maintainer(),
+            size.split_whitespace().next().unwrap_or("0"),
+            self.recommends.map(|other| format!("Recommends: {other}\n")).unwrap_or_default(),
+            self.summary
+        );
+        fs::create_dir_all(tree.join("DEBIAN"))?;
+        fs::write(tree.join("DEBIAN/control"), control)?;
+        fs::write(tree.join("DEBIAN/md5sums"), sums)?;
+        if tree.join(PLUGIN_CONFIG).exists() {
+            fs::write(tree.join("DEBIAN/conffiles"), format!("/{PLUGIN_CONFIG}\n"))?;
+        }
+        // Whatever the builder's umask was.
+        tools::output(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&tree))?;
+        if tree.join(PLUGIN_CONFIG).exists() {
+            // As auditd's own package has them.
+            tools::output(Command::new("chmod").args(["-R", "o="]).arg(tree.join("etc/audit")))?;
+        }
+        let path = out.join(format!("{}_{version}_{architecture}.deb", self.name));
+        tools::output(
+            Command::new("dpkg-deb").args(["--root-owner-group", "-Zxz", "-z2", "--build"]).arg(&tree).arg(&path),
+        )?;
+        Ok(path)
+    }
+
+    fn stage(&self, binaries: &Path, tree: &Path) -> Result<()> {
+        let (root, program, share) = (tools::root(), binaries.join(self.name), tree.join("usr/share"));
+        copy(&program, &tree.join("usr/bin").join(self.name), 0o755)?;
+        self.files.iter().try_for_each(|(from, to)| copy(&root.join("deploy").join(from), &tree.join(to), 0o644))?;
+        let docs = share.join("doc").join(self.name);
+        for page in fs::read_dir(root.join("docs"))? {
+            let page = page?;
+            copy(&page.path(), &docs.join(page.file_name()), 0o644)?;
+        }
+        let licence =
+            "Copyright: the Custos authors\nLicense: Apache-2.0, as in /usr/share/common-licenses/Apache-2.0\n";
+        fs::write(docs.join("copyright"), licence)?;
+        tools::output(Command::new(&program).arg("write-manuals").arg(&share))?;
+        tools::output(Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(share.join("man"))).map(drop)
+    }
+
+    fn is_daemon(&self) -> bool {
+        !self.files.is_empty()
+    }
+}
+
+/// The packages that hold the program's shared libraries, at the versions that it needs.
+fn libraries_of(program: &Path, work: &Path) -> Result<String> {
+    // The tool insists on a source package.
+    fs::create_dir_all(work.join("debian"))?;
+    fs::write(work.join("debian/control"), "")?;
+    let mut find = Command::new("dpkg-shlibdeps");
+    let found = tools::output(find.args(["-O", "--ignore-missing-info"]).arg(program).current_dir(work))?;
+    Ok(found.trim().strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps found no library")?.into())
+}
+
+/// Whoever builds the packages, if they say who they are.
+fn maintainer() -> String {
+    let variable = |name, default: &str| std::env::var(name).unwrap_or_else(|_| default.into());
+    format!("{} <{}>", variable("DEBFULLNAME", "Local Custos build"), variable("DEBEMAIL", "root@localhost"))
+}
+
+fn copy(from: &Path, to: &Path, mode: u32) -> Result<()> {
+    to.parent().map(fs::create_dir_all).transpose()?;
+    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
+    Ok(fs::set_permissions(to, Permissions::from_mode(mode))?)
+}

@@ -1,0 +1,72 @@
+# shellcheck shell=bash
+# What every step can use.
+unset BASH_ENV
+set -Eeuo pipefail
+trap 'echo "FAILED at ${BASH_SOURCE[0]}:$LINENO: $BASH_COMMAND"' ERR
+
+# Runs the command until it succeeds. The limit only keeps a broken build from hanging.
+eventually() {
+    local deadline=$((SECONDS + 180))
+    until "$@" >/dev/null 2>&1; do
+        if ((SECONDS > deadline)); then
+            echo "gave up waiting for: $*"
+            return 1
+        fi
+        sleep 1
+    done
+}
+
+fails() {
+    ! "$@"
+}
+
+equal() {
+    [ "$1" = "$2" ] || { echo "expected '$2', got '$1'" && false; }
+}
+
+# Whether the command's output has the text, whatever its status.
+says() {
+    local text=$1 output
+    shift
+    output=$("$@" 2>&1) || true
+    [[ $output == *"$text"* ]] || { echo "no '$text' in: $output" && false; }
+}
+
+status_is() {
+    custos-node status --json | jq --exit-status "$1" >/dev/null
+}
+
+fetch() {
+    custos-reconstruct fetch --node web-1 --timeout 30s --source "$1" --output "$2" 2>verdict || { cat verdict && false; }
+}
+
+# Whether the node's log, as fetched, has this text in this source.
+has_sealed() {
+    fetch "$1" sealed.tmp && grep --text --quiet --fixed-strings "$2" sealed.tmp
+}
+
+# The kinds of all alerts so far that do not pass by themselves.
+lasting_alerts() {
+    { custos-admin alerts --all --json || [ $? = 1 ]; } |
+        jq --raw-output 'select(.kind != "unresponsive" and .kind != "under-replicated") | .kind' | sort -u | xargs
+}
+
+# Makes so many audit events of two records each, under the rule that the first step loads.
+make_events() {
+    setpriv --reuid=2000 --regid=2000 --clear-groups dd if=/dev/zero of=/dev/null bs=1 count="$1" status=none
+}
+
+# Waits until auditd has written, and the node has committed, all audit records so far.
+catch_up() {
+    local mark="mark-$RANDOM-$RANDOM"
+    auditctl -m "$mark"
+    eventually has_sealed audit "$mark"
+}
+
+plugin_pid() {
+    pgrep --full '^/usr/bin/custos-node audit-plugin'
+}
+
+node_pid() {
+    systemctl show --property=MainPID --value custos-node
+}

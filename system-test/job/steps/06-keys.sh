@@ -1,0 +1,26 @@
+# shellcheck shell=bash
+# The sealing key moves into the TPM, and a node on another machine id does not sign.
+
+mkdir -p /etc/credstore.encrypted
+credential=/etc/credstore.encrypted/custos-sealing-key
+head -c 32 /dev/urandom | systemd-creds encrypt --with-key=tpm2 --name=custos-sealing-key - $credential
+fails systemctl restart custos-node 2>/dev/null
+eventually sh -c 'journalctl --unit=custos-node | grep "does not open this node"'
+rm $credential
+systemd-creds encrypt --with-key=tpm2 /var/lib/custos/state/sealing.key $credential
+systemctl restart custos-node
+shred -u /var/lib/custos/state/sealing.key
+
+systemctl stop peer@4
+echo 0123456789abcdef0123456789abcdef >other-id
+on_a_clone() {
+    unshare --mount sh -c 'mount --bind other-id /etc/machine-id && exec "$@"' - "$@"
+}
+state=$(cat /srv/peer4/state/sealed.* | md5sum)
+says "will not sign here" on_a_clone custos-node run --dir /srv/peer4
+equal "$(cat /srv/peer4/state/sealed.* | md5sum)" "$state"
+on_a_clone custos-node adopt --dir /srv/peer4 2>/dev/null
+on_a_clone custos-node check --dir /srv/peer4 >/dev/null
+says "will not sign here" custos-node check --dir /srv/peer4
+custos-node adopt --dir /srv/peer4 2>/dev/null
+systemctl start peer@4

@@ -1,0 +1,17 @@
+# shellcheck shell=bash
+# 100,000 records at once. The next step checks that each of them is there. Both daemons feed the watchdog.
+
+for unit in custos-node custos-collector; do
+    systemctl show --property=WatchdogTimestampMonotonic --value $unit >$unit.ping
+done
+before=$(custos-node status --json | jq .sources.audit)
+began=$SECONDS
+make_events 50000
+eventually status_is ".sources.audit >= $before + 150000"
+echo "100,000 records and their 50,000 EOE were committed after $((SECONDS - began)) s"
+echo "the plugin peaked at $(awk '/VmHWM/ { print $2, $3 }' "/proc/$(plugin_pid)/status")"
+equal "$(lasting_alerts)" ""
+
+for unit in custos-node custos-collector; do
+    eventually sh -c "[ \$(systemctl show --property=WatchdogTimestampMonotonic --value $unit) -gt $(cat $unit.ping) ]"
+done
