@@ -57,6 +57,12 @@ impl Bookmarks {
         }
     }
 
+    /// Moves the position under `key` to `source`, from whichever source has it.
+    pub(crate) fn claim(&mut self, source: &Name, key: &[u8]) {
+        let position = self.sources.values_mut().find_map(|bookmark| bookmark.positions.remove(key));
+        self.advance(source, &Vec::from_iter(position.map(|position| (key.to_vec(), Some(position)))));
+    }
+
     /// Gives an event for each source that is new, changed or gone. So nobody can switch one off without a trace.
     pub(crate) fn declare(&mut self, sources: &BTreeMap<Name, Vec<Input>>) -> Vec<Value> {
         sources.keys().for_each(|name| _ = self.sources.entry(name.clone()).or_default());

@@ -18,7 +18,7 @@ use crate::{machine, sources};
 const HIDDEN_BY_THE_UNIT: [&str; 5] = ["/home/", "/root/", "/run/user/", "/tmp/", "/var/tmp/"];
 
 pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
-    let candidate = file.map(text::read_toml::<Config>).transpose()?;
+    let candidate = file.map(|file| text::read_toml(file).and_then(Config::checked)).transpose()?;
     // Root could read what the daemon cannot.
     custos_host::process::become_owner_of(&folder.0)?;
     let sources = candidate.map_or_else(|| folder.config(), Ok)?.sources.sources;

@@ -35,6 +35,15 @@ pub(crate) struct Config {
 }
 
 impl Config {
+    pub(crate) fn checked(self) -> Result<Self> {
+        match self.sources.rival_of(self.listen) {
+            Some(source) => {
+                anyhow::bail!("the source {source} has the node's own port, {}; give it another", self.listen.port())
+            }
+            None => Ok(self),
+        }
+    }
+
     /// The package makes the spool's folder, so an installed node protects auditd's records from the start.
     pub(crate) fn write(folder: &Folder, listen: SocketAddr, role: Role) -> Result<()> {
         let commented = |text: &str| {

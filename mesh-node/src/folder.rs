@@ -30,8 +30,8 @@ pub(crate) enum ControlRequest {
 
 impl Folder {
     pub(crate) fn config(&self) -> Result<Config> {
-        let config = config::read(&self.0, "custos-node init")?;
-        self.ensure_initialized().map(|()| config)
+        let config: Config = config::read(&self.0, "custos-node init")?;
+        self.ensure_initialized().and_then(|()| config.checked())
     }
 
     /// For commands that must work while someone is editing `config.toml`.

@@ -90,8 +90,12 @@ impl Logger {
     }
 
     /// As of the last record taken, which may not be committed yet.
-    pub(crate) fn positions(&self, source: &Name) -> Positions {
-        self.open.lock().bookmarks.positions(source)
+    pub(crate) fn positions(&self, source: &Name, input: &Input) -> Positions {
+        let bookmarks = &mut self.open.lock().bookmarks;
+        if *input == Input::Auditd {
+            bookmarks.claim(source, custos_sources::auditd::POSITION_KEY);
+        }
+        bookmarks.positions(source)
     }
 
     /// Takes a run that was found unsigned after a crash, unless its source will read it again. Says whether it did.

@@ -162,8 +162,13 @@ impl Opened {
 
     fn reader(&mut self) -> Result<(&mut dyn Reader, &mut Outlet)> {
         let (shared, reader) = (Arc::clone(&self.outlet.shared), self.reader.take());
-        let open =
-            || shared.input.open(&self.outlet.logger.positions(&shared.source()), &self.around, &mut self.outlet);
+        let open = || {
+            shared.input.open(
+                &self.outlet.logger.positions(&shared.source(), &shared.input),
+                &self.around,
+                &mut self.outlet,
+            )
+        };
         let reader = reader.map_or_else(open, Ok)?;
         Ok((self.reader.insert(reader).as_mut(), &mut self.outlet))
     }

@@ -113,7 +113,8 @@ fn describe_drop(SealedDrop { block, time: noticed, event }: &SealedDrop) -> Str
     let Some(event) = event else { return format!("records of an unnamed source, {noticed}") };
     let amount = event.records.map_or("an unknown number of records".into(), |records| count(records, "record"));
     // The node wrote these words, and must not be able to add a line to the verdict.
-    format!("{}: {amount}, {noticed}: {}", event.source, event.detail.replace('\n', "\\n"))
+    let at_least = if event.cause == "serial-gap" { "at least " } else { "" };
+    format!("{}: {at_least}{amount}, {noticed}: {} ({})", event.source, event.detail, event.cause).replace('\n', "\\n")
 }
 
 fn describe_gap(gap: &Gap) -> String {

@@ -20,7 +20,10 @@ pub fn write<Cli: CommandFactory>(Options { share }: Options) -> Result<()> {
     let mut command = clap::Command::new(name.clone())
         .version(env!("CARGO_PKG_VERSION"))
         .about(whole.get_about().cloned().unwrap_or_default())
-        .after_help(crate::terminal::EXIT_STATUS_HELP)
+        .after_help(format!(
+            "{}\n\nThe manual is in /usr/share/doc/{name}. Begin with installing.md; configuration.md describes config.toml.",
+            crate::terminal::EXIT_STATUS_HELP
+        ))
         .disable_help_subcommand(true)
         .subcommand_required(true)
         .args(whole.get_arguments().cloned())

@@ -20,8 +20,12 @@ pub fn read(path: &Path) -> Result<String> {
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    toml::from_str(&read(path)?)
-        .map_err(|error| anyhow!("{} is not valid: {}", path.display(), error.to_string().trim()))
+    let text = read(path)?;
+    let has_typography = text.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}', '\u{a0}']);
+    let hint =
+        if has_typography { "\nIt has curly quotes or no-break spaces; type plain ones in their place" } else { "" };
+    toml::from_str(&text)
+        .map_err(|error| anyhow!("{} is not valid: {}{hint}", path.display(), error.to_string().trim()))
 }
 
 /// For `#[serde(deserialize_with)]` on a file's `version` key.

@@ -70,6 +70,12 @@ pub enum Endpoint {
 }
 
 impl Settings {
+    /// The source that would listen where the daemon itself does.
+    pub fn rival_of(&self, listen: SocketAddr) -> Option<&Name> {
+        let collides = |input: &Input| matches!(input, Input::Syslog(it) if it.collides_with(&Endpoint::Tcp(listen)));
+        self.sources.iter().find(|(_, inputs)| inputs.iter().any(collides)).map(|(name, _)| name)
+    }
+
     pub fn spool_bytes(&self) -> u64 {
         self.spool_bytes.unwrap_or(DEFAULT_SPOOL_BYTES)
     }
@@ -134,15 +140,37 @@ impl Endpoint {
 struct Table {
     kind: String,
     spool_limit: Option<String>,
-    paths: Option<Vec<String>>,
-    exclude: Option<Vec<String>>,
+    paths: Option<Patterns>,
+    exclude: Option<Patterns>,
     rotated_dir: Option<String>,
     directory: Option<String>,
     from: Option<String>,
-    udp: Option<String>,
-    tcp: Option<String>,
+    udp: Option<Listen>,
+    tcp: Option<Listen>,
     unix: Option<String>,
     unix_stream: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "write a list of patterns, such as [\"/var/log/auth.log\"]")]
+enum Patterns {
+    List(Vec<String>),
+    One(String),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "write an address and a port in quotes, such as \"127.0.0.1:5514\"")]
+enum Listen {
+    Text(String),
+}
+
+impl Patterns {
+    fn into_list(self) -> Vec<String> {
+        match self {
+            Self::List(patterns) => patterns,
+            Self::One(pattern) => vec![pattern],
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -197,9 +225,9 @@ impl Table {
     }
 
     fn take_files(&mut self) -> Result<FileSettings> {
-        let paths = self.paths.take().filter(|paths| !paths.is_empty());
+        let paths = self.paths.take().map(Patterns::into_list).filter(|paths| !paths.is_empty());
         let paths = paths.context("a file source needs `paths`, such as paths = [\"/var/log/auth.log\"]")?;
-        let exclude = self.exclude.take().unwrap_or_default();
+        let exclude = self.exclude.take().map(Patterns::into_list).unwrap_or_default();
         ensure!(paths.len().max(exclude.len()) <= MAX_PATTERNS, "a list has at most {MAX_PATTERNS} patterns; use `*`");
         let paths = paths.iter().map(|path| parse_pattern(&absolute("paths", path)?.to_string_lossy()));
         Ok(FileSettings {
@@ -226,8 +254,8 @@ impl Table {
             Ok(path)
         };
         let endpoints = [
-            self.udp.take().map(|address| text::parse_listen(&address).map(Endpoint::Udp)),
-            self.tcp.take().map(|address| text::parse_listen(&address).map(Endpoint::Tcp)),
+            self.udp.take().map(|Listen::Text(address)| text::parse_listen(&address).map(Endpoint::Udp)),
+            self.tcp.take().map(|Listen::Text(address)| text::parse_listen(&address).map(Endpoint::Tcp)),
             self.unix.take().map(|path| socket_path("unix", path).map(Endpoint::Unix)),
             self.unix_stream.take().map(|path| socket_path("unix-stream", path).map(Endpoint::UnixStream)),
         ];
@@ -252,6 +280,10 @@ impl TryFrom<BTreeMap<String, Source>> for Settings {
                     _ => input == other,
                 });
                 if let Some((other, _)) = rival {
+                    ensure!(
+                        *other != name,
+                        "the source {name} names one socket twice; give `unix` and `unix-stream` a path each"
+                    );
                     bail!("the sources {other} and {name} both read {input}; remove one");
                 }
                 taken.push((name.clone(), input.clone()));

@@ -80,7 +80,7 @@ impl Package {
     fn build(&self, binaries: &Path, version: &str, out: &Path) -> Result<PathBuf> {
         let work = tempfile::tempdir()?;
         let tree = work.path().join("tree");
-        self.stage(binaries, &tree)?;
+        self.stage(binaries, version, &tree)?;
         let architecture = tools::output(Command::new("dpkg").arg("--print-architecture"))?.trim().to_owned();
         let size = tools::output(Command::new("du").args(["--summarize", "--apparent-size", "-k"]).arg(&tree))?;
         let sums = "find usr lib -type f 2>/dev/null | sort | xargs md5sum";
@@ -120,7 +120,7 @@ impl Package {
         Ok(path)
     }
 
-    fn stage(&self, binaries: &Path, tree: &Path) -> Result<()> {
+    fn stage(&self, binaries: &Path, version: &str, tree: &Path) -> Result<()> {
         let (root, program, share) = (tools::root(), binaries.join(self.name), tree.join("usr/share"));
         copy(&program, &tree.join("usr/bin").join(self.name), 0o755)?;
         self.files.iter().try_for_each(|(from, to)| copy(&root.join("deploy").join(from), &tree.join(to), 0o644))?;
@@ -132,8 +132,19 @@ impl Package {
         let licence =
             "Copyright: the Custos authors\nLicense: Apache-2.0, as in /usr/share/common-licenses/Apache-2.0\n";
         fs::write(docs.join("copyright"), licence)?;
+        let date = tools::output(Command::new("date").arg("--rfc-email"))?;
+        let entry = format!(
+            "custos ({version}) unstable; urgency=medium\n\n  * Built from the source tree.\n\n -- {}  {date}",
+            maintainer()
+        );
+        fs::write(docs.join("changelog.Debian"), entry)?;
         tools::output(Command::new(&program).arg("write-manuals").arg(&share))?;
-        tools::output(Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(share.join("man"))).map(drop)
+        tools::output(
+            Command::new("gzip")
+                .args(["-9", "--no-name", "--recursive"])
+                .args([share.join("man"), docs.join("changelog.Debian")]),
+        )
+        .map(drop)
     }
 
     fn is_daemon(&self) -> bool {

@@ -7,9 +7,6 @@ echo '/dev/vdd /var/lib/custos ext4 defaults 0 0' >>/etc/fstab
 mount /var/lib/custos 2>/dev/null
 # A later step compares everything, so auditd must keep all its rotated logs.
 sed -i 's/^num_logs.*/num_logs = 99/' /etc/audit/auditd.conf
-# The journal would otherwise get a second copy of each audit record, which only makes this test slow.
-systemctl --quiet mask --now systemd-journald-audit.socket
-systemctl restart systemd-journald
 # auditd remembers the names of users, but asks again and again for one that does not exist.
 useradd --uid 2000 --user-group burst
 echo '-a always,exit -F arch=b64 -S write -F uid=2000 -k burst' >/etc/audit/rules.d/70-burst.rules

@@ -15,6 +15,6 @@ fields() {
 fields >journal-original
 fields --file=imported.journal >journal-imported
 cmp journal-original journal-imported
-equal "$(grep --text --count -e '^MESSAGE=[0-9]' -e '^LARGE=' -e '^__CURSOR=forged' journal-imported)" 3402
+equal "$(grep --text --count -e '^MESSAGE=[0-9]' -e '^LARGE=' -e '^__CURSOR=forged' journal-imported)" 3403
 equal "$(grep --text '^__CURSOR=s=' sealed.tmp | sort | uniq -d)" ""
 equal "$(lasting_alerts)" ""

@@ -209,6 +209,35 @@ fn each_drop_of_the_plugin_is_sealed_with_its_count_and_raises_an_alert() {
 }
 
 #[test]
+fn what_a_killed_plugin_had_in_memory_is_counted_and_a_new_name_goes_on_in_the_spool() {
+    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    mesh.configure("[sources.audit]\nkind = 'auditd'\nspool-limit = '1MiB'\n");
+    let plugin = |mesh: &Mesh, input: &[u8]| {
+        let mut command = mesh.command("custos-node audit-plugin --dir n1");
+        let mut plugin = Killed(command.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+        plugin.0.stdin.as_mut().unwrap().write_all(input).unwrap();
+        plugin
+    };
+    let first = plugin(&mesh, &audit_log());
+    let tally = || fs::read(mesh.path("n1/spool/tally")).unwrap_or_default();
+    wait_until("the tally has them", || tally().windows(8).any(|word| word == 13_942u64.to_be_bytes()));
+    drop(first);
+
+    let mut second = plugin(&mesh, b"one\n");
+    mesh.start("n1");
+    let accounted = |status: serde_json::Value| {
+        Some(status["records"].as_u64()? + status["inputs"][0]["dropped_records"].as_u64()?)
+    };
+    wait_until("every record is sealed or counted", || accounted(mesh.status("n1")) == Some(13_943));
+    mesh.configure("[sources.renamed]\nkind = 'auditd'\n");
+    mesh.ok("custos-node reload --dir n1");
+    second.0.stdin.as_mut().unwrap().write_all(b"two\n").unwrap();
+    mesh.wait_for_records("renamed", 1);
+    mesh.start_all(&NODES[..1]);
+    assert_eq!(mesh.fetch_text("renamed"), "two\n");
+}
+
+#[test]
 fn a_sealing_key_from_a_credential_never_touches_the_folder() {
     let mesh = Mesh::enrolled(PATIENT, &[]);
     let with = |credentials: &str, line: &str| {

@@ -17,6 +17,8 @@ pub(crate) use reader::SpoolReader;
 
 use crate::Remark;
 
+/// There is one spool, so the position under this key belongs to whichever source reads it.
+pub const POSITION_KEY: &[u8] = reader::KEY;
 pub const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
 
 pub fn is_plugin_running(spool: &Path) -> bool {

@@ -45,10 +45,11 @@ pub fn run_plugin(input: impl Read + AsFd, stop: BorrowedFd<'_>, host: &dyn Plug
     let shared = Shared::default();
     thread::scope(|scope| {
         let shared = &shared;
-        scope.spawn(move || Spooler { shared, host, writer: None, accounted: 0 }.run());
+        let spooler = scope.spawn(move || Spooler { shared, host, writer: None, accounted: 0 }.run());
         let result = drain(input, stop, shared);
         shared.backlog.lock().has_ended = true;
         shared.changed.notify_one();
+        anyhow::ensure!(spooler.join().unwrap_or(false), "records were lost uncounted");
         result
     })
 }
@@ -140,18 +141,17 @@ struct Spooler<'a> {
 }
 
 impl Spooler<'_> {
-    fn run(mut self) {
+    /// Says whether every record is in the spool, or counted there.
+    fn run(mut self) -> bool {
         let (mut held, mut sync_at, mut ended_at) = (None, None::<Instant>, None::<Instant>);
-        let (mut failing_since, mut warned_at) = (None::<Instant>, None::<Instant>);
+        let (mut failing_since, mut warned_at, mut tallied) = (None::<Instant>, None::<Instant>, (0, 0));
         loop {
             let (received, has_ended) = self.take_work(&mut held, sync_at);
             let written = self.write(held.as_ref());
             match (&written, held.take_if(|_| written.is_ok())) {
                 (Ok(()), chunk) => {
                     let accounted = chunk.as_ref().map_or(received, Frame::end);
-                    if std::mem::replace(&mut self.accounted, accounted) != accounted {
-                        sync_at.get_or_insert_with(|| Instant::now() + SYNC_INTERVAL);
-                    }
+                    self.accounted = accounted;
                     failing_since = None;
                 }
                 // The plugin that this one replaces holds the spool for a moment longer, which is no news.
@@ -164,6 +164,9 @@ impl Spooler<'_> {
                     }
                 }
             }
+            if tallied != (self.accounted, received) {
+                sync_at.get_or_insert_with(|| Instant::now() + SYNC_INTERVAL);
+            }
             let is_done = written.is_ok() && self.accounted == received;
             if has_ended
                 && (is_done || (written.is_err() && ended_at.get_or_insert_with(Instant::now).elapsed() > LAST_CHANCE))
@@ -172,7 +175,8 @@ impl Spooler<'_> {
             }
             if let Some(writer) = self.writer.as_mut().filter(|_| sync_at.take_if(|at| *at <= Instant::now()).is_some())
             {
-                let _ = writer.account_for(self.accounted);
+                tallied = (self.accounted, received);
+                let _ = writer.account_for(self.accounted, received);
             }
             if written.is_err() {
                 thread::sleep(RETRY_INTERVAL);
@@ -202,11 +206,12 @@ impl Spooler<'_> {
         chunk.map_or(Ok(()), |chunk| writer.write(chunk, || self.host.limit()))
     }
 
-    fn close(mut self, received: u64) {
-        let is_counted = self.writer.as_mut().is_some_and(|writer| writer.account_for(received).is_ok());
+    fn close(mut self, received: u64) -> bool {
+        let is_counted = self.writer.as_mut().is_some_and(|writer| writer.account_for(received, received).is_ok());
         if received > self.accounted {
             let outcome = if is_counted { "the node will seal the count" } else { "even the count cannot be saved" };
             self.host.warn(&format!("dropped {} at exit; {outcome}", count(received - self.accounted, "record")));
         }
+        is_counted || received == self.accounted
     }
 }

@@ -15,7 +15,7 @@ use super::spool::{self, BootId, Frames, SegmentId, TALLY_FILE, Tally};
 use crate::waiting::FolderWatch;
 use crate::{BATCH_BYTES, Batch, Lines, Pace, Positions, Reader, Sink, saved_position};
 
-const KEY: &[u8] = b"auditd";
+pub(super) const KEY: &[u8] = b"auditd";
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an overtaken serial may stay away while the spool has nothing more to give.
 const SERIAL_PATIENCE: Duration = Duration::from_secs(3);

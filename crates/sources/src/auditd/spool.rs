@@ -11,7 +11,7 @@ use custos_evidence::{Error, Timestamp};
 pub(super) const TALLY_FILE: &str = "tally";
 const MAGIC: &[u8; 13] = b"custos-spool\n";
 const VERSION: u8 = 1;
-const TALLY_BYTES: usize = MAGIC.len() + 1 + 3 * 8 + 4;
+const TALLY_BYTES: usize = MAGIC.len() + 1 + 4 * 8 + 4;
 pub(super) const PREAMBLE_BYTES: u64 = (MAGIC.len() + 1 + 16) as u64;
 pub(super) const FRAME_HEAD_BYTES: usize = 4 * 8;
 /// A full chunk, and then a record of the largest size.
@@ -29,6 +29,8 @@ pub(super) struct Tally {
     pub(super) run: u64,
     /// Every record numbered below this is in a segment, or has been read from one, or is gone.
     pub(super) accounted: u64,
+    /// Those from there to here were in the plugin's memory, or dropped. If it dies, they are all gone.
+    pub(super) received: u64,
 }
 
 impl Tally {
@@ -39,11 +41,11 @@ impl Tally {
             return Ok(None);
         };
         let fields = after_magic(body)?.filter(|_| crc32fast::hash(body) == u32::from_be_bytes(*checksum));
-        Ok(fields.and_then(words).map(|[spool, run, accounted]| Self { spool, run, accounted }))
+        Ok(fields.and_then(words).map(|[spool, run, accounted, received]| Self { spool, run, accounted, received }))
     }
 
     pub(super) fn write(&self, file: &File) -> io::Result<()> {
-        let fields = [self.spool, self.run, self.accounted].map(u64::to_be_bytes);
+        let fields = [self.spool, self.run, self.accounted, self.received].map(u64::to_be_bytes);
         let mut bytes = [&MAGIC[..], &[VERSION], fields.as_flattened()].concat();
         bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
         file.write_all_at(&bytes, 0)

@@ -37,11 +37,12 @@ impl Writer {
         ensure!(tally_file.try_lock().is_ok(), "another plugin is writing {}", dir.display());
         let mut tally = match Tally::read(&tally_file)? {
             Some(tally) => tally,
-            None => Tally { spool: u64::from_le_bytes(custos_host::random()?), run: 0, accounted: 0 },
+            None => Tally { spool: u64::from_le_bytes(custos_host::random()?), run: 0, accounted: 0, received: 0 },
         };
         if let Some(last) = spool::list(dir)?.pop() {
             (tally.run, tally.accounted) = (tally.run.max(last.run), tally.accounted.max(end_of(dir, last)?));
         }
+        tally.accounted = tally.accounted.max(tally.received);
         // The clock keeps the runs of a new spool above those of one that was removed.
         tally.run = tally.run.saturating_add(1).max(custos_host::now().0);
         let saved = tally.write(&tally_file).and_then(|()| tally_file.sync_data()).and_then(|()| files::sync_dir(dir));
@@ -72,8 +73,9 @@ impl Writer {
     }
 
     /// Says for good that every record that the plugin counted below `next` is written or dropped.
-    pub(super) fn account_for(&mut self, next: u64) -> Result<()> {
-        self.tally.accounted = next.wrapping_add(self.shift);
+    pub(super) fn account_for(&mut self, next: u64, received: u64) -> Result<()> {
+        (self.tally.accounted, self.tally.received) =
+            (next.wrapping_add(self.shift), received.wrapping_add(self.shift));
         let synced = self.active.as_ref().map_or(Ok(()), |active| active.file.sync_data());
         let saved = self.tally.write(&self.tally_file).and_then(|()| self.tally_file.sync_data());
         synced.and(saved).with_context(|| format!("cannot write in {}", self.dir.display()))

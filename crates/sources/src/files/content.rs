@@ -15,6 +15,8 @@ use super::naming::Packing;
 /// A writer that does not append goes on at its old offset after a truncation, which leaves a run of zeros at the
 /// start. Nobody logged those. UTF-32 text begins with three zeros at most.
 const SHORTEST_HOLE: u64 = 4;
+/// Zeros that are really stored have to be read. Past so many, they count as text.
+const MAX_ZEROS_READ: u64 = 64 << 20;
 
 pub(super) struct Content {
     pub(super) seen: Seen,
@@ -69,10 +71,19 @@ impl Content {
     /// Only while nothing has been taken from the file.
     pub(super) fn skip_hole(&mut self) -> io::Result<()> {
         if self.packed.is_none() {
-            let data = rustix::fs::seek(&self.file, SeekFrom::Data(0)).unwrap_or(0);
-            io::Seek::seek(&mut &self.file, io::SeekFrom::Start(data))?;
-            let zeros =
-                data + skip_zeros(&mut BufReader::new((&self.file).take(self.seen.length.saturating_sub(data))))?;
+            let (mut zeros, mut buffer) = (0, [0; 16 << 10]);
+            for _ in 0..MAX_ZEROS_READ / buffer.len() as u64 {
+                zeros = match rustix::fs::seek(&self.file, SeekFrom::Data(zeros)) {
+                    Err(rustix::io::Errno::NXIO) => self.seen.length.max(zeros),
+                    data => data.unwrap_or(zeros),
+                };
+                let size = self.file.read_at(&mut buffer, zeros)?;
+                let more = buffer[..size].iter().take_while(|byte| **byte == 0).count();
+                zeros += more as u64;
+                if more < buffer.len() {
+                    break;
+                }
+            }
             self.base = if zeros < SHORTEST_HOLE { 0 } else { zeros };
         }
         Ok(())
@@ -144,7 +155,7 @@ fn skip_zeros(text: &mut impl BufRead) -> io::Result<u64> {
     let mut total = 0;
     loop {
         let zeros = text.fill_buf()?.iter().take_while(|byte| **byte == 0).count();
-        if zeros == 0 {
+        if zeros == 0 || total >= MAX_ZEROS_READ {
             return Ok(total);
         }
         text.consume(zeros);

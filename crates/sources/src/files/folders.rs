@@ -1,7 +1,7 @@
 //! Finds a log's rotated copies, without listing a folder again while it has not changed.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +11,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use super::naming::{self, Age};
+use super::matching;
+use super::naming::{self, Age, Packing};
+use crate::settings::FileSettings;
 
 /// A folder's time has the grain of the kernel's tick, or a second on some file systems. Until that has passed, a
 /// further change might not move it.
@@ -34,6 +36,8 @@ pub(super) struct Seen {
     pub(super) device: u64,
     pub(super) length: u64,
     pub(super) modified: Duration,
+    /// What its name says, if it was found as a copy.
+    pub(super) age: Option<Age>,
 }
 
 impl Seen {
@@ -54,6 +58,7 @@ impl Seen {
             device: metadata.dev(),
             length: metadata.len(),
             modified,
+            age: None,
         })
     }
 
@@ -67,8 +72,7 @@ pub(super) fn since_epoch(time: io::Result<SystemTime>) -> Duration {
 }
 
 pub(super) struct Folders {
-    /// Where rotated copies may be, besides the log's own folder. If it is relative, it starts from there.
-    rotated_dir: Option<PathBuf>,
+    settings: FileSettings,
     listings: BTreeMap<PathBuf, Listing>,
     /// Rises whenever a folder turns out to have changed.
     pub(super) changes: u64,
@@ -83,13 +87,13 @@ struct Listing {
 }
 
 impl Folders {
-    pub(super) fn new(rotated_dir: Option<PathBuf>) -> Self {
-        Self { rotated_dir, listings: BTreeMap::new(), changes: 0 }
+    pub(super) fn new(settings: &FileSettings) -> Self {
+        Self { settings: settings.clone(), listings: BTreeMap::new(), changes: 0 }
     }
 
     pub(super) fn of(&self, log: &Path) -> impl Iterator<Item = PathBuf> + use<> {
         let own = log.parent().unwrap_or(log).to_owned();
-        self.rotated_dir.as_ref().map(|dir| own.join(dir)).filter(|dir| *dir != own).into_iter().chain([own])
+        self.settings.rotated_dir.as_ref().map(|dir| own.join(dir)).filter(|dir| *dir != own).into_iter().chain([own])
     }
 
     pub(super) fn forget_all_but(&mut self, is_needed: impl Fn(&Path) -> bool) {
@@ -101,17 +105,20 @@ impl Folders {
         let look = |folders: &mut Self| {
             let mut copies = Vec::new();
             for (path, age) in folders.names_of(log)? {
-                copies.extend(Seen::at(&path)?.map(|seen| (age, seen)));
+                copies.extend(Seen::at(&path)?.map(|seen| Seen { age: Some(age), ..seen }));
             }
             io::Result::Ok(copies)
         };
         let mut copies = look(self)?;
-        let identities = |copies: &[(Age, Seen)]| copies.iter().map(|(_, it)| it.identity).collect::<Vec<_>>();
+        let identities = |copies: &[Seen]| copies.iter().map(|it| it.identity).collect::<Vec<_>>();
         if identities(&copies) != identities(&look(self)?) {
             return Err(ErrorKind::Interrupted.into());
         }
-        copies.sort_by(|(one_age, one), (other_age, other)| (one.modified, one_age).cmp(&(other.modified, other_age)));
-        Ok(copies.into_iter().map(|(_, seen)| seen).collect())
+        // Names cannot be upset by a clock, but only names of one form can be compared.
+        let form = |copy: &Seen| copy.age.as_ref().map(std::mem::discriminant);
+        let is_one_form = copies.windows(2).all(|pair| form(&pair[0]) == form(&pair[1]));
+        copies.sort_by_cached_key(|copy| (copy.age.clone().filter(|_| is_one_form), copy.modified));
+        Ok(copies)
     }
 
     /// A file of any name in the log's folders.
@@ -138,7 +145,7 @@ impl Folders {
             // While a copy is being packed, the plain one is the whole one.
             let is_unfinished = |name: &OsString| {
                 let plain = naming::unpack(name.as_bytes()).0;
-                plain != name.as_bytes() && copies.contains_key(std::ffi::OsStr::from_bytes(plain))
+                plain != name.as_bytes() && folder.join(OsStr::from_bytes(plain)).exists()
             };
             let finished = copies.iter().filter(|(name, _)| !is_unfinished(name));
             names.extend(finished.map(|(name, age)| (folder.join(name), age.clone())));
@@ -160,8 +167,15 @@ impl Folders {
             let mut copies = BTreeMap::<_, BTreeMap<_, _>>::new();
             for entry in (stamp.0 != 0).then(|| fs::read_dir(&folder)).transpose()?.into_iter().flatten() {
                 let name = entry?.file_name();
-                if let Some((log, age)) = naming::rotation_of(name.as_bytes()) {
-                    copies.entry(log).or_default().insert(name, age);
+                let (plain, packing) = naming::unpack(name.as_bytes());
+                let is_a_log = || matching::names(&self.settings, &folder.join(OsStr::from_bytes(plain)));
+                if let Some(rotation) =
+                    naming::rotation_of(name.as_bytes()).filter(|it| !(it.is_doubtful && is_a_log()))
+                {
+                    copies.entry(rotation.log).or_default().insert(name.clone(), rotation.age);
+                }
+                if packing != Packing::Plain {
+                    copies.entry(plain.to_vec()).or_default().insert(name.clone(), Age::Packed);
                 }
             }
             *listing = Listing { stamp: is_settled.then_some(stamp), copies };

@@ -108,7 +108,7 @@ impl Log {
                 open.exhaust(&following);
                 Ok(Pace::Idle)
             }
-            Err(error) if is_rotated && !is_passing(&error) => self.pass_over(&seen, &error, sink),
+            Err(error) if is_rotated && !is_passing(&error) => self.pass_over(&seen, &error, context, sink),
             Err(error) => Err(error.into()),
         }
     }
@@ -118,6 +118,8 @@ impl Log {
         if self.place.current.offset == 0 && self.current.as_ref().is_some_and(|open| open.is_linked) {
             let is_next = match Search::begin(&self.path, &self.place, context)?.current()? {
                 Found::File(content) => content.seen.identity == next.identity,
+                // That gap has been sealed.
+                Found::AfterAGap(content) => content.seen.identity == next.identity,
                 Found::NotYet => true,
                 _ => false,
             };
@@ -155,12 +157,13 @@ impl Log {
 
     /// Finds the files of both generations again. It is busy if it had to give one up.
     fn search(&mut self, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
-        let (changes, is_first) = (context.folders.changes, self.searched_at.is_none());
+        let (changes, is_first, before) = (context.folders.changes, self.searched_at.is_none(), self.place.clone());
         let live = Seen::at(&self.path)?.map(|live| live.identity);
         let mut search = Search::begin(&self.path, &self.place, context)?;
         let is_new =
             |seen: &Seen| is_first || self.place.previous.as_ref().is_some_and(|it| it.identity != seen.identity);
-        let previous = search.previous.take().filter(|seen| self.previous.is_none() && is_new(seen));
+        let (remembered, has_previous) = (search.remembered.clone(), search.previous.is_some());
+        let previous = search.previous.clone().filter(|seen| self.previous.is_none() && is_new(seen));
         let previous = unless_unreadable(previous.map(|seen| search.open(&seen)).transpose())?.flatten();
 
         // An open file that has left the log's name is the generation, wherever it went, even if it was removed.
@@ -168,6 +171,8 @@ impl Log {
         departed.iter_mut().try_for_each(|open| open.look().map(drop))?;
         let is_next =
             |seen: &Seen| self.place.current.offset > 0 || (seen.length > 0 && !search.has_more_than(seen.identity));
+        // A file that is gone for good was seen to stay empty.
+        let stayed_empty = departed.as_ref().is_some_and(|open| !open.is_linked && open.content.seen.length == 0);
         let found = match departed.map(|open| &mut open.content.seen).filter(|seen| is_next(seen)) {
             Some(seen) if seen.path == self.path => {
                 seen.path =
@@ -175,18 +180,30 @@ impl Log {
                 None
             }
             Some(_) => None,
-            None => Some(search.current()?),
+            None => Some(search.current()?).map(|found| {
+                if stayed_empty && self.place.current.offset == 0 && matches!(found, Found::Lost) {
+                    Found::NotYet
+                } else {
+                    found
+                }
+            }),
         };
         if let Some((content, mark)) = previous.zip(self.place.previous.as_mut()) {
             mark.identity = content.seen.identity;
             self.previous = Some(Open::new(content));
         }
-        self.searched_at = Some(changes);
-        self.act_on(found, context, sink)
+        (self.searched_at, self.place.finished) = (Some(changes), remembered);
+        let is_caught_up = matches!(&found, Some(Found::File(content)) if Some(content.seen.identity) == live);
+        self.place.previous.take_if(|_| is_caught_up && !has_previous && self.previous.is_none());
+        let pace = self.act_on(found, context, sink)?;
+        if pace == Pace::Idle && self.place != before {
+            self.seal(Batch::default(), sink)?;
+        }
+        Ok(pace)
     }
 
     fn act_on(&mut self, found: Option<Found>, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
-        if matches!(found, Some(Found::Lost | Found::Unreadable(..))) {
+        if matches!(found, Some(Found::Lost | Found::Unreadable(..) | Found::AfterAGap(_))) {
             self.current = None;
             if self.in_doubt_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE_WITH_LOSS {
                 return Ok(Pace::Idle);
@@ -195,7 +212,14 @@ impl Log {
         self.in_doubt_since = None;
         match found {
             None => {}
-            Some(Found::NotYet) => self.current = None,
+            Some(Found::NotYet) => (self.current, self.place.current) = (None, Mark::default()),
+            Some(Found::AfterAGap(content)) => {
+                let detail =
+                    format!("rotated copies from before {} may have been removed unread", content.seen.path.display());
+                self.place.current.identity = content.seen.identity;
+                self.current = Some(Open::new(content));
+                return self.seal(Batch::of_loss(None, "file-lost", detail), sink);
+            }
             Some(Found::File(content)) => {
                 self.place.current.identity = content.seen.identity;
                 match &mut self.current {
@@ -209,7 +233,7 @@ impl Log {
                 self.current = None;
                 return self.finish_generation(&copy, context, sink);
             }
-            Some(Found::Unreadable(copy, error)) => return self.pass_over(&copy, &error, sink),
+            Some(Found::Unreadable(copy, error)) => return self.pass_over(&copy, &error, context, sink),
             Some(Found::Lost) => {
                 let detail = format!(
                     "{} was cut, replaced or removed, and no rotated copy of it can be read; whatever followed its \
@@ -217,7 +241,12 @@ impl Log {
                     self.path.display(),
                     custos_host::terminal::count(self.place.current.offset, "byte")
                 );
-                (self.place.current, self.searched_at) = (Mark::default(), None);
+                // The copies that are left need no second alarm for not following on.
+                let search = Search::begin(&self.path, &self.place, context)?;
+                let (previous, mut finished) = (search.previous, search.remembered);
+                previous.iter().try_for_each(|copy| finished.add(copy, context))?;
+                self.place = Place { finished, ..Place::default() };
+                (self.previous, self.searched_at) = (None, None);
                 return self.seal(Batch::of_loss(None, "file-lost", detail), sink);
             }
         }
@@ -228,27 +257,33 @@ impl Log {
         if self.read_previous(true, Duration::ZERO, sink)? == Pace::Busy {
             return Ok(Pace::Busy);
         }
-        let search = Search::begin(&self.path, &self.place, context)?;
-        // A late line can make the generation before this one seem newer than it.
-        let late = search.previous.as_ref().filter(|_| !search.has_more_than(seen.identity));
-        let is_removed = self.current.as_ref().is_some_and(|open| !open.is_linked);
-        let horizon = if is_removed { seen.modified.max(self.place.horizon) } else { seen.modified };
-        let horizon = late.map_or(horizon, |late| late.modified.max(horizon));
-        let finished = std::mem::take(&mut self.place.current);
-        self.place = Place { current: Mark::default(), previous: Some(finished), horizon };
+        self.retire(seen, context)?;
         (self.previous, self.searched_at) = (self.current.take(), None);
         self.seal(Batch::default(), sink)
     }
 
-    fn pass_over(&mut self, copy: &Seen, error: &std::io::Error, sink: &mut dyn Sink) -> Result<Pace> {
+    /// Makes the current generation, which is in `file`, the previous one.
+    fn retire(&mut self, file: &Seen, context: &mut Context) -> Result<()> {
+        let finished = Search::begin(&self.path, &self.place, context)?.finish(file)?;
+        let mut previous = std::mem::take(&mut self.place.current);
+        previous.identity = file.identity;
+        self.place = Place { current: Mark::default(), previous: Some(previous), finished };
+        Ok(())
+    }
+
+    fn pass_over(
+        &mut self,
+        copy: &Seen,
+        error: &std::io::Error,
+        context: &mut Context,
+        sink: &mut dyn Sink,
+    ) -> Result<Pace> {
         let detail = format!(
             "cannot read {} past its first {}: {error}",
             copy.path.display(),
             custos_host::terminal::count(self.place.current.offset, "byte")
         );
-        let mut given_up = std::mem::take(&mut self.place.current);
-        given_up.identity = copy.identity;
-        (self.place.previous, self.place.horizon) = (Some(given_up), copy.modified.max(self.place.horizon));
+        self.retire(copy, context)?;
         (self.current, self.previous, self.searched_at) = (None, None, None);
         self.seal(Batch::of_loss(None, "file-unreadable", detail), sink)
     }

@@ -24,6 +24,16 @@ pub(super) struct Mark {
     tail: [u8; 12],
 }
 
+/// A hash of a text's first bytes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Beginning([u8; 12]);
+
+impl Beginning {
+    pub(super) fn of(content: &mut Content) -> io::Result<Self> {
+        Ok(Self(hash(&content.read_at(0, FINGERPRINT_BYTES)?)))
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Relation {
     /// The text has all that was read, and perhaps more.

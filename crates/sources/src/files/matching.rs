@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use glob::{MatchOptions, Pattern};
 
 use super::folders::Seen;
-use super::naming::{self, Packing};
+use super::naming::{self, Age, Packing};
 use crate::settings::FileSettings;
 
 pub(super) const MAX_LOGS: usize = 4096;
@@ -21,6 +21,8 @@ const OPTIONS: MatchOptions =
 #[derive(Default)]
 pub(super) struct Matches {
     pub(super) logs: BTreeMap<PathBuf, Seen>,
+    /// Dated logs that exist only packed, by their plain names.
+    pub(super) packed: BTreeMap<PathBuf, Seen>,
     /// Matches that are rotated copies, or packed.
     pub(super) copies: usize,
     /// Folders in which a match may turn up.
@@ -47,13 +49,17 @@ pub(super) fn find(settings: &FileSettings, is_known: impl Fn(&Path) -> bool) ->
         }
         found.unmatched.extend((!has_match).then(|| pattern.clone()));
     }
-    let is_copy = |seen: &Seen| {
-        let log = naming::rotation_of(seen.path.file_name().unwrap_or_default().as_bytes());
-        let log = log.map(|(name, _)| seen.path.with_file_name(OsStr::from_bytes(&name)));
-        let is_named = settings.paths.iter().any(|pattern| Path::new(pattern) == seen.path);
-        seen.packing() != Packing::Plain
-            || (!is_named && !is_known(&seen.path) && log.is_some_and(|log| all.contains_key(&log) || is_known(&log)))
+    let has_its_log = |path: &Path| {
+        let rotation =
+            naming::rotation_of(path.file_name().unwrap_or_default().as_bytes()).filter(|it| !it.is_doubtful);
+        let log = rotation.map(|it| path.with_file_name(OsStr::from_bytes(&it.log)));
+        log.is_some_and(|log| all.contains_key(&log) || is_known(&log))
     };
+    let is_copy = |seen: &Seen| {
+        let is_named = settings.paths.iter().any(|pattern| Path::new(pattern) == seen.path);
+        seen.packing() != Packing::Plain || (!is_named && !is_known(&seen.path) && has_its_log(&seen.path))
+    };
+    found.packed.retain(|plain, _| !has_its_log(plain) && names(settings, plain));
     // Of two names for one file, the one that is followed already wins.
     let mut logs: Vec<&Seen> = all.values().filter(|seen| !is_copy(seen)).collect();
     found.copies = all.len() - logs.len();
@@ -93,8 +99,19 @@ fn expand(pattern: &str, found: &mut Matches) -> Vec<PathBuf> {
             match folder.read_dir() {
                 Ok(entries) => {
                     let names = entries.map_while(Result::ok).map(|entry| entry.file_name());
-                    let matching = names.filter(|name| part.matches_with(&name.to_string_lossy(), OPTIONS));
-                    paths.extend(matching.take(MAX_MATCHES - paths.len()).map(|name| folder.join(name)));
+                    for name in names {
+                        let matches = |name: &[u8]| part.matches_with(&String::from_utf8_lossy(name), OPTIONS);
+                        let (plain, packing) = naming::unpack(name.as_bytes());
+                        let is_dated = || naming::rotation_of(plain).is_some_and(|it| matches!(it.age, Age::Date(_)));
+                        if packing != Packing::Plain && matches(plain) && is_dated() && found.packed.len() < MAX_MATCHES
+                        {
+                            let seen = Seen::at(&folder.join(&name)).ok().flatten();
+                            found.packed.extend(seen.map(|seen| (folder.join(OsStr::from_bytes(plain)), seen)));
+                        }
+                        paths.extend(
+                            (matches(name.as_bytes()) && paths.len() < MAX_MATCHES).then(|| folder.join(&name)),
+                        );
+                    }
                     found.is_cut_short |= paths.len() == MAX_MATCHES;
                 }
                 Err(error) => found.faults.push(format!("cannot read {}: {error}", folder.display())),

@@ -1,6 +1,7 @@
 //! Files and patterns of files, followed across rotation.
 
 mod content;
+mod finished;
 mod folders;
 mod log;
 mod mark;
@@ -20,6 +21,7 @@ use anyhow::Result;
 use custos_host::terminal::{count, list};
 
 use self::content::Content;
+use self::finished::Finished;
 use self::folders::{Folders, Identity, Seen};
 use self::log::Log;
 use self::mark::Mark;
@@ -107,13 +109,13 @@ impl Files {
                 let Ok(current) = Content::open(&seen, private).and_then(|mut it| Mark::at_last_line(&mut it)) else {
                     continue;
                 };
-                let place = Place { current, previous: None, horizon: began };
+                let place = Place { current, previous: None, finished: Finished::up_to(began) };
                 batch = batch.at(&Log::key(&path), &place);
                 logs.insert(path.clone(), Log::new(path, place));
             }
         }
         sink.seal(batch)?;
-        let folders = Folders::new(settings.rotated_dir.clone());
+        let folders = Folders::new(settings);
         Ok(Self {
             settings: settings.clone(),
             began,
@@ -149,7 +151,8 @@ impl Files {
         batch.positions.extend(self.logs.extract_if(.., is_gone).map(|(path, _)| (Log::key(&path), None)));
         self.faults.retain(|path, _| self.logs.contains_key(path));
 
-        let new: Vec<_> = found.logs.keys().filter(|path| !self.logs.contains_key(*path)).collect();
+        let packed = found.packed.iter().filter(|(_, seen)| seen.modified > self.began).map(|(path, _)| path);
+        let new: BTreeSet<_> = found.logs.keys().chain(packed).filter(|path| !self.logs.contains_key(*path)).collect();
         let room = MAX_LOGS.saturating_sub(self.logs.len());
         let is_over_limit = new.len() > room || found.is_cut_short;
         if is_over_limit && !self.is_over_limit {
@@ -157,7 +160,10 @@ impl Files {
         }
         self.is_over_limit = is_over_limit;
         for path in new.into_iter().take(room) {
-            self.logs.insert(path.clone(), Log::new(path.clone(), Place { horizon: self.began, ..Place::default() }));
+            self.logs.insert(
+                path.clone(),
+                Log::new(path.clone(), Place { finished: Finished::up_to(self.began), ..Place::default() }),
+            );
             self.context.folders.changes += 1;
         }
         for path in self.hand_over_renamed(&found) {
@@ -262,27 +268,37 @@ impl Reader for Files {
 }
 
 pub(crate) fn check(settings: &FileSettings, private: &[PathBuf]) -> Vec<Remark> {
-    let found = matching::find(settings, |_| false);
-    let names = list(found.logs.keys().map(|path| path.display()), 5);
-    let copies = if found.copies > 0 {
-        format!(", and takes {} for rotated copies", count(found.copies as u64, "other"))
-    } else {
-        String::new()
-    };
-    let followed = format!("it follows {}{copies}: {names}", count(found.logs.len() as u64, "file"));
-    let unreadable = found
-        .logs
-        .values()
-        .filter_map(|seen| Some(cannot_read(&seen.path, &Content::open(seen, private).err()?.into())));
+    let (found, mut readable, mut remarks) = (matching::find(settings, |_| false), Vec::new(), Vec::new());
+    for seen in found.logs.values() {
+        match Content::open(seen, private) {
+            Ok(_) => readable.push(seen.path.display()),
+            Err(error) => remarks.push(Remark::Fault(cannot_read(&seen.path, &error.into()))),
+        }
+    }
+    if !readable.is_empty() {
+        let copies = (found.copies > 0)
+            .then(|| format!(", and takes {} for rotated copies", count(found.copies as u64, "other")));
+        let files = count(readable.len() as u64, "file");
+        remarks.insert(
+            0,
+            Remark::Fact(format!("it follows {files}{}: {}", copies.unwrap_or_default(), list(readable, 5))),
+        );
+    }
+    remarks.extend(found.unmatched.iter().map(|pattern| {
+        let hint = if pattern.contains('{') { "; braces are not expanded, so list each path" } else { "" };
+        Remark::Warning(format!("no file matches {pattern} yet{hint}"))
+    }));
+    let folders = Folders::new(settings);
+    let absent: BTreeSet<_> =
+        found.logs.keys().flat_map(|log| folders.of(log)).filter(|folder| !folder.is_dir()).collect();
+    remarks.extend(
+        absent
+            .iter()
+            .map(|folder| Remark::Warning(format!("`rotated-dir` is {}, which is no folder yet", folder.display()))),
+    );
     let is_over_limit = found.is_cut_short || found.logs.len() > MAX_LOGS;
-    let faults = found.faults.iter().cloned().chain(unreadable).chain(is_over_limit.then(over_limit));
-    let unmatched = found.unmatched.iter().map(|pattern| Remark::Warning(format!("no file matches {pattern} yet")));
-    (!found.logs.is_empty())
-        .then_some(Remark::Fact(followed))
-        .into_iter()
-        .chain(unmatched)
-        .chain(faults.map(Remark::Fault))
-        .collect()
+    remarks.extend(found.faults.iter().cloned().chain(is_over_limit.then(over_limit)).map(Remark::Fault));
+    remarks
 }
 
 fn cannot_read(path: &Path, error: &anyhow::Error) -> String {

@@ -1,5 +1,7 @@
 //! What a file's name says of it: whose rotated copy it is, and how it is packed.
 
+use std::cmp::Reverse;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Packing {
     Plain,
@@ -23,29 +25,54 @@ pub(super) fn unpack(name: &[u8]) -> (&[u8], Packing) {
     found.unwrap_or((name, Packing::Plain))
 }
 
-/// The log that `name` would be a rotated copy of, and a key that puts the older of two such copies first.
-///
-/// The forms are `app.log.1`, `app.log.old`, `app.log-20260131`, `app.log.2026-01-31` and `app-20260131.log`, packed or
-/// not. `app-1.log`, `app.1.log` and `app-1` are as likely to be logs of their own, so they are not among them.
-pub(super) fn rotation_of(name: &[u8]) -> Option<(Vec<u8>, Age)> {
-    let (name, _) = unpack(name);
-    let (stem, ending) = name.iter().rposition(|byte| *byte == b'.').map_or((name, &[][..]), |dot| name.split_at(dot));
-    let counter = str::from_utf8(ending).ok().and_then(|ending| match ending.get(1..)? {
-        "old" => Some(1),
-        digits if digits.len() < 8 && digits.bytes().all(|byte| byte.is_ascii_digit()) => digits.parse::<u32>().ok(),
-        _ => None,
-    });
-    let found = if let Some((log, date)) = split_date(name) {
-        (log.to_vec(), (date.to_vec(), 0))
-    } else if let Some(counter) = counter {
-        (stem.to_vec(), (Vec::new(), u32::MAX - counter))
-    } else {
-        split_date(stem).map(|(log, date)| ([log, ending].concat(), (date.to_vec(), 0)))?
-    };
-    Some(found).filter(|(log, _)| !log.is_empty())
+/// What a name would mean as that of a rotated copy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Rotation {
+    pub(super) log: Vec<u8>,
+    pub(super) age: Age,
+    /// `app.1.log` is as likely to be a log of its own.
+    pub(super) is_doubtful: bool,
 }
 
-pub(super) type Age = (Vec<u8>, u32);
+/// The older of two copies comes first.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Age {
+    Counter(Reverse<u32>),
+    Date(Vec<u8>),
+    /// The log itself, packed.
+    Packed,
+}
+
+/// The forms are `app.log.1`, `app.log.old`, `app.log-20260131`, `app.log.2026-01-31`, `app-20260131.log` and
+/// `app.1.log`, packed or not.
+pub(super) fn rotation_of(name: &[u8]) -> Option<Rotation> {
+    let (name, _) = unpack(name);
+    let (stem, ending) = split_ending(name);
+    let (log, age, is_doubtful) = if let Some((log, date)) = split_date(name) {
+        (log.to_vec(), Age::Date(date.into()), false)
+    } else if let Some(age) = counter(ending) {
+        (stem.to_vec(), age, false)
+    } else if let Some((log, date)) = split_date(stem) {
+        ([log, ending].concat(), Age::Date(date.into()), false)
+    } else {
+        let (log, number) = split_ending(stem);
+        ([log, ending].concat(), counter(number)?, true)
+    };
+    (!log.is_empty()).then_some(Rotation { log, age, is_doubtful })
+}
+
+fn split_ending(name: &[u8]) -> (&[u8], &[u8]) {
+    name.split_at(name.iter().rposition(|byte| *byte == b'.').unwrap_or(name.len()))
+}
+
+fn counter(ending: &[u8]) -> Option<Age> {
+    let counter = match str::from_utf8(ending.get(1..)?).ok()? {
+        "old" => 1,
+        digits if digits.len() < 8 && digits.bytes().all(|byte| byte.is_ascii_digit()) => digits.parse().ok()?,
+        _ => return None,
+    };
+    Some(Age::Counter(Reverse(counter)))
+}
 
 /// Splits off a separator and a date, or a count of seconds, with whatever digits follow it.
 fn split_date(name: &[u8]) -> Option<(&[u8], &[u8])> {
@@ -64,7 +91,7 @@ mod tests {
     use super::*;
 
     fn log_of(name: &str) -> Option<String> {
-        rotation_of(name.as_bytes()).map(|(log, _)| String::from_utf8(log).unwrap())
+        rotation_of(name.as_bytes()).filter(|it| !it.is_doubtful).map(|it| String::from_utf8(it.log).unwrap())
     }
 
     #[test]
@@ -85,7 +112,7 @@ mod tests {
 
     #[test]
     fn a_higher_counter_and_an_earlier_date_are_older() {
-        let age = |name: &str| rotation_of(name.as_bytes()).unwrap().1;
+        let age = |name: &str| rotation_of(name.as_bytes()).unwrap().age;
         assert!(age("a.10.gz") < age("a.9") && age("a-20251231") < age("a-20260101.gz"));
     }
 }

@@ -1,20 +1,20 @@
 //! Works out which file holds the next text of a log.
 //!
 //! A *generation* is what a log held between two rotations. Its file may since have been renamed, copied or packed,
-//! and its inode given to another, so it is known by its text. Generations follow each other in the order of their
-//! files' times.
+//! and its inode given to another, so it is known by its text. Generations follow each other as their names say.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Context;
 use super::content::Content;
+use super::finished::Finished;
 use super::folders::{Identity, Seen};
 use super::mark::{FINGERPRINT_BYTES, Mark, Relation};
-use super::naming::Packing;
+use super::naming::{Age, Packing};
 
 /// How far a log has been read.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,8 +23,8 @@ pub(super) struct Place {
     pub(super) current: Mark,
     /// At the end of the one before. A writer that has not reopened the log yet still adds to that.
     pub(super) previous: Option<Mark>,
-    /// Rotated copies up to this time are finished, or are older than the source.
-    pub(super) horizon: Duration,
+    /// All generations before those.
+    pub(super) finished: Finished,
 }
 
 pub(super) enum Found {
@@ -36,6 +36,8 @@ pub(super) enum Found {
     Unreadable(Seen, io::Error),
     /// The current generation is nowhere.
     Lost,
+    /// This one is next, but others may have come between it and the last that was read.
+    AfterAGap(Content),
     /// Nothing has been read of the current generation, and it has no file yet.
     NotYet,
 }
@@ -45,32 +47,44 @@ pub(super) struct Search<'a> {
     place: &'a Place,
     context: &'a mut Context,
     live: Option<Seen>,
-    /// Rotated copies that are finished, newest first, and those that are not, oldest first.
+    /// Rotated copies, oldest first.
     finished: Vec<Seen>,
     unfinished: Vec<Seen>,
     /// The previous generation, if it is among the copies.
     pub(super) previous: Option<Seen>,
+    /// What to remember of the finished copies from now on.
+    pub(super) remembered: Finished,
 }
 
 impl<'a> Search<'a> {
     pub(super) fn begin(path: &'a Path, place: &'a Place, context: &'a mut Context) -> io::Result<Self> {
         // A rotation between these two looks makes the live file turn up among the copies, and never skips it.
-        let (live, mut copies) = (Seen::at(path)?, context.folders.copies_of(path)?);
-        let mut previous_at = None;
-        // Some packers keep a file's time only to the second.
-        for (index, copy) in
-            copies.iter().enumerate().filter(|(_, it)| it.modified.as_secs() >= place.horizon.as_secs())
-        {
+        let (live, mut unfinished) = (Seen::at(path)?, context.folders.copies_of(path)?);
+        let mut remembered = place.finished.clone();
+        let is_marked = |copy: &mut Seen| {
+            [Some(&place.current), place.previous.as_ref()].iter().flatten().any(|it| it.identity == copy.identity)
+        };
+        let (order, marked) = (unfinished.clone(), unfinished.extract_if(.., is_marked).collect::<Vec<_>>());
+        let finished = remembered.sort_out(&mut unfinished, context)?;
+        let left: BTreeSet<_> = marked.iter().chain(&unfinished).map(|copy| &copy.path).collect();
+        let mut unfinished: Vec<_> = order.into_iter().filter(|copy| left.contains(&copy.path)).collect();
+        let mut previous = None;
+        for (index, copy) in unfinished.iter().enumerate() {
             if place.previous.as_ref().map(|mark| holds_previous(copy, mark, context)).transpose()? == Some(true) {
-                previous_at = Some(index);
+                previous = Some(unfinished.remove(index));
                 break;
             }
         }
-        let previous = previous_at.map(|index| copies.remove(index));
-        let first_new = copies.partition_point(|copy| copy.modified <= place.horizon);
-        let unfinished = copies.split_off(first_new.min(previous_at.unwrap_or(usize::MAX)));
-        copies.reverse();
-        Ok(Self { path, place, context, live, finished: copies, unfinished, previous })
+        Ok(Self { path, place, context, live, finished, unfinished, previous, remembered })
+    }
+
+    /// What to remember once `last` has been read to its end and has become the previous generation.
+    pub(super) fn finish(mut self, last: &Seen) -> io::Result<Finished> {
+        let at = self.unfinished.iter().position(|copy| copy.identity == last.identity).unwrap_or(0);
+        // They are empty, or were copied from it while it grew.
+        let passed = self.unfinished[..at].iter().filter(|copy| copy.modified <= last.modified);
+        self.previous.iter().chain(passed).try_for_each(|copy| self.remembered.add(copy, self.context))?;
+        Ok(self.remembered)
     }
 
     pub(super) fn open(&self, seen: &Seen) -> io::Result<Content> {
@@ -86,22 +100,54 @@ impl<'a> Search<'a> {
         self.unfinished.iter().any(|copy| copy.identity != identity)
     }
 
+    /// The mark may name the file that was live and empty when it was last seen.
     fn next_generation(&mut self) -> io::Result<Found> {
-        for copy in self.unfinished.clone().into_iter().filter(|copy| copy.length > 0) {
-            match self.open(&copy).and_then(|mut content| Ok((content.read_at(0, 1)?.is_empty(), content))) {
+        let awaited = Some(self.place.current.identity).filter(|identity| *identity != Identity::default());
+        let is_awaited = |seen: &Seen| Some(seen.identity) == awaited;
+        let has_vanished = awaited.is_some() && !self.live.iter().chain(&self.unfinished).any(is_awaited);
+        let elsewhere =
+            awaited.filter(|_| has_vanished).and_then(|identity| self.context.folders.find(self.path, identity));
+        for copy in elsewhere.iter().chain(&self.unfinished.clone()).filter(|copy| copy.length > 0) {
+            match self.open(copy).and_then(|mut content| Ok((content.read_at(0, 1)?.is_empty(), content))) {
                 Err(error) if is_passing(&error) => return Err(error),
-                Err(error) => return Ok(Found::Unreadable(copy, error)),
-                Ok((is_empty, _)) if is_empty || self.is_copy_of_live(&copy)? => {}
-                Ok((_, content)) => return Ok(Found::File(content)),
+                Err(error) => return Ok(Found::Unreadable(copy.clone(), error)),
+                Ok((is_empty, _)) if is_empty || self.is_copy_of_live(copy)? => {}
+                Ok((_, content)) if is_awaited(copy) || self.follows_on(copy, has_vanished) => {
+                    return Ok(Found::File(content));
+                }
+                Ok((_, content)) => return Ok(Found::AfterAGap(content)),
             }
         }
+        if has_vanished && elsewhere.is_none() && self.unfinished.is_empty() {
+            return Ok(Found::Lost);
+        }
         self.live.as_ref().map_or(Ok(Found::NotYet), |live| self.open(live).map(Found::File))
+    }
+
+    /// Rotators remove the oldest copy first. So while the previous generation is there, all later ones are, unless
+    /// their numbers show otherwise.
+    fn follows_on(&self, copy: &Seen, has_awaited_vanished: bool) -> bool {
+        let counter = |seen: &Seen| if let Some(Age::Counter(counter)) = &seen.age { Some(counter.0) } else { None };
+        let Some(previous) = &self.previous else {
+            // A file that was renamed keeps its inode until it is packed.
+            let is_another =
+                has_awaited_vanished && self.unfinished.first().is_some_and(|it| it.packing() == Packing::Plain);
+            return self.place.previous.is_none() && !is_another;
+        };
+        let Some((older, newer)) = counter(previous).zip(counter(copy)) else { return true };
+        let between = self
+            .unfinished
+            .iter()
+            .chain(&self.finished)
+            .filter_map(counter)
+            .filter(|it| (newer + 1..older).contains(it));
+        between.count() as u32 + 1 >= older.saturating_sub(newer)
     }
 
     fn marked_generation(&mut self) -> io::Result<Found> {
         let (mark, mut shorter) = (&self.place.current, None);
         let same_file = |seen: &&Seen| seen.identity == mark.identity;
-        let renamed = self.unfinished.iter().chain(&self.finished).find(same_file).cloned();
+        let renamed = self.unfinished.iter().find(same_file).cloned();
         // The copies come before the live file, which may have grown the same beginning again.
         for copy in renamed.into_iter().chain(self.unfinished.clone()) {
             match self.compare(&copy)? {
@@ -119,12 +165,9 @@ impl<'a> Search<'a> {
                 return Ok(Found::File(content));
             }
         }
-        // A copy seems finished if the clock was set back.
         let elsewhere = self.context.folders.find(self.path, mark.identity);
-        for other in elsewhere.iter().chain(self.finished.iter().filter(|_| is_telling || shorter.is_none())) {
-            if let Some((Relation::Continues, content)) = self.compare(other)? {
-                return Ok(Found::File(content));
-            }
+        if let Some((Relation::Continues, content)) = elsewhere.map(|seen| self.compare(&seen)).transpose()?.flatten() {
+            return Ok(Found::File(content));
         }
         Ok(shorter.map_or(Found::Lost, Found::ShorterCopy))
     }

@@ -151,7 +151,8 @@ impl Reader for Journal {
 impl Export {
     fn start(settings: &JournalSettings, position: &Position) -> Result<Self> {
         let mut command = journalctl(settings);
-        command.args(["--output=export", "--all", "--follow", "--no-tail", "--boot=all"]);
+        // Without --merge, following shows the current boot only, even with --boot=all.
+        command.args(["--output=export", "--all", "--follow", "--no-tail", "--merge"]);
         match (&position.cursor, position.since) {
             (Some(cursor), _) => command.arg(format!("--cursor={cursor}")),
             (None, since) => command.args(since.map(|since| format!("--since=@{since}"))),

@@ -49,10 +49,17 @@ impl Framer {
             if is_complete {
                 self.finish(records);
             } else if self.held.len() >= limit.min(MAX_RECORD_BYTES) {
-                records.push_whole(&std::mem::take(&mut self.held));
-                self.is_continued = true;
+                self.hand_over_part(records);
             }
         }
+    }
+
+    pub(super) fn hand_over_part(&mut self, records: &mut Lines) {
+        if matches!(self.state, State::Beginning) && !self.held.is_empty() {
+            self.state = State::Terminated;
+        }
+        self.is_continued |= !self.held.is_empty();
+        records.push_whole(&std::mem::take(&mut self.held));
     }
 
     /// Ends the message here. A terminator with nothing before it, which some senders add, makes no record.

@@ -7,6 +7,7 @@ mod streams;
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, TcpListener, UdpSocket};
+use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -31,6 +32,11 @@ pub(crate) fn check(endpoint: &Endpoint) -> Result<Vec<Remark>> {
     let (tried, is_exposed) = match endpoint {
         Endpoint::Udp(address) => (UdpSocket::bind(address).map(drop), !address.ip().is_loopback()),
         Endpoint::Tcp(address) => (TcpListener::bind(address).map(drop), !address.ip().is_loopback()),
+        Endpoint::Unix(path) | Endpoint::UnixStream(path)
+            if path.metadata().is_ok_and(|it| !it.file_type().is_socket()) =>
+        {
+            anyhow::bail!("{} exists and is no socket; choose another path", path.display())
+        }
         Endpoint::Unix(path) | Endpoint::UnixStream(path) if path.exists() && !sockets::is_stale(path) => {
             (Err(ErrorKind::AddrInUse.into()), false)
         }

@@ -17,6 +17,8 @@ const MAX_CONNECTIONS: usize = 1024;
 /// For unfinished messages, in all. Past it, a message is handed over in parts of the smaller size.
 const MAX_HELD_BYTES: usize = 16 << 20;
 const SMALL_PART_BYTES: usize = 8 << 10;
+/// An unfinished message waits no longer than this for its end, since a crash would lose it.
+const MESSAGE_PATIENCE: Duration = Duration::from_secs(10);
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(10);
 /// The wait before accepting again, when the process is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
@@ -36,6 +38,7 @@ struct Connection {
     sender: Option<IpAddr>,
     framer: Framer,
     has_ended: bool,
+    last_read: Instant,
 }
 
 impl Streams {
@@ -62,7 +65,13 @@ impl Streams {
                     let _ = sockopt::set_socket_keepalive(&socket, true);
                     let _ = sockopt::set_tcp_keepidle(&socket, Duration::from_secs(300));
                     let sender = sender.and_then(|it| SocketAddr::try_from(it).ok()).map(|it| it.ip().to_canonical());
-                    self.connections.push(Connection { socket, sender, framer: Framer::default(), has_ended: false });
+                    self.connections.push(Connection {
+                        socket,
+                        sender,
+                        framer: Framer::default(),
+                        has_ended: false,
+                        last_read: Instant::now(),
+                    });
                 }
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return accepted > 0,
                 Err(_) => {
@@ -90,7 +99,15 @@ impl Streams {
                     connection.has_ended = true;
                 }
             }
+            connection.last_read = Instant::now();
             held = held - before + connection.framer.held_bytes();
+            seal_from(connection.sender, &mut lines, sink)?;
+        }
+        let is_stalled = |(it, is_ready): &(&mut Connection, &bool)| {
+            !**is_ready && it.framer.held_bytes() > 0 && it.last_read.elapsed() >= MESSAGE_PATIENCE
+        };
+        for (connection, _) in self.connections.iter_mut().zip(&ready).filter(is_stalled) {
+            connection.framer.hand_over_part(&mut lines);
             seal_from(connection.sender, &mut lines, sink)?;
         }
         self.connections.retain(|connection| !connection.has_ended);
@@ -121,7 +138,8 @@ impl Reader for Streams {
     fn wait(&mut self, alarm: BorrowedFd<'_>) {
         let is_accepting = self.accept_at <= Instant::now();
         let sockets = self.connections.iter().map(|it| it.socket.as_fd());
-        let patience = if is_accepting && self.refused == 0 { Duration::MAX } else { ACCEPT_PAUSE };
+        let holds_nothing = self.refused == 0 && self.connections.iter().all(|it| it.framer.held_bytes() == 0);
+        let patience = if is_accepting && holds_nothing { Duration::MAX } else { ACCEPT_PAUSE };
         waiting::readable(sockets.chain(is_accepting.then(|| self.bound.socket.as_fd())).chain([alarm]), patience);
     }
 

@@ -106,14 +106,104 @@ fn copies_are_found_under_dates_in_another_folder_and_under_any_name_by_inode() 
     }
 }
 
+/// Renames as logrotate does, and keeps so many copies.
+fn rotate(rig: &Rig, text: &str, keep: u32, name: fn(u32) -> String) {
+    rig.append("app.log", text);
+    (1..keep).rev().for_each(|age| _ = fs::rename(rig.path(&name(age)), rig.path(&name(age + 1))));
+    rig.rename("app.log", &name(1));
+    rig.append("app.log", "");
+}
+
+fn numbered(age: u32) -> String {
+    format!("app.log.{age}")
+}
+
 #[test]
-fn a_copy_is_found_although_the_clock_was_set_back() {
+fn a_clock_that_is_set_back_neither_hides_a_copy_nor_brings_one_back() {
+    for is_down in [false, true] {
+        let (mut rig, mut text) = (following("app.log", ""), "one\n".to_owned());
+        for round in 1..=6 {
+            text += &format!("round {round}\n");
+            rotate(&rig, &format!("round {round}\n"), 9, numbered);
+            let copy = File::options().write(true).open(rig.path("app.log.1")).unwrap();
+            copy.set_modified(SystemTime::now() - Duration::from_secs(round / 2 * 3600)).unwrap();
+            if !is_down || round == 3 {
+                rig.read();
+            }
+            (is_down && rig.reader.is_some()).then(|| rig.stop());
+        }
+        expect(&mut rig, &text, &[]);
+        File::options().write(true).open(rig.path("app.log.3")).unwrap().set_modified(SystemTime::now()).unwrap();
+        rig.append("app.log", "end\n");
+        expect(&mut rig, &(text + "end\n"), &[]);
+    }
+}
+
+#[test]
+fn a_log_that_was_empty_at_the_stop_loses_no_generation_silently() {
+    let stopped = || {
+        let mut rig = following("app.log", "");
+        rotate(&rig, "", 9, numbered);
+        rig.read();
+        rig.stop();
+        rig
+    };
+    for packs in [false, true] {
+        let mut rig = stopped();
+        ["a\n", "b\n", "c\n"].iter().for_each(|text| rotate(&rig, text, 2, numbered));
+        packs.then(|| pack(&rig, "app.log.2", ".gz"));
+        expect(&mut rig, "one\nb\nc\n", &["file-lost"]);
+    }
+    for (removes, text, losses) in [(false, "one\na\nb\n", &[][..]), (true, "one\nb\n", &["file-lost"])] {
+        let mut rig = stopped();
+        rig.append("app.log", "a\n");
+        rig.rename("app.log", "app.log.bak");
+        rig.append("app.log", "b\n");
+        removes.then(|| fs::remove_file(rig.path("app.log.bak")));
+        expect(&mut rig, text, losses);
+    }
+}
+
+#[test]
+fn a_number_that_is_missing_among_the_copies_is_a_gap() {
     let mut rig = following("app.log", "");
-    rig.append("app.log.1", "one\ntwo\n");
-    let copy = File::options().write(true).open(rig.path("app.log.1")).unwrap();
-    copy.set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
-    fs::write(rig.path("app.log"), "three\n").unwrap();
-    expect(&mut rig, "one\ntwo\nthree\n", &[]);
+    rig.stop();
+    ["a\n", "", "b\n", "c\n", "d\n"].iter().for_each(|text| rotate(&rig, text, 9, |age| format!("app.{age}.log")));
+    fs::remove_file(rig.path("app.2.log")).unwrap();
+    expect(&mut rig, "one\na\nb\nd\n", &["file-lost"]);
+}
+
+#[test]
+fn daily_files_are_read_although_they_were_packed_meanwhile() {
+    let mut rig = following("*.log", "");
+    rig.append("day-20261223.log", "a\n");
+    rig.read_until(|rig| rig.sealed.records.len() == 2);
+    rig.stop();
+    for (name, text) in [("day-20261223.log", "b\n"), ("day-20261224.log", "c\n")] {
+        rig.append(name, text);
+        pack(&rig, name, ".gz");
+    }
+    expect(&mut rig, "one\na\nb\nc\n", &[]);
+}
+
+#[test]
+fn more_copies_than_are_remembered_are_still_read_once() {
+    let (mut rig, mut text) = (following("app.log", ""), "one\n".to_owned());
+    for round in 0..80 {
+        text += &format!("{round}\n");
+        rotate(&rig, &format!("{round}\n"), 99, numbered);
+        (round % 40 < 20).then(|| rig.read());
+    }
+    expect(&mut rig, &text, &[]);
+}
+
+#[test]
+fn a_huge_hole_takes_no_time() {
+    let mut rig = following("*.log", "");
+    File::create(rig.path("big.log")).unwrap().set_len(1 << 40).unwrap();
+    rig.read();
+    rig.append("big.log", "two\n");
+    expect(&mut rig, "one\ntwo\n", &[]);
 }
 
 #[test]

@@ -29,6 +29,8 @@ fn each_mistake_is_named_with_its_cure() {
         ("[a]\nkind = 'auditd'\nspool-limit = '5kB'", "at least 1MiB"),
         ("[a]\nkind = 'auditd'\n[b]\nkind = 'auditd'", "a and b both read auditd"),
         ("[a]\nkind = 'syslog'", "needs `udp`"),
+        ("[a]\nkind = 'syslog'\nudp = 514", "a port in quotes"),
+        ("[a]\nkind = 'syslog'\nunix = '/a'\nunix-stream = '/a'", "one socket twice"),
         ("[a]\nkind = 'syslog'\nudp = '514'", "write host:port"),
         ("[a]\nkind = 'syslog'\ntcp = '0.0.0.0:514'\n[b]\nkind = 'syslog'\ntcp = '127.0.0.1:514'", "both read"),
         ("[a]\nkind = 'auditd'\n[A]\nkind = 'journald'", "letter case does not count"),

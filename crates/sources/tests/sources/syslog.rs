@@ -53,8 +53,9 @@ fn a_stream_that_is_not_read_holds_its_sender_back_and_a_stalled_one_holds_up_no
     assert_eq!(flood.write(b"x").unwrap_err().kind(), ErrorKind::WouldBlock);
     rig.read();
     assert_eq!(rig.text(), "<13>flood\n".repeat(sent));
+    rig.read_until(|rig| rig.sealed.records.len() > sent);
     rig.stop();
-    assert_eq!(rig.sealed.records.last().unwrap(), b"<13>never finished\n");
+    assert!(rig.text().ends_with("\n<13>never finished\n"));
 }
 
 #[test]
