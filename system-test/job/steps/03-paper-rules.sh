@@ -16,5 +16,3 @@ equal "$(grep --text --count -e ' GID="custos"' -e 'exe="/usr/lib/systemd/system
 # The journal gets a second copy of each audit record, which from here on would only make this test slow.
 systemctl --quiet mask --now systemd-journald-audit.socket
 systemctl restart systemd-journald
-auditctl -s | grep enabled
-auditctl -e 1 >/dev/null

@@ -100,7 +100,9 @@ fn a_full_spool_never_stalls_the_input_and_every_drop_is_counted_exactly() {
         let sent = (round + 1) * 100_000;
         plugin = Some(plugin.unwrap_or_else(|| Plugin::start(&rig, TIGHT)).send(sent - 100_000..sent));
         assert!(segments(&rig).iter().map(|path| path.metadata().unwrap().len()).sum::<u64>() <= TIGHT);
-        plugin.take_if(|_| round == 2).map(Plugin::end);
+        if let Some(last) = plugin.take_if(|_| round == 2) {
+            last.end();
+        }
         let drops_before = rig.losses().len();
         while accounted_for(&rig) < u64::from(sent) {
             rig.read();
