@@ -58,7 +58,7 @@ calls! {
     SetRoster = set_roster(roster: &'a Bytes) -> ();
     /// Hashes records into the open block, and gives the numbers that they got.
     Append = append(batch: Batch<'a>) -> Span;
-    /// Signs the open block, and opens the next. The host may ask for `STOP` and `DROPPED`, and in a start block
+    /// Signs the open block, and opens the next. The host may ask for `STOP`, `CLOSED` and `DROPPED`, and in a start block
     /// for `RECOVERED`.
     Commit = commit(flags: Flags) -> Committed;
     /// Says that the committed block and its state are durable. Its key is erased, and it becomes the head.
@@ -161,6 +161,8 @@ pub enum Refusal {
     Invalid(String),
     #[error("the platform failed: {0}")]
     Platform(String),
+    #[error("this node has left the fleet, and its log is closed; `custos-node recover` begins a new one")]
+    Left,
 }
 
 impl From<custos_evidence::Error> for Refusal {

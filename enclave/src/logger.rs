@@ -37,6 +37,9 @@ struct OpenBlock {
 impl Logger {
     pub(crate) fn start(state: State, platform: &mut impl Platform) -> Result<(Self, Started), Refusal> {
         let last = state.chain.last();
+        if last.is_some_and(|last| last.flags.has(Flags::CLOSED)) {
+            return Err(Refusal::Left);
+        }
         let boot = Boot {
             number: last.map_or(0, |last| last.boot.number) + 1,
             first_block: state.chain.key.period(),
@@ -86,6 +89,7 @@ impl Logger {
                 // In any later block, a host could use the flag to cast doubt on records that the enclave saw arrive.
                 .with(Flags::RECOVERED, is_start && asked.has(Flags::RECOVERED))
                 .with(Flags::STOP, asked.has(Flags::STOP))
+                .with(Flags::CLOSED, asked.has(Flags::CLOSED) && asked.has(Flags::STOP))
                 .with(Flags::DROPPED, asked.has(Flags::DROPPED)),
             previous: self.state.chain.last().map(Header::digest).unwrap_or_default(),
             body: self.open.summarizer.summary(),

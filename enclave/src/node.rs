@@ -47,13 +47,16 @@ impl Node {
                 auditor::draw_round(me, fleet, platform).map(Reply::DrawRound)
             }
             Request::SignChallenge { target, known } => {
-                let (fleet, auditor) = (self.logger.state.fleet, self.auditor_of(&target)?);
+                let (fleet, auditor) =
+                    (self.logger.state.fleet, self.auditor_of(&target, |fleet| fleet.active(&target).is_some())?);
                 let challenge = Challenge { fleet, auditor, target, nonce: random(platform)?, known };
                 Ok(Reply::SignChallenge(Signed::new(challenge, &self.identity)))
             }
             Request::SignReceipt { head, blocks, custody, time } => {
                 let (origin, origin_boot) = (head.node, head.boot.nonce);
-                let (fleet, auditor) = (self.logger.state.fleet, self.auditor_of(&origin)?);
+                // A repair may bring blocks of a log that is closed.
+                let (fleet, auditor) =
+                    (self.logger.state.fleet, self.auditor_of(&origin, |fleet| fleet.generation(&origin).is_some())?);
                 let receipt = Receipt { fleet, auditor, origin, origin_boot, blocks, custody, time };
                 Ok(Reply::SignReceipt(Signed::new(receipt, &self.identity)))
             }
@@ -141,9 +144,9 @@ impl Node {
     }
 
     /// This node's id, if it may audit `target`.
-    fn auditor_of(&self, target: &NodeId) -> Result<NodeId, Refusal> {
+    fn auditor_of(&self, target: &NodeId, is_listed: impl FnOnce(&Fleet) -> bool) -> Result<NodeId, Refusal> {
         let (fleet, me) = self.enrolled()?;
-        if !may_audit(fleet, &me.id(), target) || fleet.active(target).is_none() {
+        if !may_audit(fleet, &me.id(), target) || !is_listed(fleet) {
             return Err(Refusal::Invalid("the roster does not let this node audit that one".into()));
         }
         Ok(me.id())

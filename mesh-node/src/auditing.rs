@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
 use custos_evidence::audit::{Accusation, Challenge, Custody, Invitation, Offer, Receipt, Response, Sighting};
-use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
@@ -27,6 +26,9 @@ struct Question {
 /// Gives the challenge back if no valid response came within µ and nothing excuses that.
 pub(crate) async fn audit(node: &Arc<Node>, target: &NodeId) -> Result<Option<Accusation>> {
     let _turn = node.budgets.audits.acquire().await?;
+    if !node.takes_replicas() {
+        return Ok(None);
+    }
     let roster = node.enrolled().context("this node is not enrolled")?;
     let (fleet, parameters) = (&roster.fleet, roster.fleet.parameters(&target.name));
     let peer = fleet.active(target).context("it has left the roster")?;
@@ -64,7 +66,7 @@ pub(crate) async fn accept_invitation(node: &Arc<Node>, mut link: Link, invitati
         return Ok(link.deny(Denial::NotAllowed).await?);
     };
     let is_within_rate = node.agenda.lock().handle_invitation(&target.name, node.clock());
-    let Some(_turn) = node.budgets.audits.try_acquire().ok().filter(|_| is_within_rate) else {
+    let Some(_turn) = node.budgets.audits.try_acquire().ok().filter(|_| is_within_rate && node.takes_replicas()) else {
         return Ok(link.deny(Denial::Busy).await?);
     };
     let question = ask_about(node, target).await?;
@@ -94,10 +96,7 @@ async fn follow(node: &Arc<Node>, mut link: Link, mut question: Question, mut pa
     loop {
         page = node.blocking(move |node| page.note_head(node, &question).map(|()| page)).await?;
         for _ in 0..page.examination.block_count() {
-            let size = link.receive_size(MAX_BLOCK_BYTES, timing::WORK).await?;
-            let _turn = node.net.turn_of(link.peer()).await;
-            let _room = node.budgets.incoming_bytes.acquire_many(size as u32).await?;
-            let bytes = link.receive_contents(size).await?;
+            let (bytes, _room) = node.receive_block(&mut link).await?;
             page = node.blocking(move |node| page.take_block(node, &bytes).map(|()| page)).await?;
         }
         let receipts;
@@ -170,16 +169,7 @@ impl Page {
             Err(fault) => return self.note_fault(node, number, fault),
         };
         self.ticket.get_or_insert_with(|| replicas.ticket());
-        let stored = replicas.headers(self.target(), number)?;
-        if stored.iter().any(|stored| stored.unchecked() == block.header()) {
-            return Ok(());
-        }
-        let header = block.signed_header().clone();
-        if let Some(other) = stored.into_iter().next() {
-            node.keep_finding(Finding::Conflict(Sighting::Header(other), Sighting::Header(header.clone())))?;
-        }
-        Finding::admitted_by(&header).try_for_each(|finding| node.keep_note(&Note::Finding(finding)))?;
-        node.watch_replicas(replicas.put(&block.as_block()))
+        node.keep_replica(&block)
     }
 
     fn note_fault(&mut self, node: &Node, number: u64, fault: BlockFault) -> Result<()> {

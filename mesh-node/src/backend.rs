@@ -34,6 +34,10 @@ impl Kind {
             .with_context(|| format!("{} names no back end that this release knows", path.display()))
     }
 
+    pub(crate) fn of_backend(backend: custos_evidence::roster::Backend) -> Self {
+        if backend == custos_evidence::roster::Backend::Software { Self::Software } else { Self::Sgx }
+    }
+
     /// Fails for want of SGX before anything is written.
     pub(crate) fn prepare(self) -> Result<Maker> {
         Ok(match self {

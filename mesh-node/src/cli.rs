@@ -7,7 +7,7 @@ use custos_host::manuals;
 use custos_host::terminal::{self, Outcome};
 
 use crate::folder::{DEFAULT_DIR, Folder};
-use crate::{audit_plugin, check, daemon, feed, init, machine, sources, status};
+use crate::{audit_plugin, check, daemon, feed, init, leaving, machine, recover, sources, status};
 
 /// Seals this host's logs, audits its peers and keeps copies of theirs.
 #[derive(Parser)]
@@ -41,6 +41,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Hand this node's blocks and replicas to the others, close its log for good, and stop
+    Leave,
+    /// Make new keys under the same name, after the state was lost, restored from a backup or stolen
+    Recover,
     /// Let the node sign again after its folder was moved to this machine. Never use it on a copy
     Adopt,
     /// Spool the audit records on standard input for the daemon. auditd starts this itself
@@ -58,6 +62,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Command::Run => daemon::run(&folder),
             Command::Check { file } => return check::run(&folder, file.as_deref()),
             Command::Reload => sources::ask_to_reload(&folder),
+            Command::Leave => leaving::ask(&folder),
+            Command::Recover => recover::run(&folder),
             Command::Adopt => machine::adopt(&folder),
             Command::AuditPlugin => audit_plugin::run(&folder),
             Command::WriteManuals(options) => manuals::write::<Cli>(options),

@@ -27,8 +27,8 @@ use crate::open_block::ClosedBlock;
 use crate::{backend, sealing_key};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-const LOST_STATE_CURE: &str = "its keys cannot be recovered. What it had replicated can still be fetched; to log \
-                               again, initialize a new folder under a new name and enrol it";
+const LOST_STATE_CURE: &str =
+    "its keys are lost. `custos-node recover` makes new ones, and its log so far stays fetchable";
 
 pub(crate) struct Running {
     pub(crate) logger: Arc<Logger>,

@@ -28,7 +28,7 @@ use crate::config::Config;
 use crate::folder::{ControlRequest, Folder};
 use crate::node::Node;
 use crate::sources::Sources;
-use crate::{answering, auditing, courier, feed, machine, serving, status};
+use crate::{answering, auditing, courier, feed, leaving, machine, repairing, serving, status};
 
 const LAST_COMMIT_WAIT: Duration = Duration::from_secs(20);
 
@@ -62,8 +62,10 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let sources = Sources::start(folder, listen, Arc::clone(&node.logger), inherited, &sources)?;
 
         let (for_commands, sources_for_commands) = (Arc::clone(&node), Arc::clone(&sources));
+        let (runtime, (close, mut closings)) = (tokio::runtime::Handle::current(), mpsc::channel(1));
         let _listening = control::serve(&folder.0, &lock, move |request, connection| match request {
             ControlRequest::Status => connection.reply(&status::gather(&for_commands, &sources_for_commands)?),
+            ControlRequest::Leave => leaving::serve(&for_commands, &runtime, &close, connection),
             ControlRequest::Reload => connection.reply(&sources_for_commands.reload()?),
             ControlRequest::Feed { source, wait } => feed::receive(&for_commands, &source, wait, connection),
         })?;
@@ -75,16 +77,39 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         tokio::spawn(Arc::clone(&sources).reload_on(hangup));
         let (logger, runtime) = (Arc::clone(&node.logger), tokio::runtime::Handle::current());
         service::ready(move || drop((runtime.block_on(runtime.spawn(async {})), logger.enclave())));
-        stop_signal.wait().await;
+        let closing = tokio::select! {
+            () = stop_signal.wait() => None,
+            closing = closings.recv() => closing,
+        };
         service::stopping();
         // Until the sources have handed over their last records, the node answers and audits as usual.
         tokio::task::block_in_place(|| sources.stop());
         agenda.abort();
 
-        let stop_header = commit_stop_block(&node).await?;
-        hand_over(&node, stop_header).await;
+        let stop_header = commit_stop_block(&node, closing.is_some()).await?;
+        let last = stop_header.unchecked().number;
+        // A closed log gets no next start in which to catch up.
+        let mut unreplicated = hand_over(&node, &stop_header).await;
+        while unreplicated > 0
+            && closing.is_some()
+            && timeout(Duration::from_secs(1), stop_signal.wait()).await.is_err()
+        {
+            unreplicated = hand_over(&node, &stop_header).await;
+        }
+        match unreplicated {
+            0 => log::info!("stopped"),
+            blocks => {
+                log::warn!("stopped; {} will be replicated after the next start", terminal::count(blocks, "block"))
+            }
+        }
         let mut state = thread.join().map_err(|_| anyhow!("the committer failed"))?;
-        state.replace(&node.logger.enclave().reseal()?)
+        state.replace(&node.logger.enclave().reseal()?)?;
+        if let Some(closing) = closing.filter(|_| unreplicated == 0) {
+            let (command, has_answered) = tokio::sync::oneshot::channel();
+            let _ = closing.send((last, command));
+            let _ = has_answered.await;
+        }
+        Ok(())
     })
 }
 
@@ -119,6 +144,7 @@ async fn handle_events(node: Arc<Node>, mut events: mpsc::Receiver<Event>) {
                 Event::Request { request: Request::Invite(invitation), link } => {
                     auditing::accept_invitation(&node, link, invitation).await
                 }
+                Event::Request { request: Request::Repair(order), link } => repairing::obey(&node, link, order).await,
                 Event::Request { request, link } => serving::serve(&node, link, request).await,
                 Event::Gossip { gossip, ticket } => node.blocking(|node| handle_gossip(node, gossip, ticket)).await,
             }
@@ -234,8 +260,9 @@ fn act(node: &Arc<Node>, action: Action) {
     }
 }
 
-async fn commit_stop_block(node: &Node) -> Result<SignedHeader> {
-    let number = node.logger.record_event(&serde_json::json!({"event": "stop", "boot": node.boot}), Flags::STOP)?;
+async fn commit_stop_block(node: &Node, is_for_good: bool) -> Result<SignedHeader> {
+    let event = serde_json::json!({"event": if is_for_good { "leave" } else { "stop" }, "boot": node.boot});
+    let number = node.logger.record_event(&event, Flags::STOP.with(Flags::CLOSED, is_for_good))?;
     let mut marks = node.logger.marks();
     if marks.borrow().trouble.is_some() {
         log::warn!("stopping, but first waiting up to {LAST_COMMIT_WAIT:?} for a commit to succeed");
@@ -253,8 +280,9 @@ async fn commit_stop_block(node: &Node) -> Result<SignedHeader> {
 }
 
 /// Tells the fleet of the stop, and gets the last blocks to their holders if that can be done in time.
-async fn hand_over(node: &Arc<Node>, header: SignedHeader) {
-    let Some(roster) = node.enrolled() else { return log::info!("stopped") };
+/// Gives the number that still lack copies.
+async fn hand_over(node: &Arc<Node>, header: &SignedHeader) -> u64 {
+    let Some(roster) = node.enrolled() else { return 0 };
     let (fleet, last, marks) = (&roster.fleet, header.unchecked().number, node.logger.marks());
     let parameters = fleet.parameters(&node.id.name);
     node.net.publish(&Gossip::Milestone(header.clone()));
@@ -271,10 +299,7 @@ async fn hand_over(node: &Arc<Node>, header: SignedHeader) {
         .map(|party| courier::deliver(node, &party.key, vec![Observation::Milestone(header.clone())]));
     let _ =
         timeout(timing::handover(&parameters), futures::future::join(replicate, futures::future::join_all(tell))).await;
-    match unreplicated() {
-        0 => log::info!("stopped"),
-        blocks => log::warn!("stopped; {} will be replicated after the next start", terminal::count(blocks, "block")),
-    }
+    unreplicated()
 }
 
 /// Peers come and go, so a task that fails is no news. What an operator must know is logged where it happens.

@@ -25,6 +25,7 @@ pub(crate) struct Folder(pub(crate) PathBuf);
 pub(crate) enum ControlRequest {
     Status,
     Reload,
+    Leave,
     Feed { source: Name, wait: Wait },
 }
 

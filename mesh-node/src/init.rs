@@ -8,7 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use custos_enclave::Identity;
 
 use custos_evidence::roster::Role;
-use custos_evidence::{Address, Name, NodeId};
+use custos_evidence::{Address, Digest, Name, NodeId};
 use custos_host::config::CONFIG_FILE;
 use custos_host::control::LOCK_FILE;
 use custos_host::enrol_file::{ENROL_FILE, EnrolFile};
@@ -16,7 +16,7 @@ use custos_host::fleet_file::{FLEET_FILE, FleetFile};
 use custos_host::{control, files, terminal, text};
 use custos_store::StateFile;
 
-use crate::backend::Kind;
+use crate::backend::{Kind, Maker};
 use crate::config::Config;
 use crate::folder::{Folder, SPOOL_DIR, STATE_DIR};
 use crate::machine;
@@ -43,10 +43,22 @@ pub(crate) struct Options {
     /// Where the node's keys live
     #[arg(long, value_enum, default_value = "software", ignore_case = true)]
     backend: Kind,
+    /// For a wiped host that takes its old name back: one more than its last generation in `custos-admin report`
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    generation: u32,
+}
+
+pub(crate) struct NewNode {
+    pub(crate) fleet: Digest,
+    pub(crate) node: NodeId,
+    pub(crate) role: Role,
+    pub(crate) addresses: Vec<Address>,
+    /// How far an earlier generation had read the sources.
+    pub(crate) positions: Vec<u8>,
 }
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
-    let Options { fleet, name, listen, advertise, role, backend } = options;
+    let Options { fleet, name, listen, advertise, role, backend, generation } = options;
     let fleet_file = FleetFile::read(&fleet)?;
     let name = name.map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
     let address = text::advertised(listen, advertise)?;
@@ -64,6 +76,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         let settings = [
             ("--fleet", earlier.fleet == fleet_file.id()),
             ("--name", earlier.node.name == name),
+            ("--generation", earlier.node.generation == generation || generation == 1),
             ("--listen", listens_there),
             ("--advertise", earlier.addresses == [address]),
             ("--role", earlier.role == role),
@@ -88,23 +101,33 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
 
     files::claim_dir(dir, &[STATE_DIR, SPOOL_DIR, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
-    files::create_private_dir(&folder.state())?;
-    let transport_key = files::read_or_create_key(&folder.transport_key())?.public();
-
-    let node = NodeId { name: name.clone(), generation: 1 };
-    let identity = Identity { fleet: fleet_file.id(), node, role, addresses: vec![address.clone()], transport_key };
-    let (created, quote) = maker.create(folder, identity)?;
-    let label = created.enrolment.unchecked().backend.name();
-    StateFile::create(&folder.state(), &created.sealed)?;
-    machine::bind(folder)?;
+    let (fleet, node) = (fleet_file.id(), NodeId { name, generation });
+    let new = NewNode { fleet, node: node.clone(), role, addresses: vec![address.clone()], positions: Vec::new() };
+    let enrol_file = make_keys(folder, maker, new)?;
+    let label = enrol_file.request.unchecked().backend.name();
     fleet_file.write(&dir.join(FLEET_FILE))?;
-    EnrolFile::new(created.enrolment, quote).write(&enrol_path)?;
+    enrol_file.write(&enrol_path)?;
     Config::write(folder, listen, role)?;
     terminal::note(format_args!(
-        "Created {name} on the {label} back end. Peers will dial it at {address}. Give {} to `custos-admin enrol`.",
-        enrol_path.display()
+        "Created {node} on the {label} back end. Peers will dial it at {address}. Give {} to `custos-admin enrol{}`.",
+        enrol_path.display(),
+        if generation > 1 { " --recover" } else { "" }
     ));
     Ok(())
+}
+
+/// Fills `state/`, and gives the request to enrol.
+pub(crate) fn make_keys(folder: &Folder, maker: Maker, new: NewNode) -> Result<EnrolFile> {
+    let NewNode { fleet, node, role, addresses, positions } = new;
+    files::create_private_dir(&folder.state())?;
+    let transport_key = files::read_or_create_key(&folder.transport_key())?.public();
+    let (created, quote) = maker.create(folder, Identity { fleet, node, role, addresses, transport_key })?;
+    let mut state = StateFile::create(&folder.state(), &created.sealed)?;
+    if !positions.is_empty() {
+        state.positions = positions;
+        state.replace(&created.sealed)?;
+    }
+    machine::bind(folder).map(|()| EnrolFile::new(created.enrolment, quote))
 }
 
 fn role_parser() -> impl TypedValueParser<Value = Role> {

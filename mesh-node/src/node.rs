@@ -1,22 +1,22 @@
 //! What the daemon's tasks share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use custos_evidence::NodeId;
 use custos_evidence::audit::Sighting;
-use custos_evidence::block::MAX_BLOCK_BYTES;
+use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
 use custos_host::fleet_file::SignedRoster;
-use custos_net::Net;
-use custos_protocol::{Agenda, Buckets, Sightings};
+use custos_net::{Link, Net};
+use custos_protocol::{Agenda, Buckets, Sightings, timing};
 use custos_store::Store;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 use crate::courier::Outbox;
 use crate::logger::Logger;
@@ -27,6 +27,7 @@ pub(crate) const PAGES_IN_MEMORY: usize = 3;
 const INCOMING_BYTES: usize = 2 * MAX_BLOCK_BYTES;
 /// A central auditor works through its targets so many at a time.
 const AUDITS_AT_ONCE: usize = 256;
+const REPAIRS_AT_ONCE: usize = 4;
 
 pub(crate) struct Node {
     pub(crate) id: NodeId,
@@ -43,6 +44,7 @@ pub(crate) struct Node {
     pub(crate) counters: Counters,
     /// Why the last write to the replicas failed, if it did.
     pub(crate) replica_error: Mutex<Option<String>>,
+    pub(crate) is_leaving: AtomicBool,
     began: Instant,
     /// The last roster shown to the enclave, and whether the enclave took it.
     shown_roster: Mutex<((u64, u64), bool)>,
@@ -51,7 +53,8 @@ pub(crate) struct Node {
 /// Together these bound the daemon's memory, whatever its peers do.
 pub(crate) struct Budgets {
     pub(crate) audits: Semaphore,
-    pub(crate) incoming_bytes: Semaphore,
+    pub(crate) repairs: Semaphore,
+    incoming_bytes: Semaphore,
     pub(crate) auditor_pages: Semaphore,
     pub(crate) reader_pages: Semaphore,
 }
@@ -78,12 +81,14 @@ impl Node {
             outbox: Outbox::default(),
             budgets: Budgets {
                 audits: Semaphore::new(AUDITS_AT_ONCE),
+                repairs: Semaphore::new(REPAIRS_AT_ONCE),
                 incoming_bytes: Semaphore::new(INCOMING_BYTES),
                 auditor_pages: Semaphore::new(PAGES_IN_MEMORY),
                 reader_pages: Semaphore::new(PAGES_IN_MEMORY),
             },
             counters: Counters::default(),
             replica_error: Mutex::default(),
+            is_leaving: AtomicBool::new(false),
             began: Instant::now(),
             shown_roster: Mutex::default(),
         })
@@ -120,6 +125,40 @@ impl Node {
         let stored = self.store.replicas.highest_header(node)?.map(Sighting::Header);
         stored.clone().map(|stored| self.observe(stored)).transpose()?;
         Ok(stored)
+    }
+
+    /// Ask with a turn from `audits` or `repairs` in hand, so that a node that is leaving waits for whoever got a yes.
+    pub(crate) fn takes_replicas(&self) -> bool {
+        !self.is_leaving.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_taking_replicas(&self) -> bool {
+        self.budgets.audits.available_permits() + self.budgets.repairs.available_permits()
+            < AUDITS_AT_ONCE + REPAIRS_AT_ONCE
+    }
+
+    /// The block counts against the budget for as long as the second value lives.
+    pub(crate) async fn receive_block(
+        &self,
+        link: &mut Link,
+    ) -> Result<(Vec<u8>, (tokio::sync::OwnedMutexGuard<()>, SemaphorePermit<'_>))> {
+        let size = link.receive_size(MAX_BLOCK_BYTES, timing::WORK).await?;
+        let room = (self.net.turn_of(link.peer()).await, self.budgets.incoming_bytes.acquire_many(size as u32).await?);
+        Ok((link.receive_contents(size).await?, room))
+    }
+
+    /// Stores a peer's block unless it is here already, and whatever it shows. It is not synced yet. It may block.
+    pub(crate) fn keep_replica(&self, block: &VerifiedBlock) -> Result<()> {
+        let (replicas, header) = (&self.store.replicas, block.signed_header());
+        let stored = replicas.headers(&block.header().node, block.header().number)?;
+        if stored.iter().any(|stored| stored.unchecked() == block.header()) {
+            return Ok(());
+        }
+        if let Some(other) = stored.into_iter().next() {
+            self.keep_finding(Finding::Conflict(Sighting::Header(other), Sighting::Header(header.clone())))?;
+        }
+        Finding::admitted_by(header).try_for_each(|finding| self.keep_note(&Note::Finding(finding)))?;
+        self.watch_replicas(replicas.put(&block.as_block()))
     }
 
     /// It may block.

@@ -1,10 +1,11 @@
-//! What readers and collectors ask of a node.
+//! What readers, collectors and the new holder in a repair ask of a node.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use custos_evidence::audit::{Loss, MAX_PAGE_BLOCKS};
+use custos_evidence::repair::Repair;
 use custos_evidence::{Member, NodeId, Span};
 use custos_net::Link;
 use custos_protocol::wire::{Denial, Dossier, Holdings, MAX_HOLDINGS, PAGE_BYTES, Page, Request};
@@ -39,11 +40,21 @@ pub(crate) async fn serve(node: &Arc<Node>, mut link: Link, request: Request) ->
         (Some(Member::Reader(_)), Request::Blocks { origin, blocks }) => {
             send_blocks(node, &mut link, origin, blocks, MAX_PAGE_BLOCKS).await?;
         }
-        (Some(Member::Collector(collector)), Request::Blocks { origin, blocks }) if origin != node.id => {
+        (Some(Member::Collector(collector)), Request::Blocks { origin, blocks }) if origin.name != node.id.name => {
             if node.spot_checks.lock().allow(&collector.name, SPOT_CHECKS, node.clock()) {
                 send_blocks(node, &mut link, origin, blocks, 1).await?;
             } else {
                 link.deny(Denial::Busy).await?;
+            }
+        }
+        (Some(Member::Node(asker)), Request::Copy { order, blocks }) => {
+            let covers = |repair: &&Repair| {
+                (&repair.from, &repair.to) == (&node.id, &asker.id())
+                    && repair.runs.iter().any(|run| run.overlap(blocks) == Some(blocks))
+            };
+            match order.verify_order(&roster.fleet).ok().filter(covers) {
+                Some(repair) => send_blocks(node, &mut link, repair.origin.clone(), blocks, MAX_PAGE_BLOCKS).await?,
+                None => link.deny(Denial::NotAllowed).await?,
             }
         }
         _ => link.deny(Denial::NotAllowed).await?,
@@ -81,8 +92,9 @@ async fn send_blocks(node: &Arc<Node>, link: &mut Link, origin: NodeId, wanted: 
         return Ok(link.deny(Denial::Busy).await?);
     };
     let read = move |node: &Node| {
-        let (shelf, limit) =
-            if origin == node.id { (&node.store.log, node.logger.head()) } else { (&node.store.replicas, u64::MAX) };
+        // Its own log holds its earlier generations too.
+        let shelf = if origin.name == node.id.name { &node.store.log } else { &node.store.replicas };
+        let limit = if origin == node.id { node.logger.head() } else { u64::MAX };
         let within = Span::new(wanted.first(), wanted.last().min(limit));
         let blocks = within.map(|within| read_run(shelf, &origin, within, max_blocks, PAGE_BYTES)).transpose()?;
         let blocks = blocks.map_or(Vec::new(), |(blocks, _)| blocks);

@@ -8,10 +8,9 @@ use custos_evidence::audit::Sighting;
 use custos_evidence::bundle::{Entry, GapCause};
 use custos_evidence::finding::{Finding, Kind};
 use custos_evidence::{Member, Name, NodeId, SecretKey, Span};
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
 use custos_host::terminal::{self, Outcome};
 use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE, files, text};
-use custos_net::{Net, StopSignal};
+use custos_net::StopSignal;
 
 use crate::download::{Download, Piece};
 use crate::holders::Holders;
@@ -22,7 +21,7 @@ use crate::verdict;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The administrator's folder, or any folder with its fleet.toml, roster and reader.key
+    /// The administrator's folder, or a reader's own from `custos-reconstruct init`
     #[arg(long, default_value = DEFAULT_ADMIN_DIR)]
     pub(crate) dir: PathBuf,
     /// Whose log to rebuild
@@ -54,15 +53,9 @@ pub(crate) fn run(options: Options) -> Result<Outcome> {
         (Duration::from_millis(10)..=Duration::from_secs(3600)).contains(&options.timeout),
         "--timeout must be between 10ms and 1h"
     );
-    let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
-    let roster = SignedRoster::read(dir, &fleet_file.id())?;
     let key = files::read_key(&dir.join(READER_KEY_FILE))?;
     custos_net::run(async {
-        let config =
-            custos_net::Config { key: key.clone(), listen: None, fleet_file, roster: Some(roster), roster_dir: None };
-        let (net, _) = Net::start(config)?;
-        let reader =
-            Reader { roster: net.catch_up().await.context("there is no roster")?, net, timeout: options.timeout };
+        let reader = Reader::connect(dir, key.clone(), options.timeout).await?;
         let mut stop_signal = StopSignal::listen()?;
         tokio::select! {
             outcome = fetch(&reader, &key, &options) => outcome,
@@ -126,7 +119,11 @@ fn report_absences(survey: &Survey) {
 }
 
 async fn fetch_log(reader: &Reader, origin: NodeId, mut survey: Survey, sink: &mut Sink<'_>) -> Result<()> {
-    let own = survey.head.as_ref().and_then(|head| Span::new(1, head.unchecked().header.number));
+    // A node that has recovered may still have its earlier generations on its disk.
+    let has_recovered = reader.fleet().node(&origin.name).is_some_and(|node| node.is_active() && node.id() != origin);
+    let own =
+        survey.head.as_ref().map(|head| head.unchecked().header.number).or(has_recovered.then_some(survey.highest));
+    let own = own.and_then(|last| Span::new(1, last));
     let mut holders = Holders::new(origin.clone(), own);
     for (name, holdings) in std::mem::take(&mut survey.holdings) {
         holders.add(name, 1, holdings, reader.fleet());

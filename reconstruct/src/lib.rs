@@ -6,6 +6,7 @@ mod cli;
 mod download;
 mod fetch;
 mod holders;
+mod init;
 mod output;
 mod sink;
 mod survey;
@@ -14,3 +15,5 @@ mod verify;
 
 #[doc(hidden)]
 pub use cli::main;
+#[doc(hidden)]
+pub use survey::{LastHeader, ask_for_last_header};

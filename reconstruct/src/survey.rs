@@ -4,15 +4,19 @@
 //! that matter. A long log is spread over nearly every node anyway.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use custos_evidence::audit::{Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
-use custos_evidence::{Fleet, Name, NodeId, Span};
-use custos_host::fleet_file::SignedRoster;
+use custos_evidence::header::Header;
+use custos_evidence::{Fleet, Name, NodeId, SecretKey, Span};
+use custos_host::enrol_file::ENROL_FILE;
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
+use custos_host::{READER_KEY_FILE, files};
 use custos_net::{Error, Net, Peer};
 use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request};
 use futures::{StreamExt, stream};
@@ -49,7 +53,44 @@ pub(crate) struct Survey {
     evidence_bytes: usize,
 }
 
+/// What the fleet knows of where a log ends.
+pub struct LastHeader {
+    pub header: Option<Header>,
+    pub has_answers: bool,
+    /// The other nodes that did not answer.
+    pub silent: Vec<Name>,
+}
+
+/// `dir` is a reader's folder.
+pub fn ask_for_last_header(dir: &Path, origin: &NodeId) -> Result<LastHeader> {
+    custos_net::run(async {
+        let reader = Reader::connect(dir, files::read_key(&dir.join(READER_KEY_FILE))?, Duration::from_secs(5)).await?;
+        let Survey { sightings, head, holdings, silent, silent_collectors, .. } = reader.survey(origin).await?;
+        let has_collector = silent_collectors.len() < reader.fleet().active_collectors().count();
+        Ok(LastHeader {
+            header: sightings.values().map(Sighting::unchecked).max_by_key(|header| header.number).cloned(),
+            has_answers: head.is_some() || !holdings.is_empty() || has_collector,
+            silent: silent.into_iter().map(|(name, _)| name).filter(|name| *name != origin.name).collect(),
+        })
+    })
+}
+
 impl Reader {
+    /// A reader's own folder keeps the newest roster. The administrator's is written by `custos-admin` only.
+    pub(crate) async fn connect(dir: &Path, key: SecretKey, timeout: Duration) -> Result<Self> {
+        let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
+        let roster = SignedRoster::read_if_there(dir, &fleet_file.id())?;
+        let roster_dir = dir.join(ENROL_FILE).exists().then(|| dir.to_owned());
+        let (net, _) = Net::start(custos_net::Config { key, listen: None, fleet_file, roster, roster_dir })?;
+        let roster = net.catch_up().await.with_context(|| {
+            format!(
+                "{} has no roster, and no contact in its {FLEET_FILE} gives one; is this reader enrolled?",
+                dir.display()
+            )
+        })?;
+        Ok(Self { net, roster, timeout })
+    }
+
     pub(crate) fn fleet(&self) -> &Fleet {
         &self.roster.fleet
     }

@@ -85,6 +85,10 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
                 span.last(),
                 count(head.pending, "record")
             ),
+            None if log.has_left() => format!("the node signed that it left the fleet with block {}", span.last()),
+            None if log.is_closed() => {
+                format!("the administrator closed the log at block {}, and no later one counts", span.last())
+            }
             None => format!("open: whether the node wrote anything after block {} is unknown", span.last()),
         },
     );

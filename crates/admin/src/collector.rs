@@ -8,8 +8,10 @@ use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::is_tampering;
-use custos_evidence::{Fleet, Member, NodeId, Span};
+use custos_evidence::repair::{Repair, RepairOrder};
+use custos_evidence::{Fleet, Member, NodeId, SecretKey, Signed, Span};
 use custos_host::control::{self, Connection};
+use custos_host::enrol_file::ENROL_FILE;
 use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
 use custos_host::service;
@@ -34,6 +36,7 @@ const SAVE_SHARE: u32 = 50;
 struct Collector {
     folder: Folder,
     net: Net,
+    key: SecretKey,
     report: Mutex<Report>,
     /// Also held while saving, so that an older state never overwrites a newer one. It says if a save is owed.
     saved_alerts: Mutex<(Saved, bool)>,
@@ -51,19 +54,33 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     let lock = control::lock_folder(dir)?;
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
-        let (key, fleet_file, roster) =
-            (read_key(&dir.join(COLLECTOR_KEY_FILE))?, folder.fleet_file()?, folder.roster()?);
-        let is_listed = matches!(roster.fleet.member(&key.public()), Some(Member::Collector(_)));
-        ensure!(is_listed, "the roster does not list {} as a collector's key", dir.join(COLLECTOR_KEY_FILE).display());
+        let (key, fleet_file) = (read_key(&dir.join(COLLECTOR_KEY_FILE))?, folder.fleet_file()?);
+        // A further collector gets its first roster from the others.
+        let has_joined = dir.join(ENROL_FILE).exists();
+        let roster =
+            if has_joined { SignedRoster::read_if_there(dir, &fleet_file.id())? } else { Some(folder.roster()?) };
         let (saved_ledger, saved_alerts) = (Saved::new(dir, "ledger"), Saved::new(dir, "alerts"));
         let report =
             Report::new(saved_ledger.load()?, saved_alerts.load()?, u64::from_le_bytes(custos_host::random()?));
-        let (roster, roster_dir) = (Some(roster), Some(dir.clone()));
-        let (net, events) =
-            Net::start(custos_net::Config { key, listen: Some(listen), fleet_file, roster, roster_dir })?;
+        let config = custos_net::Config {
+            key: key.clone(),
+            listen: Some(listen),
+            fleet_file,
+            roster,
+            roster_dir: Some(dir.clone()),
+        };
+        let (net, events) = Net::start(config)?;
+        let is_listed =
+            |roster: Arc<SignedRoster>| matches!(roster.fleet.member(&key.public()), Some(Member::Collector(_)));
+        ensure!(
+            net.roster().is_some_and(is_listed) || net.catch_up().await.is_some_and(is_listed),
+            "no roster that can be had lists {} as a collector's key; is it enrolled, and is another collector running?",
+            dir.join(COLLECTOR_KEY_FILE).display()
+        );
         let collector = Arc::new(Collector {
             folder: Folder(dir.clone()),
             net,
+            key,
             report: Mutex::new(report),
             saved_alerts: Mutex::new((saved_alerts, false)),
             saved_ledger: Mutex::new(saved_ledger),
@@ -145,6 +162,14 @@ impl Collector {
             Event::Gossip { .. } => {}
             Event::Request { request, mut link } => match (roster.fleet.member(link.peer()), request) {
                 (Some(Member::Node(node)), Request::Notes) => self.take_notes(node.id(), link).await?,
+                (Some(Member::Node(node)), Request::Leaving) => {
+                    let node = node.id();
+                    link.reply(Ok(self
+                        .update(move |report, fleet, now| report.handle_leaving(&node, fleet, now))
+                        .await?))
+                        .await?;
+                    link.finish(timing::WORK).await;
+                }
                 (Some(Member::Reader(_)), Request::Dossier { origin }) => {
                     link.reply(Ok(self.update(move |report, _, _| report.dossier(&origin)).await?)).await?;
                     link.finish(timing::WORK).await;
@@ -177,6 +202,7 @@ impl Collector {
             for action in self.update(|report, fleet, now| report.poll(fleet, now)).await? {
                 match action {
                     Action::Probe(node) => tokio::spawn(Arc::clone(&self).probe(node)),
+                    Action::Repair(repair) => tokio::spawn(Arc::clone(&self).repair(repair)),
                     Action::SpotCheck(check) => tokio::spawn(Arc::clone(&self).spot_check(check)),
                 };
             }
@@ -230,6 +256,23 @@ impl Collector {
             Err(_) => SpotCheckResult::Unreachable,
         };
         self.update(move |report, fleet, now| report.handle_spot_check(check, result, fleet, now)).await
+    }
+
+    async fn repair(self: Arc<Self>, repair: Repair) -> Result<()> {
+        let roster = self.roster()?;
+        let order = RepairOrder { fleet: *roster.fleet.id(), collector: self.key.public(), repair: repair.clone() };
+        let (request, wait) =
+            (Request::Repair(Signed::new(order, &self.key)), roster.fleet.parameters(&repair.to.name).timeout());
+        let done = async {
+            let holder = roster.fleet.active(&repair.to).ok_or(Error::Closed)?;
+            let ((), mut link) = self.net.ask(holder.into(), &request, MAX_MESSAGE_BYTES, wait).await?;
+            link.receive(MAX_MESSAGE_BYTES, timing::WORK * 4).await
+        };
+        let notes = done
+            .await
+            .inspect_err(|error| log::debug!("{} did not copy blocks of {}: {error}", repair.to, repair.origin));
+        self.update(move |report, fleet, now| report.handle_repair(&repair, notes.unwrap_or_default(), fleet, now))
+            .await
     }
 
     /// The block, or the run that the holder says it lacks.

@@ -10,11 +10,12 @@ use custos_evidence::enrolment::Admission;
 use custos_evidence::roster::{Backend, Roster};
 use custos_evidence::{Error, Fleet, Name};
 use custos_host::enrol_file::{ENROL_FILE, EnrolFile, attestation_path};
-use custos_host::terminal::{count, list, note};
-use custos_host::{files, text};
+use custos_host::terminal::{list, note};
+use custos_host::{files, joining, text};
 
+use crate::closing;
 use crate::folder::Folder;
-use crate::signing::{KeyOption, change_roster};
+use crate::signing::{KeyOption, change_roster, warn_of_shortfalls};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -23,20 +24,39 @@ pub(crate) struct Options {
     /// Intel's collateral for the platform of these sgx nodes, as JSON
     #[arg(long, value_name = "FILE")]
     collateral: Option<PathBuf>,
-    /// The enrol.json of each node, or its folder. If one is refused, none is enrolled
+    /// Let a node's next generation replace its keys. Its log so far is closed, and stays fetchable
+    #[arg(long)]
+    recover: bool,
+    /// The enrol.json of each node, reader or collector, or its folder. If one is refused, none is enrolled
     #[arg(required = true, value_name = "FILE")]
     requests: Vec<PathBuf>,
 }
 
-pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Options) -> Result<()> {
+pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, requests }: Options) -> Result<()> {
     let (collateral, mut added) = (collateral.as_deref().map(read_collateral).transpose()?, Vec::new());
     folder.config()?;
     let paths = requests.into_iter().map(|path| if path.is_dir() { path.join(ENROL_FILE) } else { path });
-    let requests = paths.map(|path| Ok((EnrolFile::read(&path)?, path))).collect::<Result<Vec<_>>>()?;
+    let (mut nodes, mut parties, mut news) = (Vec::new(), Vec::new(), Vec::new());
+    for path in paths {
+        match joining::read_request(&path)? {
+            Some(request) => parties.push((request, path)),
+            None => nodes.push((EnrolFile::read(&path)?, path)),
+        }
+    }
     let changed = change_roster(folder, key, |roster| {
-        for (request, path) in requests {
-            let admitted = admit(&request, collateral.as_deref(), roster, &folder.0);
-            added.extend(admitted.with_context(|| format!("cannot enrol {}", path.display()))?);
+        for (request, path) in parties {
+            if roster.admit_party(&request).with_context(|| format!("cannot enrol {}", path.display()))?
+                == Admission::Added
+            {
+                news.push(format!("the {} {}", request.unchecked().kind.name(), request.unchecked().name));
+            }
+        }
+        for (file, path) in nodes {
+            let closed = if recover { close_earlier_generation(folder, &file, roster) } else { Ok(()) };
+            let admitted = closed.and_then(|()| admit(&file, collateral.as_deref(), roster, &folder.0));
+            let admitted = admitted.with_context(|| format!("cannot enrol {}", path.display()))?;
+            news.extend(admitted.as_ref().map(|_| file.request.unchecked().node.to_string()));
+            added.extend(admitted);
         }
         Ok(())
     })?;
@@ -44,11 +64,7 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Option
         note("Already enrolled; nothing changed.");
         return Ok(());
     };
-    note(format_args!(
-        "Enrolled {}. The roster is at version {}.",
-        list(added.iter().map(|(name, _)| name), 20),
-        signed.fleet.roster().version
-    ));
+    note(format_args!("Enrolled {}. The roster is at version {}.", list(news, 20), signed.fleet.roster().version));
     for (name, backend) in
         added.iter().filter(|(_, backend)| matches!(backend, Backend::SgxDebug | Backend::SgxSimulation))
     {
@@ -59,6 +75,19 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, requests }: Option
     }
     warn_of_shortfalls(&signed.fleet);
     warn_of_shared_addresses(&signed.fleet, &added.iter().map(|(name, _)| name).collect());
+    Ok(())
+}
+
+fn close_earlier_generation(folder: &Folder, file: &EnrolFile, roster: &mut Roster) -> Result<()> {
+    let new = &file.request.unchecked().node;
+    let Some(node) = roster.node_mut(&new.name).ok().filter(|node| node.id().generation + 1 == new.generation) else {
+        return Ok(());
+    };
+    let id = node.id();
+    if let Some(open) = node.generations.last_mut().filter(|latest| latest.closed.is_none()) {
+        open.closed =
+            Some(closing::last_block(folder, &id, file.previous(), "try again when the fleet can be reached")?);
+    }
     Ok(())
 }
 
@@ -88,30 +117,6 @@ fn admit(
         files::replace(&path, &encode(&attestation), files::PRIVATE)?;
     }
     Ok((admission == Admission::Added).then(|| (request.node.name.clone(), request.backend)))
-}
-
-fn warn_of_shortfalls(fleet: &Fleet) {
-    let wanted = fleet.roster().parameters;
-    let loggers = fleet.active_nodes().filter(|node| node.role.logs());
-    if let Some(copies) =
-        loggers.map(|node| fleet.replicas_for(&node.name)).min().filter(|copies| *copies < wanted.replicas as usize)
-    {
-        note(format_args!(
-            "r is {}, but until more nodes join, a block gets only {}.",
-            wanted.replicas,
-            count(copies as u64, "replica")
-        ));
-    }
-    let peers = fleet.active_nodes().filter(|node| node.role.logs() && node.role.audits());
-    if let Some(targets) =
-        peers.map(|node| fleet.target_count(&node.name)).min().filter(|targets| *targets < wanted.fanout as usize)
-    {
-        note(format_args!(
-            "w is {}, but until more nodes join, a round has only {}.",
-            wanted.fanout,
-            count(targets as u64, "challenge")
-        ));
-    }
 }
 
 /// No refusal, because a new node may well replace a dead one at its address.

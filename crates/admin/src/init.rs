@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use custos_evidence::encoding::{decode, encode};
+use custos_evidence::enrolment::PartyKind;
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
-use custos_evidence::{Address, Signed};
+use custos_evidence::{Address, Name, Signed};
 use custos_host::config::{self, CONFIG_FILE};
 use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
-use custos_host::{READER_KEY_FILE, files, terminal, text};
+use custos_host::{READER_KEY_FILE, files, joining, terminal, text};
 
 use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
+use crate::set::millis;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -36,10 +38,21 @@ pub(crate) struct Options {
     /// How long a node may stay away after a clean shutdown before it is reported
     #[arg(long, default_value = "10m", value_parser = text::parse_duration)]
     shutdown_grace: Duration,
+    /// Make no fleet, but a further collector for the fleet with this public file
+    #[arg(long, value_name = "FILE", requires = "name", conflicts_with_all = ["period", "fanout", "timeout", "replicas", "shutdown_grace"])]
+    fleet: Option<std::path::PathBuf>,
+    /// That collector's name
+    #[arg(long, requires = "fleet")]
+    name: Option<Name>,
 }
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
-    let millis = |duration: Duration| u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
+    if let Some((fleet, name)) = options.fleet.as_ref().zip(options.name) {
+        let (fleet_file, address) = (FleetFile::read(fleet)?, text::advertised(options.listen, options.advertise)?);
+        custos_host::process::become_owner_of(&folder.0)?;
+        joining::prepare(&folder.0, COLLECTOR_KEY_FILE, &fleet_file, PartyKind::Collector, name, Some(address))?;
+        return if folder.0.join(CONFIG_FILE).exists() { Ok(()) } else { config::write(&folder.0, options.listen, "") };
+    }
     let parameters = Parameters {
         period_ms: millis(options.period),
         fanout: options.fanout,

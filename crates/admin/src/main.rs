@@ -1,11 +1,15 @@
 //! `custos-admin`: the fleet key, the roster, the collector and its alerts.
 
+mod closing;
 mod collector;
 mod demo;
 mod enrol;
 mod folder;
 mod init;
+mod revoke;
+mod rotate_key;
 mod saved;
+mod set;
 mod sgx_policy;
 mod show;
 mod signing;
@@ -36,8 +40,14 @@ struct Cli {
 enum Command {
     /// Make a fleet: its key, its first roster and fleet.toml
     Init(init::Options),
-    /// Add nodes to the roster
+    /// Add nodes, readers and collectors to the roster
     Enrol(enrol::Options),
+    /// Shut nodes, readers or collectors out of the fleet
+    Revoke(revoke::Options),
+    /// Change T, w, µ, r or the shutdown grace, for the fleet or one node, or a node's address
+    Set(set::Options),
+    /// Replace the key that signs the roster
+    RotateKey(rotate_key::Options),
     /// Show which SGX enclaves may enrol, or replace that list
     SgxPolicy(sgx_policy::Options),
     /// Run the collector until SIGTERM or Ctrl-C
@@ -85,6 +95,9 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     terminal::run("custos-admin", || match command {
         Command::Init(options) => init::run(&folder, options).map(done),
         Command::Enrol(options) => enrol::run(&folder, options).map(done),
+        Command::Revoke(options) => revoke::run(&folder, options).map(done),
+        Command::Set(options) => set::run(&folder, options).map(done),
+        Command::RotateKey(options) => rotate_key::run(&folder, options).map(done),
         Command::SgxPolicy(options) => sgx_policy::run(&folder, options).map(done),
         Command::Run => collector::run(&folder).map(done),
         Command::Report { node, json } => show::report(&folder, node, json),

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use custos_evidence::roster::{Backend, Parameters, Role};
 use custos_evidence::{Digest, Fleet, Name, Span};
-use custos_host::terminal::{self, Outcome, count, duration, list, table, time};
+use custos_host::terminal::{self, Outcome, count, list, table, time};
 use custos_report::{AlertKind, AlertState, Alerts, RangeView, Report};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +29,7 @@ struct NodeJson {
     role: Role,
     backend: Backend,
     revoked: bool,
+    closed: bool,
     stopped: bool,
     blocks: u64,
     replicas: usize,
@@ -81,6 +82,7 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
             role: view.role,
             backend: view.backend,
             revoked: view.revoked,
+            closed: view.closed,
             stopped: view.stopped,
             blocks: view.blocks,
             replicas: view.replicas,
@@ -148,10 +150,7 @@ pub(crate) fn acknowledge(folder: &Folder, ids: Vec<u64>) -> Result<()> {
 }
 
 fn describe_report(report: &ReportJson) -> String {
-    let Parameters { fanout, replicas, .. } = report.parameters;
-    let (period, timeout) = (duration(report.parameters.period()), duration(report.parameters.timeout()));
-    let title =
-        format!("Roster version {}: T = {period}, w = {fanout}, µ = {timeout}, r = {replicas}", report.roster_version);
+    let title = format!("Roster version {}: {}", report.roster_version, crate::set::describe(&report.parameters));
     if report.nodes.is_empty() {
         return format!("{title}\nNo node is enrolled yet.");
     }
@@ -164,6 +163,7 @@ fn describe_report(report: &ReportJson) -> String {
                 format!("{} (acknowledged)", list(node.conditions.iter().map(|kind| kind.name()), usize::MAX))
             }
             [] if node.revoked => "revoked".into(),
+            [] if node.closed => "replaced".into(),
             [] if node.stopped => "stopped cleanly".into(),
             [] if node.blocks == 0 => "not heard from yet".into(),
             [] => "ok".into(),

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use custos_evidence::encoding::encode;
-use custos_evidence::roster::Roster;
-use custos_evidence::{Error, Signed};
+use custos_evidence::roster::{NextKey, Roster};
+use custos_evidence::{Fleet, SecretKey, Signed};
 use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
+use custos_host::terminal::{count, note};
 use custos_host::{READER_KEY_FILE, control, files};
 use custos_net::Net;
 
@@ -24,7 +25,17 @@ pub(crate) struct KeyOption {
 /// Signs and saves the next version if `change` changes anything, and gives it. A running collector gets it at once.
 pub(crate) fn change_roster(
     folder: &Folder,
+    key: KeyOption,
+    change: impl FnOnce(&mut Roster) -> Result<()>,
+) -> Result<Option<SignedRoster>> {
+    sign_next(folder, key, None, change)
+}
+
+/// With a `successor`, the current key signs that one in, and the successor signs the roster.
+pub(crate) fn sign_next(
+    folder: &Folder,
     KeyOption { key }: KeyOption,
+    successor: Option<SecretKey>,
     change: impl FnOnce(&mut Roster) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
     folder.config()?;
@@ -36,13 +47,22 @@ pub(crate) fn change_roster(
     let current = newest_roster(folder)?;
     let (mut roster, mut next) = (current.fleet.roster().clone(), None);
     change(&mut roster)?;
-    if roster != *current.fleet.roster() {
+    let successor = successor.filter(|successor| successor.public() != roster.signing_key());
+    if roster != *current.fleet.roster() || successor.is_some() {
         let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
         ensure!(!is_absent(&key_path), "there is no {}; name the fleet's signing key with --key", key_path.display());
         (roster.version, roster.issued) = (roster.version + 1, custos_host::now());
         let key = offline_key.unwrap_or_else(|| read_key(&key_path))?;
-        let signed = SignedRoster::open(encode(&Signed::new(roster, &key)), current.fleet.id());
-        ensure!(!matches!(signed, Err(Error::BadSignature)), "{} is not this fleet's signing key", key_path.display());
+        let was_replaced = if roster.successions.is_empty() { "" } else { ", which `rotate-key` has changed" };
+        ensure!(
+            key.public() == roster.signing_key(),
+            "{} is not this fleet's signing key{was_replaced}",
+            key_path.display()
+        );
+        let next_key =
+            successor.as_ref().map(|successor| NextKey { fleet: *current.fleet.id(), key: successor.public() });
+        roster.successions.extend(next_key.map(|next_key| Signed::new(next_key, &key)));
+        let signed = SignedRoster::open(encode(&Signed::new(roster, &successor.unwrap_or(key))), current.fleet.id());
         next.insert(signed.context("the roster would not be valid")?).write(&folder.0)?;
     }
     drop(lock);
@@ -51,6 +71,30 @@ pub(crate) fn change_roster(
         reloaded.context("the roster is saved, but the collector did not take it; restart the collector")?;
     }
     Ok(next)
+}
+
+pub(crate) fn warn_of_shortfalls(fleet: &Fleet) {
+    let wanted = fleet.roster().parameters;
+    let loggers = fleet.active_nodes().filter(|node| node.role.logs());
+    if let Some(copies) =
+        loggers.map(|node| fleet.replicas_for(&node.name)).min().filter(|copies| *copies < wanted.replicas as usize)
+    {
+        note(format_args!(
+            "r is {}, but until more nodes join, a block gets only {}.",
+            wanted.replicas,
+            count(copies as u64, "replica")
+        ));
+    }
+    let peers = fleet.active_nodes().filter(|node| node.role.logs() && node.role.audits());
+    if let Some(targets) =
+        peers.map(|node| fleet.target_count(&node.name)).min().filter(|targets| *targets < wanted.fanout as usize)
+    {
+        note(format_args!(
+            "w is {}, but until more nodes join, a round has only {}.",
+            wanted.fanout,
+            count(targets as u64, "challenge")
+        ));
+    }
 }
 
 /// The folder may have been restored from a backup. Signing on top of its roster would drop the nodes that joined

@@ -68,6 +68,11 @@ impl Fleet {
         (self.roster.successions.len() as u64, self.roster.version)
     }
 
+    /// A replaced key could sign a longer chain of successors, so the chain that is known must be kept.
+    pub fn supersedes(&self, older: &Self) -> bool {
+        self.revision() > older.revision() && self.roster.successions.starts_with(&older.roster.successions)
+    }
+
     pub fn node(&self, name: &Name) -> Option<&Node> {
         let index = self.roster.nodes.binary_search_by(|node| node.name.cmp(name)).ok()?;
         self.roster.nodes.get(index)

@@ -99,6 +99,8 @@ impl Flags {
     pub const STOP: Self = Self(1 << 2);
     /// Holds the node's own word that a source lost records before they could be sealed.
     pub const DROPPED: Self = Self(1 << 3);
+    /// A stop block after which the generation never starts again.
+    pub const CLOSED: Self = Self(1 << 4);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0

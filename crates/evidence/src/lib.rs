@@ -24,6 +24,7 @@ pub mod header;
 pub mod merkle;
 #[cfg(feature = "verifier")]
 pub mod note;
+pub mod repair;
 pub mod roster;
 
 mod error;

@@ -53,6 +53,16 @@ impl Roster {
         }
     }
 
+    /// The key that has to sign it.
+    pub fn signing_key(&self) -> PublicKey {
+        self.successions.last().map_or(self.first_key, |succession| succession.unchecked().key)
+    }
+
+    pub fn node_mut(&mut self, name: &Name) -> Result<&mut Node, Error> {
+        let found = self.nodes.iter_mut().find(|node| node.name == *name);
+        found.ok_or_else(|| Error::invalid(format!("the roster has no node {name}; `custos-admin report` lists them")))
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.parameters.check()?;
         if self.nodes.len() > MAX_NODES {

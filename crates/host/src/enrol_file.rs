@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use custos_evidence::encoding::{decode, encode};
 use custos_evidence::enrolment::Enrolment;
+use custos_evidence::header::SignedHeader;
 use custos_evidence::{Digest, Signed};
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +20,24 @@ pub struct EnrolFile {
     /// A DCAP quote, in hex.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     quote: Option<String>,
+    /// The last header of the generation before, as the node has it on its disk, in hex.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    previous: Option<String>,
 }
 
 impl EnrolFile {
     pub fn new(request: Signed<Enrolment>, quote: Option<Vec<u8>>) -> Self {
-        Self { request, quote: quote.map(hex::encode) }
+        Self { request, quote: quote.map(hex::encode), previous: None }
+    }
+
+    #[must_use]
+    pub fn after(self, previous: Option<&SignedHeader>) -> Self {
+        Self { previous: previous.map(|header| hex::encode(encode(header))), ..self }
+    }
+
+    /// It is not verified.
+    pub fn previous(&self) -> Option<SignedHeader> {
+        decode(&hex::decode(self.previous.as_ref()?).ok()?).ok()
     }
 
     pub fn read(path: &Path) -> Result<Self> {

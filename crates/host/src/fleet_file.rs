@@ -72,6 +72,11 @@ impl SignedRoster {
             .with_context(|| format!("cannot use {}; any node has a copy of the roster to put there", path.display()))
     }
 
+    /// A member that has never connected has none.
+    pub fn read_if_there(dir: &Path, fleet_id: &Digest) -> Result<Option<Self>> {
+        dir.join(ROSTER_FILE).exists().then(|| Self::read(dir, fleet_id)).transpose()
+    }
+
     pub fn write(&self, dir: &Path) -> Result<()> {
         files::replace(&dir.join(ROSTER_FILE), &self.encoded, files::PRIVATE)
     }

@@ -88,6 +88,12 @@ impl<'a> From<&'a custos_evidence::roster::Party> for Peer<'a> {
     }
 }
 
+impl<'a> From<&'a custos_host::fleet_file::Contact> for Peer<'a> {
+    fn from(contact: &'a custos_host::fleet_file::Contact) -> Self {
+        Self { key: &contact.transport_key, addresses: std::slice::from_ref(&contact.address) }
+    }
+}
+
 #[derive(Clone)]
 pub struct Net {
     commands: mpsc::UnboundedSender<Command>,

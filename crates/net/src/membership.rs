@@ -80,9 +80,13 @@ impl Net {
         }
     }
 
-    /// Asks the collectors and a few nodes whether they have a newer roster, and gives the newest.
+    /// Asks the collectors and a few nodes whether they have a newer roster, and gives the newest. With no roster at
+    /// all, it asks the contacts in the fleet file.
     pub async fn catch_up(&self) -> Option<Arc<SignedRoster>> {
-        let known = self.roster()?;
+        let Some(known) = self.roster() else {
+            futures::future::join_all(self.membership.fleet_file.contacts.iter().map(|it| self.pull(it.into()))).await;
+            return self.roster();
+        };
         let nodes: Vec<Peer<'_>> = known.fleet.active_nodes().map(Peer::from).collect();
         let sample = nodes.iter().step_by(nodes.len().div_ceil(CATCH_UP_NODES).max(1)).copied();
         let pulls = known.fleet.active_collectors().map(Peer::from).chain(sample).map(|peer| self.pull(peer));
@@ -117,14 +121,13 @@ impl Net {
         let (mut retry, mut has_explained) = (FIRST_RETRY, false);
         while !self.membership.is_enrolled() {
             for contact in &self.membership.fleet_file.contacts {
-                let peer = Peer { key: &contact.transport_key, addresses: std::slice::from_ref(&contact.address) };
-                if let Err(error) = self.pull(peer).await
+                if let Err(error) = self.pull(contact.into()).await
                     && retry == LAST_RETRY
                     && !std::mem::replace(&mut has_explained, true)
                 {
                     log::warn!(
                         "no roster yet from {}: {error:#}. Is the collector running, and has `custos-admin enrol` been \
-                         given this node's enrol.json? Logging goes on meanwhile",
+                         given this folder's enrol.json? A node logs meanwhile",
                         contact.address
                     );
                 }
@@ -148,7 +151,7 @@ impl Net {
 
     fn adopt(&self, roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
         let _one_at_a_time = self.membership.adopting.lock();
-        if roster.fleet.revision() <= self.roster_revision() {
+        if self.roster().is_some_and(|current| !roster.fleet.supersedes(&current.fleet)) {
             return false;
         }
         if let Some(Err(error)) = keep_in.map(|dir| roster.write(dir)) {

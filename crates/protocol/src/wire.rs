@@ -5,6 +5,7 @@ use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::{Cursor, Note};
+use custos_evidence::repair::RepairOrder;
 use custos_evidence::{NodeId, Signed, Span};
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +50,12 @@ pub enum Request {
     Blocks { origin: NodeId, blocks: Span },
     /// [`Dossier`].
     Dossier { origin: NodeId },
+    /// `()`. When it has copied what it could, the new holder sends its receipts as a list of `Note`.
+    Repair(Signed<RepairOrder>),
+    /// As [`Request::Blocks`], for the new holder that the order names.
+    Copy { order: Signed<RepairOrder>, blocks: Span },
+    /// The sender wants its replicas moved. The reply is the number of logs that still need some of them.
+    Leaving,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -66,6 +66,14 @@ impl Holders {
         holding.holders.iter().filter_map(|&index| self.names.get(index as usize))
     }
 
+    /// The ranges within `blocks` that `holder` has.
+    pub(crate) fn held_by(&self, holder: &NodeId, blocks: Option<Span>) -> impl Iterator<Item = Span> {
+        let ranges = self.index_of(holder).zip(blocks).into_iter();
+        ranges
+            .flat_map(|(index, blocks)| self.within(blocks).filter(move |(_, it)| it.holders.contains(&index)))
+            .map(|(range, _)| range)
+    }
+
     fn index_of(&self, holder: &NodeId) -> Option<u32> {
         self.names.iter().position(|name| name == holder).map(|index| index as u32)
     }

@@ -64,7 +64,7 @@ impl Report {
         }
     }
 
-    fn take_receipt(
+    pub(crate) fn take_receipt(
         &mut self,
         sender: &NodeId,
         receipt: &Signed<Receipt>,

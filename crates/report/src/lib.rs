@@ -5,6 +5,7 @@ mod holders;
 mod intake;
 mod liveness;
 mod log;
+mod repairs;
 mod spot_checks;
 mod view;
 
@@ -14,6 +15,7 @@ use std::time::Duration;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::Version;
 use custos_evidence::note::Cursor;
+use custos_evidence::repair::Repair;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, NodeId, Timestamp};
 use custos_protocol::wire::Dossier;
@@ -26,6 +28,7 @@ pub use view::{NodeView, RangeState, RangeView};
 use alerts::Incident;
 use liveness::Liveness;
 use log::{Log, Shortfall};
+use repairs::Repairs;
 use spot_checks::SpotChecks;
 
 /// Alerts show the wall clock. Every wait runs on the monotonic one, so a clock step raises nothing.
@@ -43,6 +46,7 @@ pub struct Report {
     /// When each node last had no more notes to send.
     fully_heard: BTreeMap<Name, Duration>,
     spot_checks: SpotChecks,
+    repairs: Repairs,
     cache: ChainCache,
     roster_revision: (u64, u64),
 }
@@ -62,12 +66,23 @@ pub enum Action {
     Probe(NodeId),
     /// Ask the holder for the block, and tell [`Report::handle_spot_check`].
     SpotCheck(SpotCheck),
+    /// Order the new holder to copy the blocks, and tell [`Report::handle_repair`].
+    Repair(Repair),
 }
 
 impl Report {
     pub fn new(ledger: Ledger, alerts: Alerts, seed: u64) -> Self {
-        let (liveness, fully_heard, cache, roster_revision) = Default::default();
-        Self { ledger, alerts, liveness, fully_heard, spot_checks: SpotChecks::new(seed), cache, roster_revision }
+        let (liveness, fully_heard, repairs, cache, roster_revision) = Default::default();
+        Self {
+            ledger,
+            alerts,
+            liveness,
+            fully_heard,
+            spot_checks: SpotChecks::new(seed),
+            repairs,
+            cache,
+            roster_revision,
+        }
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -91,8 +106,12 @@ impl Report {
     pub fn poll(&mut self, fleet: &Fleet, now: Now) -> Vec<Action> {
         if std::mem::replace(&mut self.roster_revision, fleet.revision()) != fleet.revision() {
             self.ledger.logs.values_mut().for_each(Log::recount);
+            self.repairs.look_at_everything();
             for departed in self.liveness.extract_if(.., |node, _| fleet.active(node).is_none()) {
-                self.alerts.resolve(&departed.0, AlertKind::Unresponsive, now.wall);
+                // What is known to be lost stays open. These would never end, since nobody looks at the node again.
+                for kind in [AlertKind::Unresponsive, AlertKind::UnderReplicated] {
+                    self.alerts.resolve(&departed.0, kind, now.wall);
+                }
             }
         }
         let mut actions = Vec::new();
@@ -106,6 +125,7 @@ impl Report {
         }
         actions
             .extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Action::SpotCheck));
+        actions.extend(self.poll_repairs(fleet, now.monotonic).into_iter().map(Action::Repair));
         actions
     }
 
@@ -115,7 +135,7 @@ impl Report {
         let highest = self.ledger.logs.get(&id).and_then(Log::highest).map(|highest| highest.unchecked());
         let liveness = self.liveness.entry(id.clone()).or_insert_with(|| Liveness::new(now.monotonic));
         liveness.follow(highest, &parameters, now.monotonic);
-        match liveness.verdict(&parameters, now.monotonic) {
+        match liveness.judge(&parameters, now.monotonic) {
             liveness::Verdict::Silent { detail, reporters } => {
                 self.alerts.raise_condition(&id, AlertKind::Unresponsive, None, detail, reporters, now.wall);
             }

@@ -28,6 +28,8 @@ pub(crate) struct Liveness {
     confirmed: Option<(Duration, Vec<Name>)>,
     next_probe: Option<Duration>,
     failed_probes: u32,
+    silent_since: Option<Duration>,
+    has_left: bool,
 }
 
 struct Case {
@@ -55,6 +57,8 @@ impl Liveness {
             confirmed: None,
             next_probe: Some(now),
             failed_probes: 0,
+            silent_since: None,
+            has_left: false,
         }
     }
 
@@ -65,6 +69,7 @@ impl Liveness {
             self.deaf_until = now + case_window(parameters);
             (self.quiet_since, self.failed_probes, self.stopped_since, self.confirmed) = (now, 0, None, None);
         }
+        self.has_left = highest.flags.has(Flags::CLOSED);
         if highest.flags.has(Flags::STOP) {
             self.stopped_since.get_or_insert(now);
         }
@@ -123,7 +128,27 @@ impl Liveness {
         self.stopped_since.is_some_and(|since| now < since + parameters.shutdown_grace())
     }
 
-    pub(crate) fn verdict(&self, parameters: &Parameters, now: Duration) -> Verdict {
+    /// Whether it is worth asking to give or take replicas.
+    pub(crate) fn is_reachable(&self) -> bool {
+        self.has_shown_life && self.stopped_since.is_none() && self.silent_since.is_none() && self.failed_probes == 0
+    }
+
+    /// Whether its copies no longer count.
+    pub(crate) fn is_gone(&self, parameters: &Parameters, now: Duration) -> bool {
+        self.has_left || self.silent_since.is_some_and(|since| now >= since + patience_with_the_silent(parameters))
+    }
+
+    pub(crate) fn judge(&mut self, parameters: &Parameters, now: Duration) -> Verdict {
+        let verdict = self.verdict(parameters, now);
+        match verdict {
+            Verdict::Alive => self.silent_since = None,
+            Verdict::Silent { .. } => _ = self.silent_since.get_or_insert(now),
+            Verdict::Unknown => {}
+        }
+        verdict
+    }
+
+    fn verdict(&self, parameters: &Parameters, now: Duration) -> Verdict {
         let is_new = self.boot.is_none() && now < self.quiet_since + FIRST_START.max(parameters.period() * 6);
         if is_new || self.is_stopped(parameters, now) {
             return Verdict::Unknown;
@@ -145,11 +170,17 @@ impl Liveness {
         };
         let detail = match (self.boot, self.stopped_since) {
             (None, _) => "it is enrolled, but has never been heard from; is it running?",
+            _ if self.has_left => "it has left the fleet; if that was meant, revoke it",
             (_, Some(_)) => "it shut down cleanly, and has not come back within the grace period",
             _ => evidence,
         };
         Verdict::Silent { detail: detail.into(), reporters }
     }
+}
+
+/// A crash and a reboot should not set off the copying of all that a node holds.
+pub(crate) fn patience_with_the_silent(parameters: &Parameters) -> Duration {
+    parameters.shutdown_grace().max(parameters.period() * 3)
 }
 
 /// Long enough for a challenge, its witnesses' challenges, and the reports of both.

@@ -63,6 +63,15 @@ impl Log {
         self.highest().map_or(0, |highest| highest.unchecked().number)
     }
 
+    /// The last block that counts: where the roster has closed the log, or else its head.
+    pub(crate) fn end(&self, origin: &NodeId, fleet: &Fleet) -> u64 {
+        fleet.generation(origin).and_then(|generation| generation.closed).map_or(self.head(), |last| last.number)
+    }
+
+    pub(crate) fn watermark(&self) -> u64 {
+        self.watermark
+    }
+
     pub(crate) fn evidence(&self) -> impl Iterator<Item = &Finding> {
         self.evidence.values()
     }

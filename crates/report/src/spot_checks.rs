@@ -78,7 +78,7 @@ impl SpotChecks {
         self.next_round = now + fleet.roster().parameters.period();
         let wanted = (logs.len() / 10).clamp(CHECKS_PER_PERIOD.0, CHECKS_PER_PERIOD.1);
         let logs: Vec<(&NodeId, &Log)> = logs.iter().collect();
-        let drawn = (0..wanted).filter_map(|_| draw(&logs, &mut self.random));
+        let drawn = (0..wanted).filter_map(|_| draw(&logs, fleet, &mut self.random));
         let mut begins = |check: &SpotCheck| {
             let standing = self.holders.entry(check.holder.clone()).or_default();
             fleet.active(&check.holder).is_some()
@@ -92,13 +92,14 @@ impl SpotChecks {
     }
 }
 
-fn draw(logs: &[(&NodeId, &Log)], random: &mut fastrand::Rng) -> Option<SpotCheck> {
+fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> Option<SpotCheck> {
     let (origin, log) = random.choice(logs)?;
-    let all = Span::new(1, log.head())?;
+    let all = Span::new(1, log.end(origin, fleet))?;
     let lowest = if random.bool() { 1 } else { all.last().saturating_sub(NEWEST_BLOCKS) + 1 };
     let block = random.u64(lowest..=all.last());
     let (_, holding) = log.holders.within(Span::single(block)?).next()?;
-    let holder = random.choice(log.holders.names(holding).collect::<Vec<_>>())?;
+    let holder =
+        random.choice(log.holders.names(holding).filter(|it| fleet.active(it).is_some()).collect::<Vec<_>>())?;
     Some(SpotCheck { holder: holder.clone(), origin: (*origin).clone(), block })
 }
 
@@ -123,13 +124,23 @@ impl Report {
         };
         let SpotCheck { holder, origin, block } = check;
         let Some(log) = self.ledger.logs.get_mut(&origin) else { return };
-        // Only up to the first break in its claims, because it may have signed for later blocks since it answered.
-        let claimed = Span::new(block, last.min(log.head())).into_iter().flat_map(|rest| log.holders.within(rest));
-        let claimed = claimed.take_while(|(_, holding)| log.holders.names(holding).any(|name| *name == holder));
-        if let Some(lost) = claimed.last().and_then(|(last, _)| Span::new(block, last.last())) {
-            log.drop_holder(lost, &holder);
-            let detail = format!("it {what} its copy of block {lost} of {origin}, which it signed for");
-            self.alerts.raise_replica_lost(&holder, detail, now.wall);
-        }
+        // It may have signed for more since it answered. Such a claim is dropped wrongly, which only costs one more copy.
+        let claimed = log.holders.held_by(&holder, Span::new(block, last.min(log.head()))).collect::<Vec<_>>();
+        let (Some(first), Some(last)) = (claimed.first().filter(|run| run.first() == block), claimed.last()) else {
+            return;
+        };
+        claimed.iter().for_each(|run| log.drop_holder(*run, &holder));
+        self.repairs.look_again(&origin, block);
+        let lost = Span::new(first.first(), last.last()).unwrap_or(*first);
+        let detail = format!("it {what} its copy of block {lost} of {origin}, which it signed for");
+        self.alerts.raise_replica_lost(&holder, detail, now.wall);
+
+        // A holder seldom loses one block only. Its oldest ones are checked, log after log, until one is there.
+        let (earlier, later) = (self.ledger.logs.range(..&origin), self.ledger.logs.range(&origin..));
+        let oldest = later.chain(earlier).find_map(|(origin, log)| {
+            let run = log.holders.held_by(&holder, Span::new(1, log.end(origin, fleet))).next()?;
+            Some(SpotCheck { holder: holder.clone(), origin: origin.clone(), block: run.first() })
+        });
+        oldest.into_iter().for_each(|check| self.spot_checks.prefer(check));
     }
 }

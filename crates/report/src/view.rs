@@ -17,6 +17,8 @@ pub struct NodeView {
     pub role: Role,
     pub backend: Backend,
     pub revoked: bool,
+    /// The roster has pinned its last header.
+    pub closed: bool,
     /// Its last header is a stop block.
     pub stopped: bool,
     /// The highest block known.
@@ -80,14 +82,15 @@ impl Report {
                 role: node.role,
                 backend: generation.backend,
                 revoked: node.revoked,
+                closed: generation.closed.is_some(),
                 stopped: log.and_then(Log::highest).is_some_and(|highest| highest.unchecked().flags.has(Flags::STOP)),
-                blocks: log.map_or(0, Log::head),
+                blocks: log.map_or(0, |log| log.end(&id, fleet)),
                 replicas,
                 last_audit: log.and_then(|log| log.last_audit),
                 spot_checks: standing.map_or((0, 0), |standing| (standing.passed, standing.not_passed)),
                 ranges: log
                     .filter(|_| node.role.logs())
-                    .map(|log| ranges(log, replicas, exact, fleet))
+                    .map(|log| ranges(log, log.end(&id, fleet), replicas, exact, fleet))
                     .unwrap_or_default(),
                 conditions: self.alerts.conditions_of(&id),
                 node: id,
@@ -97,8 +100,8 @@ impl Report {
     }
 }
 
-fn ranges(log: &Log, replicas: usize, exact: usize, fleet: &Fleet) -> Vec<RangeView> {
-    let Some(all) = Span::new(1, log.head()) else { return Vec::new() };
+fn ranges(log: &Log, end: u64, replicas: usize, exact: usize, fleet: &Fleet) -> Vec<RangeView> {
+    let Some(all) = Span::new(1, end) else { return Vec::new() };
     let to_merge = log.holders.within(all).count().saturating_sub(exact);
     let mut ranges: Vec<RangeView> = Vec::new();
     for (index, (blocks, holding)) in log.holders.within(all).enumerate() {

@@ -149,7 +149,7 @@ impl Mesh {
 
     /// Starts the daemon without waiting for it. `preload` is C that stands between it and its libraries.
     pub(crate) fn spawn(&mut self, name: &str, preload: Option<&str>) {
-        let program = if name == "admin" { "custos-admin" } else { "custos-node" };
+        let program = if !is_node(name) { "custos-admin" } else { "custos-node" };
         let environment = preload.map(|code| {
             fs::write(self.path("preload.c"), code).unwrap();
             let mut compile = Command::new("cc");
@@ -170,7 +170,7 @@ impl Mesh {
     }
 
     pub(crate) fn wait_for_daemon(&mut self, name: &str) {
-        let (program, probe) = if name == "admin" { ("custos-admin", "alerts") } else { ("custos-node", "status") };
+        let (program, probe) = if !is_node(name) { ("custos-admin", "alerts") } else { ("custos-node", "status") };
         wait_until(&format!("{name} answers"), || {
             assert_eq!(self.daemons.get_mut(name).unwrap().try_wait().unwrap(), None, "{name} ended");
             self.run(&format!("{program} {probe} --dir {name}")).status != Some(2)
@@ -325,6 +325,10 @@ pub(crate) fn audit_log() -> Vec<u8> {
 pub(crate) fn files_under(dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+fn is_node(dir: &str) -> bool {
+    dir.starts_with('n')
 }
 
 fn name_of(node: &str) -> &str {

@@ -8,6 +8,7 @@ mod fleets;
 mod harness;
 mod intruder;
 mod members;
+mod membership;
 mod restarts;
 mod sgx;
 mod sources;

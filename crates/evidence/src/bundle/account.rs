@@ -10,8 +10,8 @@ use crate::audit::{Head, Receipt};
 use crate::block::VerifiedBlock;
 use crate::dropped::Dropped;
 use crate::finding::{Kind, Proven, unclean_start};
-use crate::header::{Flags, Header};
-use crate::roster::Backend;
+use crate::header::{BlockId, Flags, Header};
+use crate::roster::{Backend, Generation};
 use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
 
 /// Everything handed to it must already be verified. It checks how the pieces fit together.
@@ -47,6 +47,8 @@ pub struct LogAccount {
     pub witnesses: BTreeMap<Name, u64>,
     /// Present if the node signed that nothing follows.
     pub head: Option<ClosingHead>,
+    /// The last header that the roster accepts, if it has closed the log.
+    closed_at: Option<BlockId>,
     next: u64,
     last_header: Option<Header>,
     gaps_before_source: BTreeMap<Name, usize>,
@@ -86,7 +88,8 @@ pub struct ClosingHead {
 
 impl Account {
     pub fn begin_log(&mut self, node: NodeId, first: u64, fleet: &Fleet) -> Result<(), Error> {
-        let backend = fleet.generation(&node).ok_or_else(|| Error::UnknownNode(node.clone()))?.backend;
+        let Generation { backend, closed, .. } =
+            *fleet.generation(&node).ok_or_else(|| Error::UnknownNode(node.clone()))?;
         let follows = |last: &LogAccount| last.node.name == node.name && last.node.generation < node.generation;
         if Span::single(first).is_none() || !self.logs.last().is_none_or(follows) {
             return Err(Error::invalid("its logs are not the generations of one node, in order"));
@@ -107,6 +110,7 @@ impl Account {
             drops: Vec::new(),
             witnesses: BTreeMap::new(),
             head: None,
+            closed_at: closed,
             next: first,
             last_header: None,
             gaps_before_source: BTreeMap::new(),
@@ -248,6 +252,16 @@ impl LogAccount {
     /// The blocks accounted for, present or not.
     pub fn span(&self) -> Option<Span> {
         Span::new(self.first, self.next - 1)
+    }
+
+    /// Whether the node signed that it leaves with the last block here.
+    pub fn has_left(&self) -> bool {
+        self.last_header.as_ref().is_some_and(|last| last.flags.has(Flags::CLOSED))
+    }
+
+    /// Whether the roster accepts no block after those accounted for.
+    pub fn is_closed(&self) -> bool {
+        self.closed_at.is_some_and(|last| last.number + 1 == self.next)
     }
 
     fn add_finding(&mut self, finding: Proven) {

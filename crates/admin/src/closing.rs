@@ -1,0 +1,36 @@
+//! Finding the last header of a key generation, to pin it in the roster.
+
+use anyhow::{Context, Result, ensure};
+use custos_evidence::header::{BlockId, SignedHeader};
+use custos_evidence::{Digest, NodeId};
+use custos_host::terminal::{list, note};
+
+use crate::folder::Folder;
+
+/// `claimed` is the last header on the node's own disk. `otherwise` says what to do if the fleet cannot be reached.
+pub(crate) fn last_block(
+    folder: &Folder,
+    node: &NodeId,
+    claimed: Option<SignedHeader>,
+    otherwise: &str,
+) -> Result<BlockId> {
+    let known = custos_reconstruct::ask_for_last_header(&folder.0, node)
+        .with_context(|| format!("cannot learn where the log of {node} ends"))?;
+    ensure!(
+        known.has_answers,
+        "no node or collector answers, so nobody knows where the log of {node} ends; {otherwise}"
+    );
+    if !known.silent.is_empty() {
+        note(format_args!(
+            "No answer from {}. Any later block of {node} that only they know of is left out.",
+            list(&known.silent, 10)
+        ));
+    }
+    let roster = folder.roster()?;
+    let claimed = claimed.and_then(|it| it.verify(&roster.fleet, &mut Default::default()).ok().cloned());
+    // After a restored snapshot the disk may end on another branch. What the fleet saw then counts.
+    let claimed =
+        claimed.filter(|it| it.node == *node && known.header.as_ref().is_none_or(|seen| !seen.conflicts_with(it)));
+    let last = claimed.into_iter().chain(known.header).max_by_key(|header| header.number);
+    Ok(last.map_or(BlockId { number: 0, hash: Digest::default() }, |header| header.id()))
+}
