@@ -30,6 +30,8 @@ pub(crate) struct Config {
     _version: u32,
     #[serde(deserialize_with = "config::listen")]
     pub(crate) listen: SocketAddr,
+    #[serde(default, deserialize_with = "config::optional_listen")]
+    pub(crate) http: Option<SocketAddr>,
     #[serde(default)]
     pub(crate) sources: Settings,
 }

@@ -13,7 +13,7 @@ use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
-use custos_host::{control, files, service, terminal};
+use custos_host::{control, files, http, service, terminal};
 use custos_net::{Event, GossipTicket, Net, StopSignal};
 use custos_protocol::wire::{Gossip, Observation, Request};
 use custos_protocol::{Action, timing};
@@ -26,6 +26,7 @@ use tokio::time::{sleep, timeout};
 use crate::committer::{self, Running};
 use crate::config::Config;
 use crate::folder::{ControlRequest, Folder};
+use crate::metrics::Monitor;
 use crate::node::Node;
 use crate::sources::Sources;
 use crate::{answering, auditing, courier, feed, leaving, machine, repairing, serving, status};
@@ -43,7 +44,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
         let hangup = signal(SignalKind::hangup())?;
-        let Config { listen, sources, .. } = folder.config()?;
+        let Config { listen, http, sources, .. } = folder.config()?;
+        let monitors = http::bind(http)?;
         let fleet_file = FleetFile::read(&folder.0.join(FLEET_FILE))?;
         let fleet_id = fleet_file.id();
         let roster = folder.0.join(ROSTER_FILE).exists().then(|| SignedRoster::read(&folder.0, &fleet_id));
@@ -59,7 +61,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             once_there_is_room(&mut stop_signal, || committer::start(folder, &fleet_id, Arc::clone(&store))).await?;
         let node = Arc::new(Node::new(started.node, started.boot, logger, store, net)?);
 
-        let sources = Sources::start(folder, listen, Arc::clone(&node.logger), inherited, &sources)?;
+        let sources = Sources::start(folder, (listen, http), Arc::clone(&node.logger), inherited, &sources)?;
 
         let (for_commands, sources_for_commands) = (Arc::clone(&node), Arc::clone(&sources));
         let (runtime, (close, mut closings)) = (tokio::runtime::Handle::current(), mpsc::channel(1));
@@ -69,6 +71,9 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             ControlRequest::Reload => connection.reply(&sources_for_commands.reload()?),
             ControlRequest::Feed { source, wait } => feed::receive(&for_commands, &source, wait, connection),
         })?;
+        monitors
+            .into_iter()
+            .for_each(|listener| http::serve(listener, Monitor(Arc::clone(&node), Arc::clone(&sources))));
         let backend = node.logger.enclave().backend()?.name();
         log::info!("{} is running on the {backend} back end: boot {}, listening on {listen}", node.id, node.boot);
         tokio::spawn(handle_events(Arc::clone(&node), events));

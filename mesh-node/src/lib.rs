@@ -19,6 +19,7 @@ mod init;
 mod leaving;
 mod logger;
 mod machine;
+mod metrics;
 mod node;
 mod open_block;
 mod recover;

@@ -24,7 +24,8 @@ const WORKER_PATIENCE: Duration = Duration::from_secs(6);
 
 pub(crate) struct Sources {
     folder: Folder,
-    listen: SocketAddr,
+    /// `listen` and `http`, which only a restart changes.
+    addresses: (SocketAddr, Option<SocketAddr>),
     logger: Arc<Logger>,
     around: Arc<Surroundings>,
     workers: Mutex<BTreeMap<Input, Worker>>,
@@ -53,7 +54,7 @@ pub(crate) fn ask_to_reload(folder: &Folder) -> Result<()> {
 impl Sources {
     pub(crate) fn start(
         folder: &Folder,
-        listen: SocketAddr,
+        addresses: (SocketAddr, Option<SocketAddr>),
         logger: Arc<Logger>,
         inherited: Inherited,
         settings: &Settings,
@@ -66,7 +67,7 @@ impl Sources {
         }
         let (around, (workers, has_stopped, config_error)) =
             (Arc::new(surroundings(folder, inherited)), Default::default());
-        let sources = Self { folder: folder.clone(), listen, logger, around, workers, has_stopped, config_error };
+        let sources = Self { folder: folder.clone(), addresses, logger, around, workers, has_stopped, config_error };
         sources.apply(settings).map(|()| Arc::new(sources))
     }
 
@@ -87,8 +88,8 @@ impl Sources {
         let mut remarks =
             vec![format!("Reloaded: {}.", terminal::count(config.sources.sources.len() as u64, "source"))];
         log::info!("reloaded {CONFIG_FILE}");
-        if config.listen != self.listen {
-            let remark = format!("`listen` stays {} until the next start", self.listen);
+        if (config.listen, config.http) != self.addresses {
+            let remark = "`listen` and `http` stay as they were until the next start".to_owned();
             log::warn!("{remark}");
             remarks.push(remark);
         }

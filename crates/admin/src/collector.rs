@@ -1,6 +1,7 @@
 //! `custos-admin run`: the collector.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -10,11 +11,11 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::is_tampering;
 use custos_evidence::repair::{Repair, RepairOrder};
 use custos_evidence::{Fleet, Member, NodeId, SecretKey, Signed, Span};
-use custos_host::control::{self, Connection};
 use custos_host::enrol_file::ENROL_FILE;
 use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
 use custos_host::service;
+use custos_host::{control, http};
 use custos_net::{Error, Event, Link, Net, StopSignal};
 use custos_protocol::timing;
 use custos_protocol::wire::{Denial, Gossip, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, NoteBatch, Page, Request};
@@ -22,9 +23,11 @@ use custos_report::{Action, AlertState, Now, Report, SpotCheck, SpotCheckResult}
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
-use crate::folder::{COLLECTOR_KEY_FILE, ControlRequest, Folder};
+use crate::config::Config;
+use crate::delivery::{self, Delivery};
+use crate::desk;
+use crate::folder::{COLLECTOR_KEY_FILE, Folder};
 use crate::saved::Saved;
-use crate::show;
 
 const INCOMING_BYTES: usize = 64 << 20;
 const PROBES_AT_ONCE: usize = 256;
@@ -33,11 +36,13 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 /// As the ledger grows it is saved less often, so that saving takes at most one part in this many of the time.
 const SAVE_SHARE: u32 = 50;
 
-struct Collector {
-    folder: Folder,
-    net: Net,
+pub(crate) struct Collector {
+    pub(crate) folder: Folder,
+    pub(crate) delivery: Arc<Delivery>,
+    pub(crate) can_save: AtomicBool,
+    pub(crate) net: Net,
     key: SecretKey,
-    report: Mutex<Report>,
+    pub(crate) report: Mutex<Report>,
     /// Also held while saving, so that an older state never overwrites a newer one. It says if a save is owed.
     saved_alerts: Mutex<(Saved, bool)>,
     saved_ledger: Mutex<Saved>,
@@ -50,7 +55,7 @@ struct Collector {
 pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_host::process::prepare_daemon();
     custos_host::process::become_owner_of(&folder.0)?;
-    let (listen, dir) = (folder.config()?.listen, &folder.0);
+    let (Config { listen, http, notify, .. }, dir) = (folder.config()?, &folder.0);
     let lock = control::lock_folder(dir)?;
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
@@ -60,8 +65,9 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let roster =
             if has_joined { SignedRoster::read_if_there(dir, &fleet_file.id())? } else { Some(folder.roster()?) };
         let (saved_ledger, saved_alerts) = (Saved::new(dir, "ledger"), Saved::new(dir, "alerts"));
-        let report =
+        let mut report =
             Report::new(saved_ledger.load()?, saved_alerts.load()?, u64::from_le_bytes(custos_host::random()?));
+        let (fleet_id, http) = (fleet_file.id(), http::bind(http)?);
         let config = custos_net::Config {
             key: key.clone(),
             listen: Some(listen),
@@ -81,6 +87,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             folder: Folder(dir.clone()),
             net,
             key,
+            delivery: Delivery::start(dir, fleet_id, notify, report.alerts())?,
+            can_save: AtomicBool::new(true),
             report: Mutex::new(report),
             saved_alerts: Mutex::new((saved_alerts, false)),
             saved_ledger: Mutex::new(saved_ledger),
@@ -90,7 +98,9 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             began: Instant::now(),
         });
         let for_commands = Arc::clone(&collector);
-        let _listening = control::serve(dir, &lock, move |request, connection| for_commands.obey(request, connection))?;
+        let _listening =
+            control::serve(dir, &lock, move |request, connection| desk::obey(&for_commands, request, connection))?;
+        http.into_iter().for_each(|listener| http::serve(listener, desk::Monitor(Arc::clone(&collector))));
         log::info!("the collector is running, listening on {listen}");
         tokio::spawn(Arc::clone(&collector).handle_events(events));
         let (for_watchdog, runtime) = (Arc::clone(&collector), tokio::runtime::Handle::current());
@@ -110,35 +120,6 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
 }
 
 impl Collector {
-    fn obey(&self, request: ControlRequest, connection: &mut Connection) -> Result<()> {
-        match request {
-            ControlRequest::ReloadRoster => {
-                self.net.announce(self.folder.roster()?);
-                connection.reply(&())
-            }
-            ControlRequest::Report { node } => {
-                let roster = self.roster()?;
-                let report = show::compile_report(&mut self.report.lock(), &roster.fleet, node.as_ref())?;
-                connection.reply(&report)
-            }
-            ControlRequest::Alerts { all } => {
-                let alerts = show::compile_alerts(self.report.lock().alerts(), all);
-                connection.reply(&alerts)
-            }
-            ControlRequest::Acknowledge { ids } => {
-                self.report
-                    .lock()
-                    .alerts()
-                    .acknowledge(&ids, custos_host::now())
-                    .map_err(|id| anyhow::anyhow!("there is no alert {id}, so none was acknowledged"))?;
-                self.save_alerts().context(
-                    "the acknowledgement holds for now, but is lost if the collector stops before it can save",
-                )?;
-                connection.reply(&())
-            }
-        }
-    }
-
     async fn handle_events(self: Arc<Self>, mut events: mpsc::Receiver<Event>) {
         while let Some(event) = events.recv().await {
             let collector = Arc::clone(&self);
@@ -197,7 +178,7 @@ impl Collector {
     }
 
     async fn keep_time(self: Arc<Self>) -> Result<()> {
-        let (mut save_at, mut can_save) = (Instant::now() + SAVE_INTERVAL, true);
+        let mut save_at = Instant::now() + SAVE_INTERVAL;
         loop {
             for action in self.update(|report, fleet, now| report.poll(fleet, now)).await? {
                 match action {
@@ -211,7 +192,7 @@ impl Collector {
                 collector.save_alerts().and_then(|()| if began >= save_at { collector.save_ledger() } else { Ok(()) })
             };
             let saved = tokio::task::spawn_blocking(save).await?;
-            if let (true, Err(error)) = (std::mem::replace(&mut can_save, saved.is_ok()), saved) {
+            if let (true, Err(error)) = (self.can_save.swap(saved.is_ok(), Ordering::Relaxed), saved) {
                 log::warn!("cannot save the report, and will keep trying: {error:#}");
             }
             if began >= save_at {
@@ -304,21 +285,22 @@ impl Collector {
         Ok(tokio::task::spawn_blocking(run).await?)
     }
 
-    /// Alerts are saved before the ledger, so that no saved cursor stands past a finding whose alert was lost.
-    fn save_alerts(&self) -> Result<()> {
+    /// Notices are saved before alerts, and alerts before the ledger. So a crash loses neither an alert nor its notice.
+    pub(crate) fn save_alerts(&self) -> Result<()> {
         let (saved, is_owed) = &mut *self.saved_alerts.lock();
         let mut report = self.report.lock();
         *is_owed |= report.alerts().take_unsaved();
         let (news, encoded) = (report.alerts().take_news(), is_owed.then(|| encode(report.alerts())));
+        self.delivery.take_news(&news, report.alerts());
         drop(report);
         for alert in news {
-            let what = format!("alert {}, {} on {}", alert.id, alert.kind.name(), alert.node);
-            match alert.state {
-                AlertState::Open => log::warn!("{what}: {}", alert.detail),
-                AlertState::Resolved(_) => log::info!("{what}: resolved"),
-                AlertState::Acknowledged(_) => log::info!("{what}: acknowledged"),
-            }
+            log::log!(
+                if alert.state == AlertState::Open { log::Level::Warn } else { log::Level::Info },
+                "{}",
+                delivery::headline(&alert)
+            );
         }
+        self.delivery.save()?;
         encoded.map_or(Ok(()), |encoded| saved.store(encoded)).inspect(|()| *is_owed = false)
     }
 
@@ -329,7 +311,7 @@ impl Collector {
         saved.store(encoded)
     }
 
-    fn roster(&self) -> Result<Arc<SignedRoster>> {
+    pub(crate) fn roster(&self) -> Result<Arc<SignedRoster>> {
         self.net.roster().context("there is no roster")
     }
 }

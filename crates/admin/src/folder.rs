@@ -4,11 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use custos_evidence::Name;
-use custos_host::config::{self, Config};
+use custos_host::config;
 use custos_host::control;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
+use custos_report::Silence;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
 
 pub(crate) const FLEET_KEY_FILE: &str = "fleet.key";
 pub(crate) const COLLECTOR_KEY_FILE: &str = "collector.key";
@@ -23,7 +26,10 @@ pub(crate) enum ControlRequest {
     ReloadRoster,
     Report { node: Option<Name> },
     Alerts { all: bool },
-    Acknowledge { ids: Vec<u64> },
+    Acknowledge { ids: Vec<u64>, by: String, reason: Option<String> },
+    Silence(Silence),
+    LiftSilence { id: u64, by: String },
+    Silences,
 }
 
 impl Folder {
@@ -46,7 +52,10 @@ impl Folder {
     }
 
     pub(crate) fn ask<R: DeserializeOwned>(&self, request: &ControlRequest) -> Result<R> {
-        self.config()?;
+        // A slip in a file that is being edited must not keep anyone from the alerts.
+        if !control::is_daemon_running(&self.0) || !self.0.join(COLLECTOR_KEY_FILE).exists() {
+            self.config()?;
+        }
         control::ask(&self.0, "custos-admin run", request)
     }
 }

@@ -8,10 +8,11 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::enrolment::PartyKind;
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
 use custos_evidence::{Address, Name, Signed};
-use custos_host::config::{self, CONFIG_FILE};
+use custos_host::config::CONFIG_FILE;
 use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
 use custos_host::{READER_KEY_FILE, files, joining, terminal, text};
 
+use crate::config::Config;
 use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
 use crate::set::millis;
 
@@ -51,7 +52,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         let (fleet_file, address) = (FleetFile::read(fleet)?, text::advertised(options.listen, options.advertise)?);
         custos_host::process::become_owner_of(&folder.0)?;
         joining::prepare(&folder.0, COLLECTOR_KEY_FILE, &fleet_file, PartyKind::Collector, name, Some(address))?;
-        return if folder.0.join(CONFIG_FILE).exists() { Ok(()) } else { config::write(&folder.0, options.listen, "") };
+        return if folder.0.join(CONFIG_FILE).exists() { Ok(()) } else { Config::write(&folder.0, options.listen) };
     }
     let parameters = Parameters {
         period_ms: millis(options.period),
@@ -87,7 +88,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         let outcome = if has_config {
             "nothing changed"
         } else {
-            config::write(dir, options.listen, "").map(|()| "its configuration is back")?
+            Config::write(dir, options.listen).map(|()| "its configuration is back")?
         };
         terminal::note(format_args!("{} already holds this fleet; {outcome}.", dir.display()));
         return Ok(());
@@ -116,7 +117,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         FleetFile::new(fleet_key.public(), vec![Contact { address: address.clone(), transport_key: collector }]);
     SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?.write(dir)?;
     fleet_file.write(&dir.join(FLEET_FILE))?;
-    config::write(dir, options.listen, "")?;
+    Config::write(dir, options.listen)?;
     terminal::note(format_args!(
         "Created fleet {}, whose collector nodes will dial at {address}.\n\
          Give {} to `custos-node init` on each host. Only changes to the roster need {}, so it can be kept offline.",

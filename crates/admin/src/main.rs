@@ -2,10 +2,16 @@
 
 mod closing;
 mod collector;
+mod config;
+mod delivery;
 mod demo;
+mod desk;
+mod destination;
 mod enrol;
 mod folder;
+mod history;
 mod init;
+mod metrics;
 mod revoke;
 mod rotate_key;
 mod saved;
@@ -13,6 +19,7 @@ mod set;
 mod sgx_policy;
 mod show;
 mod signing;
+mod silence;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -75,7 +82,12 @@ enum Command {
         /// From `custos-admin alerts`
         #[arg(required = true, value_name = "ID")]
         ids: Vec<u64>,
+        /// For the record
+        #[arg(long, value_parser = history::parse_reason)]
+        reason: Option<String>,
     },
+    /// Send no notice of some alerts for a while. They are still raised and shown
+    Silence(silence::Options),
     /// Watch a small fleet on this machine catch an intruder
     Demo {
         /// A log to protect [default: a captured audit log]
@@ -102,7 +114,8 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Run => collector::run(&folder).map(done),
         Command::Report { node, json } => show::report(&folder, node, json),
         Command::Alerts { all, json } => show::alerts(&folder, all, json),
-        Command::Ack { ids } => show::acknowledge(&folder, ids).map(done),
+        Command::Ack { ids, reason } => show::acknowledge(&folder, ids, reason).map(done),
+        Command::Silence(options) => silence::run(&folder, options).map(done),
         Command::WriteManuals(options) => manuals::write::<Cli>(options).map(done),
         Command::Demo { file } => demo::run(file.as_deref()).map(done),
     })

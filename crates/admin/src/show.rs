@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use custos_evidence::roster::{Backend, Parameters, Role};
 use custos_evidence::{Digest, Fleet, Name, Span};
 use custos_host::terminal::{self, Outcome, count, list, table, time};
-use custos_report::{AlertKind, AlertState, Alerts, RangeView, Report};
+use custos_report::{Alert, AlertKind, AlertState, Alerts, RangeView, Report};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{ControlRequest, Folder};
@@ -99,8 +99,11 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
 }
 
 pub(crate) fn compile_alerts(alerts: &Alerts, all: bool) -> Vec<AlertJson> {
-    let wanted = alerts.all().filter(|alert| all || alert.state == AlertState::Open).cloned();
-    let compiled = wanted.map(|alert| {
+    alerts.all().filter(|alert| all || alert.state == AlertState::Open).cloned().map(Into::into).collect()
+}
+
+impl From<Alert> for AlertJson {
+    fn from(alert: Alert) -> Self {
         let (state, closed) = match alert.state {
             AlertState::Open => ("open", None),
             AlertState::Resolved(at) => ("resolved", Some(at)),
@@ -118,8 +121,7 @@ pub(crate) fn compile_alerts(alerts: &Alerts, all: bool) -> Vec<AlertJson> {
             raised: time(alert.raised),
             closed: closed.map(time),
         }
-    });
-    compiled.collect()
+    }
 }
 
 pub(crate) fn report(folder: &Folder, node: Option<Name>, json: bool) -> Result<Outcome> {
@@ -144,9 +146,11 @@ pub(crate) fn alerts(folder: &Folder, all: bool, json: bool) -> Result<Outcome> 
     Ok(Outcome::finding_if(alerts.iter().any(|alert| alert.closed.is_none())))
 }
 
-pub(crate) fn acknowledge(folder: &Folder, ids: Vec<u64>) -> Result<()> {
+pub(crate) fn acknowledge(folder: &Folder, ids: Vec<u64>, reason: Option<String>) -> Result<()> {
     let message = format!("No longer open: {}.", list(&ids, 20));
-    folder.ask(&ControlRequest::Acknowledge { ids }).map(|()| terminal::note(message))
+    folder
+        .ask(&ControlRequest::Acknowledge { ids, by: crate::history::user(), reason })
+        .map(|()| terminal::note(message))
 }
 
 fn describe_report(report: &ReportJson) -> String {

@@ -12,16 +12,6 @@ use crate::{files, text};
 
 pub const CONFIG_FILE: &str = "config.toml";
 
-/// The collector's. A node's has more.
-#[derive(Debug, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Config {
-    #[serde(deserialize_with = "text::version_one")]
-    version: u32,
-    #[serde(deserialize_with = "listen")]
-    pub listen: SocketAddr,
-}
-
 /// `init` is the command that makes such a folder, for the error message.
 pub fn read<T: DeserializeOwned>(dir: &Path, init: &str) -> Result<T> {
     let path = dir.join(CONFIG_FILE);
@@ -37,7 +27,9 @@ pub fn read<T: DeserializeOwned>(dir: &Path, init: &str) -> Result<T> {
 /// `rest` follows the keys that both daemons have.
 pub fn write(dir: &Path, listen: SocketAddr, rest: &str) -> Result<()> {
     let text = format!(
-        "version = 1\n\n# Where the daemon listens. Peers dial the address in the roster.\nlisten = \"{listen}\"\n{rest}"
+        "version = 1\n\n# Where the daemon listens. Peers dial the address in the roster.\nlisten = \"{listen}\"\n\n\
+         # Where to serve /metrics and /health.\n# http = \"127.0.0.1:{}\"\n{rest}",
+        listen.port().saturating_add(80)
     );
     files::replace(&dir.join(CONFIG_FILE), text.as_bytes(), files::PRIVATE)
 }
@@ -45,4 +37,8 @@ pub fn write(dir: &Path, listen: SocketAddr, rest: &str) -> Result<()> {
 /// For `#[serde(deserialize_with)]`.
 pub fn listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
     text::parse_listen(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+pub fn optional_listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
+    listen(deserializer).map(Some)
 }

@@ -106,7 +106,7 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>, at_most: usize) -> S
 }
 
 /// Spells out control characters, as JSON does.
-fn harmless(text: &str) -> String {
+pub(crate) fn harmless(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
         let turns_text_around = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -1,6 +1,6 @@
 //! Alerts: one for each incident, however many auditors see it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use custos_evidence::encoding::Version;
 use custos_evidence::finding::{Kind, Proven};
@@ -27,6 +27,17 @@ pub enum AlertKind {
 }
 
 impl AlertKind {
+    pub const ALL: [Self; 8] = [
+        Self::Tampered,
+        Self::Missing,
+        Self::Fork,
+        Self::Unresponsive,
+        Self::UncleanRestart,
+        Self::ReplicaLost,
+        Self::UnderReplicated,
+        Self::RecordsDropped,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Tampered => "tampered",
@@ -90,7 +101,8 @@ pub struct Alerts {
     /// The alert for each condition that holds now. An acknowledged one stays here until the condition ends.
     conditions: BTreeMap<(NodeId, AlertKind), u64>,
     #[serde(skip)]
-    changed: BTreeSet<u64>,
+    /// Each alert that was raised or closed, and the state that it came to.
+    changed: Vec<(u64, AlertState)>,
     #[serde(skip)]
     is_unsaved: bool,
 }
@@ -99,6 +111,10 @@ impl Alerts {
     /// Oldest first.
     pub fn all(&self) -> impl Iterator<Item = &Alert> {
         self.by_id.values()
+    }
+
+    pub fn get(&self, id: u64) -> Option<&Alert> {
+        self.by_id.get(&id)
     }
 
     /// The conditions of `node` that hold now, acknowledged or not.
@@ -118,7 +134,8 @@ impl Alerts {
 
     /// The alerts that were raised or closed since the last call.
     pub fn take_news(&mut self) -> Vec<Alert> {
-        std::mem::take(&mut self.changed).iter().filter_map(|id| self.by_id.get(id)).cloned().collect()
+        let changed = std::mem::take(&mut self.changed).into_iter();
+        changed.filter_map(|(id, state)| Some(Alert { state, ..self.by_id.get(&id)?.clone() })).collect()
     }
 
     /// Whether anything changed since the last call.
@@ -207,7 +224,7 @@ impl Alerts {
             id,
             Alert { id, kind, node: node.clone(), blocks, detail, reporters, raised, state: AlertState::Open },
         );
-        self.changed.insert(id);
+        self.changed.push((id, AlertState::Open));
         self.is_unsaved = true;
         id
     }
@@ -215,7 +232,7 @@ impl Alerts {
     fn close(&mut self, id: u64, state: AlertState) {
         if let Some(alert) = self.by_id.get_mut(&id).filter(|alert| alert.state == AlertState::Open) {
             alert.state = state;
-            self.changed.insert(id);
+            self.changed.push((id, state));
             self.is_unsaved = true;
         }
     }

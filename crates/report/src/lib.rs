@@ -5,6 +5,7 @@ mod holders;
 mod intake;
 mod liveness;
 mod log;
+mod notices;
 mod repairs;
 mod spot_checks;
 mod view;
@@ -22,8 +23,9 @@ use custos_protocol::wire::Dossier;
 use serde::{Deserialize, Serialize};
 
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
+pub use notices::{MAX_SILENCES, Notices, Silence};
 pub use spot_checks::{SpotCheck, SpotCheckResult};
-pub use view::{NodeView, RangeState, RangeView};
+pub use view::{Glance, NodeView, RangeState, RangeView};
 
 use alerts::Incident;
 use liveness::Liveness;

@@ -68,6 +68,11 @@ impl Log {
         fleet.generation(origin).and_then(|generation| generation.closed).map_or(self.head(), |last| last.number)
     }
 
+    /// The blocks from the oldest that is short of copies on.
+    pub(crate) fn lag(&self) -> u64 {
+        self.head().saturating_sub(self.settled)
+    }
+
     pub(crate) fn watermark(&self) -> u64 {
         self.watermark
     }

@@ -70,7 +70,24 @@ impl RangeState {
     }
 }
 
+/// What can be said of a node without going through its history.
+#[derive(Debug, Default)]
+pub struct Glance {
+    pub blocks: u64,
+    pub lag: u64,
+    pub last_audit: Option<Timestamp>,
+}
+
 impl Report {
+    pub fn glance(&self, node: &Node) -> Glance {
+        let glance = |log: &Log| Glance {
+            blocks: log.head(),
+            lag: if node.role.logs() { log.lag() } else { 0 },
+            last_audit: log.last_audit,
+        };
+        self.ledger.logs.get(&node.id()).map(glance).unwrap_or_default()
+    }
+
     /// One view for each key generation of `node`. The newest `exact` ranges have one set of holders each, and older
     /// ones are merged by state.
     pub fn view(&self, node: &Node, exact: usize, fleet: &Fleet) -> Vec<NodeView> {

@@ -44,6 +44,7 @@ const PACKAGES: [Package; 3] = [
         recommends: Some("custos-reconstruct"),
         files: &[
             ("systemd/custos-collector.service", "lib/systemd/system/custos-collector.service"),
+            ("prometheus/custos.rules.yml", "usr/share/custos-admin/custos.rules.yml"),
             ("sysusers/custos-admin.conf", "usr/lib/sysusers.d/custos-admin.conf"),
             ("tmpfiles/custos-admin.conf", "usr/lib/tmpfiles.d/custos-admin.conf"),
         ],

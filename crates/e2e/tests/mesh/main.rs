@@ -9,6 +9,7 @@ mod harness;
 mod intruder;
 mod members;
 mod membership;
+mod monitoring;
 mod restarts;
 mod sgx;
 mod sources;

@@ -1,0 +1,33 @@
+# Example alerting rules. They assume the scrape jobs custos-collector and custos-node.
+groups:
+  - name: custos
+    rules:
+      - alert: CustosEvidenceAtStake
+        expr: custos_collector_open_alerts{kind=~"tampered|fork|missing"} > 0
+        labels: {severity: critical}
+        annotations: {summary: "Custos has an open {{ $labels.kind }} alert; run custos-admin alerts"}
+      - alert: CustosOpenAlert
+        expr: custos_collector_open_alerts{kind!~"tampered|fork|missing"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Custos has an open {{ $labels.kind }} alert; run custos-admin alerts"}
+      - alert: CustosNoCollector
+        expr: absent(up{job="custos-collector"} == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "No Custos collector is up, so nothing is reported or repaired"}
+      - alert: CustosNoticesStuck
+        expr: custos_collector_undelivered_notices > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Custos cannot notify {{ $labels.destination }}"}
+      - alert: CustosNodeCannotWrite
+        expr: custos_node_committing == 0 or custos_node_keeping_replicas == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} cannot write; is its disk full?"}
+      - alert: CustosSourceFailing
+        expr: custos_node_failing_inputs > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot read {{ $labels.source }}; run custos-node status"}
