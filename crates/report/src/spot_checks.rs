@@ -1,6 +1,7 @@
 //! Asking holders for blocks that they signed for, at random, so that a discarded copy does not count for long.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use custos_evidence::audit::Sighting;
@@ -41,6 +42,8 @@ pub(crate) struct SpotChecks {
     next_round: Duration,
     /// At most one for each holder, to go before the random ones.
     preferred: BTreeMap<NodeId, SpotCheck>,
+    /// Blocks to ask for as fast as their holder allows, because it has lost others.
+    suspected: BTreeMap<NodeId, BTreeSet<(NodeId, u64)>>,
     holders: BTreeMap<NodeId, Standing>,
 }
 
@@ -59,6 +62,7 @@ impl SpotChecks {
             random: fastrand::Rng::with_seed(seed),
             next_round: Duration::ZERO,
             preferred: BTreeMap::new(),
+            suspected: BTreeMap::new(),
             holders: BTreeMap::new(),
         }
     }
@@ -72,11 +76,22 @@ impl SpotChecks {
     }
 
     pub(crate) fn poll(&mut self, logs: &BTreeMap<NodeId, Log>, fleet: &Fleet, now: Duration) -> Vec<SpotCheck> {
-        if now < self.next_round {
-            return Vec::new();
+        self.suspected.retain(|holder, blocks| {
+            let is_claimed = |(origin, block): &(NodeId, u64)| {
+                logs.get(origin).is_some_and(|log| log.holders.held_by(holder, Span::single(*block)).next().is_some())
+            };
+            if let (Entry::Vacant(place), true) = (self.preferred.entry(holder.clone()), fleet.active(holder).is_some())
+            {
+                let next = std::iter::from_fn(|| blocks.pop_first()).find(is_claimed);
+                next.map(|(origin, block)| place.insert(SpotCheck { holder: holder.clone(), origin, block }));
+            }
+            !blocks.is_empty() && fleet.active(holder).is_some()
+        });
+        let mut wanted = 0;
+        if now >= self.next_round {
+            self.next_round = now + fleet.roster().parameters.period();
+            wanted = (logs.len() / 10).clamp(CHECKS_PER_PERIOD.0, CHECKS_PER_PERIOD.1);
         }
-        self.next_round = now + fleet.roster().parameters.period();
-        let wanted = (logs.len() / 10).clamp(CHECKS_PER_PERIOD.0, CHECKS_PER_PERIOD.1);
         let logs: Vec<(&NodeId, &Log)> = logs.iter().collect();
         let drawn = (0..wanted).filter_map(|_| draw(&logs, fleet, &mut self.random));
         let mut begins = |check: &SpotCheck| {
@@ -135,12 +150,13 @@ impl Report {
         let detail = format!("it {what} its copy of block {lost} of {origin}, which it signed for");
         self.alerts.raise_replica_lost(&holder, detail, now.wall);
 
-        // A holder seldom loses one block only. Its oldest ones are checked, log after log, until one is there.
-        let (earlier, later) = (self.ledger.logs.range(..&origin), self.ledger.logs.range(&origin..));
-        let oldest = later.chain(earlier).find_map(|(origin, log)| {
-            let run = log.holders.held_by(&holder, Span::new(1, log.end(origin, fleet))).next()?;
-            Some(SpotCheck { holder: holder.clone(), origin: origin.clone(), block: run.first() })
-        });
-        oldest.into_iter().for_each(|check| self.spot_checks.prefer(check));
+        // A holder seldom loses one block only, so its oldest and its newest block of every log are checked next.
+        let suspected = self.spot_checks.suspected.entry(holder.clone()).or_default();
+        let is_new = suspected.is_empty();
+        for (origin, log) in self.ledger.logs.iter().filter(|(other, _)| is_new || **other == origin) {
+            let mut runs = log.holders.held_by(&holder, Span::new(1, log.end(origin, fleet)));
+            let ends = runs.next().map(|oldest| [oldest.first(), runs.last().unwrap_or(oldest).first()]);
+            suspected.extend(ends.into_iter().flatten().map(|block| (origin.clone(), block)));
+        }
     }
 }

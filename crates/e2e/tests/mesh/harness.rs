@@ -72,6 +72,11 @@ impl Mesh {
         Self { daemons: BTreeMap::new(), dir: tempfile::tempdir().unwrap(), ip, _turn: turn }
     }
 
+    pub(crate) fn at(mut self, ip: &str) -> Self {
+        self.ip = ip.into();
+        self
+    }
+
     /// Initialized and enrolled, with nothing running. Each of `nodes` is a name and any flags for its `init`.
     pub(crate) fn enrolled(parameters: &str, nodes: &[&str]) -> Self {
         let mesh = Self::empty();

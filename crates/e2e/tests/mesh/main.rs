@@ -4,6 +4,7 @@ mod attacks;
 mod bad_input;
 mod commands;
 mod demo;
+mod fixtures;
 mod fleets;
 mod harness;
 mod intruder;
