@@ -6,6 +6,7 @@ use custos_evidence::audit::{Accusation, Loss, Offer};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::note::{Cursor, Note};
+use custos_evidence::repair::Repair;
 use custos_evidence::{Name, Timestamp};
 use custos_protocol::wire::{NoteBatch, Observation};
 use custos_report::{Action, AlertKind, AlertState, Now, RangeState, Report, SpotCheck, SpotCheckResult};
@@ -17,13 +18,14 @@ struct World {
     report: Report,
     seconds: u64,
     is_reachable: bool,
+    repairs: Vec<Repair>,
 }
 
 impl World {
     fn new(nodes: usize, replicas: u32) -> Self {
         let (mesh, report) =
             (TestFleet::of_peers(nodes, replicas), Report::new(Default::default(), Default::default(), 1));
-        Self { mesh, report, seconds: 0, is_reachable: true }
+        Self { mesh, report, seconds: 0, is_reachable: true, repairs: Vec::new() }
     }
 
     /// Node 0's start block is replicated, and the time after its start in which silence is ignored is over.
@@ -59,6 +61,9 @@ impl World {
             self.seconds += 1;
             let now = self.now();
             for action in self.report.poll(&self.mesh.fleet, now) {
+                if let Action::Repair(repair) = &action {
+                    self.repairs.push(repair.clone());
+                }
                 let Action::Probe(id) = action else { continue };
                 let index = self.mesh.nodes.iter().position(|node| node.id == id).unwrap();
                 let head = self.mesh.nodes[index]
@@ -308,4 +313,31 @@ fn a_holder_loses_its_claim_by_refusing_but_not_by_being_away() {
     assert_eq!(after(20, || SpotCheckResult::Unreachable), (RangeState::Replicated, vec![]));
     assert_eq!(after(4, || SpotCheckResult::Refused), (RangeState::Replicated, vec![]));
     assert_eq!(after(1, || SpotCheckResult::Refused), (RangeState::Partial, vec![AlertKind::ReplicaLost]));
+}
+
+#[test]
+fn a_receipt_that_is_only_late_causes_no_repair_and_a_revoked_holder_does() {
+    let mut world = World::new(5, 2);
+    let pass_reporting = |world: &mut World, reporters: &[usize]| {
+        for _ in 0..10 {
+            reporters.iter().for_each(|node| assert_eq!(world.send(*node, vec![], vec![]), 0));
+            world.pass(10);
+        }
+    };
+    world.audit(1);
+    let late = world.mesh.audit(2, 0).1.unwrap();
+    pass_reporting(&mut world, &[0, 1, 3, 4]);
+    world.send(2, vec![Note::Receipt { receipt: late, last: world.mesh.nodes[0].header(1) }], vec![]);
+    pass_reporting(&mut world, &[0, 1, 2, 3, 4]);
+    assert_eq!(world.repairs, []);
+
+    world.mesh.change_roster(|roster| roster.nodes[2].revoked = true);
+    world.pass(1);
+    let [repair] = std::mem::take(&mut world.repairs).try_into().unwrap();
+    assert_eq!((repair.from.name.as_str(), &repair.runs[..]), ("n1", &[span(1, 1)][..]));
+    let to = (3..5).find(|node| world.mesh.nodes[*node].id == repair.to).unwrap();
+    let note = Note::Receipt { receipt: world.mesh.receipt(to, 0, span(1, 1)), last: world.mesh.nodes[0].header(1) };
+    world.report.handle_repair(&repair, vec![note], &world.mesh.fleet, world.now());
+    pass_reporting(&mut world, &[0, 1, 3, 4]);
+    assert_eq!((world.ranges(1), world.repairs), (vec![(1, 1, RangeState::Replicated, 2)], vec![]));
 }

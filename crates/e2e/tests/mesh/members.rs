@@ -10,6 +10,7 @@ use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response, Sight
 use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::{Cursor, Note};
+use custos_evidence::repair::{Repair, RepairOrder};
 use custos_evidence::{Fleet, SecretKey, Signed, Span, Statement};
 use custos_host::fleet_file::{FleetFile, SignedRoster};
 use custos_net::{Error, Event, Link, Net, Peer};
@@ -298,4 +299,29 @@ fn a_stranger_gets_nothing() {
     wait_until("it says why it is alone", || mesh.said("n4").contains("has `custos-admin enrol` been given"));
     assert!(!mesh.path("n4/roster").exists());
     mesh.feed("n1", "audit", b"still here\n", "--wait replicated");
+}
+
+#[test]
+fn a_node_gets_history_only_under_a_collectors_order_that_names_it_and_those_blocks() {
+    let mut mesh = Mesh::enrolled(FAST, &WITH_ROGUE);
+    mesh.start_all(&NODES[..3]);
+    mesh.feed("n1", "audit", b"history\n", "");
+    let rogue = Rogue::new(&mesh, "n4");
+    let collector = custos_host::files::read_key(&mesh.path("admin/collector.key")).unwrap();
+    let order = |key: &SecretKey, to: &str| {
+        let repair = Repair { origin: id("n1"), runs: vec![span(1, 1)], from: id("n1"), to: id(to) };
+        Signed::new(RepairOrder { fleet: *rogue.fleet().id(), collector: key.public(), repair }, key)
+    };
+    for request in [
+        Request::Copy { order: order(&rogue.identity, "n4"), blocks: span(1, 1) },
+        Request::Copy { order: order(&collector, "n2"), blocks: span(1, 1) },
+        Request::Copy { order: order(&collector, "n4"), blocks: span(1, 2) },
+    ] {
+        assert_eq!(rogue.refusal("n1", &request), Error::Denied(Denial::NotAllowed));
+    }
+    assert_eq!(rogue.refusal("n2", &Request::Repair(order(&collector, "n2"))), Error::Denied(Denial::NotAllowed));
+    let request = Request::Copy { order: order(&collector, "n4"), blocks: span(1, 1) };
+    let (page, _) =
+        rogue.runtime.block_on(rogue.net.ask::<Page>(rogue.peer("n1"), &request, MAX_MESSAGE_BYTES, WAIT)).unwrap();
+    assert_eq!(page.count, 1);
 }

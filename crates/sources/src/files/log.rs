@@ -117,9 +117,8 @@ impl Log {
         // With no text to know it by, only the copies can show that a whole generation came and went before this one.
         if self.place.current.offset == 0 && self.current.as_ref().is_some_and(|open| open.is_linked) {
             let is_next = match Search::begin(&self.path, &self.place, context)?.current()? {
-                Found::File(content) => content.seen.identity == next.identity,
-                // That gap has been sealed.
-                Found::AfterAGap(content) => content.seen.identity == next.identity,
+                // A gap before this very file has been sealed already.
+                Found::File(content) | Found::AfterAGap(content) => content.seen.identity == next.identity,
                 Found::NotYet => true,
                 _ => false,
             };
@@ -171,22 +170,18 @@ impl Log {
         departed.iter_mut().try_for_each(|open| open.look().map(drop))?;
         let is_next =
             |seen: &Seen| self.place.current.offset > 0 || (seen.length > 0 && !search.has_more_than(seen.identity));
-        // A file that is gone for good was seen to stay empty.
-        let stayed_empty = departed.as_ref().is_some_and(|open| !open.is_linked && open.content.seen.length == 0);
-        let found = match departed.map(|open| &mut open.content.seen).filter(|seen| is_next(seen)) {
-            Some(seen) if seen.path == self.path => {
-                seen.path =
-                    context.folders.find(&self.path, seen.identity).map_or_else(|| removed(&self.path), |it| it.path);
-                None
-            }
-            Some(_) => None,
-            None => Some(search.current()?).map(|found| {
-                if stayed_empty && self.place.current.offset == 0 && matches!(found, Found::Lost) {
-                    Found::NotYet
-                } else {
-                    found
+        let found = match departed.map(|open| &mut open.content.seen) {
+            None => Some(search.current()?),
+            Some(seen) => {
+                // One that is still empty matters only if it is nowhere else to be found.
+                let found = (!is_next(seen)).then(|| search.current()).transpose()?;
+                let found = found.filter(|found| !matches!(found, Found::Lost));
+                if found.is_none() && seen.path == self.path {
+                    let moved = context.folders.find(&self.path, seen.identity);
+                    seen.path = moved.map_or_else(|| removed(&self.path), |it| it.path);
                 }
-            }),
+                found
+            }
         };
         if let Some((content, mark)) = previous.zip(self.place.previous.as_mut()) {
             mark.identity = content.seen.identity;

@@ -165,6 +165,20 @@ fn a_log_that_was_empty_at_the_stop_loses_no_generation_silently() {
 }
 
 #[test]
+fn an_empty_log_that_is_moved_out_of_sight_is_no_gap_and_its_late_lines_are_read() {
+    let mut rig = following("app.log", "");
+    fs::create_dir(rig.path("old")).unwrap();
+    for name in ["old/first", "old/second"] {
+        rig.rename("app.log", name);
+        rig.append("app.log", "");
+        rig.read();
+    }
+    rig.append("old/second", "late\n");
+    rig.append("app.log", "two\n");
+    expect(&mut rig, "one\nlate\ntwo\n", &[]);
+}
+
+#[test]
 fn a_number_that_is_missing_among_the_copies_is_a_gap() {
     let mut rig = following("app.log", "");
     rig.stop();
