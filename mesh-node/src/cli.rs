@@ -44,7 +44,11 @@ enum Command {
     /// Hand this node's blocks and replicas to the others, close its log for good, and stop
     Leave,
     /// Make new keys under the same name, after the state was lost, restored from a backup or stolen
-    Recover,
+    Recover {
+        /// The generation that `custos-admin enrol` asks for [default: the next that this folder knows of]
+        #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+        generation: Option<u32>,
+    },
     /// Let the node sign again after its folder was moved to this machine. Never use it on a copy
     Adopt,
     /// Spool the audit records on standard input for the daemon. auditd starts this itself
@@ -63,7 +67,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Command::Check { file } => return check::run(&folder, file.as_deref()),
             Command::Reload => sources::ask_to_reload(&folder),
             Command::Leave => leaving::ask(&folder),
-            Command::Recover => recover::run(&folder),
+            Command::Recover { generation } => recover::run(&folder, generation),
             Command::Adopt => machine::adopt(&folder),
             Command::AuditPlugin => audit_plugin::run(&folder),
             Command::WriteManuals(options) => manuals::write::<Cli>(options),

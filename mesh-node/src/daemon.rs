@@ -101,11 +101,14 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         {
             unreplicated = hand_over(&node, &stop_header).await;
         }
+        let when = if closing.is_some() {
+            "`custos-node recover` and `custos-admin enrol --recover`"
+        } else {
+            "the next start"
+        };
         match unreplicated {
             0 => log::info!("stopped"),
-            blocks => {
-                log::warn!("stopped; {} will be replicated after the next start", terminal::count(blocks, "block"))
-            }
+            blocks => log::warn!("stopped; {} will be replicated after {when}", terminal::count(blocks, "block")),
         }
         let mut state = thread.join().map_err(|_| anyhow!("the committer failed"))?;
         state.replace(&node.logger.enclave().reseal()?)?;

@@ -98,9 +98,10 @@ async fn obstacle(node: &Arc<Node>, own_blocks: u64) -> Option<String> {
     });
     match futures::future::join_all(asks).await.into_iter().flatten().max() {
         None => Some("no collector answers, and it takes one to move this node's replicas".into()),
-        Some(logs @ 1..) => {
-            Some(format!("replicas of {} are being copied to other nodes", terminal::count(logs, "log")))
-        }
+        Some(logs @ 1..) => Some(format!(
+            "blocks of {} are being copied to other auditing nodes, if any is up",
+            terminal::count(logs, "log")
+        )),
         Some(0) => {
             (node.logger.marks().borrow().watermark < own_blocks).then(|| "its own blocks still lack copies".into())
         }

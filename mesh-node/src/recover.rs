@@ -13,7 +13,7 @@ use crate::backend::Kind;
 use crate::folder::{Folder, STATE_DIR};
 use crate::init::{self, NewNode};
 
-pub(crate) fn run(folder: &Folder) -> Result<()> {
+pub(crate) fn run(folder: &Folder, generation: Option<u32>) -> Result<()> {
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
     let old = EnrolFile::read(&enrol_path).context("for a wiped host, use `custos-node init --generation N`")?;
     let old = old.request.unchecked().clone();
@@ -25,12 +25,16 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     let listed = roster.as_ref().and_then(|roster| roster.fleet.node(&old.node.name)).map(|node| node.id().generation);
     let state = StateFile::open(&folder.state())?;
     let next_step = format!("Give {} to `custos-admin enrol --recover`.", enrol_path.display());
-    if old.node.generation > listed.unwrap_or(1) && state.is_some() {
+    let is_waiting = old.node.generation > listed.unwrap_or(1) && state.is_some();
+    if is_waiting && generation.is_none_or(|wanted| wanted == old.node.generation) {
         terminal::note(format_args!("{} is waiting to be enrolled; nothing changed. {next_step}", old.node));
         return Ok(());
     }
 
-    let node = NodeId { name: old.node.name.clone(), generation: listed.unwrap_or(old.node.generation) + 1 };
+    let node = NodeId {
+        name: old.node.name.clone(),
+        generation: generation.unwrap_or(listed.unwrap_or(old.node.generation).saturating_add(1)),
+    };
     let earlier = NodeId { generation: node.generation - 1, ..node.clone() };
     let last_header = Store::open(dir)?.log.highest_header(&earlier)?;
     if folder.state().exists() {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use custos_evidence::audit::{Custody, MAX_PAGE_BLOCKS};
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::block_key::ChainCache;
@@ -41,7 +41,7 @@ pub(crate) async fn obey(node: &Arc<Node>, mut link: Link, order: Signed<RepairO
         while let Some(rest) = Span::new(next, run.last()).filter(|_| Instant::now() < bound && notes.len() < MAX_PAGES)
         {
             match copy_page(node, &roster, &order, rest).await {
-                Ok((last, note)) => (next, ()) = (last + 1, notes.push(note)),
+                Ok((after, note)) => (next, ()) = (after, notes.extend(note)),
                 Err(error) => {
                     log::debug!("cannot copy block {rest} of {} from {}: {error:#}", repair.origin, repair.from);
                     break;
@@ -54,13 +54,13 @@ pub(crate) async fn obey(node: &Arc<Node>, mut link: Link, order: Signed<RepairO
     Ok(())
 }
 
-/// Verifies and stores the beginning of `wanted`. Gives the last block that it got, and the receipt.
+/// Verifies and stores the beginning of `wanted`. Gives where to go on, and the receipt if it got any good block.
 async fn copy_page(
     node: &Arc<Node>,
     roster: &Arc<SignedRoster>,
     order: &Signed<RepairOrder>,
     wanted: Span,
-) -> Result<(u64, Note)> {
+) -> Result<(u64, Option<Note>)> {
     let repair = &order.unchecked().repair;
     let source = roster.fleet.active(&repair.from).context("it has left the roster")?;
     let request = Request::Copy { order: order.clone(), blocks: wanted };
@@ -72,8 +72,7 @@ async fn copy_page(
         let (roster, origin) = (Arc::clone(roster), repair.origin.clone());
         let take = move |node: &Node| {
             let block = VerifiedBlock::verify(&bytes, &origin, number, &roster.fleet, &mut held.cache);
-            let is_taken = block.is_ok_and(|block| held.take(node, &block).is_ok());
-            Ok((is_taken, held))
+            Ok((block.map_or(Ok(false), |block| held.take(node, &block))?, held))
         };
         let is_taken;
         (is_taken, held) = node.blocking(take).await?;
@@ -81,7 +80,11 @@ async fn copy_page(
             break;
         }
     }
-    let (before, last) = held.ends.context("it gave no good block")?;
+    let Some((before, last)) = held.ends else {
+        // One block that is gone or bad must not keep those behind it from being copied.
+        let lack = page.lack_from(wanted.first()).filter(|_| page.count == 0);
+        return Ok((lack.map_or(wanted.first(), Span::last).saturating_add(1), None));
+    };
     node.blocking(move |node| {
         node.store.replicas.sync(&ticket)?;
         let header = last.unchecked().clone();
@@ -89,7 +92,7 @@ async fn copy_page(
         let blocks = Span::new(wanted.first(), number).context("no block is held")?;
         let receipt = node.logger.enclave().sign_receipt(header, blocks, custody, custos_host::now())?;
         let note = Note::Receipt { receipt, last };
-        node.keep_note(&note).map(|()| (number, note))
+        node.keep_note(&note).map(|()| (number + 1, Some(note)))
     })
     .await
 }
@@ -102,12 +105,14 @@ struct Held {
 
 impl Held {
     /// A receipt is for one unbroken chain, so a block from another branch ends the page.
-    fn take(&mut self, node: &Node, block: &VerifiedBlock) -> Result<()> {
+    fn take(&mut self, node: &Node, block: &VerifiedBlock) -> Result<bool> {
         let breaks_chain = self.ends.as_ref().is_some_and(|(_, last)| last.unchecked().conflicts_with(block.header()));
-        ensure!(!breaks_chain, "it does not follow the block before it");
+        if breaks_chain {
+            return Ok(false);
+        }
         node.keep_replica(block)?;
         let before = self.ends.as_ref().map_or(block.header().previous, |(before, _)| *before);
         self.ends = Some((before, block.signed_header().clone()));
-        Ok(())
+        Ok(true)
     }
 }

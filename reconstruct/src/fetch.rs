@@ -78,7 +78,7 @@ async fn fetch(reader: &Reader, key: &SecretKey, options: &Options) -> Result<Ou
     let mut anyone_answered = false;
     for generation in 1..=node.id().generation {
         let origin = NodeId { name: node.name.clone(), generation };
-        let survey = reader.survey(&origin).await?;
+        let survey = reader.survey(&origin, true).await?;
         anyone_answered |= survey.head.is_some() || !survey.holdings.is_empty();
         report_absences(&survey);
         fetch_log(reader, origin, survey, &mut sink).await?;

@@ -61,16 +61,16 @@ pub struct LastHeader {
     pub silent: Vec<Name>,
 }
 
-/// `dir` is a reader's folder.
+/// `dir` is a reader's folder. The origin itself is not asked, since it may be in a thief's hands.
 pub fn ask_for_last_header(dir: &Path, origin: &NodeId) -> Result<LastHeader> {
     custos_net::run(async {
         let reader = Reader::connect(dir, files::read_key(&dir.join(READER_KEY_FILE))?, Duration::from_secs(5)).await?;
-        let Survey { sightings, head, holdings, silent, silent_collectors, .. } = reader.survey(origin).await?;
+        let Survey { sightings, holdings, silent, silent_collectors, .. } = reader.survey(origin, false).await?;
         let has_collector = silent_collectors.len() < reader.fleet().active_collectors().count();
         Ok(LastHeader {
             header: sightings.values().map(Sighting::unchecked).max_by_key(|header| header.number).cloned(),
-            has_answers: head.is_some() || !holdings.is_empty() || has_collector,
-            silent: silent.into_iter().map(|(name, _)| name).filter(|name| *name != origin.name).collect(),
+            has_answers: !holdings.is_empty() || has_collector,
+            silent: silent.into_iter().map(|(name, _)| name).collect(),
         })
     })
 }
@@ -113,7 +113,7 @@ impl Reader {
         Ok(self.ask(holder, &request, MAX_MESSAGE_BYTES).await?.0)
     }
 
-    pub(crate) async fn survey(&self, origin: &NodeId) -> Result<Survey> {
+    pub(crate) async fn survey(&self, origin: &NodeId, asks_origin: bool) -> Result<Survey> {
         let (fleet, mut survey, mut cache) = (self.fleet(), Survey::default(), ChainCache::default());
         let request = &Request::Dossier { origin: origin.clone() };
         let from_collectors =
@@ -141,8 +141,9 @@ impl Reader {
                 }
             }
         };
-        let ((), collected, head) =
-            futures::join!(gather, futures::future::join_all(from_collectors), self.head_of(origin));
+        let ((), collected, head) = futures::join!(gather, futures::future::join_all(from_collectors), async {
+            if asks_origin { self.head_of(origin).await } else { Ok(None) }
+        });
         for (collector, answer) in fleet.active_collectors().zip(collected) {
             match answer {
                 Ok((dossier, _)) => survey.take(dossier, origin, fleet, &mut cache),

@@ -8,12 +8,12 @@ use custos_evidence::attestation::{Attestation, check_collateral};
 use custos_evidence::encoding::encode;
 use custos_evidence::enrolment::Admission;
 use custos_evidence::roster::{Backend, Roster};
-use custos_evidence::{Error, Fleet, Name};
+use custos_evidence::{Error, Fleet, Name, Span};
 use custos_host::enrol_file::{ENROL_FILE, EnrolFile, attestation_path};
 use custos_host::terminal::{list, note};
 use custos_host::{files, joining, text};
 
-use crate::closing;
+use crate::closing::{self, Closing};
 use crate::folder::Folder;
 use crate::signing::{KeyOption, change_roster, warn_of_shortfalls};
 
@@ -27,12 +27,14 @@ pub(crate) struct Options {
     /// Let a node's next generation replace its keys. Its log so far is closed, and stays fetchable
     #[arg(long)]
     recover: bool,
+    #[command(flatten)]
+    closing: Closing,
     /// The enrol.json of each node, reader or collector, or its folder. If one is refused, none is enrolled
     #[arg(required = true, value_name = "FILE")]
     requests: Vec<PathBuf>,
 }
 
-pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, requests }: Options) -> Result<()> {
+pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, requests }: Options) -> Result<()> {
     let (collateral, mut added) = (collateral.as_deref().map(read_collateral).transpose()?, Vec::new());
     folder.config()?;
     let paths = requests.into_iter().map(|path| if path.is_dir() { path.join(ENROL_FILE) } else { path });
@@ -52,7 +54,7 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, requests 
             }
         }
         for (file, path) in nodes {
-            let closed = if recover { close_earlier_generation(folder, &file, roster) } else { Ok(()) };
+            let closed = close_earlier_generation(folder, &file, roster, recover.then_some(closing));
             let admitted = closed.and_then(|()| admit(&file, collateral.as_deref(), roster, &folder.0));
             let admitted = admitted.with_context(|| format!("cannot enrol {}", path.display()))?;
             news.extend(admitted.as_ref().map(|_| file.request.unchecked().node.to_string()));
@@ -78,15 +80,28 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, requests 
     Ok(())
 }
 
-fn close_earlier_generation(folder: &Folder, file: &EnrolFile, roster: &mut Roster) -> Result<()> {
+fn close_earlier_generation(
+    folder: &Folder,
+    file: &EnrolFile,
+    roster: &mut Roster,
+    closing: Option<Closing>,
+) -> Result<()> {
     let new = &file.request.unchecked().node;
     let Some(node) = roster.node_mut(&new.name).ok().filter(|node| node.id().generation + 1 == new.generation) else {
         return Ok(());
     };
     let id = node.id();
-    if let Some(open) = node.generations.last_mut().filter(|latest| latest.closed.is_none()) {
-        open.closed =
-            Some(closing::last_block(folder, &id, file.previous(), "try again when the fleet can be reached")?);
+    // Even if the log is closed already, or an intruder could undo a revocation by way of a routine enrolment.
+    let closing =
+        closing.with_context(|| format!("it would replace the keys of {id}; if you mean that, add --recover"))?;
+    let Some(latest) = node.generations.last_mut() else { return Ok(()) };
+    let last = latest.closed.map_or_else(|| closing::last_block(folder, &id, file.previous(), closing), Ok)?;
+    latest.closed = Some(last);
+    if let Some(excluded) = file.previous().and_then(|header| Span::new(last.number + 1, header.unchecked().number)) {
+        note(format_args!(
+            "The disk of {id} has block {excluded}, past the end of its closed log. Their records count in neither \
+             generation; if the host's own logs still have them, seal those with `custos-node feed`."
+        ));
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use custos_evidence::Name;
 use custos_evidence::roster::{Party, Roster};
 use custos_host::terminal::{list, note};
 
-use crate::closing;
+use crate::closing::{self, Closing};
 use crate::folder::Folder;
 use crate::signing::{KeyOption, change_roster, warn_of_shortfalls};
 
@@ -25,15 +25,22 @@ pub(crate) struct Options {
     #[arg(long, requires = "nodes")]
     keep_open: bool,
     #[command(flatten)]
+    closing: Closing,
+    #[command(flatten)]
     key: KeyOption,
 }
 
-pub(crate) fn run(folder: &Folder, Options { nodes, readers, collectors, keep_open, key }: Options) -> Result<()> {
+pub(crate) fn run(
+    folder: &Folder,
+    Options { nodes, readers, collectors, keep_open, closing, key }: Options,
+) -> Result<()> {
     let mut done = Vec::new();
     let changed = change_roster(folder, key, |roster| {
         revoke_parties(&mut roster.readers, &readers, "reader", &mut done)?;
         revoke_parties(&mut roster.collectors, &collectors, "collector", &mut done)?;
-        nodes.iter().try_for_each(|name| revoke_node(folder, roster, name, keep_open).map(|text| done.extend(text)))
+        nodes.iter().try_for_each(|name| {
+            revoke_node(folder, roster, name, (!keep_open).then_some(closing)).map(|text| done.extend(text))
+        })
     })?;
     let Some(signed) = changed else {
         note("Already revoked; nothing changed.");
@@ -47,13 +54,17 @@ pub(crate) fn run(folder: &Folder, Options { nodes, readers, collectors, keep_op
     Ok(())
 }
 
-fn revoke_node(folder: &Folder, roster: &mut Roster, name: &Name, keep_open: bool) -> Result<Option<String>> {
+fn revoke_node(folder: &Folder, roster: &mut Roster, name: &Name, closing: Option<Closing>) -> Result<Option<String>> {
     let node = roster.node_mut(name)?;
     let (id, was_revoked) = (node.id(), std::mem::replace(&mut node.revoked, true));
-    let Some(open) = node.generations.last_mut().filter(|latest| latest.closed.is_none() && !keep_open) else {
+    let Some((open, closing)) = node.generations.last_mut().filter(|latest| latest.closed.is_none()).zip(closing)
+    else {
         return Ok((!was_revoked).then(|| format!("Revoked {id}. Its log stays open.")));
     };
-    let last = open.closed.insert(closing::last_block(folder, &id, None, "reach the fleet, or use --keep-open")?);
+    let last = open.closed.insert(
+        closing::last_block(folder, &id, None, closing)
+            .context("nothing was revoked; --keep-open shuts a node out at once, and closes its log later")?,
+    );
     Ok(Some(format!(
         "Revoked {id}. Its log ends with block {}, and collectors will replace the replicas that it held.",
         last.number

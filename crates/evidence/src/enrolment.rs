@@ -105,7 +105,16 @@ impl Roster {
                  {name}, with --generation {next}"
             )),
             Some(node) if node.generations.iter().any(|generation| generation.closed.is_none()) => {
-                Some(format!("it would replace the keys of {name}, whose log is open; if you mean that, add --recover"))
+                Some(format!("it would replace the keys of {name}, whose log is still open"))
+            }
+            Some(node) if node.role != request.role => {
+                Some(format!("{name} has the role {}, and new keys must keep it", node.role.name()))
+            }
+            Some(node)
+                if request.backend != Backend::Sgx
+                    && node.generations.last().is_some_and(|it| it.backend == Backend::Sgx) =>
+            {
+                Some(format!("{name} runs on sgx, and new keys must too; otherwise use another name"))
             }
             _ => None,
         };

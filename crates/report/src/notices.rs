@@ -46,7 +46,9 @@ impl Notices {
         let (old, end) = (std::mem::take(&mut self.cursors), self.end());
         self.cursors = names.into_iter().map(|name| (name.clone(), old.get(&name).copied().unwrap_or(end))).collect();
         if self.cursors.keys().any(|name| !old.contains_key(name)) {
-            self.withheld.extend(alerts.all().filter(|alert| alert.state == AlertState::Open).map(|alert| alert.id));
+            let told =
+                alerts.all().filter(|alert| alert.state == AlertState::Open && !self.withheld.contains(&alert.id));
+            self.queue.extend(told.cloned());
         }
         self.is_unsaved |= self.cursors != old;
         self.trim();

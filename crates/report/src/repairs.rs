@@ -56,6 +56,8 @@ impl Presence {
         let is_auditor = fleet.node(&origin.name).is_some_and(|node| self.counted.contains(&node.id()));
         let wanted =
             (fleet.parameters(&origin.name).replicas as usize).min(self.counted.len() - usize::from(is_auditor));
+        // With nobody to hold a block it is still short, so that its last holder cannot leave.
+        let wanted = wanted.max(1);
         let is_beyond_help = holding.written_off.is_some() && log.holders.names(holding).next().is_none();
         !is_beyond_help && log.holders.names(holding).filter(|holder| self.counted.contains(holder)).count() < wanted
     }
@@ -159,11 +161,11 @@ impl Report {
         let presence = self.presence(fleet, now.monotonic);
         let needs_it = |(origin, log): &(&NodeId, &Log)| {
             let sound = self.repairs.sweeps.get(origin).map_or(0, |sweep| sweep.sound);
-            let mut ranges =
-                Span::new(sound + 1, log.end(origin, fleet)).into_iter().flat_map(|rest| log.holders.within(rest));
-            ranges.any(|(_, it)| {
-                log.holders.names(it).any(|holder| holder == node) && presence.is_short(origin, log, it, fleet)
-            })
+            // The node sees to its newest blocks itself.
+            let end = if *origin == node { log.watermark() } else { log.end(origin, fleet) };
+            let has = |it: &Holding| origin.name == node.name || log.holders.names(it).any(|holder| holder == node);
+            let mut ranges = Span::new(sound + 1, end).into_iter().flat_map(|rest| log.holders.within(rest));
+            ranges.any(|(_, it)| has(it) && presence.is_short(origin, log, it, fleet))
         };
         self.ledger.logs.iter().filter(needs_it).count() as u64
     }

@@ -341,3 +341,10 @@ fn a_receipt_that_is_only_late_causes_no_repair_and_a_revoked_holder_does() {
     pass_reporting(&mut world, &[0, 1, 3, 4]);
     assert_eq!((world.ranges(1), world.repairs), (vec![(1, 1, RangeState::Replicated, 2)], vec![]));
 }
+
+#[test]
+fn the_last_holder_of_a_block_is_still_needed_even_with_nobody_to_take_over() {
+    let mut world = World::settled(2, 1);
+    let (holder, now) = (world.mesh.nodes[1].id.clone(), world.now());
+    assert_eq!(world.report.handle_leaving(&holder, &world.mesh.fleet, now), 1);
+}

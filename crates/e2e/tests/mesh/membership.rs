@@ -170,6 +170,29 @@ fn a_node_recovers_from_lost_state_and_from_a_wipe_and_its_whole_log_stays_fetch
 }
 
 #[test]
+fn a_log_is_not_closed_blindly_and_a_revoked_host_does_not_slip_back_in() {
+    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    mesh.feed("n1", "audit", b"seen\n", "--wait replicated");
+    ["n2", "n3"].iter().for_each(|node| mesh.stop(node));
+    mesh.expect("custos-admin revoke --dir admin n1", 2, "n2, n3 did not answer");
+    mesh.expect("custos-admin revoke --dir admin n1 --keep-open", 0, "Its log stays open");
+    mesh.feed("n1", "audit", b"after it was shut out\n", "");
+    mesh.stop("n1");
+    mesh.start_all(&["n2", "n3"]);
+    mesh.wait_for_roster(&["n2", "n3"], 5);
+    mesh.ok("custos-admin revoke --dir admin n1");
+
+    mesh.expect("custos-admin enrol --dir admin n1", 2, "were revoked or replaced");
+    mesh.ok("custos-node recover --dir n1 --generation 7");
+    mesh.expect("custos-admin enrol --dir admin n1", 2, "--generation 2");
+    mesh.ok("custos-node recover --dir n1 --generation 2");
+    mesh.expect("custos-admin enrol --dir admin n1", 2, "add --recover");
+    mesh.ok("custos-node init --dir other --name n1 --generation 2 --role auditor --fleet admin/fleet.toml");
+    mesh.expect("custos-admin enrol --dir admin --recover other", 2, "has the role peer");
+    mesh.ok("custos-admin enrol --dir admin --recover n1");
+}
+
+#[test]
 fn readers_and_collectors_join_and_are_shut_out() {
     let mut mesh = Mesh::running(FAST, &NODES[..3]);
     let log = mesh.feed_history("n1");
