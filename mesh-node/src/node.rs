@@ -1,16 +1,17 @@
 //! What the daemon's tasks share.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use custos_evidence::NodeId;
 use custos_evidence::audit::Sighting;
 use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
+use custos_evidence::{Name, NodeId};
 use custos_host::fleet_file::SignedRoster;
 use custos_net::{Link, Net};
 use custos_protocol::{Agenda, Buckets, Sightings, timing};
@@ -39,6 +40,8 @@ pub(crate) struct Node {
     pub(crate) agenda_changed: Notify,
     pub(crate) sightings: Mutex<Sightings>,
     pub(crate) spot_checks: Mutex<Buckets>,
+    /// When each reader's fetch of each log was last recorded.
+    pub(crate) reads: Mutex<BTreeMap<(Name, NodeId), Duration>>,
     pub(crate) outbox: Outbox,
     pub(crate) budgets: Budgets,
     pub(crate) counters: Counters,
@@ -78,6 +81,7 @@ impl Node {
             agenda_changed: Notify::new(),
             sightings: Mutex::default(),
             spot_checks: Mutex::default(),
+            reads: Mutex::default(),
             outbox: Outbox::default(),
             budgets: Budgets {
                 audits: Semaphore::new(AUDITS_AT_ONCE),

@@ -1,12 +1,14 @@
 //! What readers, collectors and the new holder in a repair ask of a node.
 
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use custos_evidence::audit::{Loss, MAX_PAGE_BLOCKS};
+use custos_evidence::header::Flags;
 use custos_evidence::repair::Repair;
-use custos_evidence::{Member, NodeId, Span};
+use custos_evidence::{Member, Name, NodeId, Span};
 use custos_net::Link;
 use custos_protocol::wire::{Denial, Dossier, Holdings, MAX_HOLDINGS, PAGE_BYTES, Page, Request};
 use custos_protocol::{Rate, timing};
@@ -17,6 +19,9 @@ use crate::node::{Node, PAGES_IN_MEMORY};
 
 /// A collector may check single blocks at this rate. That does not add up to reading a log.
 const SPOT_CHECKS: Rate = Rate { interval: Duration::from_millis(500), burst: 8 };
+
+/// The pages that one reader takes of one log within this time are recorded as one read.
+const ONE_READ: Duration = Duration::from_secs(600);
 
 pub(crate) async fn serve(node: &Arc<Node>, mut link: Link, request: Request) -> Result<()> {
     let Some(roster) = node.enrolled() else { return Ok(link.deny(Denial::Unable).await?) };
@@ -37,7 +42,11 @@ pub(crate) async fn serve(node: &Arc<Node>, mut link: Link, request: Request) ->
             };
             link.reply(or_unable(node.blocking(compile).await)).await?;
         }
-        (Some(Member::Reader(_)), Request::Blocks { origin, blocks }) => {
+        (Some(Member::Reader(reader)), Request::Blocks { origin, blocks }) => {
+            let (reader, read) = (reader.name.clone(), origin.clone());
+            if let Err(denial) = or_unable(node.blocking(move |node| record_read(node, reader, read)).await) {
+                return Ok(link.deny(denial).await?);
+            }
             send_blocks(node, &mut link, origin, blocks, MAX_PAGE_BLOCKS).await?;
         }
         (Some(Member::Collector(collector)), Request::Blocks { origin, blocks }) if origin.name != node.id.name => {
@@ -85,6 +94,23 @@ pub(crate) fn read_run(
         }
     }
     Ok((blocks, None))
+}
+
+/// It is in the open block before any page goes out. The commit is not awaited, or a full disk would stop a fetch.
+fn record_read(node: &Node, reader: Name, origin: NodeId) -> Result<()> {
+    // A made-up log would let a reader fill this one with events.
+    if node.net.roster().is_none_or(|roster| roster.fleet.generation(&origin).is_none()) {
+        return Ok(());
+    }
+    let (mut reads, now) = (node.reads.lock(), node.clock());
+    reads.retain(|_, at| now < *at + ONE_READ);
+    if let Entry::Vacant(place) = reads.entry((reader.clone(), origin.clone())) {
+        let event = serde_json::json!({"event": "read", "reader": reader, "node": origin.name, "generation": origin.generation});
+        node.logger.record_event(&event, Flags::NONE)?;
+        log::info!("{reader} is fetching the log of {origin}");
+        place.insert(now);
+    }
+    Ok(())
 }
 
 async fn send_blocks(node: &Arc<Node>, link: &mut Link, origin: NodeId, wanted: Span, max_blocks: usize) -> Result<()> {

@@ -91,7 +91,7 @@ fn a_port_or_folder_in_use_is_named_and_a_stale_socket_is_no_obstacle() {
 #[test]
 fn a_folder_too_deep_for_a_socket_path_works() {
     let mut mesh = Mesh::enrolled(FAST, &[]);
-    let deep = "d".repeat(150);
+    let deep = "n".repeat(150);
     mesh.ok(&format!(
         "custos-node init --dir {deep} --name n1 --listen {} --fleet admin/fleet.toml",
         mesh.address("n1")
@@ -105,7 +105,7 @@ fn bad_files_are_named() {
     let mut mesh = Mesh::enrolled(FAST, &["n1"]);
     let config = fs::read_to_string(mesh.path("n1/config.toml")).unwrap();
     for (text, words) in [
-        (format!("{config}replicas = 5\n"), "unknown field `replicas`, expected `version` or `listen`"),
+        (format!("{config}replicas = 5\n"), "unknown field `replicas`, expected one of `version`, `listen`"),
         (config.replace("version = 1", "version = 2"), "upgrade Custos"),
     ] {
         fs::write(mesh.path("n1/config.toml"), text).unwrap();

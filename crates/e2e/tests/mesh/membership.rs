@@ -210,6 +210,13 @@ fn readers_and_collectors_join_and_are_shut_out() {
     mesh.wait_for_roster(&NODES[..3], 5);
     assert_eq!(mesh.ok(fetch).stdout, log);
 
+    let has_record = |node: &&str| {
+        mesh.feed(node, "other", b"x", "");
+        let events = mesh.fetch(node, "custos", 0).stdout;
+        String::from_utf8(events).unwrap().contains(r#"{"event":"read","generation":1,"node":"n1","reader":"counsel"}"#)
+    };
+    assert!(NODES[..3].iter().any(has_record));
+
     mesh.start("admin2");
     mesh.kill("admin");
     wait_until("the second collector has the history", || {
