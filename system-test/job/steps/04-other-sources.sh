@@ -11,6 +11,10 @@ from = "now"
 kind = "file"
 paths = ["/var/log/app.log"]
 
+[sources.home]
+kind = "file"
+paths = ["/home/logs/*.log"]
+
 [sources.syslog]
 kind = "syslog"
 unix = "/run/custos/syslog"
@@ -22,13 +26,19 @@ systemctl reload custos-node
 equal "$(node_pid)" "$pid"
 says "let custos-node.socket open it" custos-node status
 
+mkdir -p /home/logs /etc/systemd/system/custos-node.service.d
+echo "from a folder that the unit hides" >/home/logs/a.log
+says "BindReadOnlyPaths=" custos-node check
+printf '[Service]\nProtectHome=tmpfs\nBindReadOnlyPaths=/home/logs\n' >/etc/systemd/system/custos-node.service.d/home.conf
+systemctl daemon-reload
+
 systemctl --quiet stop custos-node
 systemctl --quiet enable --now custos-node.socket
 logger --server 127.0.0.1 --port 514 --udp "udp before the start"
 logger --server 127.0.0.1 --port 514 --tcp --octet-count "tcp before the start"
 systemctl start custos-node
 logger --socket /run/custos/syslog "unix after the start"
-eventually status_is '.sources.syslog == 3'
+eventually status_is '.sources.syslog == 3 and .sources.home == 1'
 status_is '[.inputs[].error] | all(. == null)'
 
 # journald's own protocol, with a field that imitates the end of an entry.

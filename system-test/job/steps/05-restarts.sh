@@ -49,6 +49,8 @@ wait
 eventually sh -c "[ \$(cut -d. -f1 /proc/uptime) -ge $(($(cut -d. -f1 /proc/uptime) - SECONDS + stopped + 31)) ]"
 systemctl start custos-node.socket custos-node.service
 
+# auditd drops what it has queued when it stops, so it is restarted in a quiet moment.
+catch_up
 plugin=$(plugin_pid)
 systemctl restart auditd
 eventually sh -c "pgrep --full '^/usr/bin/custos-node audit-plugin' | grep -vx $plugin"

@@ -11,6 +11,10 @@ systemd-creds encrypt --with-key=tpm2 /var/lib/custos/state/sealing.key $credent
 systemctl restart custos-node
 shred -u /var/lib/custos/state/sealing.key
 
+systemd-run --quiet --pipe --same-dir --property=LoadCredentialEncrypted=custos-sealing-key \
+    custos-node init --dir spare --name spare --fleet /root/fleet.toml </dev/null 2>/dev/null
+equal "$(cd spare/state && echo *.key)" transport.key
+
 systemctl stop peer@4
 echo 0123456789abcdef0123456789abcdef >other-id
 on_a_clone() {

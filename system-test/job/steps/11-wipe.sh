@@ -20,12 +20,15 @@ custos-reconstruct verify --fleet /root/fleet.toml case.custos >/dev/null
 # The differences that docs/sources.md lists, and no others.
 compared() {
     LC_ALL=C sed -n '/before the node existed/,/the end of what is compared/p' "$1" |
-        LC_ALL=C grep --text --invert-match -e '^type=EOE ' -e '^type=DAEMON_CONFIG ' -e '^type=DAEMON_END '
+        LC_ALL=C grep --text --invert-match -e '^type=EOE ' -e '^type=DAEMON_CONFIG '
 }
 compared erased.log >erased.compared
 compared fetched.log >fetched.compared
-diff --text erased.compared fetched.compared | cut -c 1-200 | head -n 20
-echo "$(wc -l <fetched.compared) records are equal"
+diff --text erased.compared fetched.compared >differences || [ $? = 1 ]
+echo "$(wc -l <fetched.compared) records are equal, and auditd kept back $(grep --text --count '^<' differences || true) as it stopped"
+# Each difference must be a run of records that only audit.log has, and that ends with auditd's last.
+awk 'function judge() { if (last != "" && last !~ /^< type=DAEMON_END /) { print "unexpected: " last; failed = 1 } }
+    /^[0-9]/ { judge() } { last = $0 } /^>/ { judge() } END { judge(); exit failed }' differences
 (($(grep --text --count 'key="burst"' fetched.compared) >= 57000))
 says "/usr/bin/id --user" ausearch --input fetched.log --key known --interpret
 equal "$(lasting_alerts)" ""
