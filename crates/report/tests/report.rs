@@ -9,8 +9,8 @@ use custos_evidence::note::{Cursor, Note};
 use custos_evidence::repair::Repair;
 use custos_evidence::{Name, Timestamp};
 use custos_protocol::wire::{NoteBatch, Observation};
-use custos_report::{Action, AlertKind, AlertState, Now, RangeState, Report, SpotCheck, SpotCheckResult};
-use custos_testkit::{TIME, TestFleet, span};
+use custos_report::{Action, AlertKind, AlertState, Notices, Now, RangeState, Report, SpotCheck, SpotCheckResult};
+use custos_testkit::{TIME, TestFleet, name, span};
 
 /// A fleet at the default T = 10 s and µ = 3 s, and its report, in virtual time. Node 0 is the one under test.
 struct World {
@@ -347,4 +347,26 @@ fn the_last_holder_of_a_block_is_still_needed_even_with_nobody_to_take_over() {
     let mut world = World::settled(2, 1);
     let (holder, now) = (world.mesh.nodes[1].id.clone(), world.now());
     assert_eq!(world.report.handle_leaving(&holder, &world.mesh.fleet, now), 1);
+}
+
+#[test]
+fn a_new_destination_gets_the_open_alerts_and_hides_their_end_from_no_other() {
+    let (mut world, mut notices, [old, new]) = (World::settled(6, 1), Notices::default(), ["old", "new"].map(name));
+    notices.set_destinations([old.clone()], world.report.alerts());
+    world.confirm_silence();
+    let alerts = world.report.alerts();
+    notices.take_news(&alerts.take_news(), alerts, TIME);
+    notices.set_destinations([old.clone(), new.clone()], alerts);
+    alerts.acknowledge(&[1], TIME).unwrap();
+    notices.take_news(&alerts.take_news(), alerts, TIME);
+    let mut told = |destination: &Name| {
+        let next = || {
+            let (number, is_open) =
+                notices.next_for(destination).map(|(number, it)| (number, it.state == AlertState::Open))?;
+            notices.mark_delivered(destination, number);
+            Some(is_open)
+        };
+        std::iter::from_fn(next).collect::<Vec<_>>()
+    };
+    assert_eq!([told(&old), told(&new)], [vec![true, true, false], vec![true, false]]);
 }

@@ -187,3 +187,17 @@ fn a_state_cut_short_anywhere_gives_the_old_state_or_the_new() {
         assert_eq!(StateFile::open(dir.path()).unwrap().unwrap().1, if cut == new.len() { b"new" } else { b"old" });
     }
 }
+
+#[test]
+fn a_state_of_version_1_opens_and_gains_positions() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut slot = [&b"custos-state\n\x01"[..], &1u64.to_be_bytes(), &3u32.to_be_bytes(), b"old"].concat();
+    slot.extend(crc32fast::hash(&slot).to_be_bytes());
+    fs::write(dir.path().join("sealed.1"), slot).unwrap();
+    let (mut state, sealed) = StateFile::open(dir.path()).unwrap().unwrap();
+    assert_eq!((sealed, state.positions.len()), (b"old".to_vec(), 0));
+    state.positions = b"here".to_vec();
+    state.replace(b"new").unwrap();
+    let (state, sealed) = StateFile::open(dir.path()).unwrap().unwrap();
+    assert_eq!((sealed, state.positions), (b"new".to_vec(), b"here".to_vec()));
+}
