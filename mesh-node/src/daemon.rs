@@ -12,7 +12,7 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
 use custos_host::{control, files, http, service, terminal};
 use custos_net::{Event, GossipTicket, Net, StopSignal};
 use custos_protocol::wire::{Gossip, Observation, Request};
@@ -48,9 +48,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let monitors = http::bind(http)?;
         let fleet_file = FleetFile::read(&folder.0.join(FLEET_FILE))?;
         let fleet_id = fleet_file.id();
-        let roster = folder.0.join(ROSTER_FILE).exists().then(|| SignedRoster::read(&folder.0, &fleet_id));
-        let roster =
-            roster.and_then(|roster| roster.inspect_err(|error| log::warn!("asking for a new roster: {error:#}")).ok());
+        let roster = SignedRoster::read_if_there(&folder.0, &fleet_id);
+        let roster = roster.inspect_err(|error| log::warn!("asking for a new roster: {error:#}")).unwrap_or_default();
         let key = files::read_key(&folder.transport_key())?;
         // The port comes first, so that a start which fails there commits nothing.
         let roster_dir = Some(folder.0.clone());

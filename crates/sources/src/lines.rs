@@ -41,9 +41,9 @@ impl Lines {
         self.finish();
     }
 
-    /// How many whole records there are, and their size in bytes.
-    pub(crate) fn measure(&self) -> (u64, usize) {
-        (self.lengths.iter().filter(|byte| **byte < 0x80).count() as u64, self.whole)
+    /// How many whole records there are.
+    pub(crate) fn count(&self) -> u64 {
+        self.lengths.iter().filter(|byte| **byte < 0x80).count() as u64
     }
 
     pub fn drop_records(&mut self) {

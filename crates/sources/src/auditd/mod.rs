@@ -14,6 +14,7 @@ use std::path::Path;
 
 pub use plugin::{PluginHost, run_plugin};
 pub(crate) use reader::SpoolReader;
+pub use spool::is_plugin_running;
 
 use crate::Remark;
 
@@ -21,12 +22,8 @@ use crate::Remark;
 pub const POSITION_KEY: &[u8] = reader::KEY;
 pub const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
 
-pub fn is_plugin_running(spool: &Path) -> bool {
-    spool::has_writer(spool)
-}
-
 pub(crate) fn check(spool: &Path) -> Vec<Remark> {
-    vec![if spool::has_writer(spool) {
+    vec![if is_plugin_running(spool) {
         Remark::Fact("the plugin is running".into())
     } else {
         Remark::Warning(NO_PLUGIN.into())

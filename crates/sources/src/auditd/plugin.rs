@@ -15,15 +15,14 @@ use custos_evidence::Timestamp;
 use custos_host::terminal::count;
 use parking_lot::{Condvar, Mutex};
 
-use super::spool::Frame;
+use super::spool::{Frame, SAME_TIME_MICROS};
 use super::writer::Writer;
 use crate::{BATCH_BYTES, Lines, waiting};
 
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 /// What a chunk takes beside its bytes.
 const CHUNK_OVERHEAD: usize = 128;
-/// Records that wait together share the first one's time, if they came this close to it.
-const SAME_TIME_MICROS: u64 = 100_000;
+
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// auditd sends SIGTERM before its last records, and then closes the input. This is for a SIGTERM from anyone else.
@@ -122,7 +121,7 @@ fn drain(mut input: impl Read + AsFd, stop: BorrowedFd<'_>, shared: &Shared) -> 
             _ => lines.finish(),
         }
         if let Some((_, bytes)) = lines.records() {
-            shared.backlog.lock().push(bytes, lines.measure().0, custos_host::now());
+            shared.backlog.lock().push(bytes, lines.count(), custos_host::now());
             shared.changed.notify_one();
             lines.drop_records();
         }

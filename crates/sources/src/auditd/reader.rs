@@ -11,7 +11,7 @@ use custos_host::terminal::list;
 use serde::{Deserialize, Serialize};
 
 use super::serials::{Hole, Serials};
-use super::spool::{self, BootId, Frames, SegmentId, TALLY_FILE, Tally};
+use super::spool::{self, BootId, Frames, SAME_TIME_MICROS, SegmentId, TALLY_FILE, Tally};
 use crate::waiting::FolderWatch;
 use crate::{BATCH_BYTES, Batch, Lines, Pace, Positions, Reader, Sink, saved_position};
 
@@ -36,7 +36,7 @@ pub(crate) struct SpoolReader {
     dir: PathBuf,
     position: Position,
     segment: Option<(SegmentId, Frames)>,
-    /// The last segment that was read to its end.
+    /// The last segment that was taken up, even if it turned out to be gone.
     passed: Option<SegmentId>,
     /// Segments to remove once their tickets are committed.
     spent: VecDeque<(u64, SegmentId)>,
@@ -71,7 +71,7 @@ impl SpoolReader {
                 frames.advance();
                 continue;
             }
-            let is_much_later = |first: custos_evidence::Timestamp| frame.time.0.abs_diff(first.0) > 100_000;
+            let is_much_later = |first: custos_evidence::Timestamp| frame.time.0.abs_diff(first.0) > SAME_TIME_MICROS;
             if time.is_some_and(|first| frame.first != position.next || is_much_later(first)) {
                 break;
             }
@@ -92,7 +92,7 @@ impl SpoolReader {
             lines.finish();
             frame.bytes.split_inclusive(|byte| *byte == b'\n').for_each(|record| position.serials.observe(record));
             frames.advance();
-            if lines.measure().1 >= BATCH_BYTES {
+            if lines.records().is_some_and(|(_, bytes)| bytes.len() >= BATCH_BYTES) {
                 break;
             }
         }
@@ -116,9 +116,8 @@ impl SpoolReader {
         if let Some(tally) = tally.filter(|tally| self.position.spool != Some(tally.spool)) {
             self.adopt(tally, segments.first(), sink)?;
         }
-        let current = self.segment.as_ref().map(|(id, _)| *id).or(self.passed);
         if let Some(next) =
-            segments.into_iter().find(|id| Some(*id) > current).filter(|_| self.position.spool.is_some())
+            segments.into_iter().find(|id| Some(*id) > self.passed).filter(|_| self.position.spool.is_some())
         {
             let (frames, ticket) = (Frames::open(&self.dir, next)?, sink.seal(Batch::default())?);
             self.spent.extend(self.segment.take().map(|(id, _)| (ticket, id)));
@@ -130,7 +129,7 @@ impl SpoolReader {
         {
             self.position.skip_to(tally.run, tally.accounted, sink)?;
         }
-        if spool::has_writer(&self.dir) {
+        if spool::is_plugin_running(&self.dir) {
             self.plugin_seen = Instant::now();
         }
         self.survey_at = Instant::now() + SURVEY_INTERVAL;

@@ -17,6 +17,9 @@ pub(super) const FRAME_HEAD_BYTES: usize = 4 * 8;
 /// A full chunk, and then a record of the largest size.
 pub(super) const MAX_FRAME_BYTES: usize = 2 << 20;
 
+/// Records that are handed on together share the first one's time, if they came this close to it.
+pub(super) const SAME_TIME_MICROS: u64 = 100_000;
+
 pub(super) type BootId = [u8; 16];
 type StoredFrame<'a> = Frame<&'a [u8]>;
 
@@ -52,7 +55,7 @@ impl Tally {
     }
 }
 
-pub(super) fn has_writer(dir: &Path) -> bool {
+pub fn is_plugin_running(dir: &Path) -> bool {
     File::open(dir.join(TALLY_FILE)).is_ok_and(|tally| matches!(tally.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 

@@ -1,6 +1,6 @@
 //! UDP and Unix datagrams: one message each.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, sockopt};
 
 use super::sockets::Bound;
-use super::{framing, seal_from};
+use super::{framing, seal_from, sender_ip};
 use crate::{BATCH_BYTES, Batch, Endpoint, Lines, Pace, Positions, Reader, Sink, saved_position, waiting};
 
 /// UDP cannot push back, so bursts wait in the kernel. It grants no more than `net.core.rmem_max`.
@@ -49,7 +49,7 @@ impl Datagrams {
                     Err(error) => break Err(error).with_context(|| format!("cannot receive on {}", self.endpoint)),
                     Ok(received) => received,
                 };
-            let sender = sender.and_then(|address| SocketAddr::try_from(address).ok()).map(|it| it.ip().to_canonical());
+            let sender = sender_ip(sender);
             if sender != last_sender {
                 seal_from(std::mem::replace(&mut last_sender, sender), &mut lines, sink)?;
             }

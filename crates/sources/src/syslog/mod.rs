@@ -6,12 +6,13 @@ mod sockets;
 mod streams;
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::fs::Access;
+use rustix::net::SocketAddrAny;
 
 pub use sockets::Inherited;
 
@@ -54,6 +55,11 @@ pub(crate) fn check(endpoint: &Endpoint) -> Result<Vec<Remark>> {
     };
     let warning = "anyone who can reach this port can add records and fill disks; limit that with a firewall";
     Ok([outcome].into_iter().chain(is_exposed.then(|| Remark::Warning(warning.into()))).collect())
+}
+
+/// `None` on a Unix socket.
+fn sender_ip(address: Option<SocketAddrAny>) -> Option<IpAddr> {
+    Some(SocketAddr::try_from(address?).ok()?.ip().to_canonical())
 }
 
 fn seal_from(sender: Option<IpAddr>, lines: &mut Lines, sink: &mut dyn Sink) -> Result<()> {

@@ -1,6 +1,6 @@
 //! TCP and Unix streams. While the sink is full nothing is read, which holds the senders back.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -9,8 +9,8 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, sockopt};
 
 use super::framing::Framer;
-use super::seal_from;
 use super::sockets::Bound;
+use super::{seal_from, sender_ip};
 use crate::{BATCH_BYTES, Batch, Endpoint, Lines, Pace, Reader, Sink, waiting};
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -64,7 +64,7 @@ impl Streams {
                     // A sender that vanishes must not keep its place for ever.
                     let _ = sockopt::set_socket_keepalive(&socket, true);
                     let _ = sockopt::set_tcp_keepidle(&socket, Duration::from_secs(300));
-                    let sender = sender.and_then(|it| SocketAddr::try_from(it).ok()).map(|it| it.ip().to_canonical());
+                    let sender = sender_ip(sender);
                     self.connections.push(Connection {
                         socket,
                         sender,
