@@ -9,7 +9,7 @@ use custos_enclave::HEAP_BYTES;
 use custos_evidence::Signed;
 use custos_evidence::encoding::encode;
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Role};
-use custos_testkit::{THROUGH_BYTES, TestFleet, add_strangers, name};
+use custos_testkit::{THROUGH_BYTES, TestFleet, add_strangers};
 use serde_bytes::Bytes;
 
 #[global_allocator]
@@ -21,8 +21,8 @@ fn the_heap_is_enough_for_ten_thousand_nodes_and_for_a_forged_roster() {
     let mut roster = mesh.fleet.roster().clone();
     add_strangers(&mut roster, 10_000);
     let large = encode(&Signed::new(roster.clone(), &mesh.fleet_key));
-    // Two bytes each on the wire, and many times that once decoded.
-    roster.retention.holds = vec![name("a"); (MAX_ROSTER_BYTES - large.len() - 8) / 2];
+    // One byte each on the wire, and many times that once decoded.
+    roster.enclave_policy.tcb_states = vec![String::new(); MAX_ROSTER_BYTES - large.len() - 8];
     let forged = encode(&Signed::new(roster, &mesh.reader_key));
 
     // Past this an allocation fails and the test aborts. The bridge's copy of each request is inside the limit, and

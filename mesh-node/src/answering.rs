@@ -106,7 +106,10 @@ async fn answer(
                 receipt.unchecked().custody == Custody::LossNoted && !matches!(response.offer, Offer::Lost { .. });
             let take = move |node: &Node| {
                 ensure!(!claims_bad_block || is_bad(node, blocks)?, "an auditor called a good block bad");
-                Ok(node.logger.take_receipt(receipt)?)
+                let (signer, time) = (receipt.unchecked().auditor.name.clone(), receipt.unchecked().time);
+                node.logger.take_receipt(receipt)?;
+                node.clocks.lock().observe(&signer, time, node.clock());
+                Ok(())
             };
             node.blocking(take).await?;
         }

@@ -123,8 +123,8 @@ struct Page {
     ticket: Option<custos_store::WriteTicket>,
     /// Blocks that a stored finding accounts for.
     lost: Option<Span>,
-    /// After a fault the rest of the page is read and ignored.
-    has_fault: bool,
+    /// After a fault, or with no room, the rest of the page is read and ignored.
+    is_over: bool,
 }
 
 impl Page {
@@ -135,7 +135,7 @@ impl Page {
         mut cache: ChainCache,
     ) -> Result<Self> {
         let examination = Examination::open(question.challenge.unchecked(), response, &roster.fleet, &mut cache)?;
-        Ok(Self { examination, roster: Arc::clone(roster), cache, ticket: None, lost: None, has_fault: false })
+        Ok(Self { examination, roster: Arc::clone(roster), cache, ticket: None, lost: None, is_over: false })
     }
 
     fn target(&self) -> &NodeId {
@@ -145,6 +145,7 @@ impl Page {
     fn note_head(&mut self, node: &Node, question: &Question) -> Result<()> {
         let response = self.examination.response();
         node.outbox.observe(Observation::Head(response.head.clone()));
+        node.clocks.lock().observe(&self.target().name, self.examination.head().time, node.clock());
         let quoted = question.quoted.as_ref();
         if let Some(fork) =
             quoted.and_then(|quoted| self.examination.regression(question.challenge.unchecked(), quoted))
@@ -160,7 +161,8 @@ impl Page {
     }
 
     fn take_block(&mut self, node: &Node, bytes: &[u8]) -> Result<()> {
-        if self.has_fault {
+        self.is_over |= !node.has_room_for(self.target())?;
+        if self.is_over {
             return Ok(());
         }
         let (number, replicas) = (self.examination.next_number(), &node.store.replicas);
@@ -173,7 +175,7 @@ impl Page {
     }
 
     fn note_fault(&mut self, node: &Node, number: u64, fault: BlockFault) -> Result<()> {
-        self.has_fault = true;
+        self.is_over = true;
         match fault {
             BlockFault::Tampered(finding) => node.keep_finding(*finding).map(|()| self.lost = Span::single(number)),
             BlockFault::Fork(finding) => node.keep_finding(*finding),

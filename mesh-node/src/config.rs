@@ -9,6 +9,7 @@ use custos_sources::Settings;
 use serde::Deserialize;
 
 use crate::folder::Folder;
+use crate::storage::Storage;
 
 const AUDIT_SOURCE: &str = "[sources.audit]\nkind = \"auditd\"\n";
 const OTHER_SOURCES: &str = r#"[sources.journal]
@@ -34,6 +35,8 @@ pub(crate) struct Config {
     pub(crate) http: Option<SocketAddr>,
     #[serde(default)]
     pub(crate) sources: Settings,
+    #[serde(default)]
+    pub(crate) storage: Storage,
 }
 
 impl Config {

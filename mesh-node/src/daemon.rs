@@ -28,8 +28,9 @@ use crate::config::Config;
 use crate::folder::{ControlRequest, Folder};
 use crate::metrics::Monitor;
 use crate::node::Node;
+use crate::room::Room;
 use crate::sources::Sources;
-use crate::{answering, auditing, courier, feed, leaving, machine, repairing, serving, status};
+use crate::{answering, auditing, courier, feed, housekeeping, leaving, machine, repairing, serving, status};
 
 const LAST_COMMIT_WAIT: Duration = Duration::from_secs(20);
 
@@ -44,7 +45,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
         let hangup = signal(SignalKind::hangup())?;
-        let Config { listen, http, sources, .. } = folder.config()?;
+        let Config { listen, http, sources, storage, .. } = folder.config()?;
         let monitors = http::bind(http)?;
         let fleet_file = FleetFile::read(&folder.0.join(FLEET_FILE))?;
         let fleet_id = fleet_file.id();
@@ -58,9 +59,10 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let store = Arc::new(once_there_is_room(&mut stop_signal, || Store::open(&folder.0)).await?);
         let Running { logger, started, start_header, thread } =
             once_there_is_room(&mut stop_signal, || committer::start(folder, &fleet_id, Arc::clone(&store))).await?;
-        let node = Arc::new(Node::new(started.node, started.boot, logger, store, net)?);
+        let node =
+            Arc::new(Node::new(started.node, started.boot, logger, store, net, Room::new(folder.0.clone(), storage))?);
 
-        let sources = Sources::start(folder, (listen, http), Arc::clone(&node.logger), inherited, &sources)?;
+        let sources = Sources::start(folder, (listen, http), Arc::clone(&node), inherited, &sources)?;
 
         let (for_commands, sources_for_commands) = (Arc::clone(&node), Arc::clone(&sources));
         let (runtime, (close, mut closings)) = (tokio::runtime::Handle::current(), mpsc::channel(1));
@@ -78,6 +80,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         tokio::spawn(handle_events(Arc::clone(&node), events));
         let agenda = tokio::spawn(follow_agenda(Arc::clone(&node), start_header));
         tokio::spawn(note_drops(Arc::clone(&node)));
+        tokio::spawn(housekeeping::run(Arc::clone(&node)));
         tokio::spawn(Arc::clone(&sources).reload_on(hangup));
         let (logger, runtime) = (Arc::clone(&node.logger), tokio::runtime::Handle::current());
         service::ready(move || drop((runtime.block_on(runtime.spawn(async {})), logger.enclave())));

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+
 use custos_enclave::Identity;
 
 use custos_evidence::roster::Role;
@@ -19,9 +19,7 @@ use custos_store::StateFile;
 use crate::backend::{Kind, Maker};
 use crate::config::Config;
 use crate::folder::{Folder, SPOOL_DIR, STATE_DIR};
-use crate::machine;
-
-const ROLES: [Role; 3] = [Role::Peer, Role::Logger, Role::Auditor];
+use crate::{join, machine};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -38,7 +36,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<Address>,
     /// A peer logs and audits. For centralized auditing, use loggers and auditors
-    #[arg(long, default_value = "peer", ignore_case = true, value_parser = role_parser())]
+    #[arg(long, default_value = "peer", ignore_case = true, value_parser = text::role_parser())]
     role: Role,
     /// Where the node's keys live
     #[arg(long, value_enum, default_value = "software", ignore_case = true)]
@@ -46,6 +44,9 @@ pub(crate) struct Options {
     /// For a wiped host that takes its old name back: one more than its last generation in `custos-admin report`
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     generation: u32,
+    /// Enrol at once, with a token from `custos-admin token` in this file, or - for standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "generation")]
+    token: Option<PathBuf>,
 }
 
 pub(crate) struct NewNode {
@@ -58,8 +59,14 @@ pub(crate) struct NewNode {
 }
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
-    let Options { fleet, name, listen, advertise, role, backend, generation } = options;
-    let fleet_file = FleetFile::read(&fleet)?;
+    let fleet_file = FleetFile::read(&options.fleet)?;
+    let token = options.token.as_deref().map(|path| join::read_token(path, &fleet_file)).transpose()?;
+    create(folder, &fleet_file, options)?;
+    token.map_or(Ok(()), |token| join::run(folder, &token, fleet_file))
+}
+
+fn create(folder: &Folder, fleet_file: &FleetFile, options: Options) -> Result<()> {
+    let Options { name, listen, advertise, role, backend, generation, token, .. } = options;
     let name = name.map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
     let address = text::advertised(listen, advertise)?;
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
@@ -108,10 +115,11 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     fleet_file.write(&dir.join(FLEET_FILE))?;
     enrol_file.write(&enrol_path)?;
     Config::write(folder, listen, role)?;
+    let flag = if generation > 1 { " --recover" } else { "" };
+    let next = token.is_none().then(|| format!(" Give {} to `custos-admin enrol{flag}`.", enrol_path.display()));
     terminal::note(format_args!(
-        "Created {node} on the {label} back end. Peers will dial it at {address}. Give {} to `custos-admin enrol{}`.",
-        enrol_path.display(),
-        if generation > 1 { " --recover" } else { "" }
+        "Created {node} on the {label} back end. Peers will dial it at {address}.{}",
+        next.unwrap_or_default()
     ));
     Ok(())
 }
@@ -128,9 +136,4 @@ pub(crate) fn make_keys(folder: &Folder, maker: Maker, new: NewNode) -> Result<E
         state.replace(&created.sealed)?;
     }
     machine::bind(folder).map(|()| EnrolFile::new(created.enrolment, quote))
-}
-
-fn role_parser() -> impl TypedValueParser<Value = Role> {
-    PossibleValuesParser::new(ROLES.map(Role::name))
-        .try_map(|typed| ROLES.into_iter().find(|role| role.name().eq_ignore_ascii_case(&typed)).ok_or("no such role"))
 }

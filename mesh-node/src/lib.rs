@@ -13,9 +13,12 @@ mod committer;
 mod config;
 mod courier;
 mod daemon;
+mod expiring;
 mod feed;
 mod folder;
+mod housekeeping;
 mod init;
+mod join;
 mod leaving;
 mod logger;
 mod machine;
@@ -24,12 +27,15 @@ mod node;
 mod open_block;
 mod recover;
 mod repairing;
+mod room;
 mod sealing_key;
 mod serving;
 mod software;
 mod source_worker;
 mod sources;
 mod status;
+mod storage;
+mod trimming;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -22,6 +22,7 @@ impl Monitored for Monitor {
             ("roster_version", "The version of the roster in use, or 0.", status.roster_version.unwrap_or(0)),
             ("committing", "1 unless commits are failing.", u64::from(status.commit_error.is_none())),
             ("keeping_replicas", "1 unless writes of replicas are failing.", u64::from(status.replica_error.is_none())),
+            ("declined_origins", "Peers whose blocks it has no room for.", status.declined.len() as u64),
             ("pending_records", "Records that are taken and not yet committed.", status.pending_records),
             ("unreplicated_blocks", "Committed blocks with fewer than r receipts.", status.unreplicated_blocks),
             ("log_bytes", "The size of its own blocks on disk.", status.log_bytes),
@@ -58,6 +59,7 @@ impl Monitored for Monitor {
     fn troubles(&self) -> Result<Vec<String>> {
         let status = status::gather(&self.0, &self.1)?;
         let own = [
+            status::describe_declined(&status),
             (!status.enrolled).then(|| "not enrolled".into()),
             status.commit_error.map(|error| format!("cannot commit: {error}")),
             status.replica_error.map(|error| format!("cannot keep replicas: {error}")),

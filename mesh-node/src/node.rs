@@ -14,13 +14,14 @@ use custos_evidence::note::Note;
 use custos_evidence::{Name, NodeId};
 use custos_host::fleet_file::SignedRoster;
 use custos_net::{Link, Net};
-use custos_protocol::{Agenda, Buckets, Sightings, timing};
+use custos_protocol::{Agenda, Buckets, Clocks, Sightings, timing};
 use custos_store::Store;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 use crate::courier::Outbox;
 use crate::logger::Logger;
+use crate::room::Room;
 
 /// Pages being sent, to auditors and to readers each.
 pub(crate) const PAGES_IN_MEMORY: usize = 3;
@@ -39,6 +40,9 @@ pub(crate) struct Node {
     pub(crate) agenda: Mutex<Agenda>,
     pub(crate) agenda_changed: Notify,
     pub(crate) sightings: Mutex<Sightings>,
+    pub(crate) clocks: Mutex<Clocks>,
+    pub(crate) room: Room,
+    pub(crate) reloaded: Notify,
     pub(crate) spot_checks: Mutex<Buckets>,
     /// When each reader's fetch of each log was last recorded.
     pub(crate) reads: Mutex<BTreeMap<(Name, NodeId), Duration>>,
@@ -70,7 +74,14 @@ pub(crate) struct Counters {
 }
 
 impl Node {
-    pub(crate) fn new(id: NodeId, boot: u64, logger: Arc<Logger>, store: Arc<Store>, net: Net) -> Result<Self> {
+    pub(crate) fn new(
+        id: NodeId,
+        boot: u64,
+        logger: Arc<Logger>,
+        store: Arc<Store>,
+        net: Net,
+        room: Room,
+    ) -> Result<Self> {
         Ok(Self {
             agenda: Mutex::new(Agenda::new(id.clone(), u32::from_le_bytes(custos_host::random()?))),
             id,
@@ -80,6 +91,9 @@ impl Node {
             net,
             agenda_changed: Notify::new(),
             sightings: Mutex::default(),
+            clocks: Mutex::default(),
+            room,
+            reloaded: Notify::new(),
             spot_checks: Mutex::default(),
             reads: Mutex::default(),
             outbox: Outbox::default(),
@@ -126,7 +140,13 @@ impl Node {
         if remembered.is_some() {
             return Ok(remembered);
         }
-        let stored = self.store.replicas.highest_header(node)?.map(Sighting::Header);
+        let expired = || Ok::<_, anyhow::Error>(self.store.replicas.expiry(node)?.map(|expiry| expiry.last));
+        let stored = self
+            .store
+            .replicas
+            .highest_header(node)?
+            .map_or_else(expired, |held| Ok(Some(held)))?
+            .map(Sighting::Header);
         stored.clone().map(|stored| self.observe(stored)).transpose()?;
         Ok(stored)
     }
@@ -134,6 +154,11 @@ impl Node {
     /// Ask with a turn from `audits` or `repairs` in hand, so that a node that is leaving waits for whoever got a yes.
     pub(crate) fn takes_replicas(&self) -> bool {
         !self.is_leaving.load(Ordering::Relaxed)
+    }
+
+    /// It may block.
+    pub(crate) fn has_room_for(&self, origin: &NodeId) -> Result<bool> {
+        self.room.has_room_for(&origin.name, &self.store.replicas)
     }
 
     pub(crate) fn is_taking_replicas(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use custos_evidence::audit::{Custody, MAX_PAGE_BLOCKS};
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::block_key::ChainCache;
@@ -62,6 +62,8 @@ async fn copy_page(
     wanted: Span,
 ) -> Result<(u64, Option<Note>)> {
     let repair = &order.unchecked().repair;
+    let origin = repair.origin.clone();
+    ensure!(node.blocking(move |node| node.has_room_for(&origin)).await?, "there is no room for them");
     let source = roster.fleet.active(&repair.from).context("it has left the roster")?;
     let request = Request::Copy { order: order.clone(), blocks: wanted };
     let (page, mut link) = node.net.ask::<Page>(source.into(), &request, MAX_MESSAGE_BYTES, timing::WORK).await?;
@@ -107,7 +109,7 @@ impl Held {
     /// A receipt is for one unbroken chain, so a block from another branch ends the page.
     fn take(&mut self, node: &Node, block: &VerifiedBlock) -> Result<bool> {
         let breaks_chain = self.ends.as_ref().is_some_and(|(_, last)| last.unchecked().conflicts_with(block.header()));
-        if breaks_chain {
+        if breaks_chain || !node.has_room_for(&block.header().node)? {
             return Ok(false);
         }
         node.keep_replica(block)?;

@@ -10,7 +10,7 @@ use custos_evidence::header::Flags;
 use custos_evidence::repair::Repair;
 use custos_evidence::{Member, Name, NodeId, Span};
 use custos_net::Link;
-use custos_protocol::wire::{Denial, Dossier, Holdings, MAX_HOLDINGS, PAGE_BYTES, Page, Request};
+use custos_protocol::wire::{Denial, Dossier, Holdings, MAX_HOLDINGS, MAX_RIVALS, PAGE_BYTES, Page, Request};
 use custos_protocol::{Rate, timing};
 use custos_store::Shelf;
 use tokio::time::timeout;
@@ -41,6 +41,21 @@ pub(crate) async fn serve(node: &Arc<Node>, mut link: Link, request: Request) ->
                 Ok(Dossier::new(node.highest_known(&origin)?, node.store.replicas.findings(&origin)?))
             };
             link.reply(or_unable(node.blocking(compile).await)).await?;
+        }
+        (Some(Member::Reader(_) | Member::Collector(_)), Request::Expiry { origin }) => {
+            link.reply(or_unable(node.blocking(move |node| node.store.replicas.expiry(&origin)).await)).await?;
+        }
+        (Some(Member::Reader(reader)), Request::Rivals { origin, number }) => {
+            let reader = reader.name.clone();
+            let read = move |node: &Node| {
+                let (shelf, last) = shelf_of(node, &origin);
+                let blocks = shelf.rivals(&origin, number, if number <= last { MAX_RIVALS } else { 0 })?;
+                if !blocks.is_empty() {
+                    record_read(node, reader, origin)?;
+                }
+                Ok((blocks, None))
+            };
+            send_page(node, &mut link, read).await?;
         }
         (Some(Member::Reader(reader)), Request::Blocks { origin, blocks }) => {
             let (reader, read) = (reader.name.clone(), origin.clone());
@@ -113,23 +128,37 @@ fn record_read(node: &Node, reader: Name, origin: NodeId) -> Result<()> {
     Ok(())
 }
 
+/// Where the blocks of `origin` are, and the last that may be given out.
+fn shelf_of<'a>(node: &'a Node, origin: &NodeId) -> (&'a Shelf, u64) {
+    // Its own log holds its earlier generations too.
+    let shelf = if origin.name == node.id.name { &node.store.log } else { &node.store.replicas };
+    (shelf, if *origin == node.id { node.logger.head() } else { u64::MAX })
+}
+
 async fn send_blocks(node: &Arc<Node>, link: &mut Link, origin: NodeId, wanted: Span, max_blocks: usize) -> Result<()> {
-    let Ok(_room) = timeout(timing::WORK / 2, node.budgets.reader_pages.acquire()).await else {
-        return Ok(link.deny(Denial::Busy).await?);
-    };
     let read = move |node: &Node| {
-        // Its own log holds its earlier generations too.
-        let shelf = if origin.name == node.id.name { &node.store.log } else { &node.store.replicas };
-        let limit = if origin == node.id { node.logger.head() } else { u64::MAX };
-        let within = Span::new(wanted.first(), wanted.last().min(limit));
+        let (shelf, last) = shelf_of(node, &origin);
+        let within = Span::new(wanted.first(), wanted.last().min(last));
         let blocks = within.map(|within| read_run(shelf, &origin, within, max_blocks, PAGE_BYTES)).transpose()?;
         let blocks = blocks.map_or(Vec::new(), |(blocks, _)| blocks);
         let next_held = if blocks.is_empty() { shelf.next_listed(&origin, wanted.first() + 1)? } else { None };
-        Ok((Page { count: blocks.len() as u32, next_held }, blocks))
+        Ok((blocks, next_held))
+    };
+    send_page(node, link, read).await
+}
+
+/// `read` gives the blocks, and with none the next that is held.
+async fn send_page(
+    node: &Arc<Node>,
+    link: &mut Link,
+    read: impl FnOnce(&Node) -> Result<(Vec<Vec<u8>>, Option<u64>)> + Send + 'static,
+) -> Result<()> {
+    let Ok(_room) = timeout(timing::WORK / 2, node.budgets.reader_pages.acquire()).await else {
+        return Ok(link.deny(Denial::Busy).await?);
     };
     match or_unable(node.blocking(read).await) {
-        Ok((page, blocks)) => {
-            link.reply(Ok(page)).await?;
+        Ok((blocks, next_held)) => {
+            link.reply(Ok(Page { count: blocks.len() as u32, next_held })).await?;
             for block in blocks {
                 link.send_bytes(&block).await?;
             }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 
 use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
-use crate::logger::Logger;
+use crate::node::Node;
 use crate::sealing_key;
 use crate::source_worker::{InputStatus, Worker};
 
@@ -26,7 +26,7 @@ pub(crate) struct Sources {
     folder: Folder,
     /// `listen` and `http`, which only a restart changes.
     addresses: (SocketAddr, Option<SocketAddr>),
-    logger: Arc<Logger>,
+    node: Arc<Node>,
     around: Arc<Surroundings>,
     workers: Mutex<BTreeMap<Input, Worker>>,
     /// Held for a whole reload or stop. It says whether the stop has come.
@@ -55,7 +55,7 @@ impl Sources {
     pub(crate) fn start(
         folder: &Folder,
         addresses: (SocketAddr, Option<SocketAddr>),
-        logger: Arc<Logger>,
+        node: Arc<Node>,
         inherited: Inherited,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
@@ -67,7 +67,7 @@ impl Sources {
         }
         let (around, (workers, has_stopped, config_error)) =
             (Arc::new(surroundings(folder, inherited)), Default::default());
-        let sources = Self { folder: folder.clone(), addresses, logger, around, workers, has_stopped, config_error };
+        let sources = Self { folder: folder.clone(), addresses, node, around, workers, has_stopped, config_error };
         sources.apply(settings).map(|()| Arc::new(sources))
     }
 
@@ -85,6 +85,8 @@ impl Sources {
         let config = self.folder.config().and_then(|config| self.apply(&config.sources).map(|()| config));
         *self.config_error.lock() = config.as_ref().err().map(|error| format!("{error:#}"));
         let config = config.context("the node goes on as it was").inspect_err(|error| log::warn!("{error:#}"))?;
+        *self.node.room.storage.lock() = config.storage;
+        self.node.reloaded.notify_one();
         let mut remarks =
             vec![format!("Reloaded: {}.", terminal::count(config.sources.sources.len() as u64, "source"))];
         log::info!("reloaded {CONFIG_FILE}");
@@ -128,9 +130,9 @@ impl Sources {
 
         let mut opened = Vec::new();
         for (input, name) in wanted.iter().filter(|(input, _)| !self.workers.lock().contains_key(input)) {
-            opened.push(Worker::open(name, input, &self.logger, &self.around)?);
+            opened.push(Worker::open(name, input, &self.node.logger, &self.around)?);
         }
-        let declared_in = self.logger.declare(&settings.sources)?;
+        let declared_in = self.node.logger.declare(&settings.sources)?;
         let mut workers = self.workers.lock();
         workers
             .iter()

@@ -36,6 +36,7 @@ pub(crate) struct Status {
     config_error: Option<String>,
     pub(crate) commit_error: Option<String>,
     pub(crate) replica_error: Option<String>,
+    pub(crate) declined: Vec<Name>,
     pub(crate) audits_answered: u64,
     pub(crate) audits_made: u64,
     pub(crate) audits_unanswered: u64,
@@ -72,6 +73,7 @@ pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
         unreplicated_blocks: if role.is_none_or(Role::logs) { progress.head - progress.watermark } else { 0 },
         commit_error: node.logger.marks().borrow().trouble.clone(),
         replica_error: node.replica_error.lock().clone(),
+        declined: node.room.declined(&node.store.replicas),
         audits_answered: node.counters.answered.load(Ordering::Relaxed),
         audits_made: node.counters.made.load(Ordering::Relaxed),
         audits_unanswered: node.counters.unanswered.load(Ordering::Relaxed),
@@ -130,7 +132,14 @@ fn describe(status: &Status) -> String {
     lines.extend(status.config_error.as_ref().map(|error| format!("The last reload was refused: {error}")));
     lines.extend(status.commit_error.as_ref().map(|error| format!("Cannot commit: {error}")));
     lines.extend(status.replica_error.as_ref().map(|error| format!("Cannot keep replicas: {error}")));
+    lines.extend(describe_declined(status).map(|text| format!("Storage     {text}")));
     lines.join("\n")
+}
+
+pub(crate) fn describe_declined(status: &Status) -> Option<String> {
+    let names = terminal::list(&status.declined, 10);
+    (!names.is_empty())
+        .then(|| format!("no room for more of {names}; free the disk, or change [storage] in config.toml"))
 }
 
 fn describe_input(input: &InputStatus) -> String {

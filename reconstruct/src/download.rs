@@ -75,6 +75,10 @@ impl Download {
         self.shared.holders.lock().take_receipts(number)
     }
 
+    pub(crate) fn holders_of(&self, number: u64) -> Vec<Name> {
+        self.shared.holders.lock().of_block(number)
+    }
+
     pub(crate) fn has_lost_a_holder(&self) -> bool {
         self.shared.holders.lock().is_any_offline()
     }
@@ -162,7 +166,8 @@ impl Shared {
                 self.note_failure(holder, &error);
                 return Ok(None);
             }
-            Some(Ok(())) if received.is_empty() => {
+            // The origin may have trimmed its own copy.
+            Some(Ok(())) if received.is_empty() && *holder != self.origin.name => {
                 self.demote(holder, Standing::Doubtful, format_args!("it lacks block {}", run.first()))
             }
             Some(Ok(())) => self.holders.lock().note_answer(holder),

@@ -4,20 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::audit::Sighting;
-use custos_evidence::bundle::{Entry, GapCause};
-use custos_evidence::finding::{Finding, Kind};
-use custos_evidence::{Member, Name, NodeId, SecretKey, Span};
+use custos_evidence::bundle::Entry;
+use custos_evidence::{Member, Name, NodeId, SecretKey};
 use custos_host::terminal::{self, Outcome};
 use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE, files, text};
 use custos_net::StopSignal;
 
-use crate::download::{Download, Piece};
-use crate::holders::Holders;
-use crate::output;
 use crate::sink::Sink;
 use crate::survey::{Reader, Survey};
-use crate::verdict;
+use crate::{log_fetch, verdict};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -36,6 +31,9 @@ pub(crate) struct Options {
     /// Also write a file from which anyone can verify the log. It holds every source of the node
     #[arg(long, value_name = "FILE")]
     pub(crate) bundle: Option<PathBuf>,
+    /// Which branch of a forked log to follow. They are listed when there is a fork
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    branch: u16,
     /// How long to wait for a node before turning to another
     #[arg(long, default_value = "5s", value_parser = text::parse_duration)]
     timeout: Duration,
@@ -75,15 +73,16 @@ async fn fetch(reader: &Reader, key: &SecretKey, options: &Options) -> Result<Ou
     })?;
     let mut sink = Sink::create(options)?;
     sink.add_to_bundle(&Entry::Roster(&reader.roster.encoded))?;
-    let mut anyone_answered = false;
+    let (mut anyone_answered, mut branches, branch) = (false, 1, usize::from(options.branch));
     for generation in 1..=node.id().generation {
         let origin = NodeId { name: node.name.clone(), generation };
         let survey = reader.survey(&origin, true).await?;
         anyone_answered |= survey.head.is_some() || !survey.holdings.is_empty();
         report_absences(&survey);
-        fetch_log(reader, origin, survey, &mut sink).await?;
+        branches = branches.max(log_fetch::run(reader, origin, survey, branch, &mut sink).await?);
     }
     ensure!(anyone_answered, "no node answered; check that they are running and that this host can reach them");
+    ensure!(branch <= branches, "there is no branch {branch}; the log has {branches}");
     sink.check_source()?;
 
     let Sink { records, bundle, mut account, .. } = sink;
@@ -116,84 +115,4 @@ fn report_absences(survey: &Survey) {
             terminal::count(survey.omitted_findings, "further finding")
         ));
     }
-}
-
-async fn fetch_log(reader: &Reader, origin: NodeId, mut survey: Survey, sink: &mut Sink<'_>) -> Result<()> {
-    // A node that has recovered may still have its earlier generations on its disk.
-    let has_recovered = reader.fleet().node(&origin.name).is_some_and(|node| node.is_active() && node.id() != origin);
-    let own =
-        survey.head.as_ref().map(|head| head.unchecked().header.number).or(has_recovered.then_some(survey.highest));
-    let own = own.and_then(|last| Span::new(1, last));
-    let mut holders = Holders::new(origin.clone(), own);
-    for (name, holdings) in std::mem::take(&mut survey.holdings) {
-        holders.add(name, 1, holdings, reader.fleet());
-    }
-    sink.account.begin_log(origin.clone(), 1, reader.fleet())?;
-    sink.add_to_bundle(&Entry::Log { node: origin.clone(), first: 1 })?;
-    sink.add_attestation(&origin, reader.fleet())?;
-    for (proven, finding) in survey.findings.values() {
-        sink.account.add_finding(proven.clone())?;
-        sink.add_to_bundle(&Entry::Finding(finding.clone()))?;
-    }
-
-    let progress = output::progress_bar(survey.highest, "{bar:40} {human_pos}/{human_len} blocks, {eta} left");
-    let (mut download, mut last_header) =
-        (Download::new(reader.clone(), origin, holders, Span::new(1, survey.highest)), None);
-    while let Some(piece) = download.next().await? {
-        match piece {
-            Piece::Block(block) => {
-                sink.add_block(&block)?;
-                // No auditor may have met the other branch yet.
-                for (_, rival) in
-                    survey.sightings.extract_if(.., |_, seen| seen.unchecked().conflicts_with(block.header()))
-                {
-                    let fork = Finding::Conflict(rival, Sighting::Header(block.signed_header().clone()));
-                    sink.account.add_finding(fork.verify(reader.fleet(), &mut Default::default())?)?;
-                    sink.add_to_bundle(&Entry::Finding(fork))?;
-                }
-                let receipts = download.take_receipts(block.header().number);
-                for receipt in receipts.into_iter().filter(|receipt| receipt.unchecked().ends_with(block.header())) {
-                    sink.account.add_receipt(receipt.unchecked())?;
-                    sink.add_to_bundle(&Entry::Receipt(receipt))?;
-                }
-                progress.inc(1);
-                last_header = Some(block.header().clone());
-            }
-            Piece::Gap(gap) => {
-                let is_anyone_offline = !survey.silent.is_empty() || download.has_lost_a_holder();
-                for (blocks, cause) in explain_gap(gap, &survey, is_anyone_offline) {
-                    sink.account.add_gap(blocks, cause)?;
-                    sink.add_to_bundle(&Entry::Gap { blocks, cause })?;
-                }
-                download.take_receipts(gap.last());
-                progress.inc(gap.count());
-                last_header = None;
-            }
-        }
-    }
-    if let Some(head) = survey.head.filter(|head| last_header.as_ref() == Some(&head.unchecked().header)) {
-        sink.account.add_head(head.unchecked())?;
-        sink.add_to_bundle(&Entry::Head(head))?;
-    }
-    Ok(())
-}
-
-/// Cuts a gap where its cause changes.
-fn explain_gap(gap: Span, survey: &Survey, is_anyone_offline: bool) -> Vec<(Span, GapCause)> {
-    let unproven = if is_anyone_offline { GapCause::HolderOffline } else { GapCause::NoCopy };
-    let (mut parts, mut next) = (Vec::new(), gap.first());
-    for (blocks, kind) in survey.findings.keys() {
-        let cause = match kind {
-            Kind::Tampered => GapCause::Tampered,
-            Kind::Missing => GapCause::Lost,
-            Kind::Fork | Kind::UncleanRestart | Kind::RecordsDropped => continue,
-        };
-        if let Some(proven) = Span::new(next, gap.last()).and_then(|rest| rest.overlap(*blocks)) {
-            parts.extend(Span::new(next, proven.first() - 1).map(|before| (before, unproven)));
-            parts.push((proven, cause));
-            next = proven.last() + 1;
-        }
-    }
-    parts.extend(Span::new(next, gap.last()).map(|rest| (rest, unproven)));
-    parts
 }

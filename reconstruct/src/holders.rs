@@ -138,6 +138,12 @@ impl Holders {
         self.unavailable(wanted, &[]).last().min(listed_up_to)
     }
 
+    pub(crate) fn of_block(&self, number: u64) -> Vec<Name> {
+        let has_it =
+            |holder: &Holder| holder.standing != Standing::Offline && holder.spans().any(|span| span.contains(number));
+        self.holders.iter().filter(|(_, holder)| has_it(holder)).map(|(name, _)| name.clone()).collect()
+    }
+
     pub(crate) fn is_any_offline(&self) -> bool {
         self.holders.values().any(|holder| holder.standing == Standing::Offline)
     }

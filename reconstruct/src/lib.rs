@@ -2,11 +2,14 @@
 //!
 //! It is a library only so that `custos-admin demo` can run it without a second binary.
 
+mod branch;
 mod cli;
 mod download;
 mod fetch;
+mod forks;
 mod holders;
 mod init;
+mod log_fetch;
 mod output;
 mod sink;
 mod survey;

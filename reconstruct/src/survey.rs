@@ -13,6 +13,7 @@ use custos_evidence::audit::{Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
 use custos_evidence::header::Header;
+use custos_evidence::retention::Expiry;
 use custos_evidence::{Fleet, Name, NodeId, SecretKey, Span};
 use custos_host::enrol_file::ENROL_FILE;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
@@ -24,7 +25,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_BOOTS_SEEN: usize = 64;
-const NODES_AT_ONCE: usize = 64;
+pub(crate) const NODES_AT_ONCE: usize = 64;
 /// A finding may hold a block. Those past this size in all are counted and left out.
 const MAX_EVIDENCE_IN_MEMORY: usize = 32 << 20;
 
@@ -47,6 +48,8 @@ pub(crate) struct Survey {
     pub(crate) sightings: BTreeMap<[u8; 16], Sighting>,
     pub(crate) omitted_findings: u64,
     pub(crate) holdings: Vec<(Name, Holdings)>,
+    /// The auditing nodes that answered.
+    pub(crate) answered: Vec<Name>,
     /// Nodes that did not answer, the origin among them.
     pub(crate) silent: Vec<(Name, Error)>,
     pub(crate) silent_collectors: Vec<(Name, Error)>,
@@ -135,6 +138,7 @@ impl Reader {
                 match answer {
                     Ok((dossier, holdings)) => {
                         survey.take(dossier, origin, fleet, &mut cache);
+                        survey.answered.push(name.clone());
                         survey.holdings.push((name, holdings));
                     }
                     Err(error) => survey.silent.push((name, error)),
@@ -159,12 +163,30 @@ impl Reader {
             Err(error) => survey.silent.push((origin.name.clone(), error)),
         }
         survey.head.clone().into_iter().for_each(|head| survey.see(Sighting::Head(head)));
+        survey.add_unreported_fork(fleet, &mut cache);
         survey.highest = fleet
             .generation(origin)
             .and_then(|generation| generation.closed)
             .map_or(survey.highest, |last| last.number);
         survey.silent.sort_by(|one, other| one.0.cmp(&other.0));
         Ok(survey)
+    }
+
+    /// The highest valid expiry that any of `holders` has.
+    pub(crate) async fn expiry(&self, origin: &NodeId, holders: &[Name]) -> Option<Expiry> {
+        self.fleet().roster().retention.terms.first()?;
+        let ask = async |name: &Name| {
+            let request = Request::Expiry { origin: origin.clone() };
+            let expiry = self
+                .ask::<Option<Expiry>>(self.fleet().node(name)?.into(), &request, MAX_MESSAGE_BYTES)
+                .await
+                .ok()?
+                .0?;
+            let receipt = expiry.verify(self.fleet(), custos_host::now(), &mut ChainCache::default()).ok()?;
+            (receipt.origin == *origin).then_some(expiry)
+        };
+        let answers: Vec<_> = stream::iter(holders).map(ask).buffer_unordered(NODES_AT_ONCE).collect().await;
+        answers.into_iter().flatten().max_by_key(Expiry::last_block)
     }
 
     /// `None` if the generation is no longer active, so that there is nobody to ask.
@@ -188,6 +210,17 @@ impl Survey {
         }
     }
 
+    /// No auditor may have met both branches yet.
+    fn add_unreported_fork(&mut self, fleet: &Fleet, cache: &mut ChainCache) {
+        let seen = || self.sightings.values();
+        let mut pairs = seen().flat_map(|one| seen().map(move |other| (one, other)));
+        let pair = pairs.find(|(one, other)| one.unchecked().conflicts_with(other.unchecked()));
+        let is_reported = self.findings.keys().any(|(_, kind)| *kind == Kind::Fork);
+        let fork = pair.filter(|_| !is_reported).map(|(one, other)| Finding::Conflict(one.clone(), other.clone()));
+        let proven = fork.and_then(|fork| Some((fork.verify(fleet, cache).ok()?, fork)));
+        self.findings.extend(proven.map(|(proven, fork)| ((proven.blocks, proven.kind), (proven, fork))));
+    }
+
     /// Whatever does not verify is ignored, so a lying node can withhold but not invent.
     fn take(&mut self, dossier: Dossier, origin: &NodeId, fleet: &Fleet, cache: &mut ChainCache) {
         let is_genuine = |sighting: &Sighting| sighting.verify(fleet, cache).is_ok_and(|header| header.node == *origin);
@@ -196,6 +229,12 @@ impl Survey {
         for finding in dossier.findings.into_iter().filter(|finding| finding.accused() == origin) {
             let Ok(proven) = finding.verify(fleet, cache) else { continue };
             self.highest = self.highest.max(proven.blocks.last());
+            // Auditors follow the branch that they saw last, so this may be the only word of the other.
+            match &finding {
+                Finding::Conflict(one, other) => [one, other].into_iter().for_each(|it| self.see(it.clone())),
+                Finding::Regression { quoted, .. } => self.see(quoted.clone()),
+                _ => {}
+            }
             if !self.findings.contains_key(&(proven.blocks, proven.kind)) {
                 self.evidence_bytes += custos_evidence::encoding::encoded_size(&finding);
                 if self.evidence_bytes <= MAX_EVIDENCE_IN_MEMORY {

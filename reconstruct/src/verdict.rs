@@ -22,7 +22,10 @@ fn headline(account: &Account) -> &'static str {
     let has_caveat = |log: &LogAccount| {
         !log.recovered.is_empty() || log.findings.keys().any(|(_, kind)| *kind == Kind::UncleanRestart)
     };
-    if account.is_empty() {
+    let is_only_expired = account.logs.iter().flat_map(|log| &log.gaps).all(|gap| gap.cause == GapCause::Expired);
+    if account.has_gaps() && is_only_expired && !account.has_misconduct() && !account.has_drops() {
+        "EXPIRED: older blocks were past the fleet's retention. Any block here is genuine, and no other is absent."
+    } else if account.is_empty() {
         "EMPTY: there is no block here, so nothing is proven."
     } else if account.has_misconduct() {
         "FINDINGS: the blocks here are genuine, and the node's own signature shows that it altered, lost or forked others."
@@ -51,6 +54,9 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
         line("Source", format!("{source}: {}, numbered {}", count(present.records, "record"), present.numbers));
     }
     line("Back end", describe_backend(log));
+    if log.is_by_delegate {
+        line("Enrolled", "with a join token: the fleet key has signed the delegate, and not yet this node".into());
+    }
     line(
         "Witnesses",
         match log.witnesses.values().max() {
@@ -59,6 +65,13 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
         },
     );
     log.gaps.iter().for_each(|gap| line("Gap", describe_gap(gap)));
+    if let Some(expiry) = &log.expiry {
+        let (witness, last) = (&expiry.receipt.unchecked().auditor.name, expiry.last_block());
+        line(
+            "Expiry",
+            format!("the node and {witness} both signed that block {last} was there by {}", time(expiry.date())),
+        );
+    }
     for (source, records, blocks) in log.unplaced.iter().filter(|(source, ..)| !source.is_own_source()) {
         line("Absent", format!("{source} record {records}, somewhere in the gaps within block {blocks}"));
     }
@@ -125,6 +138,7 @@ fn describe_gap(gap: &Gap) -> String {
     let cause = match gap.cause {
         GapCause::HolderOffline => "no node that answered holds it, and some did not answer",
         GapCause::NoCopy => "no node holds a good copy",
+        GapCause::Expired => "expired under the roster's retention",
         GapCause::Lost => "the node declared it lost before it was replicated",
         GapCause::Tampered => "the node altered it before it was replicated",
     };

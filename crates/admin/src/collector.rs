@@ -18,11 +18,16 @@ use custos_host::service;
 use custos_host::{control, http};
 use custos_net::{Error, Event, Link, Net, StopSignal};
 use custos_protocol::timing;
-use custos_protocol::wire::{Denial, Gossip, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, NoteBatch, Page, Request};
+use custos_protocol::wire::{
+    Denial, Gossip, JoinReply, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, NoteBatch, Page, Request,
+};
 use custos_report::{Action, AlertState, Now, Report, SpotCheck, SpotCheckResult};
 use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, mpsc};
 
+use crate::admission::Admission;
 use crate::config::Config;
 use crate::delivery::{self, Delivery};
 use crate::desk;
@@ -38,6 +43,7 @@ const SAVE_SHARE: u32 = 50;
 
 pub(crate) struct Collector {
     pub(crate) folder: Folder,
+    pub(crate) admission: Mutex<Admission>,
     pub(crate) delivery: Arc<Delivery>,
     pub(crate) can_save: AtomicBool,
     pub(crate) net: Net,
@@ -85,6 +91,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         );
         let collector = Arc::new(Collector {
             folder: Folder(dir.clone()),
+            admission: Mutex::new(Admission::open(Folder(dir.clone()), net.clone(), key.clone())?),
             net,
             key,
             delivery: Delivery::start(dir, fleet_id, notify, report.alerts())?,
@@ -103,6 +110,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         http.into_iter().for_each(|listener| http::serve(listener, desk::Monitor(Arc::clone(&collector))));
         log::info!("the collector is running, listening on {listen}");
         tokio::spawn(Arc::clone(&collector).handle_events(events));
+        tokio::spawn(Arc::clone(&collector).review_admissions());
         let (for_watchdog, runtime) = (Arc::clone(&collector), tokio::runtime::Handle::current());
         service::ready(move || {
             drop(runtime.block_on(runtime.spawn({
@@ -142,6 +150,14 @@ impl Collector {
             }
             Event::Gossip { .. } => {}
             Event::Request { request, mut link } => match (roster.fleet.member(link.peer()), request) {
+                (None, Request::Join(request)) => {
+                    let token = *link.peer();
+                    let joined =
+                        tokio::task::spawn_blocking(move || self.admission.lock().join(&token, &request)).await?;
+                    let reply: JoinReply = joined.map(Into::into).map_err(|error| format!("{error:#}"));
+                    link.reply(Ok(reply)).await?;
+                    link.finish(timing::WORK).await;
+                }
                 (Some(Member::Node(node)), Request::Notes) => self.take_notes(node.id(), link).await?,
                 (Some(Member::Node(node)), Request::Leaving) => {
                     let node = node.id();
@@ -175,6 +191,20 @@ impl Collector {
             report.cursor(&sender)
         };
         Ok(link.send(&self.update(take).await?).await?)
+    }
+
+    /// Apart from the report's own rounds, because it may wait for a command that holds the roster.
+    async fn review_admissions(self: Arc<Self>) {
+        loop {
+            let collector = Arc::clone(&self);
+            let reviewed = tokio::task::spawn_blocking(move || collector.admission.lock().review()).await;
+            let mut pause = Duration::from_secs(1);
+            if let Ok(Err(error)) = reviewed {
+                log::warn!("{error:#}");
+                pause = SAVE_INTERVAL;
+            }
+            tokio::time::sleep(pause).await;
+        }
     }
 
     async fn keep_time(self: Arc<Self>) -> Result<()> {
@@ -232,7 +262,14 @@ impl Collector {
                     Err(_) => SpotCheckResult::Unreachable,
                 }
             }
-            Ok(Err(lack)) => SpotCheckResult::Absent(lack),
+            Ok(Err(lack)) if roster.fleet.roster().retention.terms.is_empty() => SpotCheckResult::Absent(lack),
+            Ok(Err(lack)) => {
+                match self.ask_holder(&check, &Request::Expiry { origin: check.origin.clone() }, &roster.fleet).await {
+                    Ok((Some(expiry), _)) => SpotCheckResult::Expired(lack, expiry),
+                    Ok((None, _)) => SpotCheckResult::Absent(lack),
+                    Err(_) => SpotCheckResult::Refused,
+                }
+            }
             Err(Error::Denied(_) | Error::Malformed | Error::TooLarge { .. }) => SpotCheckResult::Refused,
             Err(_) => SpotCheckResult::Unreachable,
         };
@@ -263,13 +300,22 @@ impl Collector {
         asked: Span,
         fleet: &Fleet,
     ) -> Result<Result<Vec<u8>, Span>, Error> {
-        let (holder, wait) =
-            (fleet.active(&check.holder).ok_or(Error::Closed)?, fleet.parameters(&check.holder.name).timeout());
         let request = Request::Blocks { origin: check.origin.clone(), blocks: asked };
-        match self.net.ask::<Page>(holder.into(), &request, MAX_MESSAGE_BYTES, wait).await? {
+        let wait = fleet.parameters(&check.holder.name).timeout();
+        match self.ask_holder::<Page>(check, &request, fleet).await? {
             (page @ Page { count: 0, .. }, _) => Ok(Err(page.lack_from(check.block).unwrap_or(asked))),
             (_, mut link) => link.receive_bytes(MAX_BLOCK_BYTES, wait).await.map(Ok),
         }
+    }
+
+    async fn ask_holder<T: Serialize + DeserializeOwned>(
+        &self,
+        check: &SpotCheck,
+        request: &Request,
+        fleet: &Fleet,
+    ) -> Result<(T, Link), Error> {
+        let holder = fleet.active(&check.holder).ok_or(Error::Closed)?;
+        self.net.ask(holder.into(), request, MAX_MESSAGE_BYTES, fleet.parameters(&holder.name).timeout()).await
     }
 
     /// Signatures are checked in there, so it runs off the network's threads.

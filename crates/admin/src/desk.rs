@@ -67,6 +67,18 @@ pub(crate) fn obey(collector: &Collector, request: ControlRequest, connection: &
             ensure!(notices.lock().lift_silence(id).is_some(), "silence {id} has just ended by itself");
             connection.reply(&collector.save_alerts().context(UNSAVED)?)
         }
+        ControlRequest::IssueToken(grant) => {
+            let issued = collector.admission.lock().issue(grant)?;
+            connection.reply(&issued)
+        }
+        ControlRequest::WithdrawToken { id, by } => {
+            collector.admission.lock().withdraw(id, &by)?;
+            connection.reply(&())
+        }
+        ControlRequest::Tokens => {
+            let grants = collector.admission.lock().grants();
+            connection.reply(&grants)
+        }
         ControlRequest::Silences => {
             let silences: Vec<_> = notices.lock().silences().map(|(id, silence)| (id, silence.clone())).collect();
             connection.reply(&silences)

@@ -11,6 +11,7 @@ use custos_report::Silence;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::admission::Grant;
 use crate::config::Config;
 
 pub(crate) const FLEET_KEY_FILE: &str = "fleet.key";
@@ -30,6 +31,9 @@ pub(crate) enum ControlRequest {
     Silence(Silence),
     LiftSilence { id: u64, by: String },
     Silences,
+    IssueToken(Grant),
+    WithdrawToken { id: u64, by: String },
+    Tokens,
 }
 
 impl Folder {

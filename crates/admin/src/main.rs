@@ -1,8 +1,10 @@
 //! `custos-admin`: the fleet key, the roster, the collector and its alerts.
 
+mod admission;
 mod closing;
 mod collector;
 mod config;
+mod delegate;
 mod delivery;
 mod demo;
 mod desk;
@@ -12,6 +14,7 @@ mod folder;
 mod history;
 mod init;
 mod metrics;
+mod retention;
 mod revoke;
 mod rotate_key;
 mod saved;
@@ -20,6 +23,7 @@ mod sgx_policy;
 mod show;
 mod signing;
 mod silence;
+mod token;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -49,6 +53,12 @@ enum Command {
     Init(init::Options),
     /// Add nodes, readers and collectors to the roster
     Enrol(enrol::Options),
+    /// Let a collector enrol hosts that bring a join token, while the fleet key stays offline
+    Delegate(delegate::Options),
+    /// Make a join token for `custos-node init --token`. It needs the delegate's folder, and no fleet key
+    Token(token::Options),
+    /// Show or change how long blocks are kept, and legal holds
+    Retention(retention::Options),
     /// Shut nodes, readers or collectors out of the fleet
     Revoke(revoke::Options),
     /// Change T, w, µ, r or the shutdown grace, for the fleet or one node, or a node's address
@@ -107,6 +117,9 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     terminal::run("custos-admin", || match command {
         Command::Init(options) => init::run(&folder, options).map(done),
         Command::Enrol(options) => enrol::run(&folder, options).map(done),
+        Command::Delegate(options) => delegate::run(&folder, options).map(done),
+        Command::Token(options) => token::run(&folder, options).map(done),
+        Command::Retention(options) => retention::run(&folder, options).map(done),
         Command::Revoke(options) => revoke::run(&folder, options).map(done),
         Command::Set(options) => set::run(&folder, options).map(done),
         Command::RotateKey(options) => rotate_key::run(&folder, options).map(done),

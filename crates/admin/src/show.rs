@@ -179,7 +179,9 @@ fn describe_report(report: &ReportJson) -> String {
         node.ranges.iter().map(move |range| {
             let blocks = Span::new(range.first, range.last).map(|blocks| blocks.to_string()).unwrap_or_default();
             let holders = if range.holders.is_empty() { "-".into() } else { list(&range.holders, 6) };
-            let copies = if range.copies < node.replicas {
+            let copies = if range.state == custos_report::RangeState::Expired {
+                "-".into()
+            } else if range.copies < node.replicas {
                 format!("{} of {}", range.copies, node.replicas)
             } else {
                 range.copies.to_string()

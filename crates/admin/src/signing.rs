@@ -9,7 +9,7 @@ use custos_evidence::roster::{NextKey, Roster};
 use custos_evidence::{Fleet, SecretKey, Signed};
 use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
-use custos_host::terminal::{count, note};
+use custos_host::terminal::{count, list, note};
 use custos_host::{READER_KEY_FILE, control, files};
 use custos_net::Net;
 
@@ -52,6 +52,9 @@ pub(crate) fn sign_next(
         let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
         ensure!(!is_absent(&key_path), "there is no {}; name the fleet's signing key with --key", key_path.display());
         (roster.version, roster.issued) = (roster.version + 1, custos_host::now());
+        // A delegate dates its own enrolments, so only this ends an expired one for certain.
+        let now = roster.issued;
+        roster.delegates.iter_mut().for_each(|delegate| delegate.revoked |= delegate.scope.expires < now);
         let key = offline_key.unwrap_or_else(|| read_key(&key_path))?;
         let was_replaced = if roster.successions.is_empty() { "" } else { ", which `rotate-key` has changed" };
         ensure!(
@@ -64,6 +67,10 @@ pub(crate) fn sign_next(
         roster.successions.extend(next_key.map(|next_key| Signed::new(next_key, &key)));
         let signed = SignedRoster::open(encode(&Signed::new(roster, &successor.unwrap_or(key))), current.fleet.id());
         next.insert(signed.context("the roster would not be valid")?).write(&folder.0)?;
+        if current.fleet.joined().next().is_some() {
+            let names = list(current.fleet.joined().map(|node| &node.name), 50);
+            note(format_args!("The fleet key now also vouches for these hosts, which joined with tokens: {names}."));
+        }
     }
     drop(lock);
     if control::is_daemon_running(&folder.0) {

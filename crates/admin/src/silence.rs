@@ -1,8 +1,8 @@
 //! `custos-admin silence`.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use custos_evidence::{Name, Timestamp};
 use custos_host::terminal::{self, note, table, time};
 use custos_host::text;
@@ -16,7 +16,7 @@ const LONGEST: Duration = Duration::from_secs(31 * 86_400);
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// When it ends: a time from now such as 2h, or one in UTC such as 2026-12-31T18:00:00Z. Without it, silences are listed
-    #[arg(long, value_parser = parse_until, conflicts_with = "lift")]
+    #[arg(long, value_parser = |text: &str| text::parse_until(text, LONGEST), conflicts_with = "lift")]
     until: Option<Timestamp>,
     /// Only this node's alerts [default: all]
     #[arg(long, requires = "until")]
@@ -60,19 +60,6 @@ pub(crate) fn run(folder: &Folder, Options { until, node, kind, reason, lift }: 
         terminal::print(table(["ID", "NODE", "KIND", "UNTIL", "BY", "REASON"], rows))?;
     }
     Ok(())
-}
-
-fn parse_until(text: &str) -> Result<Timestamp> {
-    let (text, now) = (text.trim(), SystemTime::now());
-    let until = match text.contains(':') || text.contains('-') {
-        true => humantime::parse_rfc3339(&text.to_uppercase())
-            .ok()
-            .context("write a time in UTC as 2026-12-31T18:00:00Z, or one from now as 2h")?,
-        false => now + text::parse_duration(text)?.min(LONGEST * 2),
-    };
-    let span = until.duration_since(now).ok().context("that time has passed")?;
-    ensure!(span <= LONGEST, "a silence lasts at most 31 days, so that none is forgotten");
-    Ok(until.duration_since(UNIX_EPOCH)?.into())
 }
 
 fn parse_kind(text: &str) -> Result<AlertKind> {

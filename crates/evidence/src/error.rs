@@ -6,7 +6,7 @@ use crate::NodeId;
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// Never held against the sender: it may simply run a later release.
-    #[error("it is in format version {0}, and this release reads only version 1; upgrade Custos")]
+    #[error("it is in format version {0}, which is newer than this release reads; upgrade Custos")]
     NewerFormat(u8),
     #[error("it is not validly encoded")]
     Malformed,

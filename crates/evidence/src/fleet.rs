@@ -7,6 +7,9 @@ use crate::encoding::{Version, decode_prefix, decode_versioned};
 use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster, Succession};
 use crate::{Digest, Error, Name, NodeId, PublicKey, Signed};
 
+/// More than a roster can hold.
+const JOINS_PER_VERSION: u64 = 1 << 20;
+
 #[derive(Debug)]
 pub struct Fleet {
     id: Digest,
@@ -14,6 +17,8 @@ pub struct Fleet {
     node_by_transport_key: BTreeMap<PublicKey, usize>,
     active_auditors: usize,
     active_loggers: usize,
+    /// The nodes that only the delegate has signed for, in the order in which they joined.
+    joined: Vec<Name>,
 }
 
 /// Who is at the other end of a connection.
@@ -30,6 +35,7 @@ impl Fleet {
         if encoded.len() > MAX_ROSTER_BYTES {
             return Err(Error::TooLarge(MAX_ROSTER_BYTES));
         }
+        let (encoded, addendum) = crate::delegation::split(encoded)?;
         // Decoding can take thirty times the input's size, so the signature comes first. Its key is at the front.
         decode_versioned::<Version>(encoded.get(..1).unwrap_or_default())?;
         let ((Version, mut key, successions), _) = decode_prefix::<(Version, PublicKey, Vec<Succession>)>(encoded)?;
@@ -43,7 +49,8 @@ impl Fleet {
             }
             key = next.key;
         }
-        let roster: Roster = Signed::open(encoded, &key)?;
+        let mut roster: Roster = Signed::open(encoded, &key)?;
+        let joined = addendum.map(|addendum| roster.append(encoded, addendum)).transpose()?.unwrap_or_default();
         roster.check()?;
         let active = || roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
         Ok(Self {
@@ -51,6 +58,7 @@ impl Fleet {
             node_by_transport_key: active().map(|(index, node)| (node.transport_key, index)).collect(),
             active_auditors: active().filter(|(_, node)| node.role.audits()).count(),
             active_loggers: active().filter(|(_, node)| node.role.logs()).count(),
+            joined,
             roster,
         })
     }
@@ -63,14 +71,25 @@ impl Fleet {
         &self.roster
     }
 
-    /// Orders rosters. A key change counts before the version, so a replaced key cannot outbid its successor.
+    /// Orders rosters: by changes of the key, then by version, then by nodes that have joined. So a replaced key
+    /// cannot outbid its successor, nor a delegate the fleet key.
     pub fn revision(&self) -> (u64, u64) {
-        (self.roster.successions.len() as u64, self.roster.version)
+        let version = self.roster.version.saturating_mul(JOINS_PER_VERSION);
+        (self.roster.successions.len() as u64, version.saturating_add(self.joined.len() as u64))
     }
 
-    /// A replaced key could sign a longer chain of successors, so the chain that is known must be kept.
+    /// A replaced key could sign a longer chain of successors, and a delegate a longer list with other keys in it. So
+    /// what is known of either must be kept.
     pub fn supersedes(&self, older: &Self) -> bool {
-        self.revision() > older.revision() && self.roster.successions.starts_with(&older.roster.successions)
+        let has_same_base = (self.revision().0, self.roster.version) == (older.revision().0, older.roster.version);
+        self.revision() > older.revision()
+            && self.roster.successions.starts_with(&older.roster.successions)
+            && (!has_same_base || self.joined().take(older.joined.len()).eq(older.joined()))
+    }
+
+    /// The nodes that the delegate has enrolled since the fleet key last signed.
+    pub fn joined(&self) -> impl Iterator<Item = &Node> {
+        self.joined.iter().filter_map(|name| self.node(name))
     }
 
     pub fn node(&self, name: &Name) -> Option<&Node> {

@@ -15,6 +15,7 @@ pub mod block_key;
 pub mod body;
 #[cfg(feature = "verifier")]
 pub mod bundle;
+pub mod delegation;
 pub mod dropped;
 pub mod encoding;
 pub mod enrolment;
@@ -25,6 +26,7 @@ pub mod merkle;
 #[cfg(feature = "verifier")]
 pub mod note;
 pub mod repair;
+pub mod retention;
 pub mod roster;
 
 mod error;

@@ -6,9 +6,10 @@ use crate::Signed;
 use crate::audit::Receipt;
 use crate::finding::Finding;
 use crate::header::SignedHeader;
+use crate::retention::Expiry;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(clippy::large_enum_variant, reason = "both kinds hold large signatures")]
+#[expect(clippy::large_enum_variant, reason = "every kind holds large signatures")]
 pub enum Note {
     /// The origin's own header comes along, so that an auditor cannot claim blocks that never existed.
     Receipt {
@@ -16,6 +17,8 @@ pub enum Note {
         last: SignedHeader,
     },
     Finding(Finding),
+    /// The holder no longer keeps the blocks up to this one.
+    Expiry(Expiry),
 }
 
 /// A place in a node's notes. Only that node reads meaning into it. The default is the beginning.

@@ -10,7 +10,9 @@ use core::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::delegation::Delegate;
 use crate::header::BlockId;
+use crate::retention::Retention;
 use crate::{Address, Digest, Error, Name, NodeId, PublicKey, Signed, Statement, Timestamp};
 
 pub const MAX_ROSTER_BYTES: usize = 8 << 20;
@@ -161,14 +163,6 @@ impl Parameters {
     }
 }
 
-/// How long holders keep blocks. With no limit, the default, they keep them for good.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Retention {
-    pub keep_ms: Option<u64>,
-    /// Nodes whose blocks are kept whatever their age.
-    pub holds: Vec<Name>,
-}
-
 /// Which SGX enclaves may enrol. By default none may.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EnclavePolicy {
@@ -302,16 +296,4 @@ pub struct Party {
     pub key: PublicKey,
     pub revoked: bool,
     pub addresses: Vec<Address>,
-}
-
-/// A key that may enrol nodes while the fleet key stays offline.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Delegate {
-    pub name: Name,
-    pub key: PublicKey,
-    pub revoked: bool,
-    /// The node names that it may enrol, with `*` for any run of characters.
-    pub name_pattern: String,
-    pub roles: Vec<Role>,
-    pub expires: Timestamp,
 }

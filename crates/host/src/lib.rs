@@ -13,6 +13,7 @@ pub mod process;
 pub mod service;
 pub mod terminal;
 pub mod text;
+pub mod token;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -2,10 +2,12 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result, anyhow, bail};
-use custos_evidence::Address;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use custos_evidence::roster::Role;
+use custos_evidence::{Address, Timestamp};
 use serde::de::DeserializeOwned;
 
 use crate::files;
@@ -47,6 +49,31 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     humantime::parse_duration(text).ok().filter(|_| !text.contains(char::is_uppercase)).with_context(|| {
         format!("{text:?} is not a duration; write a number and a lower-case unit, such as 500ms, 10s or 2m")
     })
+}
+
+/// `None` unless it is a number with a unit.
+pub fn parse_size(text: &str) -> Option<u64> {
+    text.trim().parse::<bytesize::ByteSize>().ok().filter(|_| text.contains(char::is_alphabetic)).map(|size| size.0)
+}
+
+/// A time in UTC, or a duration from now. It must lie within `longest`.
+pub fn parse_until(text: &str, longest: Duration) -> Result<Timestamp> {
+    let (text, now) = (text.trim(), SystemTime::now());
+    let until = match text.contains([':', '-']) {
+        true => humantime::parse_rfc3339(&text.to_uppercase())
+            .ok()
+            .context("write a time in UTC as 2026-12-31T18:00:00Z, or one from now as 2h")?,
+        false => now + parse_duration(text)?.min(longest * 2),
+    };
+    let span = until.duration_since(now).ok().context("that time has passed")?;
+    ensure!(span <= longest, "it may last at most {} days, so that it is not forgotten", longest.as_secs() / 86_400);
+    Ok(until.duration_since(UNIX_EPOCH)?.into())
+}
+
+pub fn role_parser() -> impl TypedValueParser<Value = Role> {
+    const ROLES: [Role; 3] = [Role::Peer, Role::Logger, Role::Auditor];
+    PossibleValuesParser::new(ROLES.map(Role::name))
+        .try_map(|typed| ROLES.into_iter().find(|role| role.name().eq_ignore_ascii_case(&typed)).ok_or("no such role"))
 }
 
 pub fn parse_listen(text: &str) -> Result<SocketAddr> {

@@ -230,6 +230,11 @@ async fn receive_request(net: Net, mut link: Link, events: mpsc::Sender<Event>) 
     let received = link.receive::<Envelope<Request>>(MAX_MESSAGE_BYTES, REQUEST_WAIT).await;
     let Envelope { roster_revision, message: request } =
         received.inspect_err(|error| log::debug!("refused a request: {error}"))?;
+    if matches!(request, Request::Join(_)) && net.membership.is_guest(link.peer()) {
+        // The host has no part in the roster yet, so it is not told of a newer one.
+        link.roster_revision = (0, 0);
+        return events.send(Event::Request { request, link }).await.map_err(|_| Error::Closed);
+    }
     if net.membership.is_member(link.peer()) {
         net.pull_in_background(*link.peer(), roster_revision);
     } else {

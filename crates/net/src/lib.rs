@@ -44,7 +44,7 @@ pub struct Config {
     pub roster_dir: Option<PathBuf>,
 }
 
-/// Only members of the roster cause events.
+/// Only members of the roster cause events, but for a guest's request to join.
 #[expect(clippy::large_enum_variant, reason = "events are few, and each is moved once")]
 pub enum Event {
     Request { request: Request, link: Link },

@@ -31,6 +31,8 @@ pub(crate) struct Membership {
     current: watch::Sender<Option<Arc<SignedRoster>>>,
     adopting: Mutex<()>,
     pulling_from: Mutex<BTreeSet<PublicKey>>,
+    /// The keys of join tokens. They may connect, and only ask to join.
+    guests: Mutex<BTreeSet<PublicKey>>,
 }
 
 impl Membership {
@@ -41,7 +43,8 @@ impl Membership {
         roster_dir: Option<PathBuf>,
     ) -> Self {
         let current = watch::Sender::new(roster.map(Arc::new));
-        Self { me, fleet_file, roster_dir, current, adopting: Mutex::default(), pulling_from: Mutex::default() }
+        let (adopting, pulling_from, guests) = Default::default();
+        Self { me, fleet_file, roster_dir, current, adopting, pulling_from, guests }
     }
 
     pub(crate) fn is_member(&self, key: &PublicKey) -> bool {
@@ -54,7 +57,11 @@ impl Membership {
 
     /// Until it is enrolled a node cannot tell who is a member, so it lets anyone in, and only asks for the roster.
     pub(crate) fn admits(&self, key: &PublicKey) -> bool {
-        self.is_member(key) || !self.is_enrolled()
+        self.is_member(key) || !self.is_enrolled() || self.is_guest(key)
+    }
+
+    pub(crate) fn is_guest(&self, key: &PublicKey) -> bool {
+        self.guests.lock().contains(key)
     }
 }
 
@@ -66,6 +73,14 @@ impl Net {
     /// Whether the roster lists this member's transport key.
     pub fn is_enrolled(&self) -> bool {
         self.membership.is_enrolled()
+    }
+
+    /// Lets these keys connect to ask to join, and shuts out those that were let in before.
+    pub fn set_guests(&self, guests: BTreeSet<PublicKey>) {
+        let earlier = std::mem::replace(&mut *self.membership.guests.lock(), guests);
+        for gone in earlier.into_iter().filter(|key| !self.membership.admits(key)) {
+            let _ = self.commands.send(crate::Command::HangUp(gone));
+        }
     }
 
     pub fn rosters(&self) -> Rosters {

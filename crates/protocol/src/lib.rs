@@ -3,6 +3,7 @@
 //! Nothing here opens a socket or reads a clock. Times are a `Duration` since any fixed moment of a monotonic clock.
 
 mod agenda;
+mod clocks;
 mod examination;
 mod rate;
 mod sightings;
@@ -10,6 +11,7 @@ pub mod timing;
 pub mod wire;
 
 pub use agenda::{Action, Agenda, Cause};
+pub use clocks::Clocks;
 pub use examination::{BlockFault, Examination};
 pub use rate::{Buckets, Rate};
 pub use sightings::Sightings;

@@ -2,6 +2,7 @@
 
 use custos_evidence::audit::{Accusation, Challenge, Invitation, Receipt, Sighting, SignedHead};
 use custos_evidence::block::MAX_BLOCK_BYTES;
+use custos_evidence::enrolment::Enrolment;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::{Cursor, Note};
@@ -23,6 +24,7 @@ pub const PAGE_BYTES: usize = 2 << 20;
 pub const NOTES_BYTES: usize = 256 << 10;
 pub const MAX_OBSERVATIONS: usize = 1024;
 pub const MAX_HOLDINGS: usize = 256;
+pub const MAX_RIVALS: usize = 8;
 
 /// Wraps the first message in each direction, so that whoever has the older roster finds out.
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,7 +58,16 @@ pub enum Request {
     Copy { order: Signed<RepairOrder>, blocks: Span },
     /// The sender wants its replicas moved. The reply is the number of logs that still need some of them.
     Leaving,
+    /// [`JoinReply`]. It comes from a host that connects with a join token's key.
+    Join(Signed<Enrolment>),
+    /// `Option<Expiry>`: how far the holder has let this log expire.
+    Expiry { origin: NodeId },
+    /// [`Page`], then one frame for each block that the holder has under this number. A fork gives several.
+    Rivals { origin: NodeId, number: u64 },
 }
+
+/// The roster that lists the new host, or why there is none.
+pub type JoinReply = Result<serde_bytes::ByteBuf, String>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Denial {

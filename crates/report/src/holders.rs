@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use custos_evidence::finding::Kind;
 use custos_evidence::{NodeId, Span};
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +17,15 @@ pub(crate) struct Holders {
 pub(crate) struct Holding {
     /// Sorted.
     holders: Vec<u32>,
-    /// Proven missing or tampered at the origin, so no more copies will come.
-    pub(crate) written_off: Option<Kind>,
+    /// Why no more copies will come.
+    pub(crate) written_off: Option<Fate>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Fate {
+    Tampered,
+    Missing,
+    Expired,
 }
 
 static NOBODY: Holding = Holding { holders: Vec::new(), written_off: None };
@@ -43,8 +49,23 @@ impl Holders {
         }
     }
 
-    pub(crate) fn write_off(&mut self, blocks: Span, kind: Kind) {
-        self.change(blocks, |holding| holding.written_off = holding.written_off.or(Some(kind)));
+    pub(crate) fn write_off(&mut self, blocks: Span, fate: Fate) {
+        self.change(blocks, |holding| holding.written_off = holding.written_off.or(Some(fate)));
+    }
+
+    /// The last expired block. All before it have expired too.
+    pub(crate) fn expired(&self) -> u64 {
+        self.ranges
+            .get(&1)
+            .filter(|(_, holding)| holding.written_off == Some(Fate::Expired))
+            .map_or(0, |(last, _)| *last)
+    }
+
+    /// Forgets who held the blocks up to `last`, which is what keeps the report from growing for good.
+    pub(crate) fn expire(&mut self, last: u64) {
+        self.split_before(last + 1);
+        self.ranges = self.ranges.split_off(&(last + 1));
+        self.ranges.insert(1, (last, Holding { holders: Vec::new(), written_off: Some(Fate::Expired) }));
     }
 
     /// Covers all of `blocks`, in order, those that nobody holds included.
@@ -79,6 +100,7 @@ impl Holders {
     }
 
     fn change(&mut self, blocks: Span, change: impl Fn(&mut Holding)) {
+        let Some(blocks) = Span::new(blocks.first().max(self.expired() + 1), blocks.last()) else { return };
         self.split_before(blocks.first());
         self.split_before(blocks.last() + 1);
         let pieces: Vec<(Span, Holding)> =

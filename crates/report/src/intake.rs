@@ -11,6 +11,9 @@ use custos_protocol::wire::{MAX_OBSERVATIONS, NOTES_BYTES, NoteBatch, Observatio
 use crate::liveness::Liveness;
 use crate::{Incident, Now, Report, SpotCheck};
 
+/// A host whose joining was undone never comes into the roster, and must not hold up its auditors' notes for good.
+const STALL_LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
+
 impl Report {
     /// `sender` is the node on whose connection the batch came. Gives the reason for each item that was refused.
     pub fn handle_batch(&mut self, sender: &NodeId, batch: NoteBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
@@ -23,11 +26,17 @@ impl Report {
                 match note {
                     Note::Receipt { receipt, last } => self.take_receipt(sender, &receipt, last, fleet, now),
                     Note::Finding(finding) => self.take_finding(finding, Some(sender), fleet, now),
+                    Note::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
                 }
                 .err()
             }));
             // The sender may have a newer roster. Its notes come again, by which time this one has it too.
-            if !refused.iter().any(|error| matches!(error, Error::UnknownNode(_))) {
+            let is_stalled = refused.iter().any(|error| matches!(error, Error::UnknownNode(_)));
+            if !is_stalled {
+                self.stalled.remove(sender);
+            }
+            if !is_stalled || now.monotonic > *self.stalled.entry(sender.clone()).or_insert(now.monotonic) + STALL_LIMIT
+            {
                 self.ledger.cursors.insert(sender.clone(), batch.to);
             }
         }
@@ -122,6 +131,7 @@ impl Report {
         if self.liveness_of(node, now).take_head(head.serial, answers_probe, now.monotonic) {
             let log = self.ledger.logs.entry(node.clone()).or_default();
             log.take_fresh_head(&head);
+            self.clocks.observe(&node.name, head.time, now.monotonic);
             if !answers_probe {
                 log.last_audit = Some(now.wall);
             }

@@ -1,6 +1,7 @@
 //! The Global State Report: statements go in, holders and alerts come out. There is no I/O and no clock here.
 
 mod alerts;
+mod expiries;
 mod holders;
 mod intake;
 mod liveness;
@@ -19,6 +20,7 @@ use custos_evidence::note::Cursor;
 use custos_evidence::repair::Repair;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, NodeId, Timestamp};
+use custos_protocol::Clocks;
 use custos_protocol::wire::Dossier;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +52,9 @@ pub struct Report {
     spot_checks: SpotChecks,
     repairs: Repairs,
     cache: ChainCache,
+    clocks: Clocks,
+    /// Since when each node has been sending notes about a node that the roster does not have.
+    stalled: BTreeMap<NodeId, Duration>,
     roster_revision: (u64, u64),
 }
 
@@ -74,7 +79,7 @@ pub enum Action {
 
 impl Report {
     pub fn new(ledger: Ledger, alerts: Alerts, seed: u64) -> Self {
-        let (liveness, fully_heard, repairs, cache, roster_revision) = Default::default();
+        let (liveness, fully_heard, repairs, cache, clocks, stalled, roster_revision) = Default::default();
         Self {
             ledger,
             alerts,
@@ -83,6 +88,8 @@ impl Report {
             spot_checks: SpotChecks::new(seed),
             repairs,
             cache,
+            clocks,
+            stalled,
             roster_revision,
         }
     }

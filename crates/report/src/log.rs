@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use custos_evidence::audit::{Head, Sighting};
 use custos_evidence::finding::{Finding, Kind};
-use custos_evidence::{Digest, Fleet, NodeId, Span, Statement, Timestamp};
+use custos_evidence::{Digest, Fleet, Name, NodeId, Span, Statement, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::Incident;
-use crate::holders::{Holders, Holding};
+use crate::holders::{Fate, Holders, Holding};
 
 const RECENT_HEADERS: usize = 6;
 /// Each of these holds a block, and one proves the point. The auditors keep the others.
@@ -34,6 +34,9 @@ pub(crate) struct Log {
     /// The head at the last checkpoint that was missed.
     #[serde(skip)]
     reported_up_to: Option<u64>,
+    /// Holders that have let more expire than the report has. If these are lost, a spot check brings them back.
+    #[serde(skip)]
+    pub(crate) expiry_claims: BTreeMap<Name, u64>,
 }
 
 /// How the log stood at one moment. What it had then must have its copies some time later.
@@ -109,8 +112,10 @@ impl Log {
     }
 
     pub(crate) fn keep_evidence(&mut self, incident: Incident, finding: Finding) {
-        if let Incident::Blocks(kind @ (Kind::Tampered | Kind::Missing), blocks) = incident {
-            self.holders.write_off(blocks, kind);
+        match incident {
+            Incident::Blocks(Kind::Tampered, blocks) => self.holders.write_off(blocks, Fate::Tampered),
+            Incident::Blocks(Kind::Missing, blocks) => self.holders.write_off(blocks, Fate::Missing),
+            _ => {}
         }
         let limit = if incident.kind() == Kind::Tampered { MAX_BAD_BLOCKS } else { MAX_FINDINGS_PER_KIND };
         if self.evidence.keys().filter(|known| known.kind() == incident.kind()).count() < limit {

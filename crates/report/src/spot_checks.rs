@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use custos_evidence::audit::Sighting;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::retention::Expiry;
 use custos_evidence::{Fleet, NodeId, Span};
 
 use crate::log::Log;
@@ -32,6 +33,8 @@ pub enum SpotCheckResult {
     Good(Box<SignedHeader>),
     /// The holder lacks these blocks, from the one asked for on, or sent something that fails.
     Absent(Span),
+    /// As `Absent`, and the holder says that it has let the block expire.
+    Expired(Span, Box<Expiry>),
     /// The holder was reached and would not say.
     Refused,
     Unreachable,
@@ -109,8 +112,9 @@ impl SpotChecks {
 
 fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> Option<SpotCheck> {
     let (origin, log) = random.choice(logs)?;
-    let all = Span::new(1, log.end(origin, fleet))?;
-    let lowest = if random.bool() { 1 } else { all.last().saturating_sub(NEWEST_BLOCKS) + 1 };
+    let all = Span::new(log.holders.expired() + 1, log.end(origin, fleet))?;
+    let newest = if random.bool() { 0 } else { all.last().saturating_sub(NEWEST_BLOCKS) + 1 };
+    let lowest = all.first().max(newest);
     let block = random.u64(lowest..=all.last());
     let (_, holding) = log.holders.within(Span::single(block)?).next()?;
     let holder =
@@ -120,8 +124,17 @@ fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> 
 
 impl Report {
     pub fn handle_spot_check(&mut self, check: SpotCheck, result: SpotCheckResult, fleet: &Fleet, now: Now) {
+        let result = match result {
+            SpotCheckResult::Expired(lack, expiry) => {
+                let covers = expiry.last.unchecked().node == check.origin && expiry.last_block() >= check.block;
+                let is_excused = covers && self.take_expiry(&check.holder, *expiry, fleet, now).is_ok();
+                (!is_excused).then_some(SpotCheckResult::Absent(lack))
+            }
+            result => Some(result),
+        };
         let standing = self.spot_checks.holders.entry(check.holder.clone()).or_default();
         (standing.is_being_checked, standing.rests_until) = (false, now.monotonic + HOLDER_REST);
+        let Some(result) = result else { return };
         if let SpotCheckResult::Good(header) = result {
             (standing.passed, standing.refusals) = (standing.passed + 1, 0);
             let _ = self.observe(Sighting::Header(*header), fleet, now);

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use custos_evidence::finding::Kind;
 use custos_evidence::header::Flags;
 use custos_evidence::roster::{Backend, Node, Role};
 use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::holders::Fate;
 use crate::log::Log;
 use crate::{AlertKind, Report};
 
@@ -56,6 +56,8 @@ pub enum RangeState {
     Unverified,
     Tampered,
     Missing,
+    /// Past the roster's retention.
+    Expired,
 }
 
 impl RangeState {
@@ -66,6 +68,7 @@ impl RangeState {
             Self::Unverified => "unverified",
             Self::Tampered => "tampered",
             Self::Missing => "missing",
+            Self::Expired => "expired",
         }
     }
 }
@@ -124,7 +127,8 @@ fn ranges(log: &Log, end: u64, replicas: usize, exact: usize, fleet: &Fleet) -> 
     for (index, (blocks, holding)) in log.holders.within(all).enumerate() {
         let copies = log.copies(holding, fleet);
         let state = match copies {
-            0 if holding.written_off == Some(Kind::Tampered) => RangeState::Tampered,
+            0 if holding.written_off == Some(Fate::Tampered) => RangeState::Tampered,
+            0 if holding.written_off == Some(Fate::Expired) => RangeState::Expired,
             0 if holding.written_off.is_some() => RangeState::Missing,
             0 => RangeState::Unverified,
             copies if copies < replicas => RangeState::Partial,

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytesize::ByteSize;
+
 use custos_evidence::Name;
 use custos_host::text;
 use serde::{Deserialize, Serialize};
@@ -297,9 +297,8 @@ impl TryFrom<BTreeMap<String, Source>> for Settings {
 }
 
 fn parse_spool_limit(text: &str) -> Result<u64> {
-    let size = text.trim().parse::<ByteSize>().ok().filter(|_| text.contains(char::is_alphabetic));
-    let bytes =
-        size.with_context(|| format!("`spool-limit` is a size with a unit, such as \"256MiB\", not {text:?}"))?.0;
+    let bytes = text::parse_size(text)
+        .with_context(|| format!("`spool-limit` is a size with a unit, such as \"256MiB\", not {text:?}"))?;
     ensure!(bytes >= MIN_SPOOL_BYTES, "`spool-limit` must be at least 1MiB");
     Ok(bytes)
 }

@@ -1,13 +1,13 @@
 //! The sled database, and its keys.
 //!
-//! A key ends with the position of a frame. Entries are only ever added, and whoever follows one checks what it
-//! finds, so a stale entry costs one read and misleads nobody.
+//! A key ends with the position of a frame. Whoever follows one checks what it finds, so a stale entry costs one
+//! read and misleads nobody.
 
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use custos_evidence::NodeId;
+use custos_evidence::{Name, NodeId};
 use custos_host::files;
 use parking_lot::Mutex;
 
@@ -29,6 +29,8 @@ pub(crate) enum Table {
     Notes = 4,
     /// A segment. The value is how many of its bytes are indexed.
     Segments = 5,
+    /// Origin, the last expired block.
+    Expiries = 6,
 }
 
 #[derive(Clone)]
@@ -39,9 +41,15 @@ impl Key {
         Self(vec![shelf, table as u8])
     }
 
-    pub(crate) fn node(mut self, node: &NodeId) -> Self {
-        self.0.extend([node.name.as_str().as_bytes(), &[0], &node.generation.to_be_bytes()].concat());
+    pub(crate) fn name(mut self, name: &Name) -> Self {
+        self.0.extend(name.as_str().bytes().chain([0]));
         self
+    }
+
+    pub(crate) fn node(self, node: &NodeId) -> Self {
+        let mut key = self.name(&node.name);
+        key.0.extend(node.generation.to_be_bytes());
+        key
     }
 
     pub(crate) fn number(mut self, number: u64) -> Self {
@@ -64,6 +72,12 @@ pub(crate) fn parse(key: &[u8]) -> Option<(u64, Position)> {
     let [number, salt, offset] = <[[u8; 8]; 3]>::try_from(position.as_chunks().0).ok()?.map(u64::from_be_bytes);
     let block = rest.last_chunk().map_or(0, |block| u64::from_be_bytes(*block));
     Some((block, Position { segment: SegmentId { number, salt }, offset }))
+}
+
+/// The segment that a key of [`Table::Segments`] is about.
+pub(crate) fn parse_mark(key: &[u8]) -> Option<SegmentId> {
+    let (rest, salt) = key.split_last_chunk()?;
+    Some(SegmentId { number: u64::from_be_bytes(*rest.last_chunk()?), salt: u64::from_be_bytes(*salt) })
 }
 
 pub(crate) struct Index {

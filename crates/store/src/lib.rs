@@ -3,8 +3,10 @@
 //! Everything lives in append-only, fsynced segment files. sled only says where things are: its `flush` is no fsync
 //! and it never gives space back, so it holds nothing that the segments cannot give again.
 
+mod discard;
 mod frame;
 mod index;
+mod indexing;
 mod notes;
 mod segments;
 mod shelf;
@@ -15,6 +17,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+pub use discard::{Item, Segment};
 pub use shelf::{Shelf, UnsignedBodies, WriteTicket};
 pub use state_file::StateFile;
 

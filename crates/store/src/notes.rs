@@ -5,11 +5,13 @@ use custos_evidence::audit::Receipt;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::note::{Cursor, Note};
+use custos_evidence::retention::Expiry;
 use custos_evidence::{NodeId, Signed};
 
 use crate::Shelf;
 use crate::frame::Kind;
 use crate::index::{Key, Table};
+use crate::indexing::Entry;
 use crate::segments::{Position, SegmentId};
 
 const MAX_NOTES_PER_READ: usize = 1024;
@@ -20,7 +22,27 @@ impl Shelf {
         let mut appender = self.appender.lock();
         let (position, end) = appender.append(&[(Kind::Note, &[&encode(note)])])?;
         appender.sync()?;
-        self.add_keys(self.note_keys(note, position), position.segment, end)
+        self.add_entries(self.note_entries(note, position, end), position.segment, end)
+    }
+
+    /// For a note that is durable elsewhere, and so may be read before it is synced here.
+    pub(crate) fn copy_note(&self, note: &Note) -> Result<()> {
+        let mut appender = self.appender.lock();
+        let (position, end) = appender.append(&[(Kind::Note, &[&encode(note)])])?;
+        self.add_entries(self.note_entries(note, position, end), position.segment, end)
+    }
+
+    /// How far this node has let the log of `origin` expire.
+    pub fn expiry(&self, origin: &NodeId) -> Result<Option<Expiry>> {
+        let prefix = self.key(Table::Expiries).node(origin);
+        for (_, position) in self.find(&prefix, &prefix, usize::MAX)?.into_iter().rev() {
+            if let Some((Note::Expiry(expiry), _)) = self.note_at(position)?
+                && expiry.last.unchecked().node == *origin
+            {
+                return Ok(Some(expiry));
+            }
+        }
+        Ok(None)
     }
 
     /// The notes after `cursor`, up to the one that brings them to `bytes`, and the cursor after those. A cursor
@@ -77,14 +99,19 @@ impl Shelf {
         }))
     }
 
-    pub(crate) fn note_keys(&self, note: &Note, position: Position) -> [Key; 2] {
-        let by_origin = match note {
+    pub(crate) fn note_entries(&self, note: &Note, position: Position, end: u64) -> Vec<Entry> {
+        let (table, origin, last) = match note {
             Note::Receipt { receipt, .. } => {
-                self.key(Table::Receipts).node(&receipt.unchecked().origin).number(receipt.unchecked().blocks.last())
+                (Table::Receipts, &receipt.unchecked().origin, Some(receipt.unchecked().blocks.last()))
             }
-            Note::Finding(finding) => self.key(Table::Findings).node(finding.accused()),
+            Note::Finding(finding) => (Table::Findings, finding.accused(), None),
+            Note::Expiry(expiry) => (Table::Expiries, &expiry.last.unchecked().node, Some(expiry.last_block())),
         };
-        [by_origin.at(position), self.key(Table::Notes).at(position)]
+        let by_origin = last.into_iter().fold(self.key(table).node(origin), Key::number);
+        vec![
+            Entry { key: by_origin.at(position), charge: Some((origin.name.clone(), end - position.offset)) },
+            Entry { key: self.key(Table::Notes).at(position), charge: None },
+        ]
     }
 
     fn note_at(&self, position: Position) -> Result<Option<(Note, usize)>> {

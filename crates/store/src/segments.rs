@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use custos_host::files;
@@ -137,6 +138,19 @@ impl Appender {
             self.abandon();
         }
         synced
+    }
+
+    pub(crate) fn close_if_older(&mut self, age: Duration) -> Result<()> {
+        let is_old = |active: &Active| {
+            let began = active.file.metadata().and_then(|it| it.created().or_else(|_| it.modified()));
+            // A segment from the future is closed too, since the clock has been set back.
+            active.length > PREAMBLE_BYTES && began.is_ok_and(|began| began.elapsed().map_or(true, |it| it >= age))
+        };
+        if self.active.as_ref().is_some_and(is_old) {
+            self.sync()?;
+            self.active = None;
+        }
+        Ok(())
     }
 
     /// If someone removed, replaced or cut the file, writing on would put blocks where nobody finds them.

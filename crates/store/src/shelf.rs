@@ -4,34 +4,39 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
-use custos_evidence::NodeId;
 use custos_evidence::audit::Loss;
 use custos_evidence::block::Block;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::header::SignedHeader;
+use custos_evidence::{Name, NodeId};
 use parking_lot::Mutex;
 
 use crate::frame::{self, Frame, Kind};
-use crate::index::{self, Index, Key, Table};
+use crate::index::{Index, Table};
 use crate::segments::{self, Appender, PREAMBLE_BYTES, Position, SegmentId};
 
 /// Compressed bodies that no header follows, by block number.
 pub type UnsignedBodies = BTreeMap<u64, Vec<u8>>;
 
 pub struct Shelf {
-    dir: PathBuf,
-    tag: u8,
-    index: Arc<Index>,
+    pub(crate) dir: PathBuf,
+    pub(crate) tag: u8,
+    pub(crate) index: Arc<Index>,
     pub(crate) appender: Mutex<Appender>,
     /// The opening of the database that has been checked against the segments.
-    checked_opening: Mutex<u64>,
+    pub(crate) checked_opening: Mutex<u64>,
     /// The size and time of each damaged segment when it was last searched.
     searched: Mutex<BTreeMap<SegmentId, (u64, SystemTime)>>,
     /// Where the body that awaits its header begins and ends.
-    awaiting_header: Mutex<Option<(Position, u64)>>,
+    pub(crate) awaiting_header: Mutex<Option<(Position, u64)>>,
+    /// The bytes of each origin that has been asked about.
+    pub(crate) usage: Mutex<BTreeMap<Name, u64>>,
+    /// Rises before the keys of a segment go, and so whenever blocks may have moved.
+    pub(crate) discards: AtomicU64,
 }
 
 /// Taken before some writes. [`Shelf::sync`] then vouches for all of them, or fails.
@@ -40,8 +45,8 @@ pub struct WriteTicket(u64);
 impl Shelf {
     pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>) -> Result<Self> {
         let appender = Mutex::new(Appender::open(dir.clone())?);
-        let (checked_opening, searched, awaiting_header) = Default::default();
-        let shelf = Self { dir, tag, index, appender, checked_opening, searched, awaiting_header };
+        let (checked_opening, searched, awaiting_header, usage, discards) = Default::default();
+        let shelf = Self { dir, tag, index, appender, checked_opening, searched, awaiting_header, usage, discards };
         shelf.database()?;
         Ok(shelf)
     }
@@ -66,7 +71,7 @@ impl Shelf {
             return self.put(block).and_then(|()| self.sync(&ticket));
         };
         let (_, end) = appender.append(&[(Kind::Header, &[&encode(&block.header)])])?;
-        self.add_keys([self.block_key(&block.header, body)], body.segment, end)
+        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
     }
 
     pub fn ticket(&self) -> WriteTicket {
@@ -81,7 +86,7 @@ impl Shelf {
         let mut appender = self.appender.lock();
         let (body, end) =
             appender.append(&[(Kind::Body, &[&number, block.compressed_body]), (Kind::Header, &[&header])])?;
-        self.add_keys([self.block_key(&block.header, body)], body.segment, end)
+        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
     }
 
     pub fn sync(&self, ticket: &WriteTicket) -> Result<()> {
@@ -100,6 +105,16 @@ impl Shelf {
         Ok(found.ok_or(loss))
     }
 
+    /// Up to `limit` different encoded blocks under this number.
+    pub fn rivals(&self, origin: &NodeId, number: u64, limit: usize) -> Result<Vec<Vec<u8>>> {
+        let mut blocks = Vec::new();
+        self.visit_copies(origin, number, |block| {
+            let block = (blocks.len() < limit).then(|| encode(&block));
+            blocks.extend(block.filter(|block| !blocks.contains(block)));
+        })?;
+        Ok(blocks)
+    }
+
     /// The header of each intact block under this number. There are several only after a fork.
     pub fn headers(&self, origin: &NodeId, number: u64) -> Result<Vec<SignedHeader>> {
         let mut headers = Vec::new();
@@ -115,8 +130,7 @@ impl Shelf {
 
     /// The header of the highest block that the index lists, if that block is intact.
     pub fn highest_header(&self, origin: &NodeId) -> Result<Option<SignedHeader>> {
-        let last = self.database()?.scan_prefix(self.key(Table::Blocks).node(origin).0).keys().next_back();
-        match self.index.check(last.transpose())?.and_then(|key| index::parse(&key)) {
+        match self.find_last(&self.key(Table::Blocks).node(origin))? {
             Some((number, _)) => Ok(self.headers(origin, number)?.pop()),
             None => Ok(None),
         }
@@ -151,6 +165,7 @@ impl Shelf {
         let prefix = self.key(Table::Blocks).node(origin).number(number);
         loop {
             let (mut loss, mut found, mut look_again) = (Loss::Gone, false, false);
+            let discards = self.discards.load(Ordering::SeqCst);
             for (_, position) in self.find(&prefix, &prefix, usize::MAX)? {
                 let body = self.frame_at(position)?;
                 let after = |body: &Frame| self.frame_at(Position { offset: body.end(), ..position });
@@ -170,7 +185,7 @@ impl Shelf {
                     }
                 }
             }
-            if found || !look_again {
+            if found || (!look_again && discards == self.discards.load(Ordering::SeqCst)) {
                 return Ok(loss);
             }
         }
@@ -188,7 +203,7 @@ impl Shelf {
         Ok(found_more)
     }
 
-    fn stamp(&self, segment: SegmentId) -> Option<(u64, SystemTime)> {
+    pub(crate) fn stamp(&self, segment: SegmentId) -> Option<(u64, SystemTime)> {
         let metadata = fs::metadata(segment.path(&self.dir)).ok()?;
         Some((metadata.len(), metadata.modified().ok()?))
     }
@@ -201,86 +216,13 @@ impl Shelf {
         let Some(file) = position.segment.open(&self.dir)? else { return Ok(None) };
         Ok(frame::read(&file, position.offset, position.segment.salt)?)
     }
-
-    pub(crate) fn key(&self, table: Table) -> Key {
-        Key::new(self.tag, table)
-    }
-
-    fn block_key(&self, header: &SignedHeader, body: Position) -> Key {
-        self.key(Table::Blocks).node(&header.unchecked().node).number(header.unchecked().number).at(body)
-    }
-
-    /// Up to `limit` keys under `prefix`, beginning at `start`.
-    pub(crate) fn find(&self, prefix: &Key, start: &Key, limit: usize) -> Result<Vec<(u64, Position)>> {
-        let keys = self.database()?.range(start.0.as_slice()..).keys();
-        let within = keys.take_while(|key| key.as_ref().map_or(true, |key| key.starts_with(&prefix.0))).take(limit);
-        let keys = self.index.check(within.collect::<sled::Result<Vec<_>>>())?;
-        Ok(keys.iter().filter_map(|key| index::parse(key)).collect())
-    }
-
-    /// Adds `keys`, and with them the mark that `segment` is indexed up to `end`.
-    pub(crate) fn add_keys(&self, keys: impl IntoIterator<Item = Key>, segment: SegmentId, end: u64) -> Result<()> {
-        self.apply(&self.database()?, keys, segment, end)
-    }
-
-    fn apply(
-        &self,
-        database: &sled::Db,
-        keys: impl IntoIterator<Item = Key>,
-        segment: SegmentId,
-        end: u64,
-    ) -> Result<()> {
-        let mut batch = sled::Batch::default();
-        keys.into_iter().for_each(|key| batch.insert(key.0, &[]));
-        batch.insert(self.key(Table::Segments).segment(segment).0, &end.to_be_bytes());
-        self.index.check(database.apply_batch(batch))
-    }
-
-    /// The database, once every segment whose size differs from its mark has been indexed again.
-    fn database(&self) -> Result<sled::Db> {
-        let mut checked = self.checked_opening.lock();
-        let (database, opening) = self.index.database()?;
-        if *checked != opening {
-            for segment in segments::list(&self.dir)? {
-                let bytes = self.stamp(segment).map_or(0, |(bytes, _)| bytes);
-                let mark = self.index.check(database.get(self.key(Table::Segments).segment(segment).0))?;
-                if mark.as_deref() != Some(&bytes.to_be_bytes()) {
-                    self.index_segment(&database, segment, bytes)?;
-                }
-            }
-            *checked = opening;
-        }
-        Ok(database)
-    }
-
-    /// Says whether any key was new.
-    fn index_segment(&self, database: &sled::Db, segment: SegmentId, bytes: u64) -> Result<bool> {
-        let (mut keys, mut last_body) = (Vec::new(), None);
-        segment.scan(&self.dir, 0, |frame| {
-            let position = Position { segment, offset: frame.offset };
-            let body = last_body.take().filter(|(_, end)| *end == frame.offset);
-            match frame.kind {
-                Kind::Body => last_body = Some((position, frame.end())),
-                Kind::Header => {
-                    keys.extend(as_header(&frame).zip(body).map(|(header, (at, _))| self.block_key(&header, at)))
-                }
-                Kind::Note => {
-                    keys.extend(decode(&frame.payload).iter().flat_map(|note| self.note_keys(note, position)))
-                }
-            }
-        })?;
-        keys.retain(|key| !database.contains_key(&key.0).unwrap_or(false));
-        let found_more = !keys.is_empty();
-        self.apply(database, keys, segment, bytes)?;
-        Ok(found_more)
-    }
 }
 
-fn as_body(frame: &Frame) -> Option<(u64, &[u8])> {
+pub(crate) fn as_body(frame: &Frame) -> Option<(u64, &[u8])> {
     let (number, body) = frame.payload.split_first_chunk().filter(|_| frame.kind == Kind::Body)?;
     Some((u64::from_be_bytes(*number), body))
 }
 
-fn as_header(frame: &Frame) -> Option<SignedHeader> {
+pub(crate) fn as_header(frame: &Frame) -> Option<SignedHeader> {
     (frame.kind == Kind::Header).then(|| decode(&frame.payload).ok())?
 }

@@ -171,12 +171,22 @@ fn rolling_back_to_a_clean_snapshot_is_a_fork_even_if_the_new_log_outgrows_the_o
     mesh.wait_for_alert("fork", "n1");
     mesh.wait_until_settled("n1");
     assert_eq!(mesh.lasting_alerts(), ["fork n1", "unclean-restart n2", "unclean-restart n3"]);
-    let fetched = mesh.fetch("n1", "audit", 1);
-    assert!(
-        fetched.stdout.starts_with(&[BEFORE, EVIDENCE].concat()) && fetched.stderr.contains("fork"),
-        "{}",
-        fetched.text()
-    );
+
+    let branches = [[BEFORE, EVIDENCE].concat(), [BEFORE, &AFTER.repeat(4)].concat()];
+    let assert_both = |mesh: &Mesh| {
+        for (number, records) in (1..).zip(&branches) {
+            let fetch = format!("custos-reconstruct fetch --dir admin --node n1 --source audit --branch {number}");
+            let fetched = mesh.expect(&format!("{fetch} --output - --bundle case"), 1, "forks");
+            assert!(fetched.stdout == *records && !fetched.stderr.contains("Gap"), "{}", fetched.text());
+            mesh.expect("custos-reconstruct verify --fleet admin/fleet.toml case", 1, "fork, block");
+        }
+    };
+    assert_both(&mesh);
+    mesh.expect("custos-reconstruct fetch --dir admin --node n1 --source audit --branch 3", 2, "the log has 2");
+    mesh.stop("n1");
+    mesh.ok("custos-node recover --dir n1");
+    mesh.ok("custos-admin enrol --dir admin --recover n1");
+    assert_both(&mesh);
 }
 
 #[test]

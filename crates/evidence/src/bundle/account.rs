@@ -11,6 +11,7 @@ use crate::block::VerifiedBlock;
 use crate::dropped::Dropped;
 use crate::finding::{Kind, Proven, unclean_start};
 use crate::header::{BlockId, Flags, Header};
+use crate::retention::Expiry;
 use crate::roster::{Backend, Generation};
 use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
 
@@ -29,6 +30,9 @@ pub struct LogAccount {
     pub backend: Backend,
     /// What the quote says. Without it, `sgx` is the administrator's word only.
     pub attested: Option<Attested>,
+    /// The fleet key has signed only the delegate that enrolled the node.
+    pub is_by_delegate: bool,
+    pub expiry: Option<Expiry>,
     /// The first block asked for.
     pub first: u64,
     pub blocks: u64,
@@ -96,6 +100,8 @@ impl Account {
         }
         self.generations = fleet.node(&node.name).map_or(0, |listed| listed.generations.len());
         self.logs.push(LogAccount {
+            is_by_delegate: fleet.joined().any(|joined| joined.name == node.name),
+            expiry: None,
             node,
             backend,
             attested: None,
@@ -168,7 +174,10 @@ impl Account {
         let needed = match cause {
             GapCause::Lost => Some(Kind::Missing),
             GapCause::Tampered => Some(Kind::Tampered),
-            GapCause::HolderOffline | GapCause::NoCopy => None,
+            GapCause::Expired if log.expiry.as_ref().is_none_or(|expiry| expiry.last_block() < blocks.last()) => {
+                return Err(Error::invalid("a gap is called expired without the dates to show for it"));
+            }
+            GapCause::HolderOffline | GapCause::NoCopy | GapCause::Expired => None,
         };
         let is_proven = |needed| {
             log.findings.keys().any(|(proven, kind)| *kind == needed && proven.overlap(blocks) == Some(blocks))
@@ -202,6 +211,14 @@ impl Account {
             return Err(Error::invalid("a finding is about another log"));
         }
         log.add_finding(finding);
+        Ok(())
+    }
+
+    pub fn add_expiry(&mut self, expiry: Expiry) -> Result<(), Error> {
+        let log = self.current()?;
+        if expiry.last.unchecked().node != log.node || log.expiry.replace(expiry).is_some() {
+            return Err(Error::invalid("an expiry is about another log, or is its second"));
+        }
         Ok(())
     }
 

@@ -17,6 +17,7 @@ use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use crate::block_key::ChainCache;
 use crate::encoding::{Version, decode, decode_versioned, encode};
 use crate::finding::Finding;
+use crate::retention::Expiry;
 use crate::{Digest, Error, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp};
 
 pub const MAGIC: &[u8; 14] = b"custos-bundle\n";
@@ -50,9 +51,12 @@ pub enum Entry<'a> {
     Seal(Signed<Seal>),
     /// The quote and collateral that the roster names for this log's generation, encoded.
     Attestation(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// Shows that the blocks up to one were past the roster's retention when the bundle was sealed.
+    Expiry(Expiry),
 }
 
-/// The reader's word for why blocks are absent. For the last two, a finding that covers the gap must come before it.
+/// The reader's word for why blocks are absent. For the last three, a finding or an expiry that covers the gap must
+/// come before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GapCause {
@@ -64,6 +68,8 @@ pub enum GapCause {
     Lost,
     /// The origin vouched for an altered block.
     Tampered,
+    /// They were past the roster's retention.
+    Expired,
 }
 
 /// The reader's signature over every byte before it, so that not even a gap or a receipt can be dropped.
@@ -139,6 +145,11 @@ impl Verifier {
             (Some(fleet), Entry::Finding(finding)) => {
                 self.account.add_finding(finding.verify(fleet, &mut self.cache)?)?;
             }
+            (Some(fleet), Entry::Expiry(expiry)) => {
+                // The seal will tell the time.
+                expiry.verify(fleet, Timestamp(u64::MAX), &mut self.cache)?;
+                self.account.add_expiry(expiry)?;
+            }
             (Some(fleet), Entry::Head(head)) => self.account.add_head(head.verify(fleet, &mut self.cache)?)?,
             (Some(fleet), Entry::Seal(seal)) => {
                 let reader = fleet.roster().readers.iter().find(|reader| reader.name == seal.unchecked().reader);
@@ -146,6 +157,9 @@ impl Verifier {
                 let seal = seal.verify_with(&reader.ok_or_else(|| Error::invalid("no reader sealed it"))?.key)?;
                 if seal.contents.0 != <[u8; 32]>::from(self.contents.clone().finalize()) {
                     return Err(Error::invalid("its contents changed after it was sealed"));
+                }
+                if !self.account.logs.iter().flat_map(|log| &log.expiry).all(|it| it.is_due(fleet, seal.time)) {
+                    return Err(Error::invalid("it calls blocks expired that were still to be kept"));
                 }
                 self.seal = Some(seal.clone());
             }

@@ -1,0 +1,76 @@
+//! Giving space back: a whole segment goes, once what is still wanted of it is durable in a newer one.
+
+use std::fs;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use custos_evidence::block::Block;
+use custos_evidence::note::Note;
+use custos_host::files;
+
+use crate::Shelf;
+use crate::segments::{self, SegmentId};
+
+/// A segment that is no longer written to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Segment {
+    id: SegmentId,
+    pub bytes: u64,
+    pub last_written: SystemTime,
+}
+
+#[expect(clippy::large_enum_variant, reason = "one item is in memory at a time")]
+pub enum Item<'a> {
+    Block(Block<'a>),
+    Note(Note),
+}
+
+impl Shelf {
+    /// Oldest first.
+    pub fn closed_segments(&self) -> Result<Vec<Segment>> {
+        let appender = self.appender.lock();
+        let (mut ids, open) = (segments::list(&self.dir)?, appender.end().map(|end| end.segment));
+        drop(appender);
+        ids.retain(|id| Some(*id) != open);
+        let describe = |id| self.stamp(id).map(|(bytes, last_written)| Segment { id, bytes, last_written });
+        Ok(ids.into_iter().filter_map(describe).collect())
+    }
+
+    /// Lets the next write begin a new segment, so that the old contents of a quiet one can go too.
+    pub fn close_segment_if_older(&self, age: Duration) -> Result<()> {
+        let mut appender = self.appender.lock();
+        // A body that awaits its header must stay in the newest segment, where a start looks for it.
+        if self.awaiting_header.lock().is_some() { Ok(()) } else { appender.close_if_older(age) }
+    }
+
+    pub fn visit(&self, segment: &Segment, mut visit: impl FnMut(Item<'_>)) -> Result<()> {
+        self.scan(segment.id, |item, _| visit(item)).map(drop)
+    }
+
+    /// The notes at the beginning of what follows `segment`. A receipt comes just after its blocks.
+    pub fn notes_just_after(&self, segment: &Segment, bytes: usize) -> Result<Vec<Note>> {
+        let end = custos_evidence::note::Cursor([segment.id.number, segment.id.salt, u64::MAX]);
+        Ok(self.notes_after(end, bytes)?.0)
+    }
+
+    /// A crash in between leaves the wanted items in two places, which does no harm.
+    pub fn discard(&self, segment: &Segment, mut is_wanted: impl FnMut(&Item<'_>) -> bool) -> Result<()> {
+        let (path, ticket, mut entries, mut copied) = (segment.id.path(&self.dir), self.ticket(), Vec::new(), Ok(()));
+        let is_understood = self.scan(segment.id, |item, keys| {
+            entries.extend(keys);
+            if copied.is_ok() && is_wanted(&item) {
+                copied = match &item {
+                    Item::Block(block) => self.put(block),
+                    Item::Note(note) => self.copy_note(note),
+                };
+            }
+        })?;
+        ensure!(is_understood, "{} holds notes of a newer release; upgrade Custos", path.display());
+        copied.and_then(|()| self.sync(&ticket))?;
+        self.discards.fetch_add(1, Ordering::SeqCst);
+        self.remove_entries(entries, segment.id)?;
+        let removed = fs::remove_file(&path).and_then(|()| files::sync_dir(&self.dir));
+        removed.with_context(|| format!("cannot remove {}", path.display()))
+    }
+}

@@ -1,0 +1,163 @@
+//! Keeping a shelf's part of the index in step with its segments.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use custos_evidence::Name;
+use custos_evidence::block::Block;
+use custos_evidence::encoding::decode;
+use custos_evidence::header::SignedHeader;
+
+use crate::frame::{Frame, Kind};
+use crate::index::{self, Key, Table};
+use crate::segments::{self, Position, SegmentId};
+use crate::shelf::{as_body, as_header};
+use crate::{Item, Shelf};
+
+/// A key, and what the item that it leads to counts against its origin's quota.
+pub(crate) struct Entry {
+    pub(crate) key: Key,
+    pub(crate) charge: Option<(Name, u64)>,
+}
+
+impl Shelf {
+    /// The bytes that all generations of `origin` take here, with the notes about them.
+    pub fn usage(&self, origin: &Name) -> Result<u64> {
+        let database = self.database()?;
+        let mut usage = self.usage.lock();
+        if let Some(bytes) = usage.get(origin) {
+            return Ok(*bytes);
+        }
+        let tables = [Table::Blocks, Table::Receipts, Table::Findings, Table::Expiries].into_iter();
+        let values = tables.flat_map(|table| database.scan_prefix(self.key(table).name(origin).0).values());
+        // An entry of a release without quotas has no size.
+        let sizes = values.map(|value| Ok(value?.first_chunk().map_or(0, |size| u64::from_be_bytes(*size))));
+        let bytes = self.index.check(sizes.sum())?;
+        usage.insert(origin.clone(), bytes);
+        Ok(bytes)
+    }
+
+    pub(crate) fn key(&self, table: Table) -> Key {
+        Key::new(self.tag, table)
+    }
+
+    pub(crate) fn block_entry(&self, header: &SignedHeader, body: Position, end: u64) -> Entry {
+        let header = header.unchecked();
+        let key = self.key(Table::Blocks).node(&header.node).number(header.number).at(body);
+        Entry { key, charge: Some((header.node.name.clone(), end - body.offset)) }
+    }
+
+    /// Up to `limit` keys under `prefix`, beginning at `start`.
+    pub(crate) fn find(&self, prefix: &Key, start: &Key, limit: usize) -> Result<Vec<(u64, Position)>> {
+        let keys = self.database()?.range(start.0.as_slice()..).keys();
+        let within = keys.take_while(|key| key.as_ref().map_or(true, |key| key.starts_with(&prefix.0))).take(limit);
+        let keys = self.index.check(within.collect::<sled::Result<Vec<_>>>())?;
+        Ok(keys.iter().filter_map(|key| index::parse(key)).collect())
+    }
+
+    pub(crate) fn find_last(&self, prefix: &Key) -> Result<Option<(u64, Position)>> {
+        let last = self.database()?.scan_prefix(&prefix.0).keys().next_back();
+        Ok(self.index.check(last.transpose())?.and_then(|key| index::parse(&key)))
+    }
+
+    /// Adds `entries`, and with them the mark that `segment` is indexed up to `end`.
+    pub(crate) fn add_entries(&self, entries: Vec<Entry>, segment: SegmentId, end: u64) -> Result<()> {
+        self.apply(&self.database()?, entries, segment, end)
+    }
+
+    pub(crate) fn remove_entries(&self, entries: Vec<Entry>, segment: SegmentId) -> Result<()> {
+        let (database, mut batch) = (self.database()?, sled::Batch::default());
+        let mut usage = self.usage.lock();
+        for Entry { key, charge } in entries {
+            batch.remove(key.0);
+            charge.map(|(origin, size)| usage.entry(origin).and_modify(|sum| *sum = sum.saturating_sub(size)));
+        }
+        batch.remove(self.key(Table::Segments).segment(segment).0);
+        self.index.check(database.apply_batch(batch))
+    }
+
+    /// The database, once every segment whose size differs from its mark has been indexed again.
+    pub(crate) fn database(&self) -> Result<sled::Db> {
+        let mut checked = self.checked_opening.lock();
+        let (database, opening) = self.index.database()?;
+        if *checked != opening {
+            let present = segments::list(&self.dir)?;
+            for &segment in &present {
+                let bytes = self.stamp(segment).map_or(0, |(bytes, _)| bytes);
+                let mark = self.index.check(database.get(self.key(Table::Segments).segment(segment).0))?;
+                if mark.as_deref() != Some(&bytes.to_be_bytes()) {
+                    self.index_segment(&database, segment, bytes)?;
+                }
+            }
+            self.index.check(self.forget_all_but(&database, &present))?;
+            self.usage.lock().clear();
+            *checked = opening;
+        }
+        Ok(database)
+    }
+
+    /// Says whether any key was new.
+    pub(crate) fn index_segment(&self, database: &sled::Db, segment: SegmentId, bytes: u64) -> Result<bool> {
+        let mut entries = Vec::new();
+        self.scan(segment, |_, found| entries.extend(found))?;
+        entries.retain(|entry| !database.contains_key(&entry.key.0).unwrap_or(false));
+        let found_more = !entries.is_empty();
+        self.apply(database, entries, segment, bytes)?;
+        Ok(found_more)
+    }
+
+    /// Visits every intact item with its entries. Says whether every intact note could be decoded.
+    pub(crate) fn scan(&self, segment: SegmentId, mut visit: impl FnMut(Item<'_>, Vec<Entry>)) -> Result<bool> {
+        let (mut last_body, mut is_understood) = (None::<Frame>, true);
+        segment.scan(&self.dir, 0, |frame| {
+            let body = last_body.take().filter(|body| body.end() == frame.offset);
+            let at = |frame: &Frame| Position { segment, offset: frame.offset };
+            match (frame.kind, &body) {
+                (Kind::Body, _) => last_body = Some(frame),
+                (Kind::Header, Some(body)) => {
+                    if let Some((header, (_, compressed_body))) = as_header(&frame).zip(as_body(body)) {
+                        let entry = self.block_entry(&header, at(body), frame.end());
+                        visit(Item::Block(Block { header, compressed_body }), vec![entry]);
+                    }
+                }
+                (Kind::Header, None) => {}
+                (Kind::Note, _) => match decode(&frame.payload) {
+                    Ok(note) => {
+                        let entries = self.note_entries(&note, at(&frame), frame.end());
+                        visit(Item::Note(note), entries);
+                    }
+                    Err(_) => is_understood = false,
+                },
+            }
+        })?;
+        Ok(is_understood)
+    }
+
+    fn apply(&self, database: &sled::Db, entries: Vec<Entry>, segment: SegmentId, end: u64) -> Result<()> {
+        let (mut batch, mut usage) = (sled::Batch::default(), self.usage.lock());
+        for Entry { key, charge } in entries {
+            batch.insert(key.0, charge.as_ref().map_or(Vec::new(), |(_, size)| size.to_be_bytes().into()));
+            charge.map(|(origin, size)| usage.entry(origin).and_modify(|sum| *sum += size));
+        }
+        batch.insert(self.key(Table::Segments).segment(segment).0, &end.to_be_bytes());
+        self.index.check(database.apply_batch(batch))
+    }
+
+    /// The keys of a segment that is gone would count against quotas for good.
+    fn forget_all_but(&self, database: &sled::Db, present: &[SegmentId]) -> sled::Result<()> {
+        let (marks, mut gone) = (self.key(Table::Segments), BTreeSet::new());
+        for mark in database.scan_prefix(&marks.0).keys() {
+            gone.extend(index::parse_mark(&mark?).filter(|segment| present.binary_search(segment).is_err()));
+        }
+        if gone.is_empty() {
+            return Ok(());
+        }
+        for key in database.scan_prefix([self.tag]).keys() {
+            let key = key?;
+            if !key.starts_with(&marks.0) && index::parse(&key).is_some_and(|(_, at)| gone.contains(&at.segment)) {
+                database.remove(key)?;
+            }
+        }
+        gone.into_iter().try_for_each(|segment| database.remove(marks.clone().segment(segment).0).map(drop))
+    }
+}
