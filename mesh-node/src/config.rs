@@ -56,6 +56,11 @@ impl Config {
         };
         let audit = if folder.spool().is_dir() && role.logs() { AUDIT_SOURCE.into() } else { commented(AUDIT_SOURCE) };
         let advice = "# What to seal. After a change, run `custos-node check` and `custos-node reload`.";
-        config::write(&folder.0, listen, &format!("\n{advice}\n\n{audit}\n{}", commented(OTHER_SOURCES)))
+        config::write(
+            &folder.0,
+            listen,
+            "Where to serve /metrics and /health.",
+            &format!("\n{advice}\n\n{audit}\n{}", commented(OTHER_SOURCES)),
+        )
     }
 }

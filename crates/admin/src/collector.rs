@@ -61,7 +61,7 @@ pub(crate) struct Collector {
 pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_host::process::prepare_daemon();
     custos_host::process::become_owner_of(&folder.0)?;
-    let (Config { listen, http, notify, .. }, dir) = (folder.config()?, &folder.0);
+    let (config, dir) = (folder.config()?, &folder.0);
     let lock = control::lock_folder(dir)?;
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
@@ -73,7 +73,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let (saved_ledger, saved_alerts) = (Saved::new(dir, "ledger"), Saved::new(dir, "alerts"));
         let mut report =
             Report::new(saved_ledger.load()?, saved_alerts.load()?, u64::from_le_bytes(custos_host::random()?));
-        let (fleet_id, http) = (fleet_file.id(), http::bind(http)?);
+        let (fleet_id, http, Config { listen, notify, .. }) = (fleet_file.id(), config.bind_http()?, config);
         let config = custos_net::Config {
             key: key.clone(),
             listen: Some(listen),
@@ -107,8 +107,11 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let for_commands = Arc::clone(&collector);
         let _listening =
             control::serve(dir, &lock, move |request, connection| desk::obey(&for_commands, request, connection))?;
-        http.into_iter().for_each(|listener| http::serve(listener, desk::Monitor(Arc::clone(&collector))));
         log::info!("the collector is running, listening on {listen}");
+        if let Some(listener) = http {
+            log::info!("its page is at http://{}/", listener.local_addr()?);
+            http::serve(listener, desk::Monitor(Arc::clone(&collector)));
+        }
         tokio::spawn(Arc::clone(&collector).handle_events(events));
         tokio::spawn(Arc::clone(&collector).review_admissions());
         let (for_watchdog, runtime) = (Arc::clone(&collector), tokio::runtime::Handle::current());
@@ -326,7 +329,7 @@ impl Collector {
         let (collector, roster) = (Arc::clone(self), self.roster()?);
         let run = move || {
             let mut report = collector.report.lock();
-            change(&mut report, &roster.fleet, Now { wall: custos_host::now(), monotonic: collector.began.elapsed() })
+            change(&mut report, &roster.fleet, collector.now())
         };
         Ok(tokio::task::spawn_blocking(run).await?)
     }
@@ -355,6 +358,10 @@ impl Collector {
         let encoded = encode(self.report.lock().ledger());
         self.save_alerts()?;
         saved.store(encoded)
+    }
+
+    pub(crate) fn now(&self) -> Now {
+        Now { wall: custos_host::now(), monotonic: self.began.elapsed() }
     }
 
     pub(crate) fn roster(&self) -> Result<Arc<SignedRoster>> {

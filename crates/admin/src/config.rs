@@ -1,12 +1,12 @@
 //! The collector's `config.toml`.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::Result;
 use custos_evidence::Name;
-use custos_host::{config, text};
+use custos_host::{config, http, text};
 use serde::Deserialize;
 
 use crate::destination::Destination;
@@ -28,14 +28,32 @@ pub(crate) struct Config {
     _version: u32,
     #[serde(deserialize_with = "config::listen")]
     pub(crate) listen: SocketAddr,
-    #[serde(default, deserialize_with = "config::optional_listen")]
-    pub(crate) http: Option<SocketAddr>,
+    #[serde(default)]
+    http: Option<Http>,
     #[serde(default)]
     pub(crate) notify: BTreeMap<Name, Destination>,
 }
 
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Http(#[serde(deserialize_with = "config::optional_listen")] Option<SocketAddr>);
+
 impl Config {
+    /// A port that nobody asked for is no reason not to collect.
+    pub(crate) fn bind_http(&self) -> Result<Option<TcpListener>> {
+        let Some(Http(chosen)) = self.http else {
+            let bound = http::bind(Some(config::usual_http(self.listen)));
+            return Ok(bound.inspect_err(|error| log::warn!("there is no page: {error:#}")).unwrap_or_default());
+        };
+        http::bind(chosen)
+    }
+
     pub(crate) fn write(dir: &Path, listen: SocketAddr) -> Result<()> {
-        config::write(dir, listen, EXAMPLES)
+        config::write(
+            dir,
+            listen,
+            "Where to serve the page, /metrics and /health, or \"off\". This is the default.",
+            EXAMPLES,
+        )
     }
 }

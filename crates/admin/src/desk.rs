@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::collector::Collector;
 use crate::folder::ControlRequest;
+use crate::page::{self, Overview};
 use crate::{history, metrics, show};
 
 const UNSAVED: &str = "it holds for now, but is lost if the collector stops before it can save";
@@ -96,6 +97,11 @@ impl Monitored for Monitor {
     fn metrics(&self) -> Result<String> {
         let (roster, can_save) = (self.0.roster()?, self.0.can_save.load(Ordering::Relaxed));
         Ok(metrics::render(&mut self.0.report.lock(), &self.0.delivery.notices.lock(), &roster.fleet, can_save))
+    }
+
+    fn page(&self, query: &str) -> Option<Result<String>> {
+        let overview = self.0.roster().map(|it| Overview::gather(&mut self.0.report.lock(), &it.fleet, self.0.now()));
+        Some(overview.and_then(|overview| Ok(page::render(&overview, query)?)))
     }
 
     /// The collector's own. Alerts are the fleet's.

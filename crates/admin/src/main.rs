@@ -14,6 +14,7 @@ mod folder;
 mod history;
 mod init;
 mod metrics;
+mod page;
 mod retention;
 mod revoke;
 mod rotate_key;

@@ -11,9 +11,16 @@ fixed_bytes!(PublicKey, 32);
 
 impl PublicKey {
     pub fn verify(&self, message: &[u8], signature: &Signature) -> Result<(), Error> {
+        #[cfg(feature = "simulation")]
+        if crate::memo::is_known(self, message, signature) {
+            return Ok(());
+        }
         VerifyingKey::from_bytes(&self.0)
             .and_then(|key| key.verify_strict(message, &ed25519_dalek::Signature::from_bytes(&signature.0)))
-            .map_err(|_| Error::BadSignature)
+            .map_err(|_| Error::BadSignature)?;
+        #[cfg(feature = "simulation")]
+        crate::memo::note(self, message, signature);
+        Ok(())
     }
 
     /// The id of the fleet that began with this key.
@@ -44,6 +51,9 @@ impl SecretKey {
     }
 
     pub(crate) fn sign(&self, message: &[u8]) -> Signature {
-        Signature(self.0.sign(message).to_bytes())
+        let signature = Signature(self.0.sign(message).to_bytes());
+        #[cfg(feature = "simulation")]
+        crate::memo::note(&self.public(), message, &signature);
+        signature
     }
 }

@@ -32,6 +32,8 @@ pub mod roster;
 mod error;
 mod fleet;
 mod keys;
+#[cfg(feature = "simulation")]
+mod memo;
 mod name;
 mod signed;
 mod values;
@@ -39,6 +41,8 @@ mod values;
 pub use error::Error;
 pub use fleet::{Fleet, Member};
 pub use keys::{PublicKey, SecretKey, Signature};
+#[cfg(feature = "simulation")]
+pub use memo::remember_signatures;
 pub use name::{Address, Name, NodeId};
 pub use signed::{BlockSigned, BlockStatement, NodeStatement, Signed, Statement};
 pub use values::{Digest, Span, Timestamp};

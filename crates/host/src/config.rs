@@ -1,7 +1,7 @@
 //! `config.toml`, a daemon's settings for its own host. What concerns the fleet is in the roster.
 
 use std::io::ErrorKind;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Result, bail};
@@ -25,13 +25,19 @@ pub fn read<T: DeserializeOwned>(dir: &Path, init: &str) -> Result<T> {
 }
 
 /// `rest` follows the keys that both daemons have.
-pub fn write(dir: &Path, listen: SocketAddr, rest: &str) -> Result<()> {
+pub fn write(dir: &Path, listen: SocketAddr, about_http: &str, rest: &str) -> Result<()> {
     let text = format!(
         "version = 1\n\n# Where the daemon listens. Peers dial the address in the roster.\nlisten = \"{listen}\"\n\n\
-         # Where to serve /metrics and /health.\n# http = \"127.0.0.1:{}\"\n{rest}",
-        listen.port().saturating_add(80)
+         # {about_http}\n# http = \"{}\"\n{rest}",
+        usual_http(listen)
     );
     files::replace(&dir.join(CONFIG_FILE), text.as_bytes(), files::PRIVATE)
+}
+
+/// On loopback, 80 ports above `listen`.
+pub fn usual_http(listen: SocketAddr) -> SocketAddr {
+    let ip = Some(listen.ip()).filter(|ip| ip.is_loopback()).unwrap_or(Ipv4Addr::LOCALHOST.into());
+    SocketAddr::new(ip, listen.port().saturating_add(80))
 }
 
 /// For `#[serde(deserialize_with)]`.
@@ -39,6 +45,8 @@ pub fn listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, 
     text::parse_listen(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
 
+/// `None` is "off".
 pub fn optional_listen<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAddr>, D::Error> {
-    listen(deserializer).map(Some)
+    let text = Some(String::deserialize(deserializer)?).filter(|text| !text.trim().eq_ignore_ascii_case("off"));
+    text.map(|text| text::parse_listen(&text)).transpose().map_err(serde::de::Error::custom)
 }

@@ -5,6 +5,7 @@ pub mod control;
 pub mod enrol_file;
 pub mod files;
 pub mod fleet_file;
+pub mod html;
 pub mod http;
 pub mod joining;
 pub mod manuals;

@@ -134,6 +134,7 @@ impl Report {
             self.clocks.observe(&node.name, head.time, now.monotonic);
             if !answers_probe {
                 log.last_audit = Some(now.wall);
+                self.liveness_of(node, now).audits.add(fleet, now.monotonic);
             }
         }
         Ok(())

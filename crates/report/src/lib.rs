@@ -9,6 +9,7 @@ mod log;
 mod notices;
 mod repairs;
 mod spot_checks;
+mod timeline;
 mod view;
 
 use std::collections::BTreeMap;
@@ -27,6 +28,7 @@ use serde::{Deserialize, Serialize};
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
 pub use notices::{MAX_SILENCES, Notices, Silence};
 pub use spot_checks::{SpotCheck, SpotCheckResult};
+pub use timeline::{TIMELINE_CELLS, timeline_span};
 pub use view::{Glance, NodeView, RangeState, RangeView};
 
 use alerts::Incident;

@@ -30,6 +30,7 @@ pub(crate) struct Liveness {
     failed_probes: u32,
     silent_since: Option<Duration>,
     has_left: bool,
+    pub(crate) audits: crate::timeline::Audits,
 }
 
 struct Case {
@@ -59,6 +60,7 @@ impl Liveness {
             failed_probes: 0,
             silent_since: None,
             has_left: false,
+            audits: Default::default(),
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use custos_evidence::audit::{Head, Sighting};
 use custos_evidence::finding::{Finding, Kind};
+use custos_evidence::header::Flags;
 use custos_evidence::{Digest, Fleet, Name, NodeId, Span, Statement, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +65,10 @@ impl Log {
 
     pub(crate) fn head(&self) -> u64 {
         self.highest().map_or(0, |highest| highest.unchecked().number)
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.highest().is_some_and(|highest| highest.unchecked().flags.has(Flags::STOP))
     }
 
     /// The last block that counts: where the roster has closed the log, or else its head.

@@ -10,7 +10,7 @@ use custos_evidence::{Digest, Fleet, NodeId, Span};
 
 use crate::holders::Holding;
 use crate::log::Log;
-use crate::{Now, Report};
+use crate::{Now, Report, SpotCheck};
 
 const REPAIRS_AT_ONCE: usize = 16;
 /// One poll looks at no more ranges than this, so that a long history does not hold up the alerts.
@@ -40,6 +40,8 @@ struct Sweep {
     /// Each pass tries other nodes.
     passes: u64,
     is_running: bool,
+    /// The last repair brought nothing. Its source may have signed for blocks that it does not have.
+    has_failed: bool,
     rests_until: Duration,
 }
 
@@ -63,12 +65,20 @@ impl Presence {
     }
 
     /// Picks a source and a new holder. Two collectors with the same report pick the same, and so copy only once.
-    fn pick(&self, origin: &NodeId, holders: &[&NodeId], seed: (u64, u64), fleet: &Fleet) -> Option<[NodeId; 2]> {
-        let digest = Digest::tagged("custos/repair", &encode(&(origin, seed)));
+    fn pick(
+        &self,
+        origin: &NodeId,
+        holders: &[&NodeId],
+        sweep: &Sweep,
+        block: u64,
+        fleet: &Fleet,
+    ) -> Option<[NodeId; 2]> {
+        let digest = Digest::tagged("custos/repair", &encode(&(origin, block, sweep.passes)));
         let mut random = fastrand::Rng::with_seed(u64::from_be_bytes(*digest.0.first_chunk()?));
-        let itself = fleet.node(&origin.name).map(|node| node.id());
-        let sources: Vec<_> = holders.iter().copied().filter(|holder| self.reachable.contains(holder)).collect();
-        let from = random.choice(sources).or(itself.as_ref().filter(|it| self.reachable.contains(it)))?;
+        let itself = fleet.node(&origin.name).map(|node| node.id()).filter(|it| self.reachable.contains(it));
+        let mut sources: Vec<_> = holders.iter().copied().filter(|holder| self.reachable.contains(holder)).collect();
+        sources.extend(itself.as_ref().filter(|_| sources.is_empty() || sweep.has_failed));
+        let from = random.choice(sources)?;
         let is_free =
             |node: &&NodeId| self.reachable.contains(node) && node.name != origin.name && !holders.contains(node);
         Some([from.clone(), random.choice(self.counted.iter().filter(is_free).collect::<Vec<_>>())?.clone()])
@@ -108,7 +118,7 @@ impl Sweep {
                 continue;
             };
             if repair.is_none() {
-                let pair = presence.pick(origin, &holders, (blocks.first(), self.passes), fleet);
+                let pair = presence.pick(origin, &holders, self, blocks.first(), fleet);
                 repair = pair.map(|[from, to]| Repair { origin: origin.clone(), runs: Vec::new(), from, to });
             }
             let Some(repair) = &mut repair else {
@@ -147,12 +157,16 @@ impl Repairs {
 impl Report {
     /// `notes` are the new holder's receipts, and may be none. They also come the usual way, only later.
     pub fn handle_repair(&mut self, repair: &Repair, notes: Vec<Note>, fleet: &Fleet, now: Now) {
+        let (has_failed, Repair { origin, from, runs, .. }) = (notes.is_empty(), repair);
+        if let Some(run) = runs.first().filter(|_| has_failed && from.name != origin.name) {
+            self.spot_checks.prefer(SpotCheck { holder: from.clone(), origin: origin.clone(), block: run.first() });
+        }
         for note in notes {
             if let Note::Receipt { receipt, last } = note {
                 let _ = self.take_receipt(&repair.to, &receipt, last, fleet, now);
             }
         }
-        self.repairs.sweeps.entry(repair.origin.clone()).and_modify(|sweep| sweep.is_running = false);
+        self.repairs.sweeps.entry(origin.clone()).and_modify(|it| (it.is_running, it.has_failed) = (false, has_failed));
     }
 
     /// Has the node's replicas copied to others. Gives the number of logs that still need some of them.

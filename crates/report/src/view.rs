@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use custos_evidence::header::Flags;
 use custos_evidence::roster::{Backend, Node, Role};
 use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -78,6 +77,7 @@ impl RangeState {
 pub struct Glance {
     pub blocks: u64,
     pub lag: u64,
+    pub is_stopped: bool,
     pub last_audit: Option<Timestamp>,
 }
 
@@ -86,6 +86,7 @@ impl Report {
         let glance = |log: &Log| Glance {
             blocks: log.head(),
             lag: if node.role.logs() { log.lag() } else { 0 },
+            is_stopped: log.is_stopped(),
             last_audit: log.last_audit,
         };
         self.ledger.logs.get(&node.id()).map(glance).unwrap_or_default()
@@ -103,7 +104,7 @@ impl Report {
                 backend: generation.backend,
                 revoked: node.revoked,
                 closed: generation.closed.is_some(),
-                stopped: log.and_then(Log::highest).is_some_and(|highest| highest.unchecked().flags.has(Flags::STOP)),
+                stopped: log.is_some_and(Log::is_stopped),
                 blocks: log.map_or(0, |log| log.end(&id, fleet)),
                 replicas,
                 last_audit: log.and_then(|log| log.last_audit),

@@ -12,6 +12,7 @@ mod joining;
 mod members;
 mod membership;
 mod monitoring;
+mod page;
 mod restarts;
 mod retention;
 mod sgx;

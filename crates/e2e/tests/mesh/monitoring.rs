@@ -14,7 +14,7 @@ use crate::harness::{Mesh, NODES, PATIENT, wait_for, wait_until};
 const COMMAND: &str = "[notify.script]\ncommand = ['sh', '-c', 'test ! -e broken && cat >>notices']\n";
 
 impl Mesh {
-    fn configure_collector(&self, rest: &str) {
+    pub(crate) fn configure_collector(&self, rest: &str) {
         fs::write(self.path("admin/config.toml"), format!("version = 1\nlisten = '{}'\n{rest}", self.address("admin")))
             .unwrap();
     }
@@ -46,9 +46,9 @@ fn answer(server: &TcpListener, status: u16) -> (String, Value) {
     (head, body)
 }
 
-fn ask(address: &str, request: &str) -> String {
+pub(crate) fn ask(address: &str, request: &str) -> String {
     let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-    write!(stream, "{request} HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
+    write!(stream, "{request} HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
     stream.read_to_string(&mut reply).unwrap();
     reply
 }

@@ -1,0 +1,104 @@
+//! What the page shows, copied out of the report so that drawing holds up no alert.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use custos_evidence::roster::{Backend, Role};
+use custos_evidence::{Fleet, Name, NodeId, Timestamp};
+use custos_report::{Alert, AlertKind, AlertState, Glance, Now, Report, timeline_span};
+
+pub(crate) struct Overview {
+    pub(super) now: Timestamp,
+    pub(super) settings: String,
+    /// How far back the timeline reaches, and how much of that the collector has been running for.
+    pub(super) span: Duration,
+    pub(super) uptime: Duration,
+    /// Those with alerts first.
+    pub(super) rows: Vec<Row>,
+    /// Oldest first: the open ones, and those closed within the timeline.
+    pub(super) alerts: Vec<Alert>,
+}
+
+pub(super) struct Row {
+    pub(super) id: NodeId,
+    pub(super) role: Role,
+    pub(super) backend: Backend,
+    pub(super) is_held: bool,
+    pub(super) glance: Glance,
+    /// How long ago it was audited.
+    pub(super) audits: Vec<Duration>,
+    /// Places in [`Overview::alerts`], for all its generations.
+    pub(super) alerts: Vec<usize>,
+    pub(super) open: Vec<AlertKind>,
+    pub(super) conditions: Vec<AlertKind>,
+}
+
+impl Overview {
+    pub(crate) fn gather(report: &mut Report, fleet: &Fleet, now: Now) -> Self {
+        let (roster, span) = (fleet.roster(), timeline_span(fleet));
+        let is_recent = |alert: &&Alert| closed_at(alert).is_none_or(|at| age(now.wall, at) < span);
+        let alerts: Vec<Alert> = report.alerts().all().filter(is_recent).cloned().collect();
+        let mut by_node = BTreeMap::<&Name, Vec<usize>>::new();
+        alerts.iter().enumerate().for_each(|(place, alert)| by_node.entry(&alert.node.name).or_default().push(place));
+        let rows = fleet.active_nodes().map(|node| {
+            let (id, places) = (node.id(), by_node.remove(&node.name).unwrap_or_default());
+            let open = places.iter().map(|place| &alerts[*place]).filter(|alert| alert.state == AlertState::Open);
+            Row {
+                role: node.role,
+                backend: node.generations.last().map_or(Backend::Software, |latest| latest.backend),
+                is_held: roster.retention.hold_on(&node.name).is_some(),
+                glance: report.glance(node),
+                audits: report.audit_ages(&id, now.monotonic),
+                open: open.map(|alert| alert.kind).collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
+                alerts: places,
+                conditions: report.alerts().conditions_of(&id),
+                id,
+            }
+        });
+        let mut rows: Vec<_> = rows.collect();
+        rows.sort_by_key(|row| {
+            (!row.open.iter().any(|it| is_grave(*it)), row.open.is_empty(), row.conditions.is_empty())
+        });
+        let (parameters, kept) =
+            (crate::set::describe(&roster.parameters), crate::retention::describe(&roster.retention));
+        let settings = format!("Roster version {} · {parameters} · blocks kept {kept}", roster.version);
+        Self { now: now.wall, settings, span, uptime: now.monotonic, rows, alerts }
+    }
+
+    pub(super) fn age(&self, time: Timestamp) -> Duration {
+        age(self.now, time)
+    }
+
+    pub(super) fn ago(&self, time: Timestamp) -> String {
+        format!("{} ago", rounded(self.age(time)))
+    }
+}
+
+pub(super) fn closed_at(alert: &Alert) -> Option<Timestamp> {
+    match alert.state {
+        AlertState::Open => None,
+        AlertState::Resolved(at) | AlertState::Acknowledged(at) => Some(at),
+    }
+}
+
+/// Whether it may be an intruder's work.
+pub(super) fn is_grave(kind: AlertKind) -> bool {
+    matches!(kind, AlertKind::Tampered | AlertKind::Missing | AlertKind::Fork)
+}
+
+pub(super) fn class_of(kind: AlertKind) -> &'static str {
+    if is_grave(kind) { "grave" } else { "warning" }
+}
+
+pub(super) fn rounded(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds / 60),
+        seconds @ ..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
+    }
+}
+
+fn age(now: Timestamp, then: Timestamp) -> Duration {
+    Duration::from_micros(now.0.saturating_sub(then.0))
+}
