@@ -26,6 +26,11 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} cannot write; is its disk full?"}
+      - alert: CustosNodeDeclines
+        expr: custos_node_declined_origins > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} has no room for some peers' blocks; run custos-node status"}
       - alert: CustosSourceFailing
         expr: custos_node_failing_inputs > 0
         for: 10m

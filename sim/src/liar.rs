@@ -42,7 +42,8 @@ impl World {
             (3, _) => {
                 daemon.observations.push(Observation::Silence(challenge.clone()));
                 self.accuse(me, challenge);
-                return Some(self.tell("false accusation", victim.node.to_string()));
+                self.tell("false accusation", victim.node.to_string());
+                return Some(());
             }
             (4, _) => {
                 let custody = Custody::Held { before: victim.previous, last: victim.digest() };
@@ -51,15 +52,18 @@ impl World {
                     .sign_receipt(victim.clone(), Span::single(victim.number)?, custody, Timestamp(0))
                     .ok()?;
                 host.keep_note(Note::Expiry(Expiry { receipt, last: genuine }))?;
-                return Some(self.tell("backdated receipt", format!("block {} of {}", victim.number, victim.node)));
+                self.tell("backdated receipt", format!("block {} of {}", victim.number, victim.node));
+                return Some(());
             }
             _ => {
                 host.replicas.remove(&(victim.node.clone(), victim.number));
-                return Some(self.tell("discarded copy", format!("block {} of {}", victim.number, victim.node)));
+                self.tell("discarded copy", format!("block {} of {}", victim.number, victim.node));
+                return Some(());
             }
         };
         self.hosts.get_mut(me)?.keep_note(Note::Finding(finding))?;
-        Some(self.tell(lie, victim.node.to_string()))
+        self.tell(lie, victim.node.to_string());
+        Some(())
     }
 
     /// A liar calls good blocks bad, or signs for more than it was offered.

@@ -120,7 +120,10 @@ fn strike(world: &mut World, cast: &mut Cast, keys: &Keys) -> Option<()> {
         3 => {
             let members = (0..world.hosts.len()).chain([COLLECTOR]);
             world.network.cut_off = members.filter(|_| world.random.u8(..3) == 0).collect();
-            world.after(lasts, |world| Some(world.network.cut_off.clear()));
+            world.after(lasts, |world| {
+                world.network.cut_off.clear();
+                Some(())
+            });
             (
                 "partition",
                 format!("{:?} for {lasts:?}", world.network.cut_off.iter().map(|it| name(*it)).collect::<Vec<_>>()),
@@ -156,7 +159,8 @@ fn strike(world: &mut World, cast: &mut Cast, keys: &Keys) -> Option<()> {
         11 | 12 if is_up(world, 1) => roll_back(world, cast, 1)?,
         _ => return None,
     };
-    Some(world.tell(kind, details))
+    world.tell(kind, details);
+    Some(())
 }
 
 fn tamper(world: &mut World, cast: &mut Cast, host: usize) -> Option<(&'static str, String)> {
@@ -201,7 +205,8 @@ fn revoke_the_dead(world: &mut World, cast: &Cast) -> Option<()> {
     let report = world.collector.report.as_mut()?;
     report.alerts().conditions_of(&id).contains(&AlertKind::Unresponsive).then_some(())?;
     world.change_roster(|roster| roster.node_mut(&id.name).ok().map(|node| node.revoked = true))?;
-    Some(world.tell("revocation", id.to_string()))
+    world.tell("revocation", id.to_string());
+    Some(())
 }
 
 fn name(member: usize) -> String {

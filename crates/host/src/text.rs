@@ -97,7 +97,8 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-fn decode(bytes: &[u8]) -> Option<String> {
+/// UTF-8, or UTF-16 with a byte order mark.
+pub fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| match units.as_chunks() {
         (units, []) => char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
         _ => None,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use custos_evidence::audit::Sighting;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Kind;
-use custos_evidence::{Fleet, Signed};
-use custos_protocol::{Action, Agenda, BlockFault, Cause, Examination, Sightings};
+use custos_evidence::{Fleet, Signed, Timestamp};
+use custos_protocol::{Action, Agenda, BlockFault, Cause, Clocks, Examination, Sightings};
 use custos_testkit::{TestFleet, name, span};
 
 fn seconds(count: u64) -> Duration {
@@ -151,4 +151,15 @@ fn a_signed_stop_excuses_silence_for_a_bounded_time() {
     sightings.observe(stop.clone(), seconds(100));
     sightings.observe(stop, seconds(150));
     assert_eq!([159, 160].map(|now| sightings.is_excused(&mesh.nodes[0].id, seconds(60), seconds(now))), [true, false]);
+}
+
+#[test]
+fn no_single_clock_moves_the_agreed_time_forward() {
+    let (at, mut clocks) = (|time| Timestamp::from(seconds(time)), Clocks::default());
+    assert_eq!(clocks.agreed(at(9000), seconds(0)), None);
+    clocks.observe(&name("fast"), at(9000), seconds(0));
+    assert_eq!(clocks.agreed(at(100), seconds(0)), Some(at(100)));
+    (0..9).for_each(|_| clocks.observe(&name("slow"), at(1), seconds(0)));
+    ["a", "b", "c"].iter().for_each(|peer| clocks.observe(&name(peer), at(100), seconds(0)));
+    assert_eq!(clocks.agreed(at(9000), seconds(5)), Some(at(105)));
 }

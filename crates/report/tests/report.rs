@@ -7,6 +7,7 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::repair::Repair;
+use custos_evidence::retention::{Expiry, Term};
 use custos_evidence::{Name, Timestamp};
 use custos_protocol::wire::{NoteBatch, Observation};
 use custos_report::{Action, AlertKind, AlertState, Notices, Now, RangeState, Report, SpotCheck, SpotCheckResult};
@@ -369,4 +370,46 @@ fn a_new_destination_gets_the_open_alerts_and_hides_their_end_from_no_other() {
         std::iter::from_fn(next).collect::<Vec<_>>()
     };
     assert_eq!([told(&old), told(&new)], [vec![true, true, false], vec![true, false]]);
+}
+
+#[test]
+fn blocks_expire_on_the_word_of_r_holders_and_an_expired_copy_is_not_lost() {
+    let mut world = World::settled(4, 2);
+    let mut expiry =
+        |holder| Expiry { receipt: world.mesh.receipt(holder, 0, span(1, 1)), last: world.mesh.nodes[0].header(1) };
+    let [first, second] = [1, 2].map(&mut expiry);
+    assert_eq!(world.send(1, vec![Note::Expiry(first.clone())], vec![]), 1, "there is no retention");
+    world.mesh.change_roster(|roster| roster.retention.terms.push(Term { keep_ms: Some(1000), since: TIME }));
+    let check = SpotCheck { holder: world.mesh.nodes[1].id.clone(), origin: world.mesh.nodes[0].id.clone(), block: 1 };
+    let now = world.now();
+    world.report.handle_spot_check(
+        check,
+        SpotCheckResult::Expired(span(1, 1), Box::new(first.clone())),
+        &world.mesh.fleet,
+        now,
+    );
+    assert_eq!(world.send(2, vec![Note::Expiry(first)], vec![]), 1, "it is another holder's");
+    assert_eq!(world.ranges(9), [(1, 1, RangeState::Replicated, 2)]);
+    world.send(2, vec![Note::Expiry(second)], vec![]);
+    world.pass(300);
+    assert_eq!(world.ranges(9), [(1, 1, RangeState::Expired, 0)]);
+    assert!(
+        world.report.alerts().all().all(|alert| alert.node.name != name("n0") && alert.kind != AlertKind::ReplicaLost)
+    );
+}
+
+#[test]
+fn a_holder_that_gives_nothing_does_not_keep_the_origin_from_being_tried() {
+    let mut world = World::settled(5, 2);
+    world.mesh.change_roster(|roster| roster.nodes[2].revoked = true);
+    let mut sources = std::collections::BTreeSet::new();
+    for _ in 0..30 {
+        [0, 1, 3, 4].iter().for_each(|node| assert_eq!(world.send(*node, vec![], vec![]), 0));
+        world.pass(10);
+        for repair in std::mem::take(&mut world.repairs) {
+            world.report.handle_repair(&repair, vec![], &world.mesh.fleet, world.now());
+            sources.insert(repair.from.name);
+        }
+    }
+    assert_eq!(Vec::from_iter(sources), ["n0", "n1"].map(name));
 }

@@ -6,6 +6,8 @@
 
 pub mod auditd;
 mod files;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod journald;
 mod lines;
 mod settings;

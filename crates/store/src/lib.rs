@@ -5,6 +5,8 @@
 
 mod discard;
 mod frame;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod index;
 mod indexing;
 mod notes;

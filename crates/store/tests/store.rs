@@ -7,7 +7,7 @@ use custos_evidence::audit::Loss;
 use custos_evidence::block::Block;
 use custos_evidence::encoding::decode;
 use custos_evidence::note::{Cursor, Note};
-use custos_store::{StateFile, Store};
+use custos_store::{Item, StateFile, Store};
 use custos_testkit::{TestFleet, TestNode, span};
 use tempfile::{TempDir, tempdir};
 
@@ -200,4 +200,36 @@ fn a_state_of_version_1_opens_and_gains_positions() {
     state.replace(b"new").unwrap();
     let (state, sealed) = StateFile::open(dir.path()).unwrap().unwrap();
     assert_eq!((sealed, state.positions), (b"new".to_vec(), b"here".to_vec()));
+}
+
+#[test]
+fn a_discarded_segment_leaves_what_is_wanted_and_stops_counting() {
+    let mesh = mesh_with_blocks(3);
+    let (node, (dir, store)) = (&mesh.nodes[0], stored(&mesh.nodes[0]));
+    let usage = |store: &Store| store.log.usage(&node.id.name).unwrap() + 16;
+    assert_eq!(usage(&store), store.log.bytes().unwrap());
+    store.log.close_segment_if_older(std::time::Duration::ZERO).unwrap();
+    let [segment] = store.log.closed_segments().unwrap().try_into().unwrap();
+    store
+        .log
+        .discard(&segment, |item| matches!(item, Item::Block(block) if block.header.unchecked().number == 2))
+        .unwrap();
+    assert_eq!(survivors(&store, node), [Err(Loss::Gone), Ok(()), Err(Loss::Gone)]);
+    assert!(usage(&store) == store.log.bytes().unwrap() && usage(&store) < segment.bytes / 2);
+    let path = only_segment(dir.path());
+    assert_eq!(usage(&reopened(&path, &fs::read(&path).unwrap()).1), usage(&store));
+}
+
+#[test]
+fn a_newer_segment_or_state_is_refused_by_name() {
+    let dir = tempdir().unwrap();
+    fs::create_dir(dir.path().join("log")).unwrap();
+    fs::write(dir.path().join("log/0000000001-0000000000000001.seg"), b"custos-segment\n\x02").unwrap();
+    fs::write(dir.path().join("sealed.0"), b"custos-state\n\x03").unwrap();
+    let errors =
+        [Store::open(dir.path()).err(), StateFile::open(dir.path()).err()].map(|error| error.unwrap().to_string());
+    assert!(
+        errors[0].contains(".seg: it is in format version 2")
+            && errors[1].contains("sealed.0: it is in format version 3")
+    );
 }

@@ -1,7 +1,9 @@
 //! Development tasks: `cargo xtask <task>`.
 
+mod chaos;
 mod enclave;
 mod enclave_test;
+mod fuzz;
 mod instructions;
 mod package;
 mod system_test;
@@ -12,7 +14,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 const USAGE: &str = "\
 Usage: cargo xtask <task>
@@ -20,6 +22,10 @@ Usage: cargo xtask <task>
   demo [FILE]           Build custos-admin and run its demo
   package [REVISION]    Build .deb packages in target/debian, from CUSTOS_BIN_DIR if that is set
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
+  chaos [SECONDS [SEED]]
+                        Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
+  fuzz [SECONDS [TARGET]]
+                        Fuzz each parser, or one, for so long [default: 180]
   enclave --key FILE    Build and sign the SGX enclave with this RSA key, and print its measurement
   enclave-check         Compile the enclave, and fail if it has an instruction that SGX forbids. Needs no SDK
   enclave-test          Test a real enclave, alone and in a mesh
@@ -57,6 +63,10 @@ fn run(arguments: &[OsString]) -> Result<()> {
                 .for_each(|path| println!("{}", path.display()));
             Ok(())
         }
+        (Some("chaos"), numbers) if numbers.len() <= 2 => {
+            chaos::run(number(numbers.first(), 600)?, number(numbers.get(1), std::process::id().into())?)
+        }
+        (Some("fuzz"), rest) if rest.len() <= 2 => fuzz::run(number(rest.first(), 180)?, rest.get(1)),
         (Some("system-test"), []) => system_test::run(),
         (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),
         (Some("enclave-test"), []) => enclave_test::run(&enclave::Sdk::find()?),
@@ -66,4 +76,10 @@ fn run(arguments: &[OsString]) -> Result<()> {
         }
         _ => bail!("that is no task, or it lacks an argument.\n\n{USAGE}"),
     }
+}
+
+fn number(argument: Option<&OsString>, default: u64) -> Result<u64> {
+    argument.map_or(Ok(default), |it| {
+        it.to_string_lossy().parse().with_context(|| format!("{} is no whole number", it.display()))
+    })
 }

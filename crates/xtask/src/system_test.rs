@@ -22,7 +22,7 @@ pub(crate) fn run() -> Result<()> {
     let recipe = hex::encode(&Sha256::digest(fs::read(scripts.join("build-guest.sh"))?)[..8]);
     let guest = work.join("guest");
     if fs::read_to_string(guest.join("recipe")).ok().as_ref() != Some(&recipe) {
-        ensure!(tools::output(Command::new("id").arg("-u"))?.trim() == "0", "building the guest takes root");
+        ensure!(tools::is_root()?, "building the guest takes root");
         let _ = fs::remove_dir_all(&guest);
         eprintln!("Building the guest");
         tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest))?;

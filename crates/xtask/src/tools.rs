@@ -37,3 +37,7 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     ensure!(output.status.success(), "{program} failed\n{stdout}{stderr}");
     Ok(stdout)
 }
+
+pub(crate) fn is_root() -> Result<bool> {
+    Ok(output(Command::new("id").arg("-u"))?.trim() == "0")
+}

@@ -48,6 +48,8 @@ pub(crate) struct Mesh {
     daemons: BTreeMap<String, Child>,
     dir: TempDir,
     ip: String,
+    /// Each node then has a network namespace with its name, and `ip` is only their network.
+    has_namespaces: bool,
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -69,12 +71,17 @@ impl Mesh {
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let [.., high, low] = std::process::id().to_be_bytes();
         let ip = format!("127.{}.{high}.{}", MESHES.fetch_add(1, Ordering::Relaxed), low.clamp(1, 254));
-        Self { daemons: BTreeMap::new(), dir: tempfile::tempdir().unwrap(), ip, _turn: turn }
+        Self { daemons: BTreeMap::new(), dir: tempfile::tempdir().unwrap(), ip, has_namespaces: false, _turn: turn }
     }
 
     pub(crate) fn at(mut self, ip: &str) -> Self {
         self.ip = ip.into();
         self
+    }
+
+    pub(crate) fn in_namespaces(mut self, network: &str) -> Self {
+        self.has_namespaces = true;
+        self.at(network)
     }
 
     /// Initialized and enrolled, with nothing running. Each of `nodes` is a name and any flags for its `init`.
@@ -106,7 +113,11 @@ impl Mesh {
 
     /// The ports lie below the kernel's ephemeral range, so a restart finds its port free.
     pub(crate) fn address(&self, name: &str) -> String {
-        format!("{}:{}", self.ip, 17400 + name.trim_start_matches('n').parse::<u16>().unwrap_or(0))
+        let number = name.trim_start_matches('n').parse::<u16>().ok();
+        match self.has_namespaces {
+            true => format!("{}.{}:17400", self.ip, number.unwrap_or(100)),
+            false => format!("{}:{}", self.ip, 17400 + number.unwrap_or(0)),
+        }
     }
 
     pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -169,8 +180,16 @@ impl Mesh {
             ("LD_PRELOAD", self.path("preload.so"))
         });
         let log = File::options().create(true).append(true).open(self.path(format!("{name}.txt"))).unwrap();
-        let daemon =
-            self.command(&format!("{program} run --dir {name}")).envs(environment).stderr(log).spawn().unwrap();
+        let mut command = self.command(&format!("{program} run --dir {name}"));
+        if self.has_namespaces && is_node(name) {
+            let inner = std::mem::replace(&mut command, Command::new("ip"));
+            command
+                .args(["netns", "exec", name])
+                .arg(inner.get_program())
+                .args(inner.get_args())
+                .current_dir(self.path(""));
+        }
+        let daemon = command.envs(environment).stderr(log).spawn().unwrap();
         assert!(self.daemons.insert(name.into(), daemon).is_none(), "{name} is running already");
     }
 

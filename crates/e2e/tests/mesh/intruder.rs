@@ -67,7 +67,8 @@ pub(crate) fn rewrite(dir: &Path, folder: &str, origin: &str, change: impl FnOnc
     fs::rename(dir.join(folder), from.path().join("log")).unwrap();
     let (real, forged) = (Store::open(from.path()).unwrap().log, Store::open(to.path()).unwrap().log);
     let read = |number| real.read(&id(origin), number).unwrap().ok().map(|block| Opened::new(&block));
-    let mut blocks: Vec<Opened> = (1..).map_while(read).collect();
+    let last = real.highest_header(&id(origin)).unwrap().map_or(0, |header| header.unchecked().number);
+    let mut blocks: Vec<Opened> = (1..=last).filter_map(read).collect();
     change(&mut blocks);
     blocks.iter().for_each(|block| forged.put(&decode(&block.encoded()).unwrap()).unwrap());
     real.notes_after(Default::default(), usize::MAX).unwrap().0.iter().for_each(|note| forged.put_note(note).unwrap());

@@ -2,6 +2,7 @@
 
 mod attacks;
 mod bad_input;
+mod chaos;
 mod commands;
 mod demo;
 mod fixtures;
@@ -13,6 +14,7 @@ mod members;
 mod membership;
 mod monitoring;
 mod page;
+mod power_loss;
 mod restarts;
 mod retention;
 mod sgx;

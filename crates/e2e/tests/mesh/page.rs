@@ -109,7 +109,8 @@ fn system_tools_chromium_shows_five_nodes_with_the_tampered_one_first() {
 #[test]
 #[ignore = "needs chromium"]
 fn system_tools_chromium_shows_a_thousand_nodes_in_pages() {
-    let mut mesh = Mesh::enrolled(FAST, &NODES);
+    // The 995 that never start are not reported for six periods.
+    let mut mesh = Mesh::enrolled("--period 5m --timeout 2s", &NODES);
     let (dir, unused) = (mesh.path("admin"), mesh.address("n9").parse().unwrap());
     let fleet_id = FleetFile::read(&dir.join("fleet.toml")).unwrap().id();
     let mut roster = SignedRoster::read(&dir, &fleet_id).unwrap().fleet.roster().clone();

@@ -1,5 +1,6 @@
 use custos_evidence::bundle::{Account, Encoder, Entry, GapCause, PREAMBLE_BYTES, Verifier};
-use custos_evidence::{Error, SecretKey};
+use custos_evidence::retention::{Expiry, Hold, Retention, Term};
+use custos_evidence::{Error, SecretKey, Timestamp};
 use custos_testkit::{TIME, TestFleet, name, span};
 
 fn write(mesh: &TestFleet, entries: &[Entry<'_>], key: &SecretKey) -> Vec<u8> {
@@ -101,4 +102,37 @@ fn a_bundle_needs_a_readers_seal() {
     let mesh = TestFleet::of_peers(1, 1);
     assert_eq!(read(&mesh, &write(&mesh, &[], &mesh.fleet_key)).unwrap_err(), Error::BadSignature);
     assert!(check(&mesh, &[]).unwrap().is_empty());
+}
+
+#[test]
+fn a_gap_is_expired_only_if_some_term_let_it_expire() {
+    let mut mesh = mesh_with_five_blocks();
+    let expiry = Expiry { receipt: mesh.receipt(1, 0, span(1, 2)), last: mesh.nodes[0].header(2) };
+    let hour = |count: u64| Timestamp(TIME.0 + count * 3_600_000_000);
+    let term = |hours: Option<u64>, since| Term { keep_ms: hours.map(|it| it * 3_600_000), since: hour(since) };
+    let hold = |node, since| vec![Hold { node: name(node), since: hour(since) }];
+    for (terms, holds, is_due) in [
+        (vec![], vec![], false),
+        (vec![term(Some(9), 0)], hold("n1", 0), true),
+        (vec![term(Some(10), 0)], vec![], false),
+        (vec![term(Some(2), 0), term(None, 3)], vec![], true),
+        (vec![term(Some(2), 0), term(None, 1)], vec![], false),
+        (vec![term(Some(2), 0)], hold("n0", 3), true),
+        (vec![term(Some(2), 0)], hold("n0", 1), false),
+        (vec![term(Some(2), 4)], hold("n0", 3), false),
+    ] {
+        let retention = Retention { terms, holds };
+        mesh.change_roster(|roster| roster.retention = retention.clone());
+        assert_eq!(expiry.is_due(&mesh.fleet, hour(9)), is_due, "{retention:?}");
+    }
+    let entries =
+        |last| [Entry::Expiry(expiry.clone()), Entry::Gap { blocks: span(1, last), cause: GapCause::Expired }];
+    mesh.change_roster(|roster| roster.retention = Retention { terms: vec![term(Some(1), 0)], holds: vec![] });
+    assert!(check(&mesh, &entries(2)).unwrap_err().to_string().contains("still to be kept"));
+    mesh.change_roster(|roster| roster.retention.terms.push(term(Some(0), 0)));
+    assert!(
+        check(&mesh, &entries(2)).is_ok()
+            && check(&mesh, &entries(3)).is_err()
+            && check(&mesh, &entries(2)[1..]).is_err()
+    );
 }

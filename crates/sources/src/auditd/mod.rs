@@ -6,8 +6,8 @@
 
 mod plugin;
 mod reader;
-mod serials;
-mod spool;
+pub(crate) mod serials;
+pub(crate) mod spool;
 mod writer;
 
 use std::path::Path;

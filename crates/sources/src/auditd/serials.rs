@@ -9,7 +9,7 @@ const PATIENCE_RECORDS: u64 = 20_000;
 const MAX_HOLES: usize = 1024;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Serials {
+pub(crate) struct Serials {
     highest: Option<u32>,
     /// The `node=` of this host's own records. An auditd that collects from others passes theirs on too.
     node: Vec<u8>,
@@ -23,15 +23,15 @@ pub(super) struct Serials {
 
 /// Serials that later ones have overtaken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Hole {
-    pub(super) first: u32,
-    pub(super) count: u32,
+pub(crate) struct Hole {
+    pub(crate) first: u32,
+    pub(crate) count: u32,
     /// How many records had been seen when it opened.
     since: u64,
 }
 
 impl Serials {
-    pub(super) fn observe(&mut self, record: &[u8]) {
+    pub(crate) fn observe(&mut self, record: &[u8]) {
         let Some((node, kind, serial)) = parse(record) else { return };
         let is_first_of_run = !std::mem::replace(&mut self.has_seen_run, true);
         match (self.node == node, is_first_of_run) {
@@ -62,22 +62,22 @@ impl Serials {
     }
 
     /// A mark for [`Serials::take_opened_by`], if any serial is awaited.
-    pub(super) fn awaited(&self) -> Option<u64> {
+    pub(crate) fn awaited(&self) -> Option<u64> {
         self.holes.back().map(|hole| hole.since)
     }
 
-    pub(super) fn take_opened_by(&mut self, mark: u64) -> Vec<Hole> {
+    pub(crate) fn take_opened_by(&mut self, mark: u64) -> Vec<Hole> {
         let count = self.holes.partition_point(|hole| hole.since <= mark);
         self.holes.drain(..count).collect()
     }
 
-    pub(super) fn take_overdue(&mut self) -> Vec<Hole> {
+    pub(crate) fn take_overdue(&mut self) -> Vec<Hole> {
         let overdue = self.holes.partition_point(|hole| hole.since + PATIENCE_RECORDS <= self.records);
         self.holes.drain(..overdue.max(self.holes.len().saturating_sub(MAX_HOLES))).collect()
     }
 
     /// The first record of the plugin's run says what this host is called, since `name_format` may have changed.
-    pub(super) fn begin_run(&mut self) {
+    pub(crate) fn begin_run(&mut self) {
         self.has_seen_run = false;
     }
 

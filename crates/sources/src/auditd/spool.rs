@@ -8,37 +8,37 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use custos_evidence::{Error, Timestamp};
 
-pub(super) const TALLY_FILE: &str = "tally";
+pub(crate) const TALLY_FILE: &str = "tally";
 const MAGIC: &[u8; 13] = b"custos-spool\n";
 const VERSION: u8 = 1;
 const TALLY_BYTES: usize = MAGIC.len() + 1 + 4 * 8 + 4;
-pub(super) const PREAMBLE_BYTES: u64 = (MAGIC.len() + 1 + 16) as u64;
-pub(super) const FRAME_HEAD_BYTES: usize = 4 * 8;
+pub(crate) const PREAMBLE_BYTES: u64 = (MAGIC.len() + 1 + 16) as u64;
+pub(crate) const FRAME_HEAD_BYTES: usize = 4 * 8;
 /// A full chunk, and then a record of the largest size.
-pub(super) const MAX_FRAME_BYTES: usize = 2 << 20;
+pub(crate) const MAX_FRAME_BYTES: usize = 2 << 20;
 
 /// Records that are handed on together share the first one's time, if they came this close to it.
-pub(super) const SAME_TIME_MICROS: u64 = 100_000;
+pub(crate) const SAME_TIME_MICROS: u64 = 100_000;
 
-pub(super) type BootId = [u8; 16];
+pub(crate) type BootId = [u8; 16];
 type StoredFrame<'a> = Frame<&'a [u8]>;
 
 /// It is rewritten in place, which works on a full disk too. The plugin also holds it as its lock.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Tally {
+pub(crate) struct Tally {
     /// Random. Another one means that the spool was removed and made anew.
-    pub(super) spool: u64,
+    pub(crate) spool: u64,
     /// Rises with each start of the plugin. A power loss can set the numbers back, but not this.
-    pub(super) run: u64,
+    pub(crate) run: u64,
     /// Every record numbered below this is in a segment, or has been read from one, or is gone.
-    pub(super) accounted: u64,
+    pub(crate) accounted: u64,
     /// Those from there to here were in the plugin's memory, or dropped. If it dies, they are all gone.
-    pub(super) received: u64,
+    pub(crate) received: u64,
 }
 
 impl Tally {
     /// `None` if it is empty, damaged or just being written.
-    pub(super) fn read(file: &File) -> Result<Option<Self>> {
+    pub(crate) fn read(file: &File) -> Result<Option<Self>> {
         let mut bytes = [0; TALLY_BYTES];
         let (true, Some((body, checksum))) = (read_whole(file, &mut bytes, 0)?, bytes.split_last_chunk()) else {
             return Ok(None);
@@ -47,7 +47,7 @@ impl Tally {
         Ok(fields.and_then(words).map(|[spool, run, accounted, received]| Self { spool, run, accounted, received }))
     }
 
-    pub(super) fn write(&self, file: &File) -> io::Result<()> {
+    pub(crate) fn write(&self, file: &File) -> io::Result<()> {
         let fields = [self.spool, self.run, self.accounted, self.received].map(u64::to_be_bytes);
         let mut bytes = [&MAGIC[..], &[VERSION], fields.as_flattened()].concat();
         bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
@@ -60,20 +60,20 @@ pub fn is_plugin_running(dir: &Path) -> bool {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct SegmentId {
-    pub(super) run: u64,
+pub(crate) struct SegmentId {
+    pub(crate) run: u64,
     /// No record in it has a lower number.
-    pub(super) first: u64,
+    pub(crate) first: u64,
 }
 
 impl SegmentId {
-    pub(super) fn path(self, dir: &Path) -> PathBuf {
+    pub(crate) fn path(self, dir: &Path) -> PathBuf {
         dir.join(format!("{:020}-{:020}.spool", self.run, self.first))
     }
 }
 
 /// Oldest first. A folder that is not there has none.
-pub(super) fn list(dir: &Path) -> Result<Vec<SegmentId>> {
+pub(crate) fn list(dir: &Path) -> Result<Vec<SegmentId>> {
     let parse = |name: &str| {
         let (run, first) = name.strip_suffix(".spool")?.split_once('-')?;
         let id = SegmentId { run: run.parse().ok()?, first: first.parse().ok()? };
@@ -88,25 +88,25 @@ pub(super) fn list(dir: &Path) -> Result<Vec<SegmentId>> {
     Ok(segments)
 }
 
-pub(super) fn preamble(boot: &BootId) -> Vec<u8> {
+pub(crate) fn preamble(boot: &BootId) -> Vec<u8> {
     [&MAGIC[..], &[VERSION], boot].concat()
 }
 
 /// Whole records that arrived together.
 #[derive(Debug)]
-pub(super) struct Frame<B> {
-    pub(super) first: u64,
-    pub(super) count: u64,
-    pub(super) time: Timestamp,
-    pub(super) bytes: B,
+pub(crate) struct Frame<B> {
+    pub(crate) first: u64,
+    pub(crate) count: u64,
+    pub(crate) time: Timestamp,
+    pub(crate) bytes: B,
 }
 
 impl<B: AsRef<[u8]>> Frame<B> {
-    pub(super) fn end(&self) -> u64 {
+    pub(crate) fn end(&self) -> u64 {
         self.first.saturating_add(self.count)
     }
 
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let bytes = self.bytes.as_ref();
         let head = [bytes.len() as u64, self.first, self.count, self.time.0].map(u64::to_be_bytes);
         let mut frame = [head.as_flattened(), bytes].concat();
@@ -117,7 +117,7 @@ impl<B: AsRef<[u8]>> Frame<B> {
 }
 
 /// Reads a segment that may still be growing.
-pub(super) struct Frames {
+pub(crate) struct Frames {
     file: File,
     boot: Option<BootId>,
     /// Where in the file the next frame begins.
@@ -128,7 +128,7 @@ pub(super) struct Frames {
 
 impl Frames {
     /// `None` if the segment is gone.
-    pub(super) fn open(dir: &Path, id: SegmentId) -> Result<Option<Self>> {
+    pub(crate) fn open(dir: &Path, id: SegmentId) -> Result<Option<Self>> {
         let file = match File::open(id.path(dir)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             file => file.with_context(|| format!("cannot read {}", id.path(dir).display()))?,
@@ -137,7 +137,7 @@ impl Frames {
     }
 
     /// The next frame and the boot that it is from. `None` at the end, and at a frame that is torn or damaged.
-    pub(super) fn peek(&mut self) -> Result<Option<(StoredFrame<'_>, BootId)>> {
+    pub(crate) fn peek(&mut self) -> Result<Option<(StoredFrame<'_>, BootId)>> {
         let mut preamble = [0; PREAMBLE_BYTES as usize];
         if self.boot.is_none() && read_whole(&self.file, &mut preamble, 0)? {
             self.boot = after_magic(&preamble)?.and_then(|boot| boot.try_into().ok());
@@ -157,7 +157,7 @@ impl Frames {
     }
 
     /// Steps over the frame that `peek` gave.
-    pub(super) fn advance(&mut self) {
+    pub(crate) fn advance(&mut self) {
         let size = frame_size(&self.buffer[self.used..]).unwrap_or(0);
         (self.used, self.offset) = (self.used + size, self.offset + size as u64);
     }

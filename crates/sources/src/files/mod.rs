@@ -6,7 +6,7 @@ mod folders;
 mod log;
 mod mark;
 mod matching;
-mod naming;
+pub(crate) mod naming;
 mod search;
 
 use std::collections::{BTreeMap, BTreeSet};

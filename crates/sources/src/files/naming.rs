@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Packing {
+pub(crate) enum Packing {
     Plain,
     Gzip,
     Zstd,
@@ -12,7 +12,7 @@ pub(super) enum Packing {
 }
 
 /// The name without its packing's ending.
-pub(super) fn unpack(name: &[u8]) -> (&[u8], Packing) {
+pub(crate) fn unpack(name: &[u8]) -> (&[u8], Packing) {
     let endings: [(&[u8], _); 6] = [
         (b".gz", Packing::Gzip),
         (b".zst", Packing::Zstd),
@@ -27,16 +27,16 @@ pub(super) fn unpack(name: &[u8]) -> (&[u8], Packing) {
 
 /// What a name would mean as that of a rotated copy.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct Rotation {
-    pub(super) log: Vec<u8>,
-    pub(super) age: Age,
+pub(crate) struct Rotation {
+    pub(crate) log: Vec<u8>,
+    pub(crate) age: Age,
     /// `app.1.log` is as likely to be a log of its own.
-    pub(super) is_doubtful: bool,
+    pub(crate) is_doubtful: bool,
 }
 
 /// The older of two copies comes first.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Age {
+pub(crate) enum Age {
     Counter(Reverse<u32>),
     Date(Vec<u8>),
     /// The log itself, packed.
@@ -45,7 +45,7 @@ pub(super) enum Age {
 
 /// The forms are `app.log.1`, `app.log.old`, `app.log-20260131`, `app.log.2026-01-31`, `app-20260131.log` and
 /// `app.1.log`, packed or not.
-pub(super) fn rotation_of(name: &[u8]) -> Option<Rotation> {
+pub(crate) fn rotation_of(name: &[u8]) -> Option<Rotation> {
     let (name, _) = unpack(name);
     let (stem, ending) = split_ending(name);
     let (log, age, is_doubtful) = if let Some((log, date)) = split_date(name) {

@@ -7,7 +7,7 @@ const CURSOR_FIELD: &[u8] = b"__CURSOR=";
 const MAX_CURSOR_BYTES: usize = 512;
 
 #[derive(Default)]
-pub(super) struct Scanner {
+pub(crate) struct Scanner {
     state: State,
     /// The beginning of the current line.
     line: Vec<u8>,
@@ -26,12 +26,12 @@ enum State {
 
 impl Scanner {
     /// The cursor of the entry that is being scanned, once its first line is complete.
-    pub(super) fn cursor(&self) -> Option<&str> {
+    pub(crate) fn cursor(&self) -> Option<&str> {
         self.cursor.as_deref()
     }
 
     /// Scans up to the end of a field or of `bytes`. Gives how many it took, and whether they ended the entry.
-    pub(super) fn scan(&mut self, bytes: &[u8]) -> (usize, bool) {
+    pub(crate) fn scan(&mut self, bytes: &[u8]) -> (usize, bool) {
         match self.state {
             State::Name | State::Text => {
                 let newline = memchr::memchr(b'\n', bytes);
@@ -60,7 +60,7 @@ impl Scanner {
     }
 
     /// Call it when `scan` has ended an entry.
-    pub(super) fn take_cursor(&mut self) -> Option<String> {
+    pub(crate) fn take_cursor(&mut self) -> Option<String> {
         self.cursor.take()
     }
 
@@ -81,12 +81,12 @@ fn part<'a>(cursor: &'a str, key: &str) -> Option<&'a str> {
 }
 
 /// An entry gets a new sequence and number when journald moves it from memory to disk.
-pub(super) fn is_same_entry(one: &str, other: &str) -> bool {
+pub(crate) fn is_same_entry(one: &str, other: &str) -> bool {
     one == other || ["b", "m", "t", "x"].iter().all(|key| part(one, key).is_some_and(|it| Some(it) == part(other, key)))
 }
 
 /// How many entries lie between two, if they are of one sequence.
-pub(super) fn entries_between(earlier: &str, later: &str) -> Option<u64> {
+pub(crate) fn entries_between(earlier: &str, later: &str) -> Option<u64> {
     let number = |cursor| u64::from_str_radix(part(cursor, "i")?, 16).ok();
     (part(earlier, "s")? == part(later, "s")?).then(|| number(later)?.checked_sub(number(earlier)?)?.checked_sub(1))?
 }

@@ -2,7 +2,7 @@
 //!
 //! Running the host's own `journalctl` needs no C library, and reads every format that the host's journald writes.
 
-mod export;
+pub(crate) mod export;
 
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -7,7 +7,7 @@ use crate::Lines;
 const MAX_COUNT_DIGITS: usize = 9;
 
 #[derive(Default)]
-pub(super) struct Framer {
+pub(crate) struct Framer {
     state: State,
     /// The part of the message that is not handed over yet.
     held: Vec<u8>,
@@ -27,12 +27,12 @@ enum State {
 }
 
 impl Framer {
-    pub(super) fn held_bytes(&self) -> usize {
+    pub(crate) fn held_bytes(&self) -> usize {
         self.held.capacity()
     }
 
     /// A message that outgrows `limit` is handed over in parts.
-    pub(super) fn push(&mut self, mut bytes: &[u8], limit: usize, records: &mut Lines) {
+    pub(crate) fn push(&mut self, mut bytes: &[u8], limit: usize, records: &mut Lines) {
         while let Some(&first) = bytes.first() {
             let (size, terminator, is_complete) = match self.state {
                 State::Beginning => (self.begin(first), 0, false),
@@ -54,7 +54,7 @@ impl Framer {
         }
     }
 
-    pub(super) fn hand_over_part(&mut self, records: &mut Lines) {
+    pub(crate) fn hand_over_part(&mut self, records: &mut Lines) {
         if matches!(self.state, State::Beginning) && !self.held.is_empty() {
             self.state = State::Terminated;
         }
@@ -63,7 +63,7 @@ impl Framer {
     }
 
     /// Ends the message here. A terminator with nothing before it, which some senders add, makes no record.
-    pub(super) fn finish(&mut self, records: &mut Lines) {
+    pub(crate) fn finish(&mut self, records: &mut Lines) {
         if std::mem::take(&mut self.is_continued) || !self.held.is_empty() {
             push_message(std::mem::take(&mut self.held), records);
         }
@@ -93,7 +93,7 @@ impl Framer {
 }
 
 /// A final NUL gives way to the newline.
-pub(super) fn push_message(mut message: Vec<u8>, records: &mut Lines) {
+pub(crate) fn push_message(mut message: Vec<u8>, records: &mut Lines) {
     message.pop_if(|last| *last == 0);
     if message.last() != Some(&b'\n') {
         message.push(b'\n');

@@ -1,7 +1,7 @@
 //! Syslog over UDP, TCP and Unix sockets. A message is a record, exactly as it was sent, and ends with a newline.
 
 mod datagrams;
-mod framing;
+pub(crate) mod framing;
 mod sockets;
 mod streams;
 

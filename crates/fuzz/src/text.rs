@@ -1,0 +1,113 @@
+//! Log streams, and what people save or type.
+
+use std::fmt::{Debug, Display};
+use std::str::FromStr;
+use std::time::Duration;
+
+use custos_evidence::delegation::NamePattern;
+use custos_evidence::dropped::Dropped;
+use custos_evidence::{Address, Digest, Name, PublicKey};
+use custos_host::fleet_file::FleetFile;
+use custos_host::html::Text;
+use custos_host::text;
+use custos_host::token::Token;
+use custos_sources::{Settings, fuzzing};
+use custos_testkit::{TIME, name};
+
+/// The first byte says in what pieces the rest arrives. That must change nothing.
+fn in_any_pieces<T: PartialEq + Debug>(input: &[u8], parse: impl Fn(&[u8], usize) -> Vec<T>) -> Vec<T> {
+    let Some((piece, stream)) = input.split_first() else { return Vec::new() };
+    let whole = parse(stream, usize::MAX);
+    assert_eq!(parse(stream, usize::from(*piece) + 1), whole);
+    whole
+}
+
+pub(crate) fn syslog(input: &[u8]) -> bool {
+    in_any_pieces(input, fuzzing::syslog).ends_with(b"\n")
+}
+
+pub(crate) fn syslog_streams() -> Vec<Vec<u8>> {
+    [&b"\x03<13>one\n<13>two\0"[..], b"\x017 <13>one8 <1>t\nwo\n404 not found\n"].map(Vec::from).into()
+}
+
+pub(crate) fn journal(input: &[u8]) -> bool {
+    !in_any_pieces(input, fuzzing::journal).is_empty()
+}
+
+pub(crate) fn journal_exports() -> Vec<Vec<u8>> {
+    let first = b"\x05__CURSOR=s=a;i=1f;b=2;m=3;t=4;x=5\nMESSAGE=a\n\n";
+    vec![[&first[..], b"__CURSOR=s=a;i=2a;b=2;m=4;t=5;x=6\nDATA\n\x02\0\0\0\0\0\0\0\n\n\n\n"].concat()]
+}
+
+pub(crate) fn audit(input: &[u8]) -> bool {
+    let records = in_any_pieces(input, fuzzing::audit);
+    assert_eq!(records, input.get(1..).unwrap_or_default());
+    !records.is_empty()
+}
+
+pub(crate) fn audit_records() -> Vec<Vec<u8>> {
+    let record = |(kind, serial): (&str, u32)| format!("node=a type={kind} msg=audit(1700000000.123:{serial}): x\n");
+    let records = [("SYSCALL", u32::MAX), ("PATH", 3), ("DAEMON_START", 9), ("EOE", 1)].map(record);
+    vec![format!("\x09{}", records.concat()).into()]
+}
+
+pub(crate) fn config(input: &[u8]) -> bool {
+    let Some(text) = text::decode(input) else { return false };
+    toml::from_str::<FleetFile>(&text).is_ok() || toml::from_str::<Settings>(&text).is_ok()
+}
+
+pub(crate) fn configs() -> Vec<Vec<u8>> {
+    let sources = "[a]\nkind = 'auditd'\nspool-limit = '2MiB'\n[b]\nkind = 'file'\npaths = ['/x/[ab]*.log']\nexclude = ['*.gz']\n\
+        rotated-dir = 'old'\nfrom = 'now'\n[c]\nkind = 'journald'\ndirectory = '/j'\n[d]\nkind = 'syslog'\nunix = '/run/s'\n";
+    let fleet = format!("\u{feff}version = 1\npublic-key = '{}'\n", PublicKey([1; 32]));
+    vec![sources.into(), fleet.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+}
+
+/// Names, addresses, patterns, tokens, sizes, times, the node's own events, and the names of rotated files.
+pub(crate) fn typed(input: &[u8]) -> bool {
+    fn round_trips<T: FromStr + Display + PartialEq>(text: &str) -> bool {
+        text.parse::<T>()
+            .inspect(|value| assert!(value.to_string().parse::<T>().is_ok_and(|again| again == *value)))
+            .is_ok()
+    }
+    let text = String::from_utf8_lossy(input);
+    assert!(!Text(&text).to_string().contains(['<', '>', '"', '\'', '\x1b']));
+    let accepted = [
+        round_trips::<Name>(&text),
+        round_trips::<Address>(&text),
+        round_trips::<Digest>(&text),
+        text.parse::<NamePattern>()
+            .inspect(|it| assert!(it.covers(it) && it.covers(&"web-1".parse().unwrap()) == it.matches(&name("web-1"))))
+            .is_ok(),
+        text.parse::<Token>().is_ok(),
+        text::parse_size(&text).is_some(),
+        text::parse_until(&text, Duration::from_secs(1 << 34)).is_ok(),
+        custos_host::files::parse_secret(&text).is_some(),
+        Dropped::parse(input).is_some(),
+        fuzzing::is_rotated_name(input),
+    ];
+    accepted.contains(&true)
+}
+
+pub(crate) fn typed_values() -> Vec<Vec<u8>> {
+    let token = Token {
+        seed: [1; 32],
+        fleet: Digest([2; 32]),
+        delegate: PublicKey([3; 32]),
+        addresses: Vec::new(),
+        expires: TIME,
+    };
+    let event = r#"{"event":"dropped","source":"a","records":null,"cause":"c","detail":"d"}"#;
+    let secret = format!("custos-secret-1 {}", Digest([4; 32]));
+    let typed = [
+        " Web-1 ",
+        "[::1]:7401",
+        "w*-*1",
+        "1.5 GiB",
+        "1h 30m",
+        "2400-01-01T00:00:00Z",
+        "a b.log-20260131.gz",
+        "a b.2.log",
+    ];
+    typed.into_iter().chain([event, &secret, &token.to_text()]).map(Vec::from).collect()
+}
