@@ -77,7 +77,7 @@ async fn answer(
     if opening != Opening::OverFairShare {
         let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
         let _ = timeout(timing::commit_wait(parameters), marks.wait_for(|marks| marks.head() >= latest)).await;
-        goal = node.logger.head();
+        goal = if node.agenda.lock().is_declining(&auditor.name, node.clock()) { 0 } else { node.logger.head() };
     }
     node.counters.answered.fetch_add(1, Ordering::Relaxed);
     loop {
@@ -97,6 +97,14 @@ async fn answer(
 
         let Verdict { receipts, next } = link.receive(MAX_MESSAGE_BYTES, timing::WORK * 2).await?;
         let offered = response.offer.span();
+        if offered.is_some() {
+            node.agenda.lock().handle_page_end(
+                &auditor.name,
+                receipts.iter().any(Option::is_some),
+                parameters.period(),
+                node.clock(),
+            );
+        }
         for receipt in receipts.into_iter().flatten() {
             // Or an auditor could sign for blocks that it was never given, past its fair share.
             let (signer, blocks) = (&receipt.unchecked().auditor, receipt.unchecked().blocks);

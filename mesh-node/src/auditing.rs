@@ -153,7 +153,9 @@ impl Page {
             node.keep_finding(fork)?;
         }
         node.observe(Sighting::Head(response.head.clone()))?;
-        if let Offer::Lost { blocks, .. } = response.offer {
+        if let Offer::Lost { blocks, .. } = response.offer
+            && node.has_room_for(self.target())?
+        {
             node.keep_finding(Finding::Loss(response.clone()))?;
             self.lost = Some(blocks);
         }

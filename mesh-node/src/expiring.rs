@@ -7,7 +7,7 @@ use anyhow::Result;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{Fleet, NodeId, Timestamp};
+use custos_evidence::{Fleet, NodeId, Window};
 use custos_store::{Item, Segment};
 
 use crate::housekeeping::{is_roster_current, last_written};
@@ -15,6 +15,7 @@ use crate::node::Node;
 
 /// Enough for the receipts of every audit that was running when a segment ended.
 const LOOK_AHEAD_BYTES: usize = 256 << 10;
+const REST_AFTER_ERROR: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct Expiring {
@@ -27,57 +28,74 @@ pub(crate) struct Expiring {
 type Levels = BTreeMap<NodeId, u64>;
 
 impl Expiring {
-    pub(crate) fn sweep(&mut self, node: &Node, fleet: &Fleet, cutoff: Timestamp, rest: Duration) -> Result<()> {
+    /// `young` runs from the end of what has expired to now.
+    pub(crate) fn sweep(&mut self, node: &Node, fleet: &Fleet, young: Window, rest: Duration) -> Result<()> {
         let is_same = std::mem::replace(&mut self.retention, fleet.roster().retention.clone()) == self.retention;
         self.resting.retain(|_, until| is_same && node.clock() < *until);
         let mut segments = node.store.replicas.closed_segments()?;
         // A file's time only says where to look. One that a fast clock wrote is due with the next.
-        segments.truncate(segments.iter().rposition(|it| last_written(it) <= cutoff).map_or(0, |last| last + 1));
+        segments.truncate(segments.iter().rposition(|it| last_written(it) < young.since).map_or(0, |last| last + 1));
         segments.retain(|segment| !self.resting.contains_key(segment));
         if segments.is_empty() || !is_roster_current(node, fleet.revision()) {
             return Ok(());
         }
+        let mut result = Ok(());
         for segment in segments {
             if node.net.roster().is_none_or(|roster| roster.fleet.roster().retention != self.retention) {
                 break;
             }
-            let (levels, mut has_expired, mut has_wanted) =
-                (raise_levels(node, fleet, &segment, cutoff)?, false, false);
-            node.store.replicas.visit(&segment, |item| match is_wanted(&item, &levels) {
-                true => has_wanted = true,
-                false => has_expired = true,
-            })?;
-            if has_expired || !has_wanted {
-                node.store.replicas.discard(&segment, |item| is_wanted(item, &levels))?;
-            } else {
-                self.resting.insert(segment, node.clock().saturating_add(rest));
+            let discarded = discard_expired(node, fleet, &segment, young);
+            if !matches!(discarded, Ok(true)) {
+                self.resting.insert(
+                    segment,
+                    node.clock().saturating_add(if discarded.is_ok() { rest } else { rest.min(REST_AFTER_ERROR) }),
+                );
             }
+            result = result.and(discarded.map(drop));
         }
-        Ok(())
+        result
     }
 }
 
+/// Says whether the segment is gone.
+fn discard_expired(node: &Node, fleet: &Fleet, segment: &Segment, young: Window) -> Result<bool> {
+    let (levels, mut has_expired, mut has_wanted) = (raise_levels(node, fleet, segment, young)?, false, false);
+    node.store.replicas.visit(segment, |item| match is_wanted(&item, &levels) {
+        true => has_wanted = true,
+        false => has_expired = true,
+    })?;
+    let is_going = has_expired || !has_wanted;
+    if is_going {
+        node.store.replicas.discard(segment, |item| is_wanted(item, &levels))?;
+    }
+    Ok(is_going)
+}
+
 /// The proofs are durable before anything is deleted. A log that is under a hold gets no level.
-fn raise_levels(node: &Node, fleet: &Fleet, segment: &Segment, cutoff: Timestamp) -> Result<Levels> {
-    let (replicas, mut due) = (&node.store.replicas, BTreeMap::<NodeId, Option<Expiry>>::new());
+fn raise_levels(node: &Node, fleet: &Fleet, segment: &Segment, young: Window) -> Result<Levels> {
+    let (replicas, mut old) = (&node.store.replicas, BTreeMap::<NodeId, Vec<Expiry>>::new());
     let mut consider = |item: Item<'_>| {
-        let highest = due.entry(place_of(&item).0.clone()).or_default();
+        let of_its_log = old.entry(place_of(&item).0.clone()).or_default();
+        // Only its own receipts count here. What a collector has handed on deletes nothing.
         if let Item::Note(Note::Receipt { receipt, last }) = item {
-            let old = Some(Expiry { receipt, last }).filter(|expiry| expiry.date() <= cutoff);
-            *highest = highest.take().into_iter().chain(old).max_by_key(Expiry::last_block);
+            of_its_log.extend(Some(Expiry { receipt, last }).filter(|expiry| expiry.date() < young.since));
         }
     };
     replicas.visit(segment, &mut consider)?;
     replicas.notes_just_after(segment, LOOK_AHEAD_BYTES)?.into_iter().map(Item::Note).for_each(consider);
     let mut levels = Levels::new();
-    for (origin, due) in due.into_iter().filter(|(origin, _)| fleet.roster().retention.hold_on(&origin.name).is_none())
+    for (origin, old) in old.into_iter().filter(|(origin, _)| fleet.roster().retention.hold_on(&origin.name).is_none())
     {
-        let mut level = replicas.expiry(&origin)?.map_or(0, |expiry| expiry.last_block());
+        // A block that two slow clocks dated must not take younger ones before it along.
+        let below = replicas.first_block_dated(&origin, young)?.unwrap_or(u64::MAX);
+        let due = old.into_iter().filter(|expiry| expiry.last_block() < below).max_by_key(Expiry::last_block);
+        let known = replicas.expiries(&origin)?.find(|it| it.receipt.unchecked().auditor.name == node.id.name);
+        let mut level = known.map_or(0, |expiry| expiry.last_block());
         if let Some(expiry) = due.filter(|expiry| expiry.last_block() > level) {
             level = expiry.last_block();
             node.keep_note(&Note::Expiry(expiry))?;
         }
-        levels.insert(origin, level);
+        levels.insert(origin, level.min(below - 1));
     }
     Ok(levels)
 }

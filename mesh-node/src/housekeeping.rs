@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use custos_evidence::Timestamp;
+use custos_evidence::{Timestamp, Window};
 use custos_store::Segment;
 use tokio::time::timeout;
 
@@ -52,11 +52,12 @@ impl Housekeeping {
         let span = retention.keep_ms().map(|keep_ms| Duration::from_millis(keep_ms) / SEGMENTS_PER_TERM);
         let agreed = node.clocks.lock().agreed(custos_host::now(), node.clock());
         let cutoff = agreed.and_then(|now| retention.cutoff(now));
+        let young = cutoff.zip(agreed).map(|(since, until)| Window { since, until });
         let close =
             |span| [&node.store.log, &node.store.replicas].iter().try_for_each(|it| it.close_segment_if_older(span));
         let results = [
             span.map_or(Ok(()), close),
-            cutoff.zip(span).map_or(Ok(()), |(cutoff, span)| self.expiring.sweep(node, fleet, cutoff, span)),
+            young.zip(span).map_or(Ok(()), |(young, span)| self.expiring.sweep(node, fleet, young, span)),
             self.trimming.sweep(node, fleet, cutoff),
         ];
         let error = results.into_iter().find_map(Result::err).map(|error| format!("{error:#}"));

@@ -61,13 +61,20 @@ pub(crate) struct NewNode {
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let fleet_file = FleetFile::read(&options.fleet)?;
     let token = options.token.as_deref().map(|path| join::read_token(path, &fleet_file)).transpose()?;
-    create(folder, &fleet_file, options)?;
+    let name = options
+        .name
+        .clone()
+        .map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
+    // This host's clock may be wrong, so the delegate decides whether the token has expired.
+    let fits = token.iter().try_for_each(|token| token.scope.check(&name, options.role, Default::default()));
+    fits.context("nothing was made, because the token does not fit --name or --role")?;
+    create(folder, &fleet_file, name, options)?;
     token.map_or(Ok(()), |token| join::run(folder, &token, fleet_file))
 }
 
-fn create(folder: &Folder, fleet_file: &FleetFile, options: Options) -> Result<()> {
-    let Options { name, listen, advertise, role, backend, generation, token, .. } = options;
-    let name = name.map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
+fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options) -> Result<()> {
+    let Options { listen, advertise, role, backend, generation, token, .. } = options;
+
     let address = text::advertised(listen, advertise)?;
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
 
@@ -90,11 +97,11 @@ fn create(folder: &Folder, fleet_file: &FleetFile, options: Options) -> Result<(
             ("--backend", Kind::of(folder)? == backend),
         ];
         if let Some((flag, _)) = settings.iter().find(|(_, is_same)| !is_same) {
-            bail!(
-                "{} already holds the node {}, made with another {flag}; choose another --dir",
-                dir.display(),
-                earlier.node
-            );
+            let cure = match *flag {
+                "--generation" => "`custos-node recover --generation N` makes that generation here",
+                _ => "choose another --dir, or, if that node was a slip and has logged nothing, empty this one",
+            };
+            bail!("{} already holds the node {}, made with another {flag}; {cure}", dir.display(), earlier.node);
         }
         machine::check(folder)?;
         let outcome = if has_config {

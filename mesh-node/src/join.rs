@@ -34,14 +34,20 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
     let request = EnrolFile::read(&folder.0.join(ENROL_FILE))?.request;
     let (node, fleet_id) = (request.unchecked().node.clone(), fleet_file.id());
     let known = SignedRoster::read_if_there(&folder.0, &fleet_id).unwrap_or_default();
-    if known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some()) {
-        terminal::note(format_args!("{node} is enrolled already."));
-        return Ok(());
-    }
+    let was_enrolled = known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some());
     let config = custos_net::Config { key: token.key(), listen: None, fleet_file, roster: None, roster_dir: None };
-    let roster = custos_net::run(async { ask(&Net::start(config)?.0, token, &Request::Join(request)).await })
-        .with_context(|| format!("{node} is made, but not enrolled; repeat this command to try again"))?;
-    let roster = SignedRoster::open(roster, &fleet_id).context("the delegate's roster is not valid")?;
+    let roster = match custos_net::run(async { ask(&Net::start(config)?.0, token, &Request::Join(request)).await }) {
+        Ok(roster) if !roster.is_empty() && !was_enrolled => {
+            SignedRoster::open(roster, &fleet_id).context("the delegate's roster is not valid")?
+        }
+        Err(error) if !was_enrolled => {
+            bail!("{error:#}. {node} is made, and joins when this is repeated with a token that holds")
+        }
+        _ => {
+            terminal::note(format_args!("{node} is enrolled already."));
+            return Ok(());
+        }
+    };
     // A daemon that has started meanwhile keeps that file itself.
     if !control::is_daemon_running(&folder.0) {
         roster.write(&folder.0)?;
@@ -56,8 +62,8 @@ async fn ask(net: &Net, token: &Token, request: &Request) -> Result<Vec<u8>> {
     loop {
         match net.ask::<JoinReply>(delegate, request, MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES, timing::WORK).await {
             Ok((reply, _)) => return reply.map(|roster| roster.into_vec()).map_err(|why| anyhow!("{why}")),
-            Err(_) if custos_host::now() > token.expires => {
-                bail!("the token expired at {}; get a new one", terminal::time(token.expires))
+            Err(_) if custos_host::now() > token.scope.expires => {
+                bail!("the token expired at {}; get a new one", terminal::time(token.scope.expires))
             }
             Err(_) if began.elapsed() < PATIENCE => {
                 let [jitter] = custos_host::random()?;

@@ -78,7 +78,8 @@ pub(crate) fn serve(
     let name = &node.id.name;
     connection.reply(&Progress::Left(format!(
         "{name} has left. Its log ends with block {last}, and the fleet no longer needs anything on this host.\n\
-         Now run `custos-admin revoke {name}`, and keep the daemon from being started again."
+         Now run `custos-admin revoke {name}`, keep the daemon from being started again, and erase replicas/, which \
+         still holds other hosts' logs."
     )))
 }
 

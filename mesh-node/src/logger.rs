@@ -28,6 +28,10 @@ pub(crate) struct Logger {
 pub(crate) struct Marks {
     pub(crate) durable: Option<SignedHeader>,
     pub(crate) watermark: u64,
+    /// The state on disk has this watermark at least.
+    pub(crate) sealed_watermark: u64,
+    /// The watermark at the last commit, which the next one is sure to seal.
+    watermark_to_seal: u64,
     /// The highest block that passed the watermark as lost and not as replicated, since this start.
     pub(crate) highest_lost: u64,
     /// The last block since this start that tells of dropped records.
@@ -49,7 +53,14 @@ impl Logger {
         last: Option<SignedHeader>,
         bookmarks: Bookmarks,
     ) -> Result<Self> {
-        let marks = Marks { durable: last, watermark: enclave.progress()?.watermark, ..Marks::default() };
+        let watermark = enclave.progress()?.watermark;
+        let marks = Marks {
+            durable: last,
+            watermark,
+            sealed_watermark: watermark,
+            watermark_to_seal: watermark,
+            ..Marks::default()
+        };
         let open = OpenBlock::new(enclave, marks.head() + 1, bookmarks);
         Ok(Self { open: Mutex::new(open), changed: Condvar::new(), marks: watch::Sender::new(marks) })
     }
@@ -140,6 +151,7 @@ impl Logger {
             if header.unchecked().flags.has(Flags::DROPPED) {
                 marks.last_drop = Some(header.clone());
             }
+            marks.sealed_watermark = std::mem::replace(&mut marks.watermark_to_seal, marks.watermark);
             (marks.durable, marks.trouble) = (Some(header), None);
             Ok(())
         })

@@ -60,6 +60,7 @@ impl Monitored for Monitor {
         let status = status::gather(&self.0, &self.1)?;
         let own = [
             status::describe_declined(&status),
+            status.cut_off.then(|| status::CUT_OFF.into()),
             (!status.enrolled).then(|| "not enrolled".into()),
             status.commit_error.map(|error| format!("cannot commit: {error}")),
             status.replica_error.map(|error| format!("cannot keep replicas: {error}")),

@@ -7,10 +7,13 @@ use std::time::Duration;
 use anyhow::Result;
 use custos_evidence::audit::{Loss, MAX_PAGE_BLOCKS};
 use custos_evidence::header::Flags;
+use custos_evidence::note::Note;
 use custos_evidence::repair::Repair;
-use custos_evidence::{Member, Name, NodeId, Span};
+use custos_evidence::{Member, Name, NodeId, Span, Window};
 use custos_net::Link;
-use custos_protocol::wire::{Denial, Dossier, Holdings, MAX_HOLDINGS, MAX_RIVALS, PAGE_BYTES, Page, Request};
+use custos_protocol::wire::{
+    Dates, Denial, Dossier, Holdings, MAX_HOLDINGS, MAX_RIVALS, Neighbours, PAGE_BYTES, Page, Request,
+};
 use custos_protocol::{Rate, timing};
 use custos_store::Shelf;
 use tokio::time::timeout;
@@ -44,6 +47,23 @@ pub(crate) async fn serve(node: &Arc<Node>, mut link: Link, request: Request) ->
         }
         (Some(Member::Reader(_) | Member::Collector(_)), Request::Expiry { origin }) => {
             link.reply(or_unable(node.blocking(move |node| node.store.replicas.expiry(&origin)).await)).await?;
+        }
+        (Some(Member::Collector(_)), Request::KeepExpiry(expiry)) => {
+            let roster = Arc::clone(&roster);
+            let keep = move |node: &Node| {
+                let origin = &expiry.verify(&roster.fleet, custos_host::now(), &mut Default::default())?.origin;
+                let is_news =
+                    node.store.replicas.expiry(origin)?.is_none_or(|known| known.last_block() < expiry.last_block());
+                if is_news && node.has_room_for(origin)? { node.keep_note(&Note::Expiry(*expiry)) } else { Ok(()) }
+            };
+            link.reply(or_unable(node.blocking(keep).await)).await?;
+        }
+        (Some(Member::Reader(_)), Request::Dates { origin, window }) => {
+            let _room = node.budgets.reader_pages.acquire().await?;
+            link.reply(or_unable(node.blocking(move |node| dates(node, &origin, window)).await)).await?;
+        }
+        (Some(Member::Reader(_)), Request::Neighbours { origin, blocks }) => {
+            link.reply(or_unable(node.blocking(move |node| neighbours(node, &origin, blocks)).await)).await?;
         }
         (Some(Member::Reader(reader)), Request::Rivals { origin, number }) => {
             let reader = reader.name.clone();
@@ -126,6 +146,29 @@ fn record_read(node: &Node, reader: Name, origin: NodeId) -> Result<()> {
         place.insert(now);
     }
     Ok(())
+}
+
+fn dates(node: &Node, origin: &NodeId, window: Window) -> Result<Dates> {
+    let (shelf, mut dates) = (shelf_of(node, origin).0, Dates::default());
+    shelf.visit_block_dates(origin, |number, [earliest, latest]| {
+        if window.overlaps(earliest, latest) {
+            dates.dated_within = Span::new(dates.dated_within.map_or(number, Span::first), number);
+        }
+    })?;
+    shelf.visit_receipt_times(origin, |last, time| {
+        dates.signed_before = if time < window.since { last } else { dates.signed_before };
+        dates.signed_by_the_end = if time <= window.until { last } else { dates.signed_by_the_end };
+    })?;
+    Ok(dates)
+}
+
+fn neighbours(node: &Node, origin: &NodeId, blocks: Span) -> Result<Neighbours> {
+    let (shelf, after) = (shelf_of(node, origin).0, blocks.last() + 1);
+    Ok(Neighbours {
+        below: shelf.listed_below(origin, blocks.first())?,
+        above: shelf.next_listed(origin, after)?,
+        next_receipt: shelf.receipts(origin, after, 8)?.0.first().map(|receipt| receipt.unchecked().blocks.last()),
+    })
 }
 
 /// Where the blocks of `origin` are, and the last that may be given out.

@@ -15,6 +15,8 @@ use crate::node::Node;
 use crate::source_worker::InputStatus;
 use crate::sources::Sources;
 
+pub(crate) const CUT_OFF: &str = "no member has answered for six periods; is this node cut off, or revoked?";
+
 /// `docs/commands.md` describes each field. They may be added to, but never renamed or removed.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Status {
@@ -37,6 +39,7 @@ pub(crate) struct Status {
     pub(crate) commit_error: Option<String>,
     pub(crate) replica_error: Option<String>,
     pub(crate) declined: Vec<Name>,
+    pub(crate) cut_off: bool,
     pub(crate) audits_answered: u64,
     pub(crate) audits_made: u64,
     pub(crate) audits_unanswered: u64,
@@ -74,6 +77,8 @@ pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
         commit_error: node.logger.marks().borrow().trouble.clone(),
         replica_error: node.replica_error.lock().clone(),
         declined: node.room.declined(&node.store.replicas),
+        // It visits each collector at least every third period.
+        cut_off: fleet.is_some_and(|fleet| node.net.unanswered_for() > fleet.parameters(&node.id.name).period() * 6),
         audits_answered: node.counters.answered.load(Ordering::Relaxed),
         audits_made: node.counters.made.load(Ordering::Relaxed),
         audits_unanswered: node.counters.unanswered.load(Ordering::Relaxed),
@@ -132,6 +137,7 @@ fn describe(status: &Status) -> String {
     lines.extend(status.config_error.as_ref().map(|error| format!("The last reload was refused: {error}")));
     lines.extend(status.commit_error.as_ref().map(|error| format!("Cannot commit: {error}")));
     lines.extend(status.replica_error.as_ref().map(|error| format!("Cannot keep replicas: {error}")));
+    lines.extend(status.cut_off.then(|| format!("Fleet       {CUT_OFF}")));
     lines.extend(describe_declined(status).map(|text| format!("Storage     {text}")));
     lines.join("\n")
 }

@@ -9,6 +9,7 @@ use custos_protocol::timing;
 use custos_store::{Item, Segment};
 
 use crate::housekeeping::is_roster_current;
+use crate::logger::Marks;
 use crate::node::Node;
 
 /// What the segments that have been read hold.
@@ -30,16 +31,18 @@ impl Trimming {
         let disk = node.room.disk(custos_store::LOG_DIR)?;
         let limit = node.room.storage.lock().own_copy(disk);
         let is_held = fleet.roster().retention.hold_on(&node.id.name).is_some();
-        if is_held || marks.trouble.is_some() || (cutoff.is_none() && limit.is_none()) {
+        if is_held || (cutoff.is_none() && limit.is_none()) {
             return Ok(());
         }
         let mut excess = limit.map_or(Ok(0), |limit| log.bytes().map(|bytes| bytes.saturating_sub(limit)))?;
+        // On a full disk nothing can be committed, and this is what makes room.
+        let replicated = if marks.trouble.is_some() { marks.sealed_watermark } else { marks.watermark };
         let (mut going, mut up_to, mut has_expired) = (Vec::new(), 0, true);
         for segment in log.closed_segments()? {
             let contents = self.contents(node, fleet, segment)?;
             // In order, so that a block which a slow clock dated goes no sooner than those before it.
             has_expired &= cutoff.is_some_and(|cutoff| contents.date <= cutoff);
-            if contents.last_block > marks.watermark || !(has_expired || excess > 0) {
+            if contents.last_block > replicated || !(has_expired || excess > 0) {
                 break;
             }
             if has_expired || !contents.has_earlier_generation {
@@ -52,7 +55,8 @@ impl Trimming {
         }
         // This commit also seals the watermark. After a crash, a lower one would have the blocks declared lost.
         let block = node.logger.record_event(&serde_json::json!({"event": "trim", "up_to": up_to}), Flags::NONE)?;
-        if node.logger.wait_for(|marks| marks.head() >= block, timing::WORK).head() < block {
+        let is_sealed = |marks: &Marks| marks.head() >= block || marks.sealed_watermark >= up_to;
+        if !is_sealed(&node.logger.wait_for(is_sealed, timing::WORK)) {
             return Ok(());
         }
         going.iter().try_for_each(|segment| log.discard(segment, |_| false).map(|()| _ = self.0.remove(segment)))

@@ -1,12 +1,16 @@
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use custos_host::{manuals, terminal};
+use custos_host::fleet_file::FleetFile;
+use custos_host::manuals;
+use custos_host::terminal::{self, Outcome};
 
-use crate::{fetch, init, verify};
+use crate::bundle_file::as_finding;
+use crate::{diff, evidence, fetch, init, prove, report, sql, verify};
 
-/// Rebuilds a host's log from its peers, and verifies it offline.
+/// Rebuilds a host's log from its peers, verifies it offline, and helps to read it.
 #[derive(Parser)]
 #[command(name = "custos-reconstruct", version, after_help = terminal::EXIT_STATUS_HELP)]
 struct Cli {
@@ -18,20 +22,47 @@ struct Cli {
 enum Command {
     /// Make a key of your own for fetching, and enrol.json for the administrator
     Init(init::Options),
-    /// Get a node's log from whoever holds it, verifying every block
+    /// Get a node's log, or a part of it, from whoever holds it, verifying every block
     Fetch(fetch::Options),
-    /// Check a bundle with the fleet's public file alone, and say what it proves
+    /// Export the proof behind a node's tampered, missing or fork alerts
+    Evidence(evidence::Options),
+    /// Check a bundle or a proof with the fleet's public file alone, and say what it proves
     Verify(verify::Options),
+    /// Make a proof of one record that shows no other
+    Prove(prove::Options),
+    /// Compare a bundle with a host's own log files, or a backup of them
+    Diff(diff::Options),
+    /// Run SQL on a bundle's records
+    Query(sql::QueryOptions),
+    /// List the records that break a set of invariants
+    Check(sql::CheckOptions),
+    /// Write a case report: one HTML file with the timeline, the gaps and the findings
+    Report(report::Options),
+    /// Print a fleet's fingerprint, which stands for its public file
+    Fingerprint {
+        /// The fleet's public file
+        file: PathBuf,
+    },
     #[command(hide = true)]
     WriteManuals(manuals::Options),
 }
 
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let command = Cli::parse_from(arguments).command;
-    terminal::run("custos-reconstruct", || match command {
-        Command::Init(options) => init::run(options).map(|()| terminal::Outcome::AllIsWell),
-        Command::Fetch(options) => fetch::run(options),
-        Command::Verify(options) => verify::run(options),
-        Command::WriteManuals(options) => manuals::write::<Cli>(options).map(|()| terminal::Outcome::AllIsWell),
+    let (command, done) = (Cli::parse_from(arguments).command, |()| Outcome::AllIsWell);
+    terminal::run("custos-reconstruct", || {
+        custos_host::process::prepare_for_transfers();
+        as_finding(match command {
+            Command::Init(options) => init::run(options).map(done),
+            Command::Fetch(options) => fetch::run(&options),
+            Command::Evidence(options) => evidence::run(&options),
+            Command::Verify(options) => verify::run(&options),
+            Command::Prove(options) => prove::run(&options),
+            Command::Diff(options) => diff::run(&options),
+            Command::Query(options) => sql::query(&options),
+            Command::Check(options) => sql::check(&options),
+            Command::Report(options) => report::run(&options),
+            Command::Fingerprint { file } => terminal::print(FleetFile::read(&file)?.id()).map(done),
+            Command::WriteManuals(options) => manuals::write::<Cli>(options).map(done),
+        })
     })
 }

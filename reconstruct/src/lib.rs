@@ -2,19 +2,27 @@
 //!
 //! It is a library only so that `custos-admin demo` can run it without a second binary.
 
-mod branch;
+mod access;
+mod audit_line;
+mod bundle_file;
+mod case_file;
 mod cli;
-mod download;
+mod diff;
+mod evidence;
 mod fetch;
-mod forks;
-mod holders;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod init;
-mod log_fetch;
 mod output;
-mod sink;
+mod prove;
+mod report;
+mod sql;
+mod summary;
 mod survey;
 mod verdict;
 mod verify;
+mod when;
 
 #[doc(hidden)]
 pub use cli::main;

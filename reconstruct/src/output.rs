@@ -4,7 +4,7 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use custos_host::files::{PRIVATE, Replacement};
 use custos_host::terminal;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -20,16 +20,25 @@ pub(crate) struct Output<'a> {
 impl<'a> Output<'a> {
     /// `-` is standard output.
     pub(crate) fn create(path: &'a Path) -> Result<Self> {
+        Self::create_with(path, Replacement::begin)
+    }
+
+    /// For a caller that holds a lock on the path.
+    pub(crate) fn create_again(path: &'a Path) -> Result<Self> {
+        Self::create_with(path, Replacement::begin_again)
+    }
+
+    fn create_with(path: &'a Path, begin: fn(&'a Path, u32) -> Result<Replacement<'a>>) -> Result<Self> {
         let (mut label, mut replacement) = (path.display().to_string(), None);
-        let is_special = path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) && !path.is_dir();
+
         let writer: Box<dyn Write> = if path.as_os_str() == "-" {
             label = "standard output".into();
             Box::new(io::stdout())
-        } else if is_special {
+        } else if !is_regular(path) && !path.is_dir() {
             // A rename would replace the link, the pipe or /dev/null itself.
             Box::new(open_special(path).with_context(|| format!("cannot write {label}"))?)
         } else {
-            Box::new(replacement.insert(Replacement::begin(path, PRIVATE)?).file().try_clone()?)
+            Box::new(replacement.insert(begin(path, PRIVATE)?).file().try_clone()?)
         };
         Ok(Self { writer: BufWriter::with_capacity(256 << 10, writer), replacement, path, label })
     }
@@ -38,9 +47,13 @@ impl<'a> Output<'a> {
         self.writer.write_all(bytes).with_context(|| format!("cannot write {}", self.label))
     }
 
+    fn flush(&mut self) -> Result<()> {
+        self.writer.flush().with_context(|| format!("cannot write {}", self.label))
+    }
+
     /// A file from an earlier fetch may be the last good copy, so one that `may_be_worse` moves it aside.
     pub(crate) fn finish(mut self, may_be_worse: bool) -> Result<()> {
-        self.writer.flush().with_context(|| format!("cannot write {}", self.label))?;
+        self.flush()?;
         if may_be_worse && self.replacement.is_some() && self.path.metadata().is_ok_and(|earlier| earlier.len() > 0) {
             let mut names = (1..).map(|number| self.path.with_added_extension(format!("earlier-{number}")));
             let aside = names.find(|name| !name.exists()).unwrap_or_default();
@@ -50,6 +63,26 @@ impl<'a> Output<'a> {
         }
         self.replacement.map_or(Ok(()), Replacement::finish)
     }
+}
+
+/// None appears unless all could be written. Each comes with its `may_be_worse`.
+pub(crate) fn finish_together(mut files: Vec<(Output<'_>, bool)>) -> Result<()> {
+    files.iter_mut().try_for_each(|(file, _)| file.flush())?;
+    files.into_iter().try_for_each(|(file, may_be_worse)| file.finish(may_be_worse))
+}
+
+/// Whether it is an ordinary file, or would be.
+pub(crate) fn is_regular(path: &Path) -> bool {
+    path.as_os_str() != "-" && path.symlink_metadata().map_or(true, |metadata| metadata.is_file())
+}
+
+pub(crate) fn ensure_distinct<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {
+    let mut seen = std::collections::BTreeSet::new();
+    for path in paths.into_iter().filter(|path| *path != Path::new("/dev/null")) {
+        let full = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        ensure!(seen.insert(full), "two arguments name the same file, {}; choose another name", path.display());
+    }
+    Ok(())
 }
 
 /// Drawn on stderr, and only if that is a terminal.

@@ -4,7 +4,7 @@
 //! that matter. A long log is spread over nearly every node anyway.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,10 +14,11 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
 use custos_evidence::header::Header;
 use custos_evidence::retention::Expiry;
+use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, NodeId, SecretKey, Span};
 use custos_host::enrol_file::ENROL_FILE;
 use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
-use custos_host::{READER_KEY_FILE, files};
+use custos_host::{READER_KEY_FILE, files, terminal};
 use custos_net::{Error, Net, Peer};
 use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request};
 use futures::{StreamExt, stream};
@@ -35,6 +36,8 @@ pub(crate) struct Reader {
     pub(crate) net: Net,
     pub(crate) roster: Arc<SignedRoster>,
     pub(crate) timeout: Duration,
+    pub(crate) dir: PathBuf,
+    pub(crate) key: SecretKey,
 }
 
 #[derive(Default)]
@@ -68,8 +71,8 @@ pub struct LastHeader {
 pub fn ask_for_last_header(dir: &Path, origin: &NodeId) -> Result<LastHeader> {
     custos_net::run(async {
         let reader = Reader::connect(dir, files::read_key(&dir.join(READER_KEY_FILE))?, Duration::from_secs(5)).await?;
-        let Survey { sightings, holdings, silent, silent_collectors, .. } = reader.survey(origin, false).await?;
-        let has_collector = silent_collectors.len() < reader.fleet().active_collectors().count();
+        let survey = reader.survey(origin, false).await?;
+        let (has_collector, Survey { sightings, holdings, silent, .. }) = (reader.has_collector(&survey), survey);
         Ok(LastHeader {
             header: sightings.values().map(Sighting::unchecked).max_by_key(|header| header.number).cloned(),
             has_answers: !holdings.is_empty() || has_collector,
@@ -84,14 +87,15 @@ impl Reader {
         let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
         let roster = SignedRoster::read_if_there(dir, &fleet_file.id())?;
         let roster_dir = dir.join(ENROL_FILE).exists().then(|| dir.to_owned());
-        let (net, _) = Net::start(custos_net::Config { key, listen: None, fleet_file, roster, roster_dir })?;
+        let (net, _) =
+            Net::start(custos_net::Config { key: key.clone(), listen: None, fleet_file, roster, roster_dir })?;
         let roster = net.catch_up().await.with_context(|| {
             format!(
                 "{} has no roster, and no contact in its {FLEET_FILE} gives one; is this reader enrolled?",
                 dir.display()
             )
         })?;
-        Ok(Self { net, roster, timeout })
+        Ok(Self { net, roster, timeout, dir: dir.into(), key })
     }
 
     pub(crate) fn fleet(&self) -> &Fleet {
@@ -172,21 +176,46 @@ impl Reader {
         Ok(survey)
     }
 
-    /// The highest valid expiry that any of `holders` has.
-    pub(crate) async fn expiry(&self, origin: &NodeId, holders: &[Name]) -> Option<Expiry> {
-        self.fleet().roster().retention.terms.first()?;
-        let ask = async |name: &Name| {
-            let request = Request::Expiry { origin: origin.clone() };
-            let expiry = self
-                .ask::<Option<Expiry>>(self.fleet().node(name)?.into(), &request, MAX_MESSAGE_BYTES)
-                .await
-                .ok()?
-                .0?;
-            let receipt = expiry.verify(self.fleet(), custos_host::now(), &mut ChainCache::default()).ok()?;
-            (receipt.origin == *origin).then_some(expiry)
+    /// Asks all who have answered so far. One that does not answer now counts as silent from here on.
+    pub(crate) async fn ask_all<T: Serialize + DeserializeOwned>(
+        &self,
+        origin: &NodeId,
+        survey: &mut Survey,
+        request: &Request,
+    ) -> Vec<T> {
+        let ask = async |node: &Node| {
+            (node.name.clone(), self.ask::<T>(node.into(), request, MAX_MESSAGE_BYTES).await.map(|(it, _)| it))
         };
-        let answers: Vec<_> = stream::iter(holders).map(ask).buffer_unordered(NODES_AT_ONCE).collect().await;
-        answers.into_iter().flatten().max_by_key(Expiry::last_block)
+        let asked: Vec<_> =
+            survey.reachable(origin, self.fleet()).filter_map(|name| self.fleet().node(&name)).collect();
+        let (mut answers, mut answered) = (stream::iter(asked).map(ask).buffer_unordered(NODES_AT_ONCE), Vec::new());
+        while let Some((name, answer)) = answers.next().await {
+            match answer {
+                Ok(answer) => answered.push(answer),
+                Err(error) => {
+                    terminal::note(format_args!("No further answer from {name}: {error}."));
+                    survey.answered.retain(|other| *other != name);
+                    survey.holdings.retain(|(other, _)| *other != name);
+                    survey.silent.push((name, error));
+                }
+            }
+        }
+        answered
+    }
+
+    /// The highest valid expiry that any holder has.
+    pub(crate) async fn expiry(&self, origin: &NodeId, survey: &mut Survey) -> Option<Expiry> {
+        self.fleet().roster().retention.terms.first()?;
+        let answers: Vec<Option<Expiry>> =
+            self.ask_all(origin, survey, &Request::Expiry { origin: origin.clone() }).await;
+        let is_valid = |it: &Expiry| {
+            it.verify(self.fleet(), custos_host::now(), &mut ChainCache::default()).is_ok_and(|it| it.origin == *origin)
+        };
+        answers.into_iter().flatten().filter(is_valid).max_by_key(Expiry::last_block)
+    }
+
+    pub(crate) fn has_collector(&self, survey: &Survey) -> bool {
+        survey.silent_collectors.len() < self.fleet().active_collectors().count()
     }
 
     /// `None` if the generation is no longer active, so that there is nobody to ask.
@@ -201,11 +230,39 @@ impl Reader {
 }
 
 impl Survey {
+    /// The auditors that have answered, and the origin's host unless it is silent or gone.
+    pub(crate) fn reachable(&self, origin: &NodeId, fleet: &Fleet) -> impl Iterator<Item = Name> {
+        let is_silent = self.silent.iter().any(|(name, _)| *name == origin.name);
+        let itself =
+            fleet.node(&origin.name).filter(|node| node.is_active() && !is_silent).map(|node| node.name.clone());
+        self.answered.iter().cloned().chain(itself)
+    }
+
+    pub(crate) fn report_absences(&self) {
+        if let [(name, error)] = self.silent.as_slice() {
+            terminal::note(format_args!("No answer from {name}: {error}."));
+        } else if let Some((name, error)) = self.silent.first() {
+            let names = terminal::list(self.silent.iter().map(|(name, _)| name), 20);
+            terminal::note(format_args!("No answer from {names}. For {name}, {error}."));
+        }
+        for (name, error) in &self.silent_collectors {
+            terminal::note(format_args!("No answer from {name}, so only what the nodes know is used: {error}."));
+        }
+        if self.omitted_findings > 0 {
+            terminal::note(format_args!(
+                "Too large to include: {}.",
+                terminal::count(self.omitted_findings, "further finding")
+            ));
+        }
+    }
+
     fn see(&mut self, verified: Sighting) {
         let header = verified.unchecked();
         self.highest = self.highest.max(header.number);
         let known = self.sightings.get(&header.boot.nonce);
-        if known.map_or(self.sightings.len() < MAX_BOOTS_SEEN, |known| known.unchecked().number <= header.number) {
+        if known.map_or(self.sightings.len() < MAX_BOOTS_SEEN, |known| {
+            known.unchecked().number < header.number || verified.renews(known)
+        }) {
             self.sightings.insert(header.boot.nonce, verified);
         }
     }

@@ -1,70 +1,159 @@
 //! Says in plain words what an account proves, and what it does not.
 
 use custos_evidence::attestation::Attested;
-use custos_evidence::bundle::{Account, Gap, GapCause, LogAccount, SealedDrop};
+use custos_evidence::bundle::{Account, Gap, GapCause, Inquiry, LogAccount, Seal, SealedDrop, Verdict};
 use custos_evidence::finding::Kind;
+use custos_evidence::header::Flags;
+use custos_evidence::proof::{Inclusion, Proof, Provenance};
 use custos_evidence::roster::Backend;
-use custos_host::terminal::{Outcome, count, list, time};
+use custos_evidence::{Digest, Timestamp};
+use custos_host::terminal::{count, list, one_line, time};
 
-pub(crate) fn outcome(account: &Account) -> Outcome {
-    Outcome::finding_if(account.is_empty() || account.has_gaps() || account.has_drops() || account.has_misconduct())
-}
+const BY_DELEGATE: &str = "with a join token: the fleet key has signed the delegate, and not yet this node";
+const RECOVERED: &str = "holds records found unsigned after a crash; they rest on the host's word only";
+const NO_WITNESS: &str = "none: no auditor's receipt is here, so only the node's own key vouches for";
+
+/// A label and a sentence.
+pub(crate) type Line = (&'static str, String);
 
 pub(crate) fn describe(account: &Account) -> String {
-    let mut lines = vec![headline(account).to_owned()];
-    for log in &account.logs {
-        describe_log(log, &mut lines);
-    }
-    lines.join("\n")
+    let inquiry = account.inquiry.unwrap_or_default();
+    let logs = account.logs.iter().map(|log| indented(title(log), lines(log, &inquiry)));
+    [headline(account).to_owned()]
+        .into_iter()
+        .chain(describe_window(account))
+        .chain(logs)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
-fn headline(account: &Account) -> &'static str {
-    let has_caveat = |log: &LogAccount| {
-        !log.recovered.is_empty() || log.findings.keys().any(|(_, kind)| *kind == Kind::UncleanRestart)
-    };
-    let is_only_expired = account.logs.iter().flat_map(|log| &log.gaps).all(|gap| gap.cause == GapCause::Expired);
-    if account.has_gaps() && is_only_expired && !account.has_misconduct() && !account.has_drops() {
-        "EXPIRED: older blocks were past the fleet's retention. Any block here is genuine, and no other is absent."
-    } else if account.is_empty() {
-        "EMPTY: there is no block here, so nothing is proven."
-    } else if account.has_misconduct() {
-        "FINDINGS: the blocks here are genuine, and the node's own signature shows that it altered, lost or forked others."
-    } else if account.has_gaps() {
-        "INCOMPLETE: the blocks here are genuine, but others are absent."
-    } else if account.has_drops() {
-        "INCOMPLETE: every block is genuine, but the node says that records were lost before it could seal them."
-    } else if account.is_excerpt() {
-        "EXCERPT: the blocks here are genuine, but earlier blocks or other key generations are left out."
-    } else if account.logs.iter().any(has_caveat) {
-        "VERIFIED WITH CAVEATS: every block is genuine, but the node did not always stop cleanly."
-    } else {
-        "VERIFIED: every block is genuine, and none is absent up to the last one here."
+pub(crate) fn headline(account: &Account) -> &'static str {
+    let has_window = account.inquiry.is_some_and(|inquiry| inquiry.window.is_some());
+    match account.verdict() {
+        Verdict::Findings if account.is_empty() => {
+            "FINDINGS: the node's own signature shows that it altered, lost or forked blocks."
+        }
+        Verdict::Findings => {
+            "FINDINGS: the blocks here are genuine, and the node's own signature shows that it altered, lost or forked others."
+        }
+        Verdict::Expired => {
+            "EXPIRED: older blocks were past the fleet's retention. Any block here is genuine, and no other is absent."
+        }
+        Verdict::Empty => "EMPTY: there is no block here, so nothing is proven.",
+        Verdict::Incomplete if account.logs.iter().any(|log| !log.gaps.is_empty()) => {
+            "INCOMPLETE: the blocks here are genuine, but others are absent."
+        }
+        Verdict::Incomplete if account.has_drops() => {
+            "INCOMPLETE: every block is genuine, but the node says that records were lost before it could seal them."
+        }
+        Verdict::Incomplete => {
+            "INCOMPLETE: every block is genuine, but the window reaches past the last that is known of the node."
+        }
+        Verdict::Excerpt if has_window => {
+            "EXCERPT: the blocks for the window are genuine, and none is absent from the first here to the last."
+        }
+        Verdict::Excerpt => "EXCERPT: the blocks here are genuine, but other blocks or key generations are left out.",
+        Verdict::VerifiedWithCaveats => {
+            "VERIFIED WITH CAVEATS: every block is genuine, but the node did not always stop cleanly."
+        }
+        Verdict::Verified => "VERIFIED: every block is genuine, and none is absent up to the last one here.",
     }
 }
 
-fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
-    let Some(span) = log.span() else {
-        return lines.push(format!("Log of {}: no node that answered knows of any block.", log.node));
+pub(crate) fn describe_window(account: &Account) -> Option<String> {
+    let window = account.inquiry?.window?;
+    let asked = match window.since {
+        Timestamp(0) => format!("Window: up to {}.", time(window.until)),
+        since => format!("Window: {} to {}.", time(since), time(window.until)),
     };
+    let is_empty = account.logs.iter().all(|log| log.blocks_in_window == 0);
+    let is_covered = |log: &LogAccount| {
+        let reaches_back = log.first == 1 || log.times.is_some_and(|(earliest, _)| earliest <= window.since);
+        reaches_back && (log.known_until() >= Some(window.until) || log.has_left())
+    };
+    let begins_later = account
+        .logs
+        .first()
+        .filter(|log| log.first == 1 && log.node.generation == 1)
+        .and_then(|log| log.times)
+        .filter(|(earliest, _)| *earliest > window.since);
+    Some(match begins_later {
+        Some((earliest, _)) if window.since.0 > 0 => {
+            format!("{asked} The node's log begins only at {}.", time(earliest))
+        }
+        _ if is_empty && !account.has_gaps() && !account.has_drops() && account.logs.iter().any(is_covered) => {
+            format!("{asked} It was quiet: the node's own signatures show that it sealed no record dated in it.")
+        }
+        _ => asked,
+    })
+}
+
+pub(crate) fn describe_seal(seal: &Seal, fleet: &Digest) -> String {
+    format!("Fetched by {} at {}, from fleet {fleet}.", seal.reader, time(seal.time))
+}
+
+pub(crate) fn describe_proof(proof: &Proof, provenance: Provenance, fleet: &Digest) -> String {
+    let Inclusion { header, source, number, time: arrival, record, .. } = &proof.inclusion;
+    let (header, receipts) = (header.unchecked(), proof.receipts.iter().map(|receipt| receipt.unchecked()));
+    let witnesses = list(receipts.map(|it| format!("{} at {}", it.auditor.name, time(it.time))), 8);
+    let mut lines = vec![
+        ("Record", one_line(String::from_utf8_lossy(record).trim_end_matches('\n'))),
+        ("Sealed", format!("at {} by the node's own clock, in block {}", time(*arrival), header.number)),
+        ("Back end", describe_backend(provenance.backend, None)),
+        (
+            "Witnesses",
+            if witnesses.is_empty() {
+                format!("{NO_WITNESS} it")
+            } else {
+                format!("{witnesses}, each by its own clock")
+            },
+        ),
+        ("Fleet", fleet.to_string()),
+    ];
+    lines.extend(provenance.is_by_delegate.then(|| ("Enrolled", BY_DELEGATE.into())));
+    lines.extend(header.flags.has(Flags::RECOVERED).then(|| ("Caveat", format!("its block {RECOVERED}"))));
+    indented(format!("VERIFIED: {} sealed this as record {number} of {source}.", header.node), lines)
+}
+
+pub(crate) fn title(log: &LogAccount) -> String {
     let times =
         log.times.map(|(earliest, latest)| format!(", {} to {} by its own clock", time(earliest), time(latest)));
-    lines.push(format!("Log of {}: block {span}{}", log.node, times.unwrap_or_default()));
-    let mut line = |label: &str, text: String| lines.push(format!("  {label:<11}{text}"));
+    match log.span() {
+        Some(span) => format!("Log of {}: block {span}{}", log.node, times.unwrap_or_default()),
+        None if log.findings.is_empty() => format!("Log of {}: no node that answered knows of any block.", log.node),
+        None => format!("Log of {}:", log.node),
+    }
+}
+
+fn indented(title: String, lines: Vec<Line>) -> String {
+    [title].into_iter().chain(lines.into_iter().map(|(label, line)| format!("\n  {label:<11}{line}"))).collect()
+}
+
+pub(crate) fn lines(log: &LogAccount, inquiry: &Inquiry) -> Vec<Line> {
+    let mut lines = Vec::new();
+    let mut line = |label, text| lines.push((label, text));
     for (source, present) in log.sources.iter().filter(|(source, _)| !source.is_own_source()) {
         line("Source", format!("{source}: {}, numbered {}", count(present.records, "record"), present.numbers));
     }
-    line("Back end", describe_backend(log));
+    line("Back end", describe_backend(log.backend, log.attested.as_ref()));
     if log.is_by_delegate {
-        line("Enrolled", "with a join token: the fleet key has signed the delegate, and not yet this node".into());
+        line("Enrolled", BY_DELEGATE.into());
     }
-    line(
-        "Witnesses",
-        match log.witnesses.values().max() {
-            Some(highest) => format!("{} signed for copies, up to block {highest}", list(log.witnesses.keys(), 8)),
-            None => "none: no auditor's receipt is here, so only the node's own key vouches for these blocks".into(),
-        },
-    );
+    if log.blocks > 0 {
+        line(
+            "Witnesses",
+            match log.witnesses.values().map(|witness| witness.block).max() {
+                Some(highest) => format!("{} signed for copies, up to block {highest}", list(log.witnesses.keys(), 8)),
+                None => format!("{NO_WITNESS} these blocks"),
+            },
+        );
+        inquiry.compromised_at.into_iter().for_each(|at| line("Takeover", describe_compromise(log, at)));
+    }
     log.gaps.iter().for_each(|gap| line("Gap", describe_gap(gap)));
+    if log.has_open_end {
+        let after = log.known_until().map_or(String::new(), |known| format!(" after {} by its own clock", time(known)));
+        line("Gap", format!("unknown{after}: no peer heard more from the node, and the window goes on"));
+    }
     if let Some(expiry) = &log.expiry {
         let (witness, last) = (&expiry.receipt.unchecked().auditor.name, expiry.last_block());
         line(
@@ -80,36 +169,48 @@ fn describe_log(log: &LogAccount, lines: &mut Vec<String>) {
         let label = if finding.kind == Kind::UncleanRestart { "Caveat" } else { "Finding" };
         line(label, format!("{}, block {}: {}", finding.kind.name(), finding.blocks, finding.detail));
     }
-    for block in &log.recovered {
-        line(
-            "Caveat",
-            format!("block {block} holds records found unsigned after a crash; they rest on the host's word only"),
-        );
-    }
-    line(
-        "End",
-        match log.head {
-            Some(head) if head.pending == 0 => {
-                format!("the node signed at {} that block {} was its last", time(head.time), span.last())
-            }
-            Some(head) => format!(
-                "the node signed at {} that block {} was its last, with {} still to commit",
-                time(head.time),
-                span.last(),
-                count(head.pending, "record")
-            ),
-            None if log.has_left() => format!("the node signed that it left the fleet with block {}", span.last()),
-            None if log.is_closed() => {
-                format!("the administrator closed the log at block {}, and no later one counts", span.last())
-            }
-            None => format!("open: whether the node wrote anything after block {} is unknown", span.last()),
-        },
-    );
+    log.recovered.iter().for_each(|block| line("Caveat", format!("block {block} {RECOVERED}")));
+    log.span().into_iter().for_each(|span| line("End", describe_end(log, span.last(), inquiry.is_partial)));
+    lines
 }
 
-fn describe_backend(log: &LogAccount) -> String {
+fn describe_compromise(log: &LogAccount, at: Timestamp) -> String {
+    let before = || log.witnesses.iter().filter_map(|(name, witness)| Some((witness.before_compromise?, name)));
+    let Some((last, _)) = before().max() else {
+        return format!(
+            "no peer signed for any of these blocks before {}, so an intruder may have shaped them",
+            time(at)
+        );
+    };
+    let records = log.before_compromise.iter().filter(|(source, _)| !source.is_own_source());
+    let records: String = records.map(|(source, last)| format!(", {source} record {last}")).collect();
+    let names = list(before().filter(|(block, _)| *block == last).map(|(_, name)| name), 8);
+    format!(
+        "before {}, {names} had signed for the log up to block {last}{records}. An intruder may have shaped what follows",
+        time(at)
+    )
+}
+
+fn describe_end(log: &LogAccount, last: u64, is_partial: bool) -> String {
+    match log.head {
+        Some(head) if head.pending == 0 => {
+            format!("the node signed at {} that block {last} was its last", time(head.time))
+        }
+        Some(head) => format!(
+            "the node signed at {} that block {last} was its last, with {} still to commit",
+            time(head.time),
+            count(head.pending, "record")
+        ),
+        None if log.has_left() => format!("the node signed that it left the fleet with block {last}"),
+        None if log.is_closed() => format!("the administrator closed the log at block {last}, and no later one counts"),
+        None if is_partial && !log.has_open_end => format!("nothing after block {last} is here"),
+        None => format!("open: whether the node wrote anything after block {last} is unknown"),
+    }
+}
+
+fn describe_backend(backend: Backend, attested: Option<&Attested>) -> String {
     const AS_SOFTWARE: &str = "root on the host could alter a record until its block was committed, and not after";
-    match (log.backend, &log.attested) {
+    match (backend, attested) {
         (Backend::Software, _) => format!("software: {AS_SOFTWARE}"),
         (Backend::SgxDebug, _) => {
             format!("sgx-debug: root could read this enclave, so it counts as software; {AS_SOFTWARE}")
@@ -134,7 +235,7 @@ fn describe_drop(SealedDrop { block, time: noticed, event }: &SealedDrop) -> Str
     format!("{}: {at_least}{amount}, {noticed}: {} ({})", event.source, event.detail, event.cause).replace('\n', "\\n")
 }
 
-fn describe_gap(gap: &Gap) -> String {
+pub(crate) fn describe_gap(gap: &Gap) -> String {
     let cause = match gap.cause {
         GapCause::HolderOffline => "no node that answered holds it, and some did not answer",
         GapCause::NoCopy => "no node holds a good copy",

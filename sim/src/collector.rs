@@ -34,15 +34,15 @@ impl Collector {
 
     pub(crate) fn start(&mut self) -> Option<()> {
         let saved = self.saved.as_ref().map(|(ledger, alerts)| decode(ledger).ok().zip(decode(alerts).ok()));
-        let (ledger, alerts) = saved.unwrap_or_else(|| Some(Default::default()))?;
+        let ((ledger, expiries), alerts) = saved.unwrap_or_else(|| Some(Default::default()))?;
         self.runs += 1;
-        self.report.get_or_insert(Report::new(ledger, alerts, self.runs));
+        *self.report.get_or_insert(Report::new(ledger, alerts, self.runs)).expiries() = expiries;
         Some(())
     }
 
     pub(crate) fn save(&mut self) -> Option<()> {
         let report = self.report.as_mut()?;
-        self.saved = Some((encode(report.ledger()), encode(report.alerts())));
+        self.saved = Some(([encode(report.ledger()), encode(report.expiries())].concat(), encode(report.alerts())));
         Some(())
     }
 
@@ -63,6 +63,9 @@ impl World {
         for action in self.update_report(Report::poll)? {
             match action {
                 Action::Probe(node) => self.probe(node),
+                Action::HandOn(node, expiry) => self.index_of(&node.name).map(|to| {
+                    self.send(COLLECTOR, to, move |world| world.hosts.get_mut(to)?.keep_note(Note::Expiry(*expiry)))
+                }),
                 Action::SpotCheck(check) => self.spot_check(check),
                 Action::Repair(repair) => self.repair(repair),
             };

@@ -9,8 +9,22 @@ use crate::world::World;
 
 impl Host {
     pub(crate) fn expiry(&self, origin: &NodeId) -> Option<&Expiry> {
-        self.notes.iter().flatten().rev().find_map(|note| match note {
-            Note::Expiry(expiry) if expiry.last.unchecked().node == *origin => Some(expiry),
+        self.expiries(origin).max_by_key(|it| it.last_block())
+    }
+
+    /// By its own receipts, and not by what was handed on to it.
+    fn level(&self, origin: &NodeId) -> u64 {
+        self.expiries(origin)
+            .filter(|it| it.receipt.unchecked().auditor == self.id)
+            .map(Expiry::last_block)
+            .max()
+            .unwrap_or(0)
+    }
+
+    fn expiries(&self, origin: &NodeId) -> impl Iterator<Item = &Expiry> + use<'_> {
+        let origin = origin.clone();
+        self.notes.iter().flatten().filter_map(move |note| match note {
+            Note::Expiry(expiry) if expiry.last.unchecked().node == origin => Some(expiry),
             _ => None,
         })
     }
@@ -25,11 +39,11 @@ impl World {
         for place in 0..host.notes.len() {
             let Some(Note::Receipt { receipt, last }) = host.notes[place].clone() else { continue };
             let (origin, expiry) = (last.unchecked().node.clone(), Expiry { receipt, last });
-            if expiry.date() <= cutoff && host.expiry(&origin).is_none_or(|it| it.last_block() < expiry.last_block()) {
+            if expiry.date() <= cutoff && host.level(&origin) < expiry.last_block() {
                 host.keep_note(Note::Expiry(expiry.clone()))?;
                 host.expired.push((expiry.last.clone(), self.now));
             }
-            if let Some(level) = host.expiry(&origin).map(Expiry::last_block).filter(|it| *it >= expiry.last_block()) {
+            if let Some(level) = Some(host.level(&origin)).filter(|it| *it >= expiry.last_block()) {
                 host.notes[place] = None;
                 host.replicas.retain(|(node, number), _| *node != origin || *number > level);
             }

@@ -30,6 +30,9 @@ pub(crate) struct Cast {
     pub(crate) altered: BTreeSet<u64>,
     pub(crate) snapshot: Option<OwnFiles>,
     pub(crate) has_rolled_back: bool,
+    /// What can make a host seem silent.
+    pub(crate) has_bad_links: bool,
+    pub(crate) were_down: BTreeSet<usize>,
 }
 
 pub(crate) struct Broken {
@@ -95,7 +98,10 @@ impl Scene<'_> {
                 }
                 AlertKind::ReplicaLost => index == *liar,
                 AlertKind::RecordsDropped => false,
-                AlertKind::Unresponsive | AlertKind::UncleanRestart | AlertKind::UnderReplicated => true,
+                AlertKind::Unresponsive => {
+                    self.cast.has_bad_links || index.is_some_and(|it| self.cast.were_down.contains(&it))
+                }
+                AlertKind::UncleanRestart | AlertKind::UnderReplicated => true,
             };
             require!(
                 is_deserved,
@@ -311,7 +317,7 @@ fn verifies_offline(world: &mut World, index: usize, keys: &Keys) -> Result<(), 
     let verify = || {
         framed.push(encoder.seal("reader".parse()?, world.true_time(), &keys.reader));
         let mut verifier = Verifier::begin(&preamble, keys.fleet.public().fleet_id())?;
-        framed.iter().try_for_each(|entry| verifier.entry(&entry[4..]))?;
+        framed.iter().try_for_each(|entry| verifier.entry(&entry[4..]).map(drop))?;
         Ok::<_, Error>(verifier.finish()?.0.logs.iter().map(|log| log.blocks).sum::<u64>())
     };
     let (verified, fetched) = (verify(), pieces.iter().filter(|(_, block)| block.is_some()).count() as u64);

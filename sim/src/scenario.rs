@@ -78,7 +78,8 @@ fn set_up(seed: u64, keys: &Keys) -> Option<(World, Cast)> {
     world.every(seconds(30), |world| world.collector.save());
     keys.nodes.iter().take(size).try_for_each(|created| add_host(&mut world, created))?;
     let clock = world.random.choice([COLLECTOR, 0, 1, 2, 3, 4])?;
-    let cast = Cast { liar: world.random.bool().then_some(0), clock, ..Cast::default() };
+    let has_bad_links = world.network.loss > 0.0 || world.network.longest_delay_ms > 1000;
+    let cast = Cast { has_bad_links, liar: world.random.bool().then_some(0), clock, ..Cast::default() };
     if let Some(liar) = cast.liar {
         world.hosts.get_mut(liar)?.is_liar = true;
         world.every(seconds(9), move |world| world.lie(Some(liar).filter(|_| world.now < STORM)?));
@@ -114,10 +115,12 @@ fn strike(world: &mut World, cast: &mut Cast, keys: &Keys) -> Option<()> {
             } else {
                 world.crash(host)
             };
+            cast.were_down.insert(host);
             world.after(lasts, move |world| world.start(host));
             (if choice == 0 { "reboot" } else { "crash" }, format!("n{host} for {lasts:?}"))
         }
         3 => {
+            cast.has_bad_links = true;
             let members = (0..world.hosts.len()).chain([COLLECTOR]);
             world.network.cut_off = members.filter(|_| world.random.u8(..3) == 0).collect();
             world.after(lasts, |world| {
@@ -153,6 +156,7 @@ fn strike(world: &mut World, cast: &mut Cast, keys: &Keys) -> Option<()> {
         }
         9 if is_up(world, 2) && cast.dead.is_none() => {
             cast.dead = world.crash(2).and(Some(2));
+            cast.were_down.insert(2);
             ("death", name(2))
         }
         10 if is_up(world, 1) => tamper(world, cast, 1)?,

@@ -13,7 +13,16 @@ fn promises(flag: &str, value: &str) -> String {
 fn the_promises_hold_through_every_kind_of_trouble_and_attack() {
     let tally = promises("--seeds", "200");
     let trouble = ["reboot", "crash", "partition", "full disk", "clock step", "lost report", "enrolment", "death"];
-    let attacks = ["edited block", "deleted block", "misplaced block", "rollback", "framing", "discarded copy"];
+    let attacks = [
+        "edited block",
+        "deleted block",
+        "misplaced block",
+        "rollback",
+        "framing",
+        "false accusation",
+        "backdated receipt",
+        "discarded copy",
+    ];
     let outcomes = ["tampered", "missing", "fork", "replica-lost", "unresponsive", "repair", "expiry", "refused note"];
     for kind in [&trouble[..], &attacks, &outcomes].concat() {
         assert!(tally.lines().any(|line| line.starts_with(&format!("{kind}  "))), "no seed has a {kind}:\n{tally}");

@@ -89,7 +89,8 @@ impl Admission {
         self.change(|tokens| drop(tokens.grants.remove(&id)))
     }
 
-    /// `token` is the key that the host connected with. Gives the roster that lists the host.
+    /// `token` is the key that the host connected with. Gives the roster that lists the host, or nothing if the host was
+    /// enrolled in another way, since anyone may have its request.
     pub(crate) fn join(&mut self, token: &PublicKey, request: &Signed<Enrolment>) -> Result<Vec<u8>> {
         let (id, grant) =
             self.tokens.grants.iter().find(|(_, it)| it.key == *token).context("the token was withdrawn")?;
@@ -101,8 +102,13 @@ impl Admission {
         let _lock = files::Lock::wait_for(&self.folder.0.join(ROSTER_LOCK_FILE))?;
         let roster = self.newest_roster()?;
         self.delegation(&roster.fleet)?;
-        let Some(new) = roster.fleet.vet_join(request, now)? else { return Ok(roster.encoded.clone()) };
-        let extended = self.extended(&roster, vec![new])?;
+        let Some(new) = roster.fleet.vet_join(request, now)? else {
+            return Ok(if is_repeat { roster.encoded.clone() } else { Vec::new() });
+        };
+        let mut nodes = self.left_out_of(&roster.fleet);
+        nodes.retain(|other| other.name != new.name);
+        nodes.push(new);
+        let extended = self.extended(&roster, nodes)?;
         // The use is counted first, so that a crash cannot stretch a token.
         if !is_repeat {
             let what = json!({"token": id, "role": role, "addresses": addresses});
@@ -120,18 +126,30 @@ impl Admission {
         if self.tokens.grants.values().any(|grant| grant.scope.expires < now) {
             self.change(|tokens| tokens.grants.retain(|_, grant| grant.scope.expires >= now))?;
         }
-        let (Some(seen), Some(current)) = (self.seen.clone(), self.net.roster()) else { return Ok(()) };
-        let left_out = |fleet: &Fleet| -> Vec<Node> {
-            seen.fleet.joined().filter(|node| fleet.node(&node.name).is_none()).cloned().collect()
-        };
-        self.seen = Some(Arc::clone(&current));
-        if left_out(&current.fleet).is_empty() || self.delegation(&current.fleet).is_err() {
+        let Some(current) = self.net.roster() else { return Ok(()) };
+        if self.left_out_of(&current.fleet).is_empty() {
+            self.seen = Some(current);
             return Ok(());
         }
         let _lock = files::Lock::wait_for(&self.folder.0.join(ROSTER_LOCK_FILE))?;
         let roster = self.newest_roster()?;
-        let extended = self.extended(&roster, left_out(&roster.fleet));
-        self.publish(extended.context("hosts that had just joined are not in the new roster; enrol them again")?)
+        let left_out = self.left_out_of(&roster.fleet);
+        let names = terminal::list(left_out.iter().map(|node| &node.name), 20);
+        self.seen = Some(Arc::clone(&roster));
+        let extended = self.delegation(&roster.fleet).and_then(|_| self.extended(&roster, left_out));
+        self.publish(
+            extended
+                .with_context(|| format!("the new roster lacks {names}, which had joined, so nobody audits them"))?,
+        )
+    }
+
+    fn left_out_of(&self, fleet: &Fleet) -> Vec<Node> {
+        self.seen
+            .iter()
+            .flat_map(|seen| seen.fleet.joined())
+            .filter(|node| fleet.node(&node.name).is_none())
+            .cloned()
+            .collect()
     }
 
     fn delegation<'a>(&self, fleet: &'a Fleet) -> Result<&'a Delegate> {

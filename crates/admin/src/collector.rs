@@ -5,26 +5,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
-use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::{decode, encode};
-use custos_evidence::finding::is_tampering;
-use custos_evidence::repair::{Repair, RepairOrder};
-use custos_evidence::{Fleet, Member, NodeId, SecretKey, Signed, Span};
+use custos_evidence::{Fleet, Member, NodeId, SecretKey};
 use custos_host::enrol_file::ENROL_FILE;
 use custos_host::files::read_key;
 use custos_host::fleet_file::SignedRoster;
 use custos_host::service;
 use custos_host::{control, http};
-use custos_net::{Error, Event, Link, Net, StopSignal};
+use custos_net::{Event, Link, Net, StopSignal};
 use custos_protocol::timing;
-use custos_protocol::wire::{
-    Denial, Gossip, JoinReply, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, NoteBatch, Page, Request,
-};
-use custos_report::{Action, AlertState, Now, Report, SpotCheck, SpotCheckResult};
+use custos_protocol::wire::{Denial, Gossip, JoinReply, MAX_EVIDENCE_BYTES, NoteBatch, Request};
+use custos_report::{Action, AlertState, Now, Report};
 use parking_lot::Mutex;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::admission::Admission;
@@ -47,14 +39,15 @@ pub(crate) struct Collector {
     pub(crate) delivery: Arc<Delivery>,
     pub(crate) can_save: AtomicBool,
     pub(crate) net: Net,
-    key: SecretKey,
+    pub(crate) key: SecretKey,
     pub(crate) report: Mutex<Report>,
     /// Also held while saving, so that an older state never overwrites a newer one. It says if a save is owed.
     saved_alerts: Mutex<(Saved, bool)>,
-    saved_ledger: Mutex<Saved>,
+    /// The expiries, and the ledger.
+    saved_ledger: Mutex<[Saved; 2]>,
     incoming_bytes: Semaphore,
-    probes: Semaphore,
-    spot_checks: Semaphore,
+    pub(crate) probes: Semaphore,
+    pub(crate) spot_checks: Semaphore,
     began: Instant,
 }
 
@@ -73,6 +66,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let (saved_ledger, saved_alerts) = (Saved::new(dir, "ledger"), Saved::new(dir, "alerts"));
         let mut report =
             Report::new(saved_ledger.load()?, saved_alerts.load()?, u64::from_le_bytes(custos_host::random()?));
+        let saved_expiries = Saved::new(dir, "expiries");
+        *report.expiries() = saved_expiries.load()?;
         let (fleet_id, http, Config { listen, notify, .. }) = (fleet_file.id(), config.bind_http()?, config);
         let config = custos_net::Config {
             key: key.clone(),
@@ -98,7 +93,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             can_save: AtomicBool::new(true),
             report: Mutex::new(report),
             saved_alerts: Mutex::new((saved_alerts, false)),
-            saved_ledger: Mutex::new(saved_ledger),
+            saved_ledger: Mutex::new([saved_expiries, saved_ledger]),
             incoming_bytes: Semaphore::new(INCOMING_BYTES),
             probes: Semaphore::new(PROBES_AT_ONCE),
             spot_checks: Semaphore::new(SPOT_CHECKS_AT_ONCE),
@@ -217,6 +212,7 @@ impl Collector {
                 match action {
                     Action::Probe(node) => tokio::spawn(Arc::clone(&self).probe(node)),
                     Action::Repair(repair) => tokio::spawn(Arc::clone(&self).repair(repair)),
+                    Action::HandOn(node, expiry) => tokio::spawn(Arc::clone(&self).hand_on(node, expiry)),
                     Action::SpotCheck(check) => tokio::spawn(Arc::clone(&self).spot_check(check)),
                 };
             }
@@ -236,93 +232,8 @@ impl Collector {
         }
     }
 
-    async fn probe(self: Arc<Self>, id: NodeId) -> Result<()> {
-        let _turn = self.probes.acquire().await?;
-        let (roster, nonce) = (self.roster()?, custos_host::random()?);
-        let (node, wait) =
-            (roster.fleet.active(&id).context("it has left")?, roster.fleet.parameters(&id.name).timeout());
-        let answer = self
-            .net
-            .ask(node.into(), &Request::Head { nonce }, MAX_MESSAGE_BYTES, wait)
-            .await
-            .ok()
-            .map(|(head, _)| head);
-        self.update(move |report, fleet, now| report.handle_probe(&id, &nonce, answer, fleet, now)).await
-    }
-
-    async fn spot_check(self: Arc<Self>, check: SpotCheck) -> Result<()> {
-        let _turn = self.spot_checks.acquire().await?;
-        let (roster, asked) = (self.roster()?, Span::single(check.block).context("there is no block 0")?);
-        let result = match self.request_block(&check, asked, &roster.fleet).await {
-            Ok(Ok(bytes)) => {
-                let origin = check.origin.clone();
-                let verify = move || {
-                    VerifiedBlock::verify(&bytes, &origin, asked.first(), &roster.fleet, &mut ChainCache::default())
-                };
-                match tokio::task::spawn_blocking(verify).await? {
-                    Ok(block) => SpotCheckResult::Good(Box::new(block.signed_header().clone())),
-                    Err(error) if is_tampering(&error) => SpotCheckResult::Absent(asked),
-                    Err(_) => SpotCheckResult::Unreachable,
-                }
-            }
-            Ok(Err(lack)) if roster.fleet.roster().retention.terms.is_empty() => SpotCheckResult::Absent(lack),
-            Ok(Err(lack)) => {
-                match self.ask_holder(&check, &Request::Expiry { origin: check.origin.clone() }, &roster.fleet).await {
-                    Ok((Some(expiry), _)) => SpotCheckResult::Expired(lack, expiry),
-                    Ok((None, _)) => SpotCheckResult::Absent(lack),
-                    Err(_) => SpotCheckResult::Refused,
-                }
-            }
-            Err(Error::Denied(_) | Error::Malformed | Error::TooLarge { .. }) => SpotCheckResult::Refused,
-            Err(_) => SpotCheckResult::Unreachable,
-        };
-        self.update(move |report, fleet, now| report.handle_spot_check(check, result, fleet, now)).await
-    }
-
-    async fn repair(self: Arc<Self>, repair: Repair) -> Result<()> {
-        let roster = self.roster()?;
-        let order = RepairOrder { fleet: *roster.fleet.id(), collector: self.key.public(), repair: repair.clone() };
-        let (request, wait) =
-            (Request::Repair(Signed::new(order, &self.key)), roster.fleet.parameters(&repair.to.name).timeout());
-        let done = async {
-            let holder = roster.fleet.active(&repair.to).ok_or(Error::Closed)?;
-            let ((), mut link) = self.net.ask(holder.into(), &request, MAX_MESSAGE_BYTES, wait).await?;
-            link.receive(MAX_MESSAGE_BYTES, timing::WORK * 4).await
-        };
-        let notes = done
-            .await
-            .inspect_err(|error| log::debug!("{} did not copy blocks of {}: {error}", repair.to, repair.origin));
-        self.update(move |report, fleet, now| report.handle_repair(&repair, notes.unwrap_or_default(), fleet, now))
-            .await
-    }
-
-    /// The block, or the run that the holder says it lacks.
-    async fn request_block(
-        &self,
-        check: &SpotCheck,
-        asked: Span,
-        fleet: &Fleet,
-    ) -> Result<Result<Vec<u8>, Span>, Error> {
-        let request = Request::Blocks { origin: check.origin.clone(), blocks: asked };
-        let wait = fleet.parameters(&check.holder.name).timeout();
-        match self.ask_holder::<Page>(check, &request, fleet).await? {
-            (page @ Page { count: 0, .. }, _) => Ok(Err(page.lack_from(check.block).unwrap_or(asked))),
-            (_, mut link) => link.receive_bytes(MAX_BLOCK_BYTES, wait).await.map(Ok),
-        }
-    }
-
-    async fn ask_holder<T: Serialize + DeserializeOwned>(
-        &self,
-        check: &SpotCheck,
-        request: &Request,
-        fleet: &Fleet,
-    ) -> Result<(T, Link), Error> {
-        let holder = fleet.active(&check.holder).ok_or(Error::Closed)?;
-        self.net.ask(holder.into(), request, MAX_MESSAGE_BYTES, fleet.parameters(&holder.name).timeout()).await
-    }
-
     /// Signatures are checked in there, so it runs off the network's threads.
-    async fn update<T: Send + 'static>(
+    pub(crate) async fn update<T: Send + 'static>(
         self: &Arc<Self>,
         change: impl FnOnce(&mut Report, &Fleet, Now) -> T + Send + 'static,
     ) -> Result<T> {
@@ -355,9 +266,11 @@ impl Collector {
 
     fn save_ledger(&self) -> Result<()> {
         let saved = self.saved_ledger.lock();
-        let encoded = encode(self.report.lock().ledger());
+        let mut report = self.report.lock();
+        let encoded = [encode(report.expiries()), encode(report.ledger())];
+        drop(report);
         self.save_alerts()?;
-        saved.store(encoded)
+        saved.iter().zip(encoded).try_for_each(|(saved, encoded)| saved.store(encoded))
     }
 
     pub(crate) fn now(&self) -> Now {

@@ -10,7 +10,7 @@ use custos_host::terminal::{self, list, time};
 use custos_host::text;
 
 use crate::folder::Folder;
-use crate::signing::{KeyOption, change_roster};
+use crate::signing::{Joined, KeyOption, sign_next};
 
 pub(crate) const LONGEST: Duration = Duration::from_secs(3660 * 86_400);
 
@@ -31,16 +31,22 @@ pub(crate) struct Options {
     /// End the delegation now. Hosts that have joined stay
     #[arg(long, conflicts_with = "names")]
     revoke: bool,
+    /// Leave out the hosts that have joined since the fleet key last signed, as after a theft of the delegate's key
+    #[arg(long, requires = "revoke")]
+    drop_joined: bool,
     #[command(flatten)]
     key: KeyOption,
 }
 
-pub(crate) fn run(folder: &Folder, Options { names, roles, until, collector, revoke, key }: Options) -> Result<()> {
+pub(crate) fn run(
+    folder: &Folder,
+    Options { names, roles, until, collector, revoke, drop_joined, key }: Options,
+) -> Result<()> {
     folder.config()?;
     let roles = if roles.is_empty() { vec![Role::Peer, Role::Logger] } else { roles };
     let scope = names.zip(until).map(|(names, expires)| Scope { names, roles, expires });
     if revoke || scope.is_some() {
-        change_roster(folder, key, |roster| {
+        sign_next(folder, key, None, if drop_joined { Joined::Drop } else { Joined::TakeOver }, |roster| {
             roster.delegates.iter_mut().for_each(|earlier| earlier.revoked = true);
             let Some(scope) = scope else { return Ok(()) };
             let active = || roster.collectors.iter().filter(|party| !party.revoked);

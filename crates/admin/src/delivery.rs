@@ -1,6 +1,6 @@
 //! Takes each notice to each destination, in order, until it has arrived.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -22,6 +22,7 @@ const LAST_RETRY: Duration = Duration::from_secs(60);
 
 pub(crate) struct Delivery {
     pub(crate) notices: Mutex<Notices>,
+    pub(crate) failing: Mutex<BTreeSet<Name>>,
     has_news: Condvar,
     /// It says if a save is owed.
     saved: Mutex<(Saved, bool)>,
@@ -49,6 +50,7 @@ impl Delivery {
         notices.set_destinations(destinations.keys().cloned(), alerts);
         let delivery = Arc::new(Self {
             notices: Mutex::new(notices),
+            failing: Mutex::default(),
             has_news: Condvar::new(),
             saved: Mutex::new((saved, false)),
         });
@@ -90,11 +92,13 @@ impl Delivery {
                 Ok(()) => {
                     self.notices.lock().mark_delivered(name, number);
                     if !std::mem::take(&mut pause).is_zero() {
+                        self.failing.lock().remove(name);
                         log::info!("notifying {name} again");
                     }
                 }
                 Err(error) => {
                     if pause.is_zero() {
+                        self.failing.lock().insert(name.clone());
                         log::warn!("cannot notify {name}, and will keep trying: {error:#}");
                     }
                     pause = (pause * 2).clamp(FIRST_RETRY, LAST_RETRY);

@@ -110,6 +110,7 @@ impl Monitored for Monitor {
             (!self.0.can_save.load(Ordering::Relaxed), "cannot save the report"),
             (!self.0.net.is_enrolled(), "revoked"),
         ];
-        Ok(troubles.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect())
+        let failing = self.0.delivery.failing.lock().clone().into_iter().map(|name| format!("cannot notify {name}"));
+        Ok(troubles.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).chain(failing).collect())
     }
 }

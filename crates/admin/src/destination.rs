@@ -120,7 +120,17 @@ fn post(url: &Uri, headers: &[(HeaderName, HeaderValue)], json: &str) -> Result<
     let config = ureq::Agent::config_builder().tls_config(tls.build()).timeout_global(Some(PATIENCE)).max_redirects(0);
     let request = config.http_status_as_error(false).build().new_agent().post(url).content_type("application/json");
     let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
-    let status = request.send(json).map_err(|error| anyhow!("the webhook cannot be reached: {error}"))?.status();
+    let status = request
+        .send(json)
+        .map_err(|error| {
+            let cure = if error.to_string().contains("certificate") {
+                "; its certificate must come from a CA that this host trusts, or that SSL_CERT_FILE holds"
+            } else {
+                ""
+            };
+            anyhow!("the webhook cannot be reached: {error}{cure}")
+        })?
+        .status();
     ensure!(status.is_success(), "the webhook answered {status}");
     Ok(())
 }

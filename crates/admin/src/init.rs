@@ -93,11 +93,9 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         terminal::note(format_args!("{} already holds this fleet; {outcome}.", dir.display()));
         return Ok(());
     }
-    let old_roster = files::read_limited(&dir.join(ROSTER_FILE), MAX_ROSTER_BYTES)
-        .ok()
-        .and_then(|bytes| decode::<Signed<Roster>>(&bytes).ok());
+    let old_roster = files::read_limited(&dir.join(ROSTER_FILE), MAX_ROSTER_BYTES).ok();
     ensure!(
-        old_roster.is_none_or(|old| old.unchecked().version == 1),
+        old_roster.is_none_or(|old| decode::<Signed<Roster>>(&old).is_ok_and(|old| old.unchecked().version == 1)),
         "{} has lost its {FLEET_FILE}; any node has a copy to put back",
         dir.display()
     );

@@ -10,6 +10,7 @@ mod demo;
 mod desk;
 mod destination;
 mod enrol;
+mod errands;
 mod folder;
 mod history;
 mod init;
@@ -91,7 +92,7 @@ enum Command {
     /// Close alerts that have been dealt with
     Ack {
         /// From `custos-admin alerts`
-        #[arg(required = true, value_name = "ID")]
+        #[arg(required = true, value_name = "ID", value_parser = |id: &str| id.trim().trim_start_matches('#').parse::<u64>())]
         ids: Vec<u64>,
         /// For the record
         #[arg(long, value_parser = history::parse_reason)]

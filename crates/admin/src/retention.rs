@@ -56,6 +56,10 @@ pub(crate) fn run(folder: &Folder, Options { keep, delete_sooner, holds, release
                 ensure!(!releases.contains(&node), "{node} is both held and released; choose one");
                 retention.holds.extend(retention.hold_on(&node).is_none().then_some(Hold { node, since }));
             }
+            releases
+                .iter()
+                .filter(|node| retention.hold_on(node).is_none())
+                .for_each(|node| terminal::note(format_args!("{node} was under no hold.")));
             retention.holds.retain(|hold| !releases.contains(&hold.node));
             Ok(())
         })?;
@@ -74,6 +78,8 @@ pub(crate) fn describe(retention: &Retention) -> String {
 fn describe_keep(keep_ms: u64) -> String {
     match keep_ms / millis(WITHOUT_ASKING) {
         days @ 2.. => terminal::count(days, "day"),
+        // "6m" could be read as months.
+        _ if keep_ms.is_multiple_of(60_000) && keep_ms < 7_200_000 => terminal::count(keep_ms / 60_000, "minute"),
         _ => terminal::duration(Duration::from_millis(keep_ms)),
     }
 }

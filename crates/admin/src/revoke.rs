@@ -1,6 +1,6 @@
 //! `custos-admin revoke`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use custos_evidence::Name;
 use custos_evidence::roster::{Party, Roster};
 use custos_host::terminal::{list, note};
@@ -61,10 +61,9 @@ fn revoke_node(folder: &Folder, roster: &mut Roster, name: &Name, closing: Optio
     else {
         return Ok((!was_revoked).then(|| format!("Revoked {id}. Its log stays open.")));
     };
-    let last = open.closed.insert(
-        closing::last_block(folder, &id, None, closing)
-            .context("nothing was revoked; --keep-open shuts a node out at once, and closes its log later")?,
-    );
+    let last = open.closed.insert(closing::last_block(folder, &id, None, closing).map_err(|error| {
+        anyhow!("{error:#}. Nothing was revoked; --keep-open shuts a node out at once, and closes its log later")
+    })?);
     Ok(Some(format!(
         "Revoked {id}. Its log ends with block {}, and collectors will replace the replicas that it held.",
         last.number

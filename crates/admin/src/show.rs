@@ -202,7 +202,8 @@ fn describe_report(report: &ReportJson) -> String {
 }
 
 fn describe_alert(alert: &AlertJson) -> String {
-    let mut title = format!("#{} {} on {}", alert.id, alert.kind.name(), alert.node);
+    let node = custos_evidence::NodeId { name: alert.node.clone(), generation: alert.generation };
+    let mut title = format!("#{} {} on {node}", alert.id, alert.kind.name());
     if !alert.blocks.is_empty() {
         title += &format!(", block {}", list(&alert.blocks, 8));
     }

@@ -1,10 +1,11 @@
 //! Changing the roster: the only thing that needs the fleet key.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use custos_evidence::encoding::encode;
+
 use custos_evidence::roster::{NextKey, Roster};
 use custos_evidence::{Fleet, SecretKey, Signed};
 use custos_host::files::read_key;
@@ -22,13 +23,20 @@ pub(crate) struct KeyOption {
     key: Option<PathBuf>,
 }
 
+/// What becomes of the hosts that only the delegate has signed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Joined {
+    TakeOver,
+    Drop,
+}
+
 /// Signs and saves the next version if `change` changes anything, and gives it. A running collector gets it at once.
 pub(crate) fn change_roster(
     folder: &Folder,
     key: KeyOption,
     change: impl FnOnce(&mut Roster) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
-    sign_next(folder, key, None, change)
+    sign_next(folder, key, None, Joined::TakeOver, change)
 }
 
 /// With a `successor`, the current key signs that one in, and the successor signs the roster.
@@ -36,6 +44,7 @@ pub(crate) fn sign_next(
     folder: &Folder,
     KeyOption { key }: KeyOption,
     successor: Option<SecretKey>,
+    joined: Joined,
     change: impl FnOnce(&mut Roster) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
     folder.config()?;
@@ -44,8 +53,15 @@ pub(crate) fn sign_next(
     let is_absent = |path: &PathBuf| path.try_exists().is_ok_and(|exists| !exists);
     custos_host::process::become_owner_of(&folder.0)?;
     let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
-    let current = newest_roster(folder)?;
+    let (current, is_contradicted) = newest_roster(folder)?;
+    ensure!(
+        !is_contradicted || joined == Joined::Drop,
+        "the delegate has given the fleet another list of joined hosts than this folder has, so its key may be stolen; \
+         run `custos-admin delegate --revoke --drop-joined`, and enrol the true hosts again"
+    );
+    let names: BTreeSet<_> = current.fleet.joined().map(|node| &node.name).collect();
     let (mut roster, mut next) = (current.fleet.roster().clone(), None);
+    roster.nodes.retain(|node| joined == Joined::TakeOver || !names.contains(&node.name));
     change(&mut roster)?;
     let successor = successor.filter(|successor| successor.public() != roster.signing_key());
     if roster != *current.fleet.roster() || successor.is_some() {
@@ -65,11 +81,12 @@ pub(crate) fn sign_next(
         let next_key =
             successor.as_ref().map(|successor| NextKey { fleet: *current.fleet.id(), key: successor.public() });
         roster.successions.extend(next_key.map(|next_key| Signed::new(next_key, &key)));
-        let signed = SignedRoster::open(encode(&Signed::new(roster, &successor.unwrap_or(key))), current.fleet.id());
+        let signed = SignedRoster::open(roster.sign(&successor.unwrap_or(key)), current.fleet.id());
         next.insert(signed.context("the roster would not be valid")?).write(&folder.0)?;
-        if current.fleet.joined().next().is_some() {
-            let names = list(current.fleet.joined().map(|node| &node.name), 50);
-            note(format_args!("The fleet key now also vouches for these hosts, which joined with tokens: {names}."));
+        let fate =
+            if joined == Joined::Drop { "The roster no longer has" } else { "The fleet key now also vouches for" };
+        if !names.is_empty() {
+            note(format_args!("{fate} these hosts, which joined with tokens: {}.", list(&names, 50)));
         }
     }
     drop(lock);
@@ -105,13 +122,16 @@ pub(crate) fn warn_of_shortfalls(fleet: &Fleet) {
 }
 
 /// The folder may have been restored from a backup. Signing on top of its roster would drop the nodes that joined
-/// since, and put two rosters with one version into the fleet.
-fn newest_roster(folder: &Folder) -> Result<Arc<SignedRoster>> {
+/// since, and put two rosters with one version into the fleet. It also says whether a member contradicts it.
+fn newest_roster(folder: &Folder) -> Result<(Arc<SignedRoster>, bool)> {
     let (saved, reader_key) = (folder.roster()?, folder.0.join(READER_KEY_FILE));
     if !reader_key.exists() {
-        return Ok(Arc::new(saved));
+        return Ok((Arc::new(saved), false));
     }
     let (key, fleet_file, roster_dir) = (read_key(&reader_key)?, folder.fleet_file()?, Some(folder.0.clone()));
     let config = custos_net::Config { key, listen: None, fleet_file, roster: Some(saved), roster_dir };
-    custos_net::run(async { Net::start(config)?.0.catch_up().await.context("there is no roster") })
+    custos_net::run(async {
+        let (net, _) = Net::start(config)?;
+        Ok((net.catch_up().await.context("there is no roster")?, net.is_roster_contradicted()))
+    })
 }

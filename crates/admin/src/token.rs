@@ -42,7 +42,7 @@ pub(crate) fn run(folder: &Folder, Options { names, roles, until, hosts, withdra
             |party: &&custos_evidence::roster::Party| fleet.roster().delegate().is_some_and(|it| it.key == party.key);
         let party = fleet.active_collectors().find(is_delegate).context("the roster has no delegate")?;
         let (delegate, addresses) = (party.key, party.addresses.clone());
-        terminal::print(Token { seed, fleet: *fleet.id(), delegate, addresses, expires: scope.expires }.to_text())?;
+        terminal::print(Token { seed, fleet: *fleet.id(), delegate, addresses, scope: scope.clone() }.to_text())?;
         note(format_args!(
             "Token {id} enrols {} named {}. It is a secret, and is not shown again. Give it to `custos-node init --token FILE`.",
             count(hosts.into(), "host"),

@@ -195,6 +195,15 @@ impl Sighting {
         }
     }
 
+    /// Whether this is a later word than `known` that the same header is the last.
+    pub fn renews(&self, known: &Self) -> bool {
+        let serial = |sighting: &Self| match sighting {
+            Self::Header(_) => None,
+            Self::Head(head) => Some(head.unchecked().serial),
+        };
+        self.unchecked() == known.unchecked() && serial(self) > serial(known)
+    }
+
     pub fn unchecked(&self) -> &Header {
         match self {
             Self::Header(header) => header.unchecked(),

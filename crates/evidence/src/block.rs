@@ -104,8 +104,11 @@ mod compressed {
 
         /// Decompresses again, so that blocks which wait their turn stay small.
         pub fn for_each_run<E: From<Error>>(&self, mut visit: impl FnMut(Run<'_>) -> Result<(), E>) -> Result<(), E> {
-            let body = decompress(&self.encoded[self.body_offset..], self.header().body.length as usize)?;
-            body::parse(&body)?.1.try_for_each(|run| visit(run?))
+            body::parse(&self.body()?)?.1.try_for_each(|run| visit(run?))
+        }
+
+        pub fn body(&self) -> Result<Vec<u8>, Error> {
+            decompress(&self.encoded[self.body_offset..], self.header().body.length as usize)
         }
     }
 

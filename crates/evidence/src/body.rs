@@ -16,9 +16,9 @@ pub const FULL_BODY_BYTES: usize = 4 << 20;
 /// No body is larger, so nothing may decompress to more.
 pub const MAX_BODY_BYTES: usize = 8 << 20;
 pub const SALT_KEY_BYTES: usize = 32;
-const SALT_BYTES: usize = 16;
 
 pub type SaltKey = [u8; SALT_KEY_BYTES];
+pub(crate) type Salt = [u8; 16];
 
 /// Consecutive records that came from one source at one time.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,9 +110,31 @@ pub struct Summary {
     pub root: Digest,
 }
 
+/// One salt for each record of a block, in order.
+pub(crate) struct Salts(ChaCha20);
+
+impl Salts {
+    pub(crate) fn new(salt_key: &SaltKey) -> Self {
+        // Every block has a key of its own, so the nonce can be fixed.
+        Self(ChaCha20::new(salt_key.into(), &[0; 12].into()))
+    }
+
+    pub(crate) fn draw(&mut self) -> Salt {
+        let mut salt = Salt::default();
+        self.0.apply_keystream(&mut salt);
+        salt
+    }
+}
+
+/// The hash of a record's leaf.
+pub(crate) fn record_hash(salt: &Salt, source: &Name, number: u64, time: Timestamp, record: &[u8]) -> Digest {
+    let source = source.as_str().as_bytes();
+    Digest::of(&[&[0], salt, &number.to_be_bytes(), &time.0.to_be_bytes(), &[source.len() as u8], source, record])
+}
+
 /// Hashes runs into a [`Summary`], in constant memory. The Logger and every verifier use this one.
 pub struct Summarizer {
-    salts: ChaCha20,
+    salts: Salts,
     tree: Tree,
     length: usize,
     earliest: Timestamp,
@@ -122,8 +144,7 @@ pub struct Summarizer {
 impl Summarizer {
     pub fn new(salt_key: &SaltKey) -> Self {
         Self {
-            // Every block has a key of its own, so the nonce can be fixed.
-            salts: ChaCha20::new(salt_key.into(), &[0; 12].into()),
+            salts: Salts::new(salt_key),
             tree: Tree::default(),
             length: SALT_KEY_BYTES,
             earliest: Timestamp(u64::MAX),
@@ -141,12 +162,8 @@ impl Summarizer {
         self.length = length;
         self.earliest = self.earliest.min(run.time);
         self.latest = self.latest.max(run.time);
-        let source = run.source.as_str().as_bytes();
         for (number, record) in numbers.numbers().zip(run.records()) {
-            let mut salt = [0; SALT_BYTES];
-            self.salts.apply_keystream(&mut salt);
-            let (number, time) = (number.to_be_bytes(), run.time.0.to_be_bytes());
-            self.tree.push(Digest::of(&[&[0], &salt, &number, &time, &[source.len() as u8], source, record]));
+            self.tree.push(record_hash(&self.salts.draw(), &run.source, number, run.time, record));
         }
         Ok(numbers)
     }

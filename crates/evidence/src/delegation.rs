@@ -8,13 +8,11 @@ use core::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::encoding::{decode_prefix, encode};
+use crate::encoding::encode;
 use crate::enrolment::{Admission, Enrolment};
 use crate::roster::{Backend, Node, Role, Roster};
+use crate::roster_file::RosterFile;
 use crate::{Digest, Error, Fleet, Name, PublicKey, SecretKey, Signed, Statement, Timestamp};
-
-/// The first byte of a roster with an addendum.
-pub(crate) const EXTENDED_VERSION: u8 = 2;
 
 /// A collector that may enrol nodes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,13 +107,15 @@ impl Statement for Addendum {
 }
 
 impl Addendum {
-    pub fn base_digest(base: &[u8]) -> Digest {
-        Digest::tagged("custos/base-roster", base)
+    /// Gives `roster_file` with an addendum of these nodes, in the place of any that it had.
+    pub fn sign_onto(roster_file: &[u8], nodes: Vec<Node>, key: &SecretKey) -> Result<Vec<u8>, Error> {
+        let file = RosterFile::parse(roster_file)?;
+        let addendum = encode(&Signed::new(Self { base: Self::base_digest(file.base), nodes }, key));
+        Ok(RosterFile { addendum: &addendum, ..file }.encode())
     }
 
-    /// The encoded roster that is `base` and this.
-    pub fn sign_onto(self, base: &[u8], key: &SecretKey) -> Vec<u8> {
-        encode(&(EXTENDED_VERSION, serde_bytes::Bytes::new(base), Signed::new(self, key)))
+    fn base_digest(base: &[u8]) -> Digest {
+        Digest::tagged("custos/base-roster", base)
     }
 }
 
@@ -169,18 +169,7 @@ impl Fleet {
 
     /// `encoded` is what this fleet was opened from. The result has yet to be checked by opening it.
     pub fn with_joined(&self, encoded: &[u8], new: Vec<Node>, key: &SecretKey) -> Result<Vec<u8>, Error> {
-        let (base, nodes) = (split(encoded)?.0, self.joined().cloned().chain(new).collect());
-        Ok(Addendum { base: Addendum::base_digest(base), nodes }.sign_onto(base, key))
-    }
-}
-
-/// The part of an encoded roster that the fleet key signed, and the addendum if it has one.
-pub(crate) fn split(encoded: &[u8]) -> Result<(&[u8], Option<&[u8]>), Error> {
-    match encoded.split_first() {
-        Some((&EXTENDED_VERSION, rest)) => {
-            decode_prefix::<&serde_bytes::Bytes>(rest).map(|(base, addendum)| (&base[..], Some(addendum)))
-        }
-        _ => Ok((encoded, None)),
+        Addendum::sign_onto(encoded, self.joined().cloned().chain(new).collect(), key)
     }
 }
 

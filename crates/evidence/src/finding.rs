@@ -10,7 +10,7 @@ use crate::audit::{Challenge, Loss, Offer, Response, Sighting, SignedHead};
 use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock, transfer_digest};
 use crate::block_key::ChainCache;
 use crate::header::{Flags, Header, SignedHeader};
-use crate::{Error, Fleet, NodeId, Span, Statement};
+use crate::{Error, Fleet, NodeId, Span, Statement, Timestamp};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Finding {
@@ -67,6 +67,8 @@ pub struct Proven {
     pub node: NodeId,
     pub blocks: Span,
     pub detail: String,
+    /// When the node signed what shows it, by its own clock.
+    pub time: Timestamp,
 }
 
 impl Finding {
@@ -83,6 +85,16 @@ impl Finding {
             Self::BadBlock { response, .. } | Self::Loss(response) => &response.head.unchecked().header.node,
             Self::Conflict(sighting, _) | Self::Regression { quoted: sighting, .. } => &sighting.unchecked().node,
             Self::UncleanStart(header) | Self::Dropped(header) => &header.unchecked().node,
+        }
+    }
+
+    fn time(&self) -> Timestamp {
+        match self {
+            Self::BadBlock { response: Response { head, .. }, .. }
+            | Self::Loss(Response { head, .. })
+            | Self::Regression { head, .. } => head.unchecked().time,
+            Self::Conflict(one, other) => one.unchecked().body.latest.max(other.unchecked().body.latest),
+            Self::UncleanStart(header) | Self::Dropped(header) => header.unchecked().body.latest,
         }
     }
 
@@ -142,7 +154,9 @@ impl Finding {
             }
         };
         match shown {
-            Some((kind, Some(blocks), detail)) => Ok(Proven { kind, node: self.accused().clone(), blocks, detail }),
+            Some((kind, Some(blocks), detail)) => {
+                Ok(Proven { kind, node: self.accused().clone(), blocks, detail, time: self.time() })
+            }
             _ => Err(does_not_show()),
         }
     }
@@ -158,7 +172,7 @@ pub(crate) fn unclean_start(header: &Header) -> Option<Proven> {
     let blocks = Span::single(header.number).filter(|_| header.flags.has(Flags::UNCLEAN))?;
     let detail =
         format!("boot {} followed no clean stop; records that were not yet committed may be lost", header.boot.number);
-    Some(Proven { kind: Kind::UncleanRestart, node: header.node.clone(), blocks, detail })
+    Some(Proven { kind: Kind::UncleanRestart, node: header.node.clone(), blocks, detail, time: header.body.latest })
 }
 
 fn does_not_show() -> Error {

@@ -4,7 +4,9 @@ use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
 use crate::encoding::{Version, decode_prefix, decode_versioned};
+use crate::key_list::KeyList;
 use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster, Succession};
+use crate::roster_file::RosterFile;
 use crate::{Digest, Error, Name, NodeId, PublicKey, Signed};
 
 /// More than a roster can hold.
@@ -35,32 +37,35 @@ impl Fleet {
         if encoded.len() > MAX_ROSTER_BYTES {
             return Err(Error::TooLarge(MAX_ROSTER_BYTES));
         }
-        let (encoded, addendum) = crate::delegation::split(encoded)?;
+        let RosterFile { base: encoded, key_list, addendum } = RosterFile::parse(encoded)?;
         // Decoding can take thirty times the input's size, so the signature comes first. Its key is at the front.
         decode_versioned::<Version>(encoded.get(..1).unwrap_or_default())?;
-        let ((Version, mut key, successions), _) = decode_prefix::<(Version, PublicKey, Vec<Succession>)>(encoded)?;
-        if key.fleet_id() != *id {
-            return Err(Error::OtherFleet);
-        }
-        for succession in successions {
-            let next = succession.verify_with(&key)?;
-            if next.fleet != *id {
-                return Err(Error::OtherFleet);
-            }
-            key = next.key;
-        }
+        let ((Version, first_key, successions), _) = decode_prefix::<(Version, PublicKey, Vec<Succession>)>(encoded)?;
+        let key = signing_key(first_key, &successions, id)?;
         let mut roster: Roster = Signed::open(encoded, &key)?;
-        let joined = addendum.map(|addendum| roster.append(encoded, addendum)).transpose()?.unwrap_or_default();
+        if key_list.is_some_and(|list| list.verify_with(&key) != Ok(&KeyList::of(&roster))) {
+            return Err(Error::invalid("its key list is not the one that the fleet key signed"));
+        }
+        let joined = if addendum.is_empty() { Vec::new() } else { roster.append(encoded, addendum)? };
         roster.check()?;
+        Ok(Self::assemble(*id, roster, joined))
+    }
+
+    pub(crate) fn assemble(id: Digest, roster: Roster, joined: Vec<Name>) -> Self {
         let active = || roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
-        Ok(Self {
-            id: *id,
+        Self {
+            id,
             node_by_transport_key: active().map(|(index, node)| (node.transport_key, index)).collect(),
             active_auditors: active().filter(|(_, node)| node.role.audits()).count(),
             active_loggers: active().filter(|(_, node)| node.role.logs()).count(),
             joined,
             roster,
-        })
+        }
+    }
+
+    /// The id of the fleet that a roster file says it is for.
+    pub fn claimed_id(encoded: &[u8]) -> Result<Digest, Error> {
+        decode_prefix::<(Version, PublicKey)>(RosterFile::parse(encoded)?.base).map(|((_, key), _)| key.fleet_id())
     }
 
     pub fn id(&self) -> &Digest {
@@ -81,10 +86,15 @@ impl Fleet {
     /// A replaced key could sign a longer chain of successors, and a delegate a longer list with other keys in it. So
     /// what is known of either must be kept.
     pub fn supersedes(&self, older: &Self) -> bool {
-        let has_same_base = (self.revision().0, self.roster.version) == (older.revision().0, older.roster.version);
         self.revision() > older.revision()
             && self.roster.successions.starts_with(&older.roster.successions)
-            && (!has_same_base || self.joined().take(older.joined.len()).eq(older.joined()))
+            && !self.contradicts(older)
+    }
+
+    /// Whether the delegate has signed two lists of hosts under one version, which an honest one never does.
+    pub fn contradicts(&self, other: &Self) -> bool {
+        let has_same_base = (self.revision().0, self.roster.version) == (other.revision().0, other.roster.version);
+        has_same_base && self.joined().zip(other.joined()).any(|(ours, theirs)| ours != theirs)
     }
 
     /// The nodes that the delegate has enrolled since the fleet key last signed.
@@ -155,4 +165,13 @@ impl Fleet {
         }
         self.generation(id).ok_or_else(|| Error::UnknownNode(id.clone()))
     }
+}
+
+/// The key that the first has handed on to.
+pub(crate) fn signing_key(first: PublicKey, successions: &[Succession], id: &Digest) -> Result<PublicKey, Error> {
+    let start = Some(first).filter(|key| key.fleet_id() == *id).ok_or(Error::OtherFleet)?;
+    successions.iter().try_fold(start, |key, succession| {
+        let next = succession.verify_with(&key)?;
+        (next.fleet == *id).then_some(next.key).ok_or(Error::OtherFleet)
+    })
 }

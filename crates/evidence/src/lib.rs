@@ -22,9 +22,12 @@ pub mod enrolment;
 #[cfg(feature = "verifier")]
 pub mod finding;
 pub mod header;
+pub mod key_list;
 pub mod merkle;
 #[cfg(feature = "verifier")]
 pub mod note;
+#[cfg(feature = "verifier")]
+pub mod proof;
 pub mod repair;
 pub mod retention;
 pub mod roster;
@@ -35,6 +38,7 @@ mod keys;
 #[cfg(feature = "simulation")]
 mod memo;
 mod name;
+mod roster_file;
 mod signed;
 mod values;
 
@@ -45,4 +49,4 @@ pub use keys::{PublicKey, SecretKey, Signature};
 pub use memo::remember_signatures;
 pub use name::{Address, Name, NodeId};
 pub use signed::{BlockSigned, BlockStatement, NodeStatement, Signed, Statement};
-pub use values::{Digest, Span, Timestamp};
+pub use values::{Digest, Span, Timestamp, Window};

@@ -30,12 +30,41 @@ impl Digest {
 }
 
 /// Microseconds since 1970 UTC, by the clock of whoever signed it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);
 
 impl From<Duration> for Timestamp {
     fn from(since_epoch: Duration) -> Self {
         Self(u64::try_from(since_epoch.as_micros()).unwrap_or(u64::MAX))
+    }
+}
+
+impl Timestamp {
+    #[must_use]
+    pub fn plus(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(Self::from(duration).0))
+    }
+
+    #[must_use]
+    pub fn minus(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(Self::from(duration).0))
+    }
+}
+
+/// A stretch of time, both ends included.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window {
+    pub since: Timestamp,
+    pub until: Timestamp,
+}
+
+impl Window {
+    pub fn contains(self, time: Timestamp) -> bool {
+        self.overlaps(time, time)
+    }
+
+    pub fn overlaps(self, earliest: Timestamp, latest: Timestamp) -> bool {
+        earliest <= self.until && self.since <= latest
     }
 }
 
@@ -77,6 +106,12 @@ impl Span {
 
     pub fn overlap(self, other: Self) -> Option<Self> {
         Self::new(self.first.max(other.first), self.last.min(other.last))
+    }
+
+    /// From the first of either to the last of either.
+    #[must_use]
+    pub fn hull(self, other: Self) -> Self {
+        Self { first: self.first.min(other.first), last: self.last.max(other.last) }
     }
 
     pub fn numbers(self) -> core::ops::RangeInclusive<u64> {

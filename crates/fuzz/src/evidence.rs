@@ -1,4 +1,4 @@
-//! Rosters, blocks and bundles.
+//! Rosters, blocks, bundles and proofs.
 
 use std::cell::RefCell;
 
@@ -10,6 +10,8 @@ use custos_evidence::delegation::{Addendum, Delegate, Scope};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, Header, SignedHeader};
+use custos_evidence::key_list::Keys;
+use custos_evidence::proof::{Inclusion, Proof};
 use custos_evidence::retention::{Expiry, Term};
 use custos_evidence::roster::{Node, Party, Role, Roster};
 use custos_evidence::{Error, Fleet, SecretKey, Signed, Timestamp};
@@ -46,12 +48,8 @@ fn delegate_key() -> SecretKey {
 pub(crate) fn roster(input: &[u8]) -> bool {
     MESH.with_borrow(|mesh| {
         let signed = decode::<(Roster, Vec<Node>)>(input).map_or(input.to_vec(), |(roster, nodes)| {
-            let base = encode(&Signed::new(roster, &mesh.fleet_key));
-            if nodes.is_empty() {
-                base
-            } else {
-                Addendum { base: Addendum::base_digest(&base), nodes }.sign_onto(&base, &delegate_key())
-            }
+            let base = roster.sign(&mesh.fleet_key);
+            if nodes.is_empty() { base } else { Addendum::sign_onto(&base, nodes, &delegate_key()).unwrap() }
         });
         let Ok(fleet) = Fleet::open(&signed, mesh.fleet.id()) else { return false };
         assert!(!fleet.supersedes(&fleet) && fleet.joined().all(|node| node.is_active()));
@@ -125,7 +123,7 @@ pub(crate) fn bundle(input: &[u8]) -> bool {
             [Entry::Roster(&mesh.roster)]
                 .iter()
                 .chain(&entries)
-                .try_for_each(|entry| verifier.entry(&encoder.entry(entry)[4..]))?;
+                .try_for_each(|entry| verifier.entry(&encoder.entry(entry)[4..]).map(drop))?;
             verifier.entry(&encoder.seal(name("admin"), TIME, &mesh.reader_key)[4..])?;
             Ok::<_, Error>(verifier.finish()?.0)
         };
@@ -166,6 +164,25 @@ pub(crate) fn bundles() -> Vec<Vec<u8>> {
                 block(4),
             ]),
         ]
+    })
+}
+
+pub(crate) fn proof(input: &[u8]) -> bool {
+    MESH.with_borrow(|mesh| {
+        let Ok((Proof { inclusion, .. }, _)) = Proof::open(input, mesh.fleet.id()) else { return false };
+        let record = (inclusion.source.as_str(), inclusion.number, inclusion.record.as_slice());
+        assert_eq!(record, ("audit", 1, &b"a\n"[..]), "a record is proven without its salt");
+        true
+    })
+}
+
+pub(crate) fn proofs() -> Vec<Vec<u8>> {
+    MESH.with_borrow_mut(|mesh| {
+        let (receipt, node) = (mesh.receipt(1, 0, span(1, 3)), &mesh.nodes[0]);
+        let block = VerifiedBlock::verify(node.block(2), &node.id, 2, &mesh.fleet, &mut Default::default()).unwrap();
+        let inclusion = Inclusion::find(&block, &name("audit"), 1).unwrap().unwrap();
+        let keys = Keys::select(&mesh.fleet, &mesh.roster, &[&name("n0"), &name("n1")]).unwrap();
+        vec![Proof::new(keys, inclusion, vec![node.header(3).unchecked().clone()], vec![receipt]).encode()]
     })
 }
 

@@ -27,6 +27,7 @@ targets! {
     evidence::roster, rosters;
     evidence::block, blocks;
     evidence::bundle, bundles;
+    evidence::proof, proofs;
     messages::wire, messages;
     messages::enclave, calls;
     files::segment, segments;
@@ -35,6 +36,7 @@ targets! {
     text::syslog, syslog_streams;
     text::journal, journal_exports;
     text::audit, audit_records;
+    text::fields, audit_lines;
     text::config, configs;
     text::typed, typed_values;
 }

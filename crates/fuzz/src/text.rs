@@ -4,7 +4,7 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 use std::time::Duration;
 
-use custos_evidence::delegation::NamePattern;
+use custos_evidence::delegation::{NamePattern, Scope};
 use custos_evidence::dropped::Dropped;
 use custos_evidence::{Address, Digest, Name, PublicKey};
 use custos_host::fleet_file::FleetFile;
@@ -51,6 +51,18 @@ pub(crate) fn audit_records() -> Vec<Vec<u8>> {
     vec![format!("\x09{}", records.concat()).into()]
 }
 
+pub(crate) use custos_reconstruct::fuzzing::audit_line as fields;
+
+pub(crate) fn audit_lines() -> Vec<Vec<u8>> {
+    [
+        "node=a type=SYSCALL msg=audit(1.000:2): a0=7f exit=-2 exe=2F61 key=(null)\x1dAUID=\"root\" SADDR={ a=b }\n",
+        "type=EXECVE msg=audit(1700000000.123:4): argc=2 a0=\"a\" a1_len=4 a1[0]=6120",
+        "type=USER_AUTH msg=audit(1.000:2): pid=1 msg='op=PAM:x acct=\"a b\" res=failed'",
+    ]
+    .map(Vec::from)
+    .into()
+}
+
 pub(crate) fn config(input: &[u8]) -> bool {
     let Some(text) = text::decode(input) else { return false };
     toml::from_str::<FleetFile>(&text).is_ok() || toml::from_str::<Settings>(&text).is_ok()
@@ -83,6 +95,7 @@ pub(crate) fn typed(input: &[u8]) -> bool {
         text::parse_size(&text).is_some(),
         text::parse_until(&text, Duration::from_secs(1 << 34)).is_ok(),
         custos_host::files::parse_secret(&text).is_some(),
+        custos_reconstruct::fuzzing::typed_time(&text),
         Dropped::parse(input).is_some(),
         fuzzing::is_rotated_name(input),
     ];
@@ -95,7 +108,7 @@ pub(crate) fn typed_values() -> Vec<Vec<u8>> {
         fleet: Digest([2; 32]),
         delegate: PublicKey([3; 32]),
         addresses: Vec::new(),
-        expires: TIME,
+        scope: Scope { names: "*".parse().unwrap(), roles: Vec::new(), expires: TIME },
     };
     let event = r#"{"event":"dropped","source":"a","records":null,"cause":"c","detail":"d"}"#;
     let secret = format!("custos-secret-1 {}", Digest([4; 32]));
@@ -105,6 +118,8 @@ pub(crate) fn typed_values() -> Vec<Vec<u8>> {
         "w*-*1",
         "1.5 GiB",
         "1h 30m",
+        "2h ago",
+        "2026-03-04 15:30",
         "2400-01-01T00:00:00Z",
         "a b.log-20260131.gz",
         "a b.2.log",

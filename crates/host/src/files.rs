@@ -43,9 +43,23 @@ pub struct Replacement<'a> {
 
 impl<'a> Replacement<'a> {
     pub fn begin(path: &'a Path, mode: u32) -> Result<Self> {
+        Self::begin_as(path, mode, None)
+    }
+
+    /// For a caller that alone writes `path`. It takes the place of what a run that was killed left behind.
+    pub fn begin_again(path: &'a Path, mode: u32) -> Result<Self> {
+        let name = format!(".{}.partial", path.file_name().unwrap_or_default().display());
+        let _ = fs::remove_file(parent(path).join(&name));
+        Self::begin_as(path, mode, Some(&name))
+    }
+
+    fn begin_as(path: &'a Path, mode: u32, name: Option<&str>) -> Result<Self> {
         ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
         let mut builder = tempfile::Builder::new();
         builder.prefix(".custos-").suffix(".partial").permissions(Permissions::from_mode(mode));
+        if let Some(name) = name {
+            builder.prefix(name).rand_bytes(0).suffix("");
+        }
         let file = fs::metadata(parent(path)).and_then(|_| builder.tempfile_in(parent(path)));
         Ok(Self { path, file: file.with_context(|| format!("cannot write {}", path.display()))? })
     }

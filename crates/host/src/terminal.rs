@@ -105,8 +105,13 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>, at_most: usize) -> S
     }
 }
 
+/// As [`harmless`], on one line.
+pub fn one_line(text: &str) -> String {
+    harmless(text).replace('\n', "\\n")
+}
+
 /// Spells out control characters, as JSON does.
-pub(crate) fn harmless(text: &str) -> String {
+pub fn harmless(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
         let turns_text_around = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -43,11 +43,11 @@ pub fn version_one<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let text = text.trim();
     if text.parse::<f64>().is_ok() {
-        bail!("a duration needs a unit: write {text}s or {text}ms");
+        bail!("a duration needs a unit: write {text}s or {text}ms, or m, h, d or y");
     }
     // Capitals are refused and not folded, because "1M" is a month to some tools and a minute to others.
     humantime::parse_duration(text).ok().filter(|_| !text.contains(char::is_uppercase)).with_context(|| {
-        format!("{text:?} is not a duration; write a number and a lower-case unit, such as 500ms, 10s or 2m")
+        format!("{text:?} is not a duration; write a number and a lower-case unit, such as 500ms, 10s, 2m (minutes), 12h, 90d or 1y")
     })
 }
 

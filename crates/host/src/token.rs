@@ -3,12 +3,14 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use custos_evidence::delegation::Scope;
 use custos_evidence::encoding::{decode, encode};
-use custos_evidence::{Address, Digest, PublicKey, SecretKey, Timestamp};
+use custos_evidence::{Address, Digest, PublicKey, SecretKey};
 use serde::{Deserialize, Serialize};
 
 const PREFIX: &str = "custos-token-";
 const CHECK_BYTES: usize = 4;
+const MAX_BYTES: usize = 4096;
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
@@ -16,8 +18,8 @@ pub struct Token {
     pub fleet: Digest,
     pub delegate: PublicKey,
     pub addresses: Vec<Address>,
-    /// For error messages. The delegate goes by its own record.
-    pub expires: Timestamp,
+    /// So that a slip shows before any key is made. The delegate goes by its own record.
+    pub scope: Scope,
 }
 
 impl Token {
@@ -31,19 +33,23 @@ impl Token {
     }
 }
 
-/// Letter case, quotes around it and line breaks within it do not matter.
+/// Letter case, text around it and line breaks within it do not matter.
 impl FromStr for Token {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.split_whitespace().collect::<String>().to_ascii_lowercase();
-        let parts = text.trim_matches(['"', '\'']).strip_prefix(PREFIX).and_then(|rest| rest.split_once('-'));
+        let parts = text.split_once(PREFIX).and_then(|(_, rest)| rest.split_once('-'));
         let (version, digits) = parts.context("it is not a join token; `custos-admin token` prints one")?;
         ensure!(version == "1", "it is a token of another version than 1; upgrade Custos");
-        let bytes = hex::decode(digits).unwrap_or_default();
-        let whole =
-            bytes.split_last_chunk::<CHECK_BYTES>().filter(|(it, check)| Digest::of(&[it]).0.starts_with(*check));
-        whole.and_then(|(it, _)| decode(it).ok()).context("the token is cut short or changed; copy it again")
+        let pairs = digits.as_bytes().as_chunks::<2>().0.iter().take(MAX_BYTES);
+        let bytes: Vec<u8> = pairs.map_while(|pair| hex::decode(pair).ok()?.pop()).collect();
+        // Words that follow it may begin with hex digits.
+        let whole = (0..=bytes.len()).rev().find_map(|end| {
+            let (token, check) = bytes[..end].split_last_chunk::<CHECK_BYTES>()?;
+            Digest::of(&[token]).0.starts_with(check).then(|| decode(token).ok())?
+        });
+        whole.context("the token is cut short or changed; copy it again")
     }
 }
 
@@ -55,9 +61,15 @@ mod tests {
     fn a_token_survives_being_mailed_and_shows_damage() {
         let addresses = vec!["a.example:7400".parse().unwrap()];
         let (fleet, delegate) = (Digest([2; 32]), PublicKey([3; 32]));
-        let token = Token { seed: [1; 32], fleet, delegate, addresses, expires: Timestamp(4) };
+        let token = Token {
+            seed: [1; 32],
+            fleet,
+            delegate,
+            addresses,
+            scope: Scope { names: "*".parse().unwrap(), roles: Vec::new(), expires: Default::default() },
+        };
         let text = token.to_text();
-        let mailed = format!(" \"{}\n  {}\"\n", text[..70].to_uppercase(), &text[70..]);
+        let mailed = format!("# mine\nTOKEN={}\n  {}\nadd this", text[..70].to_uppercase(), &text[70..]);
         assert_eq!(mailed.parse::<Token>().unwrap(), token);
         for damaged in [&text[..text.len() - 2], &text.replacen("0101", "0102", 1)] {
             assert!(damaged.parse::<Token>().unwrap_err().to_string().contains("copy it again"));

@@ -99,6 +99,7 @@ pub struct Net {
     commands: mpsc::UnboundedSender<Command>,
     membership: Arc<Membership>,
     traffic: Arc<transport::Traffic>,
+    last_answer: Arc<Mutex<Instant>>,
     turns: Arc<Mutex<HashMap<PublicKey, Arc<tokio::sync::Mutex<()>>>>>,
 }
 
@@ -108,7 +109,13 @@ impl Net {
         let Config { key, listen, fleet_file, roster, roster_dir } = config;
         let (commands, command_queue) = mpsc::unbounded_channel();
         let membership = Arc::new(Membership::new(key.public(), fleet_file, roster, roster_dir));
-        let net = Self { commands, membership, traffic: Arc::default(), turns: Arc::default() };
+        let net = Self {
+            commands,
+            membership,
+            traffic: Arc::default(),
+            last_answer: Arc::new(Mutex::new(Instant::now())),
+            turns: Arc::default(),
+        };
         let events = driver::spawn(&key, listen, net.clone(), command_queue)?;
         if listen.is_some() {
             tokio::spawn(net.clone().seek_roster());
@@ -128,6 +135,7 @@ impl Net {
         let mut link = self.open(peer, wait).await?;
         link.send(&Envelope { roster_revision: self.roster_revision(), message: request }).await?;
         let reply: Envelope<Result<T, Denial>> = link.receive(limit, deadline - Instant::now()).await?;
+        *self.last_answer.lock() = Instant::now();
         if !matches!(request, Request::Roster) {
             self.pull_in_background(*peer.key, reply.roster_revision);
         }
@@ -159,6 +167,11 @@ impl Net {
     pub async fn turn_of(&self, member: &PublicKey) -> OwnedMutexGuard<()> {
         let turn = Arc::clone(self.turns.lock().entry(*member).or_default());
         turn.lock_owned().await
+    }
+
+    /// Since any member last answered, or since the start.
+    pub fn unanswered_for(&self) -> Duration {
+        self.last_answer.lock().elapsed()
     }
 
     pub fn publish(&self, gossip: &Gossip) {

@@ -33,6 +33,7 @@ pub(crate) struct Membership {
     pulling_from: Mutex<BTreeSet<PublicKey>>,
     /// The keys of join tokens. They may connect, and only ask to join.
     guests: Mutex<BTreeSet<PublicKey>>,
+    is_contradicted: Mutex<bool>,
 }
 
 impl Membership {
@@ -43,8 +44,8 @@ impl Membership {
         roster_dir: Option<PathBuf>,
     ) -> Self {
         let current = watch::Sender::new(roster.map(Arc::new));
-        let (adopting, pulling_from, guests) = Default::default();
-        Self { me, fleet_file, roster_dir, current, adopting, pulling_from, guests }
+        let (adopting, pulling_from, guests, is_contradicted) = Default::default();
+        Self { me, fleet_file, roster_dir, current, adopting, pulling_from, guests, is_contradicted }
     }
 
     pub(crate) fn is_member(&self, key: &PublicKey) -> bool {
@@ -81,6 +82,11 @@ impl Net {
         for gone in earlier.into_iter().filter(|key| !self.membership.admits(key)) {
             let _ = self.commands.send(crate::Command::HangUp(gone));
         }
+    }
+
+    /// Whether a member has shown a roster in which other hosts have joined than in this one.
+    pub fn is_roster_contradicted(&self) -> bool {
+        *self.membership.is_contradicted.lock()
     }
 
     pub fn rosters(&self) -> Rosters {
@@ -166,6 +172,8 @@ impl Net {
 
     fn adopt(&self, roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
         let _one_at_a_time = self.membership.adopting.lock();
+        *self.membership.is_contradicted.lock() |=
+            self.roster().is_some_and(|current| roster.fleet.contradicts(&current.fleet));
         if self.roster().is_some_and(|current| !roster.fleet.supersedes(&current.fleet)) {
             return false;
         }

@@ -10,6 +10,7 @@ use crate::{Buckets, Rate};
 /// An auditor gets bodies at this multiple of the rate at which honest draws would pick this node.
 const FAIR_SHARE_MARGIN: f64 = 1.25;
 const FAIR_SHARE_BURST: u32 = 3;
+const LONGEST_DECLINE_PERIODS: u32 = 16;
 const INVITATIONS: Rate = Rate { interval: Duration::from_millis(100), burst: 20 };
 
 /// When a node audits, invites, accuses and gives out blocks.
@@ -30,6 +31,8 @@ pub struct Agenda {
     bodies: Buckets,
     invitations: Buckets,
     accusations: Buckets,
+    /// Auditors that signed for nothing of a page: until when they get none, and for how many periods that was.
+    declining: BTreeMap<Name, (Duration, u32)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -69,6 +72,7 @@ impl Agenda {
             bodies: Buckets::default(),
             invitations: Buckets::default(),
             accusations: Buckets::default(),
+            declining: BTreeMap::new(),
         }
     }
 
@@ -157,6 +161,17 @@ impl Agenda {
             self.next_invitation = now + fleet.parameters(&self.me.name).period() * 2;
         }
         gets_bodies
+    }
+
+    /// An auditor without room would otherwise be sent the same page in every audit.
+    pub fn handle_page_end(&mut self, auditor: &Name, was_taken: bool, period: Duration, now: Duration) {
+        let periods =
+            self.declining.remove(auditor).map_or(1, |(_, periods)| (periods * 2).min(LONGEST_DECLINE_PERIODS));
+        self.declining.extend((!was_taken).then(|| (auditor.clone(), (now + period * periods, periods))));
+    }
+
+    pub fn is_declining(&self, auditor: &Name, now: Duration) -> bool {
+        self.declining.get(auditor).is_some_and(|(until, _)| now < *until)
     }
 
     /// Says whether to take up an invitation from `node`.

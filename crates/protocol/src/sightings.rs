@@ -37,6 +37,10 @@ impl Sightings {
         // After a fork it follows the branch seen last, so that a second rollback on that branch shows too.
         if finding.is_some() || known.is_none_or(|known| known.unchecked().number < header.number) {
             self.highest.insert(header.node.clone(), (sighting, now));
+        } else if let Some((known, _)) = self.highest.get_mut(&header.node).filter(|(known, _)| sighting.renews(known))
+        {
+            // It shows a reader how long the node was quiet. The time stays, or a stop's grace would never end.
+            *known = sighting;
         }
         finding
     }

@@ -7,7 +7,8 @@ use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::repair::RepairOrder;
-use custos_evidence::{NodeId, Signed, Span};
+use custos_evidence::retention::Expiry;
+use custos_evidence::{NodeId, Signed, Span, Window};
 use serde::{Deserialize, Serialize};
 
 pub const PROTOCOL: &str = "/custos/1";
@@ -64,6 +65,12 @@ pub enum Request {
     Expiry { origin: NodeId },
     /// [`Page`], then one frame for each block that the holder has under this number. A fork gives several.
     Rivals { origin: NodeId, number: u64 },
+    /// [`Dates`].
+    Dates { origin: NodeId, window: Window },
+    /// [`Neighbours`].
+    Neighbours { origin: NodeId, blocks: Span },
+    /// `()`. A collector asks a node to keep another holder's expiry as a note.
+    KeepExpiry(Box<Expiry>),
 }
 
 /// The roster that lists the new host, or why there is none.
@@ -129,6 +136,26 @@ impl Page {
     pub fn lack_from(&self, asked: u64) -> Option<Span> {
         Span::new(asked, self.next_held.map_or(Span::MAX, |next| next.saturating_sub(1).min(Span::MAX)).max(asked))
     }
+}
+
+/// Where a window lies in one log, going by what one holder has.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Dates {
+    /// From the first block that the origin dates in the window to the last.
+    pub dated_within: Option<Span>,
+    /// The highest block that the holder had signed for when the window began, or 0.
+    pub signed_before: u64,
+    /// The same, when it ended.
+    pub signed_by_the_end: u64,
+}
+
+/// What a holder has on either side of some blocks.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Neighbours {
+    pub below: Option<u64>,
+    pub above: Option<u64>,
+    /// Where its first receipt for a later block ends.
+    pub next_receipt: Option<u64>,
 }
 
 /// What a collector or an auditor knows about one log.

@@ -163,3 +163,16 @@ fn no_single_clock_moves_the_agreed_time_forward() {
     ["a", "b", "c"].iter().for_each(|peer| clocks.observe(&name(peer), at(100), seconds(0)));
     assert_eq!(clocks.agreed(at(9000), seconds(5)), Some(at(105)));
 }
+
+#[test]
+fn an_auditor_that_declines_is_sent_pages_ever_less_often_until_it_takes_one() {
+    let (mut agenda, auditor) = (Agenda::new(TestFleet::of_peers(1, 1).nodes[0].id.clone(), 0), name("full"));
+    let mut offered = Vec::new();
+    for now in 0..60 {
+        if !agenda.is_declining(&auditor, seconds(now)) {
+            agenda.handle_page_end(&auditor, now > 40, seconds(1), seconds(now));
+            offered.push(now);
+        }
+    }
+    assert_eq!(offered[..9], [0, 1, 3, 7, 15, 31, 47, 48, 49]);
+}

@@ -150,7 +150,7 @@ impl Alerts {
         reporter: Option<&Name>,
         now: Timestamp,
     ) {
-        let Proven { kind, node, blocks, detail } = proven;
+        let Proven { kind, node, blocks, detail, .. } = proven;
         let known = self.incidents.get(&node).and_then(|known| known.get(&incident)).copied();
         let id = known.unwrap_or_else(|| match kind {
             // Each crash is an incident of its own.

@@ -82,6 +82,10 @@ impl Report {
         now: Now,
     ) -> Result<(), Error> {
         let receipt = receipt.verify(fleet)?;
+        if receipt.auditor.name == sender.name && receipt.auditor.generation < sender.generation {
+            // It has recovered, and kept its replicas. They count once it has signed for them anew.
+            return Ok(());
+        }
         let is_plausible = receipt.auditor == *sender
             && receipt.origin.name != sender.name
             && fleet.node(&sender.name).is_some_and(|node| node.role.audits())

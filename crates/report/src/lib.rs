@@ -19,6 +19,7 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::Version;
 use custos_evidence::note::Cursor;
 use custos_evidence::repair::Repair;
+use custos_evidence::retention::Expiry;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, NodeId, Timestamp};
 use custos_protocol::Clocks;
@@ -26,6 +27,7 @@ use custos_protocol::wire::Dossier;
 use serde::{Deserialize, Serialize};
 
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
+pub use expiries::Expiries;
 pub use notices::{MAX_SILENCES, Notices, Silence};
 pub use spot_checks::{SpotCheck, SpotCheckResult};
 pub use timeline::{TIMELINE_CELLS, timeline_span};
@@ -55,6 +57,9 @@ pub struct Report {
     repairs: Repairs,
     cache: ChainCache,
     clocks: Clocks,
+    expiries: Expiries,
+    /// For a log and a holder, the expiry up to which that holder's copies have stopped counting.
+    withdrawn: BTreeMap<(NodeId, NodeId), u64>,
     /// Since when each node has been sending notes about a node that the roster does not have.
     stalled: BTreeMap<NodeId, Duration>,
     roster_revision: (u64, u64),
@@ -77,11 +82,14 @@ pub enum Action {
     SpotCheck(SpotCheck),
     /// Order the new holder to copy the blocks, and tell [`Report::handle_repair`].
     Repair(Repair),
+    /// Ask the node to keep this proof. It comes back with its notes.
+    HandOn(NodeId, Box<Expiry>),
 }
 
 impl Report {
     pub fn new(ledger: Ledger, alerts: Alerts, seed: u64) -> Self {
-        let (liveness, fully_heard, repairs, cache, clocks, stalled, roster_revision) = Default::default();
+        let (liveness, fully_heard, repairs, cache, clocks, expiries, withdrawn, stalled, roster_revision) =
+            Default::default();
         Self {
             ledger,
             alerts,
@@ -91,6 +99,8 @@ impl Report {
             repairs,
             cache,
             clocks,
+            expiries,
+            withdrawn,
             stalled,
             roster_revision,
         }
@@ -98,6 +108,10 @@ impl Report {
 
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    pub fn expiries(&mut self) -> &mut Expiries {
+        &mut self.expiries
     }
 
     pub fn alerts(&mut self) -> &mut Alerts {
@@ -136,7 +150,9 @@ impl Report {
         }
         actions
             .extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Action::SpotCheck));
-        actions.extend(self.poll_repairs(fleet, now.monotonic).into_iter().map(Action::Repair));
+        let presence = self.presence(fleet, now.monotonic);
+        actions.extend(self.poll_expiries(&presence, fleet, now));
+        actions.extend(self.poll_repairs(&presence, fleet, now.monotonic).into_iter().map(Action::Repair));
         actions
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use custos_evidence::audit::{Head, Sighting};
 use custos_evidence::finding::{Finding, Kind};
 use custos_evidence::header::Flags;
-use custos_evidence::{Digest, Fleet, Name, NodeId, Span, Statement, Timestamp};
+use custos_evidence::{Digest, Fleet, NodeId, Span, Statement, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::Incident;
@@ -35,9 +35,6 @@ pub(crate) struct Log {
     /// The head at the last checkpoint that was missed.
     #[serde(skip)]
     reported_up_to: Option<u64>,
-    /// Holders that have let more expire than the report has. If these are lost, a spot check brings them back.
-    #[serde(skip)]
-    pub(crate) expiry_claims: BTreeMap<Name, u64>,
 }
 
 /// How the log stood at one moment. What it had then must have its copies some time later.
@@ -96,7 +93,10 @@ impl Log {
     /// Takes a verified sighting, and gives the proof if it conflicts with a recent one.
     pub(crate) fn observe(&mut self, sighting: Sighting) -> Option<Finding> {
         let header = sighting.unchecked();
-        if self.recent.iter().any(|known| known.unchecked() == header) {
+        if let Some(known) = self.recent.iter_mut().find(|known| known.unchecked() == header) {
+            if sighting.renews(known) {
+                *known = sighting;
+            }
             return None;
         }
         let rival = self.recent.iter().rfind(|known| known.unchecked().conflicts_with(header));
@@ -186,7 +186,5 @@ impl Log {
 }
 
 pub(crate) fn covering(one: Option<Span>, other: Option<Span>) -> Option<Span> {
-    let both =
-        one.zip(other).and_then(|(one, other)| Span::new(one.first().min(other.first()), one.last().max(other.last())));
-    both.or(one).or(other)
+    one.into_iter().chain(other).reduce(Span::hull)
 }

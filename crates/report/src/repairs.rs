@@ -46,20 +46,24 @@ struct Sweep {
 }
 
 /// Who is there, at one moment.
-struct Presence {
+pub(crate) struct Presence {
     /// Auditors whose copies count. One that was down only for a while is among them.
-    counted: BTreeSet<NodeId>,
-    reachable: BTreeSet<NodeId>,
-    leaving: BTreeSet<NodeId>,
+    pub(crate) counted: BTreeSet<NodeId>,
+    pub(crate) reachable: BTreeSet<NodeId>,
+    pub(crate) leaving: BTreeSet<NodeId>,
 }
 
 impl Presence {
-    fn is_short(&self, origin: &NodeId, log: &Log, holding: &Holding, fleet: &Fleet) -> bool {
+    pub(crate) fn wanted(&self, origin: &NodeId, fleet: &Fleet) -> usize {
         let is_auditor = fleet.node(&origin.name).is_some_and(|node| self.counted.contains(&node.id()));
         let wanted =
             (fleet.parameters(&origin.name).replicas as usize).min(self.counted.len() - usize::from(is_auditor));
         // With nobody to hold a block it is still short, so that its last holder cannot leave.
-        let wanted = wanted.max(1);
+        wanted.max(1)
+    }
+
+    fn is_short(&self, origin: &NodeId, log: &Log, holding: &Holding, fleet: &Fleet) -> bool {
+        let wanted = self.wanted(origin, fleet);
         let is_beyond_help = holding.written_off.is_some() && log.holders.names(holding).next().is_none();
         !is_beyond_help && log.holders.names(holding).filter(|holder| self.counted.contains(holder)).count() < wanted
     }
@@ -180,13 +184,13 @@ impl Report {
             let has = |it: &Holding| origin.name == node.name || log.holders.names(it).any(|holder| holder == node);
             let mut ranges = Span::new(sound + 1, end).into_iter().flat_map(|rest| log.holders.within(rest));
             ranges.any(|(_, it)| has(it) && presence.is_short(origin, log, it, fleet))
+                || self.needs_expiry_of(node, origin, &presence, fleet)
         };
         self.ledger.logs.iter().filter(needs_it).count() as u64
     }
 
-    pub(crate) fn poll_repairs(&mut self, fleet: &Fleet, now: Duration) -> Vec<Repair> {
-        let presence = self.presence(fleet, now);
-        self.advance_limits(&presence, fleet, now);
+    pub(crate) fn poll_repairs(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
+        self.advance_limits(presence, fleet, now);
         let Repairs { sweeps, limits, .. } = &mut self.repairs;
         let (running, mut budget, mut repairs) =
             (sweeps.values().filter(|it| it.is_running).count(), RANGES_PER_POLL, Vec::new());
@@ -198,7 +202,7 @@ impl Report {
                 continue;
             }
             let repair =
-                sweep.next(origin, log, limits.get(origin).copied().unwrap_or(0), &presence, fleet, &mut budget);
+                sweep.next(origin, log, limits.get(origin).copied().unwrap_or(0), presence, fleet, &mut budget);
             sweep.is_running = repair.is_some();
             if repair.is_none() && budget > 0 {
                 (sweep.passed, sweep.passes) = (0, sweep.passes + 1);
@@ -209,7 +213,7 @@ impl Report {
         repairs
     }
 
-    fn presence(&mut self, fleet: &Fleet, now: Duration) -> Presence {
+    pub(crate) fn presence(&mut self, fleet: &Fleet, now: Duration) -> Presence {
         self.repairs.leaving_until.retain(|_, until| now < *until);
         let leaving = self.repairs.leaving_until.keys().cloned().collect();
         let mut presence = Presence { counted: BTreeSet::new(), reachable: BTreeSet::new(), leaving };

@@ -41,7 +41,7 @@ pub enum SpotCheckResult {
 }
 
 pub(crate) struct SpotChecks {
-    random: fastrand::Rng,
+    pub(crate) random: fastrand::Rng,
     next_round: Duration,
     /// At most one for each holder, to go before the random ones.
     preferred: BTreeMap<NodeId, SpotCheck>,

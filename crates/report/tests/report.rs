@@ -20,13 +20,14 @@ struct World {
     seconds: u64,
     is_reachable: bool,
     repairs: Vec<Repair>,
+    handed_on: Vec<(Name, u64)>,
 }
 
 impl World {
     fn new(nodes: usize, replicas: u32) -> Self {
         let (mesh, report) =
             (TestFleet::of_peers(nodes, replicas), Report::new(Default::default(), Default::default(), 1));
-        Self { mesh, report, seconds: 0, is_reachable: true, repairs: Vec::new() }
+        Self { mesh, report, seconds: 0, is_reachable: true, repairs: Vec::new(), handed_on: Vec::new() }
     }
 
     /// Node 0's start block is replicated, and the time after its start in which silence is ignored is over.
@@ -64,6 +65,9 @@ impl World {
             for action in self.report.poll(&self.mesh.fleet, now) {
                 if let Action::Repair(repair) = &action {
                     self.repairs.push(repair.clone());
+                }
+                if let Action::HandOn(to, expiry) = &action {
+                    self.handed_on.push((to.name.clone(), expiry.last_block()));
                 }
                 let Action::Probe(id) = action else { continue };
                 let index = self.mesh.nodes.iter().position(|node| node.id == id).unwrap();
@@ -388,7 +392,7 @@ fn blocks_expire_on_the_word_of_r_holders_and_an_expired_copy_is_not_lost() {
         &world.mesh.fleet,
         now,
     );
-    assert_eq!(world.send(2, vec![Note::Expiry(first)], vec![]), 1, "it is another holder's");
+    assert_eq!(world.send(0, vec![Note::Expiry(first)], vec![]), 1, "the origin has no say");
     assert_eq!(world.ranges(9), [(1, 1, RangeState::Replicated, 2)]);
     world.send(2, vec![Note::Expiry(second)], vec![]);
     world.pass(300);
@@ -412,4 +416,36 @@ fn a_holder_that_gives_nothing_does_not_keep_the_origin_from_being_tried() {
         }
     }
     assert_eq!(Vec::from_iter(sources), ["n0", "n1"].map(name));
+}
+
+/// Nodes 1 and 2 hold blocks 1 and 2, node 1 alone says that both have expired, and all have reported.
+fn with_one_expiry() -> World {
+    let mut world = World::settled(5, 2);
+    world.mesh.nodes[0].log(&[b"x"]);
+    [1, 2].into_iter().for_each(|auditor| world.audit(auditor));
+    world.mesh.change_roster(|roster| roster.retention.terms.push(Term { keep_ms: Some(1000), since: TIME }));
+    let expiry = Expiry { receipt: world.mesh.receipt(1, 0, span(2, 2)), last: world.mesh.nodes[0].header(2) };
+    world.pass(30);
+    assert_eq!(world.send(1, vec![Note::Expiry(expiry)], vec![]), 0);
+    (0..5).for_each(|node| _ = world.send(node, vec![], vec![]));
+    world.pass(1);
+    assert_eq!(world.ranges(9), [(1, 2, RangeState::Replicated, 2)]);
+    world
+}
+
+#[test]
+fn the_last_holder_left_has_the_last_word_and_its_proof_is_handed_on() {
+    let mut world = with_one_expiry();
+    world.mesh.change_roster(|roster| roster.nodes[2].revoked = true);
+    world.pass(1);
+    assert_eq!(world.ranges(9), [(1, 2, RangeState::Expired, 0)]);
+    assert!(matches!(&world.handed_on[..], [(to, 2)] if *to >= name("n3")), "{:?}", world.handed_on);
+}
+
+#[test]
+fn a_copy_that_expired_just_before_a_longer_term_stops_counting() {
+    let mut world = with_one_expiry();
+    world.mesh.change_roster(|roster| roster.retention.terms.push(Term { keep_ms: None, since: TIME }));
+    world.pass(1);
+    assert_eq!(world.ranges(9), [(1, 2, RangeState::Partial, 1)]);
 }

@@ -44,8 +44,15 @@ impl Shelf {
         if self.awaiting_header.lock().is_some() { Ok(()) } else { appender.close_if_older(age) }
     }
 
+    /// Fails if a note is one that this release could not keep.
     pub fn visit(&self, segment: &Segment, mut visit: impl FnMut(Item<'_>)) -> Result<()> {
-        self.scan(segment.id, |item, _| visit(item)).map(drop)
+        let is_understood = self.scan(segment.id, |item, _| visit(item))?;
+        ensure!(
+            is_understood,
+            "{} holds notes of a newer release; upgrade Custos",
+            segment.id.path(&self.dir).display()
+        );
+        Ok(())
     }
 
     /// The notes at the beginning of what follows `segment`. A receipt comes just after its blocks.
@@ -54,10 +61,10 @@ impl Shelf {
         Ok(self.notes_after(end, bytes)?.0)
     }
 
-    /// A crash in between leaves the wanted items in two places, which does no harm.
+    /// Call [`Shelf::visit`] first. A crash in between leaves the wanted items in two places, which does no harm.
     pub fn discard(&self, segment: &Segment, mut is_wanted: impl FnMut(&Item<'_>) -> bool) -> Result<()> {
         let (path, ticket, mut entries, mut copied) = (segment.id.path(&self.dir), self.ticket(), Vec::new(), Ok(()));
-        let is_understood = self.scan(segment.id, |item, keys| {
+        self.scan(segment.id, |item, keys| {
             entries.extend(keys);
             if copied.is_ok() && is_wanted(&item) {
                 copied = match &item {
@@ -66,11 +73,13 @@ impl Shelf {
                 };
             }
         })?;
-        ensure!(is_understood, "{} holds notes of a newer release; upgrade Custos", path.display());
+
         copied.and_then(|()| self.sync(&ticket))?;
         self.discards.fetch_add(1, Ordering::SeqCst);
-        self.remove_entries(entries, segment.id)?;
+        // The file goes first, because on a full disk the index cannot be written. Keys that stay go at its next opening.
         let removed = fs::remove_file(&path).and_then(|()| files::sync_dir(&self.dir));
-        removed.with_context(|| format!("cannot remove {}", path.display()))
+        removed.with_context(|| format!("cannot remove {}", path.display()))?;
+        let _ = self.remove_entries(entries, segment.id);
+        Ok(())
     }
 }

@@ -13,6 +13,9 @@ use parking_lot::Mutex;
 
 use crate::segments::{Position, SegmentId};
 
+/// An index with another layout, older or newer, is emptied and filled again from the segments.
+const LAYOUT: u8 = 2;
+const LAYOUT_KEY: &[u8] = b"layout";
 const CACHE_BYTES: u64 = 2 << 20;
 const FLUSH_EVERY_MS: u64 = 5_000;
 const POSITION_BYTES: usize = 24;
@@ -120,7 +123,11 @@ impl Index {
     fn start(&self) -> Result<sled::Db> {
         files::create_private_dir(&self.dir)?;
         let config = sled::Config::new().path(&self.dir).cache_capacity(CACHE_BYTES);
-        config.flush_every_ms(Some(FLUSH_EVERY_MS)).open().map_err(with_cause)
+        let database = config.flush_every_ms(Some(FLUSH_EVERY_MS)).open().map_err(with_cause)?;
+        if database.get(LAYOUT_KEY).map_err(with_cause)?.as_deref() != Some(&[LAYOUT]) {
+            database.clear().and_then(|()| database.insert(LAYOUT_KEY, &[LAYOUT])).map_err(with_cause)?;
+        }
+        Ok(database)
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use custos_evidence::Name;
 use custos_evidence::block::Block;
 use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::{Name, NodeId, Timestamp, Window};
 
 use crate::frame::{Frame, Kind};
 use crate::index::{self, Key, Table};
@@ -18,6 +18,8 @@ use crate::{Item, Shelf};
 pub(crate) struct Entry {
     pub(crate) key: Key,
     pub(crate) charge: Option<(Name, u64)>,
+    /// A block's earliest and latest time, or a receipt's time twice.
+    pub(crate) dates: Option<[Timestamp; 2]>,
 }
 
 impl Shelf {
@@ -30,11 +32,52 @@ impl Shelf {
         }
         let tables = [Table::Blocks, Table::Receipts, Table::Findings, Table::Expiries].into_iter();
         let values = tables.flat_map(|table| database.scan_prefix(self.key(table).name(origin).0).values());
-        // An entry of a release without quotas has no size.
+
         let sizes = values.map(|value| Ok(value?.first_chunk().map_or(0, |size| u64::from_be_bytes(*size))));
         let bytes = self.index.check(sizes.sum())?;
         usage.insert(origin.clone(), bytes);
         Ok(bytes)
+    }
+
+    /// Gives each block's number with its earliest and latest time, in order. It reads the index only.
+    pub fn visit_block_dates(&self, origin: &NodeId, visit: impl FnMut(u64, [Timestamp; 2])) -> Result<()> {
+        self.visit_dates(&self.key(Table::Blocks).node(origin), visit)
+    }
+
+    /// Gives each receipt's last block with its time.
+    pub fn visit_receipt_times(&self, origin: &NodeId, mut visit: impl FnMut(u64, Timestamp)) -> Result<()> {
+        self.visit_dates(&self.key(Table::Receipts).node(origin), |number, [time, _]| visit(number, time))
+    }
+
+    /// The lowest block whose latest record is dated in the window.
+    pub fn first_block_dated(&self, origin: &NodeId, window: Window) -> Result<Option<u64>> {
+        let mut dates = self.dates(&self.key(Table::Blocks).node(origin))?;
+        Ok(dates
+            .find(|it| it.as_ref().map_or(true, |(_, [_, latest])| window.contains(*latest)))
+            .transpose()?
+            .map(|(number, _)| number))
+    }
+
+    /// The highest block below `number` that the index lists.
+    pub fn listed_below(&self, origin: &NodeId, number: u64) -> Result<Option<u64>> {
+        let prefix = self.key(Table::Blocks).node(origin);
+        let last = self.database()?.range(prefix.0.clone()..prefix.number(number).0).keys().next_back();
+        Ok(self.index.check(last.transpose())?.and_then(|key| index::parse(&key)).map(|(number, _)| number))
+    }
+
+    fn visit_dates(&self, prefix: &Key, mut visit: impl FnMut(u64, [Timestamp; 2])) -> Result<()> {
+        self.dates(prefix)?.try_for_each(|entry| entry.map(|(number, dates)| visit(number, dates)))
+    }
+
+    fn dates(&self, prefix: &Key) -> Result<impl Iterator<Item = Result<(u64, [Timestamp; 2])>> + use<'_>> {
+        let parse = |(key, value): (sled::IVec, sled::IVec)| {
+            let [_, earliest, latest] = value.as_chunks().0 else { return None };
+            Some((index::parse(&key)?.0, [earliest, latest].map(|time| Timestamp(u64::from_be_bytes(*time)))))
+        };
+        Ok(self
+            .database()?
+            .scan_prefix(&prefix.0)
+            .filter_map(move |entry| self.index.check(entry).map(parse).transpose()))
     }
 
     pub(crate) fn key(&self, table: Table) -> Key {
@@ -44,7 +87,11 @@ impl Shelf {
     pub(crate) fn block_entry(&self, header: &SignedHeader, body: Position, end: u64) -> Entry {
         let header = header.unchecked();
         let key = self.key(Table::Blocks).node(&header.node).number(header.number).at(body);
-        Entry { key, charge: Some((header.node.name.clone(), end - body.offset)) }
+        Entry {
+            key,
+            charge: Some((header.node.name.clone(), end - body.offset)),
+            dates: Some([header.body.earliest, header.body.latest]),
+        }
     }
 
     /// Up to `limit` keys under `prefix`, beginning at `start`.
@@ -68,7 +115,7 @@ impl Shelf {
     pub(crate) fn remove_entries(&self, entries: Vec<Entry>, segment: SegmentId) -> Result<()> {
         let (database, mut batch) = (self.database()?, sled::Batch::default());
         let mut usage = self.usage.lock();
-        for Entry { key, charge } in entries {
+        for Entry { key, charge, .. } in entries {
             batch.remove(key.0);
             charge.map(|(origin, size)| usage.entry(origin).and_modify(|sum| *sum = sum.saturating_sub(size)));
         }
@@ -135,8 +182,9 @@ impl Shelf {
 
     fn apply(&self, database: &sled::Db, entries: Vec<Entry>, segment: SegmentId, end: u64) -> Result<()> {
         let (mut batch, mut usage) = (sled::Batch::default(), self.usage.lock());
-        for Entry { key, charge } in entries {
-            batch.insert(key.0, charge.as_ref().map_or(Vec::new(), |(_, size)| size.to_be_bytes().into()));
+        for Entry { key, charge, dates } in entries {
+            let words = charge.iter().map(|(_, size)| *size).chain(dates.into_iter().flatten().map(|time| time.0));
+            batch.insert(key.0, words.flat_map(u64::to_be_bytes).collect::<Vec<_>>());
             charge.map(|(origin, size)| usage.entry(origin).and_modify(|sum| *sum += size));
         }
         batch.insert(self.key(Table::Segments).segment(segment).0, &end.to_be_bytes());

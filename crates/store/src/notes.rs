@@ -32,17 +32,20 @@ impl Shelf {
         self.add_entries(self.note_entries(note, position, end), position.segment, end)
     }
 
-    /// How far this node has let the log of `origin` expire.
+    /// The highest expiry of `origin` that is kept here.
     pub fn expiry(&self, origin: &NodeId) -> Result<Option<Expiry>> {
+        Ok(self.expiries(origin)?.next())
+    }
+
+    /// The highest first.
+    pub fn expiries<'a>(&'a self, origin: &'a NodeId) -> Result<impl Iterator<Item = Expiry> + 'a> {
         let prefix = self.key(Table::Expiries).node(origin);
-        for (_, position) in self.find(&prefix, &prefix, usize::MAX)?.into_iter().rev() {
-            if let Some((Note::Expiry(expiry), _)) = self.note_at(position)?
-                && expiry.last.unchecked().node == *origin
-            {
-                return Ok(Some(expiry));
+        Ok(self.find(&prefix, &prefix, usize::MAX)?.into_iter().rev().filter_map(move |(_, position)| {
+            match self.note_at(position) {
+                Ok(Some((Note::Expiry(expiry), _))) if expiry.last.unchecked().node == *origin => Some(expiry),
+                _ => None,
             }
-        }
-        Ok(None)
+        }))
     }
 
     /// The notes after `cursor`, up to the one that brings them to `bytes`, and the cursor after those. A cursor
@@ -107,10 +110,11 @@ impl Shelf {
             Note::Finding(finding) => (Table::Findings, finding.accused(), None),
             Note::Expiry(expiry) => (Table::Expiries, &expiry.last.unchecked().node, Some(expiry.last_block())),
         };
+        let dates = if let Note::Receipt { receipt, .. } = note { Some([receipt.unchecked().time; 2]) } else { None };
         let by_origin = last.into_iter().fold(self.key(table).node(origin), Key::number);
         vec![
-            Entry { key: by_origin.at(position), charge: Some((origin.name.clone(), end - position.offset)) },
-            Entry { key: self.key(Table::Notes).at(position), charge: None },
+            Entry { key: by_origin.at(position), charge: Some((origin.name.clone(), end - position.offset)), dates },
+            Entry { key: self.key(Table::Notes).at(position), charge: None, dates: None },
         ]
     }
 

@@ -203,7 +203,7 @@ impl TestFleet {
                 load,
             });
         }
-        let roster = encode(&Signed::new(roster, &fleet_key));
+        let roster = roster.sign(&fleet_key);
         for node in &mut nodes {
             node.roster.clone_from(&roster);
             node.boot();
@@ -216,7 +216,7 @@ impl TestFleet {
         let mut roster = self.fleet.roster().clone();
         change(&mut roster);
         roster.version += 1;
-        self.roster = encode(&Signed::new(roster, &self.fleet_key));
+        self.roster = roster.sign(&self.fleet_key);
         self.fleet = Fleet::open(&self.roster, self.fleet.id()).unwrap();
         for node in &mut self.nodes {
             node.roster.clone_from(&self.roster);

@@ -1,10 +1,10 @@
 //! Development tasks: `cargo xtask <task>`.
 
-mod chaos;
 mod enclave;
 mod enclave_test;
 mod fuzz;
 mod instructions;
+mod isolated;
 mod package;
 mod system_test;
 mod tools;
@@ -24,6 +24,7 @@ Usage: cargo xtask <task>
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
+  measure NAME          Run the benchmark holders, size or sizing, in namespaces of its own
   fuzz [SECONDS [TARGET]]
                         Fuzz each parser, or one, for so long [default: 180]
   enclave --key FILE    Build and sign the SGX enclave with this RSA key, and print its measurement
@@ -64,9 +65,10 @@ fn run(arguments: &[OsString]) -> Result<()> {
             Ok(())
         }
         (Some("chaos"), numbers) if numbers.len() <= 2 => {
-            chaos::run(number(numbers.first(), 600)?, number(numbers.get(1), std::process::id().into())?)
+            isolated::chaos(number(numbers.first(), 600)?, number(numbers.get(1), std::process::id().into())?)
         }
         (Some("fuzz"), rest) if rest.len() <= 2 => fuzz::run(number(rest.first(), 180)?, rest.get(1)),
+        (Some("measure"), [name]) => isolated::measure(&name.to_string_lossy()),
         (Some("system-test"), []) => system_test::run(),
         (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),
         (Some("enclave-test"), []) => enclave_test::run(&enclave::Sdk::find()?),

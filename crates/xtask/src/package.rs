@@ -53,7 +53,7 @@ const PACKAGES: [Package; 3] = [
         name: "custos-reconstruct",
         summary: "rebuilds a host's log from its peers and verifies it",
         recommends: None,
-        files: &[],
+        files: &[("../reconstruct/checks.sql", "usr/share/custos-reconstruct/checks.sql")],
     },
 ];
 
@@ -62,19 +62,22 @@ pub(crate) fn build(revision: &str, out: &Path) -> Result<Vec<PathBuf>> {
     let is_valid = revision.starts_with(|it: char| it.is_ascii_digit())
         && revision.chars().all(|it| it.is_ascii_alphanumeric() || "+.~".contains(it));
     ensure!(is_valid, "{revision:?} is no Debian revision; begin with a digit, and use letters, digits, + . or ~");
-    let binaries = match std::env::var_os("CUSTOS_BIN_DIR") {
-        Some(dir) => std::path::absolute(dir)?,
-        None => {
-            let mut build = tools::cargo();
-            build.current_dir(tools::root()).args(["build", "--locked", "--release", "--bins"]);
-            tools::run(build.args(PACKAGES.iter().flat_map(|package| ["--package", package.name])))?;
-            tools::target().join("release")
-        }
-    };
+    let binaries = binaries()?;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     let version = format!("{}-{revision}", env!("CARGO_PKG_VERSION"));
     let build = |package: &Package| package.build(&binaries, &version, out).context(package.name);
     PACKAGES.iter().map(build).collect()
+}
+
+/// The folder that `CUSTOS_BIN_DIR` names, or else a fresh release build.
+pub(crate) fn binaries() -> Result<PathBuf> {
+    if let Some(dir) = std::env::var_os("CUSTOS_BIN_DIR") {
+        return Ok(std::path::absolute(dir)?);
+    }
+    let mut build = tools::cargo();
+    build.current_dir(tools::root()).args(["build", "--locked", "--release", "--bins"]);
+    tools::run(build.args(PACKAGES.iter().flat_map(|package| ["--package", package.name])))?;
+    Ok(tools::target().join("release"))
 }
 
 impl Package {

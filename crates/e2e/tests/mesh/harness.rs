@@ -1,12 +1,13 @@
 //! Real daemons in a temporary folder, on a loopback address of their own.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -41,8 +42,17 @@ static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     dir
 });
 
-/// One mesh at a time, so that tests do not starve each other's daemons into missing µ.
-static TURN: Mutex<()> = Mutex::new(());
+/// Most meshes only wait, and share the machine. A busy one would starve the others' daemons into missing µ.
+static TURN: RwLock<()> = RwLock::new(());
+
+thread_local! {
+    static OWN_TURN: OnceCell<RwLockWriteGuard<'static, ()>> = const { OnceCell::new() };
+}
+
+/// Waits until no other test has a mesh, and keeps it so until this test's thread ends.
+pub(crate) fn run_alone() {
+    OWN_TURN.with(|turn| _ = turn.get_or_init(|| TURN.write().unwrap_or_else(PoisonError::into_inner)));
+}
 
 pub(crate) struct Mesh {
     daemons: BTreeMap<String, Child>,
@@ -50,7 +60,7 @@ pub(crate) struct Mesh {
     ip: String,
     /// Each node then has a network namespace with its name, and `ip` is only their network.
     has_namespaces: bool,
-    _turn: MutexGuard<'static, ()>,
+    _turn: Option<RwLockReadGuard<'static, ()>>,
 }
 
 pub(crate) struct Ran {
@@ -68,7 +78,8 @@ impl Ran {
 impl Mesh {
     pub(crate) fn empty() -> Self {
         static MESHES: AtomicU8 = AtomicU8::new(1);
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_alone = OWN_TURN.with(|turn| turn.get().is_some());
+        let turn = (!is_alone).then(|| TURN.read().unwrap_or_else(PoisonError::into_inner));
         let [.., high, low] = std::process::id().to_be_bytes();
         let ip = format!("127.{}.{high}.{}", MESHES.fetch_add(1, Ordering::Relaxed), low.clamp(1, 254));
         Self { daemons: BTreeMap::new(), dir: tempfile::tempdir().unwrap(), ip, has_namespaces: false, _turn: turn }
@@ -254,8 +265,7 @@ impl Mesh {
     /// Past ones too.
     pub(crate) fn alerts(&self) -> Vec<Value> {
         let ran = self.run("custos-admin alerts --dir admin --all --json");
-        let alerts: Vec<Value> =
-            serde_json::Deserializer::from_slice(&ran.stdout).into_iter().map(Result::unwrap).collect();
+        let alerts = json_lines(&ran.stdout);
         assert_eq!(ran.status, Some(i32::from(alerts.iter().any(|alert| alert["state"] == "open"))), "{}", ran.stderr);
         alerts
     }
@@ -344,6 +354,10 @@ pub(crate) fn peak_memory_mib(process: &Child) -> Option<u64> {
 /// 13,942 records that auditd 3.0.9 wrote in a Debian guest.
 pub(crate) fn audit_log() -> Vec<u8> {
     zstd::decode_all(include_bytes!("../../../admin/data/audit-enriched.log.zst").as_slice()).unwrap()
+}
+
+pub(crate) fn json_lines(bytes: &[u8]) -> Vec<Value> {
+    serde_json::Deserializer::from_slice(bytes).into_iter().map(Result::unwrap).collect()
 }
 
 pub(crate) fn files_under(dir: &Path) -> Vec<PathBuf> {

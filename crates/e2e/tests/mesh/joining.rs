@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use custos_evidence::delegation::Addendum;
+use custos_host::fleet_file::{FleetFile, SignedRoster};
 use custos_host::token::Token;
 use custos_net::{Error, Net, Peer};
 use custos_protocol::wire::{Denial, MAX_MESSAGE_BYTES, Request};
@@ -73,12 +75,17 @@ fn a_token_enrols_only_what_it_names_and_only_while_it_lasts() {
     }
     mesh.issue("--names n*1 --role logger --hosts 9");
     mesh.expect(&mesh.join_command("n2", "--name n2 --role logger"), 2, "for names like n*1, and not for n2");
-    mesh.expect(&mesh.join_command("n3", "--name n31"), 2, "not for the role peer");
+    mesh.expect(&mesh.join_command("n2", "--name n31"), 2, "not for the role peer");
+    // The delegate does not rely on the host to keep to the token.
+    let mut widened: Token = fs::read_to_string(mesh.path("token")).unwrap().parse().unwrap();
+    widened.scope.names = "*".parse().unwrap();
+    fs::write(mesh.path("token"), widened.to_text()).unwrap();
+    mesh.expect(&mesh.join_command("n2", "--name n2 --role logger"), 2, "the token does not hold");
     mesh.expect(&mesh.join_command("n4", "--name n1 --role logger"), 2, "already enrolled with other keys");
 
     let token: Token = fs::read_to_string(mesh.path("token")).unwrap().parse().unwrap();
     let ask_for_roster = || {
-        let fleet_file = custos_host::fleet_file::FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
+        let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
         let config = custos_net::Config { key: token.key(), listen: None, fleet_file, roster: None, roster_dir: None };
         let (delegate, wait) =
             (Peer { key: &token.delegate, addresses: &token.addresses }, std::time::Duration::from_secs(60));
@@ -113,4 +120,24 @@ fn a_host_that_joined_while_the_fleet_key_was_signing_elsewhere_stays_in() {
     mesh.start_all(&NODES[..2]);
     wait_until("it is enrolled in the new version", || mesh.status("n2")["roster_version"] == 4);
     mesh.feed("n2", "audit", b"still here\n", "--wait replicated");
+}
+
+#[test]
+fn a_stolen_delegate_key_cannot_slip_other_keys_past_the_fleet_key() {
+    let mesh = Mesh::delegated(&NODES[..1]);
+    mesh.issue("--names n2");
+    mesh.ok(&mesh.join_command("n2", "--name n2"));
+    let dir = mesh.path("admin");
+    let roster = SignedRoster::read(&dir, &FleetFile::read(&dir.join("fleet.toml")).unwrap().id()).unwrap();
+    let mut impostor = roster.fleet.joined().next().unwrap().clone();
+    impostor.generations[0].block_key.0[0] ^= 1;
+    let key = custos_host::files::read_key(&dir.join("collector.key")).unwrap();
+    fs::write(dir.join("roster"), Addendum::sign_onto(&roster.encoded, vec![impostor], &key).unwrap()).unwrap();
+    mesh.expect("custos-admin set --dir admin --fanout 3 --key offline.key", 2, "may be stolen");
+    mesh.expect(
+        "custos-admin delegate --dir admin --revoke --drop-joined --key offline.key",
+        0,
+        "no longer has these hosts",
+    );
+    mesh.expect("custos-admin enrol --dir admin --key offline.key n2", 0, "Enrolled n2");
 }

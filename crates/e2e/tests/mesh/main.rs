@@ -1,7 +1,10 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a failure here is a failed test")]
 
+mod analysis;
 mod attacks;
 mod bad_input;
+mod benchmarks;
+mod case;
 mod chaos;
 mod commands;
 mod demo;
@@ -17,7 +20,9 @@ mod page;
 mod power_loss;
 mod restarts;
 mod retention;
+mod second_verifier;
 mod sgx;
 mod sources;
 mod system_tools;
 mod volume;
+mod windows;

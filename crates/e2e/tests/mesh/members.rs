@@ -211,6 +211,7 @@ fn a_colluder_that_discards_its_copy_is_found_and_the_other_copy_serves() {
 
 #[test]
 fn fetch_turns_from_a_holder_that_sends_bad_blocks_or_hangs() {
+    crate::harness::run_alone();
     let mut mesh = Mesh::running("--period 1s --fanout 3 --timeout 900ms --replicas 3", &NODES[..4]);
     let lines: Vec<String> = (0..12).map(|number| format!("line {number}\n")).collect();
     lines.iter().for_each(|line| mesh.feed("n1", "audit", line.as_bytes(), ""));

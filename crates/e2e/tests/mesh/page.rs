@@ -17,8 +17,12 @@ impl Mesh {
         self.address("n80")
     }
 
-    /// The page as Chromium has built it.
     fn browse(&self, query: &str, picture: &str) -> String {
+        self.open_in_browser(&format!("http://{}/{query}", self.page_address()), picture)
+    }
+
+    /// The page as Chromium has built it.
+    pub(crate) fn open_in_browser(&self, url: &str, picture: &str) -> String {
         let mut chromium = Command::new("chromium");
         chromium
             .args([
@@ -42,7 +46,7 @@ impl Mesh {
             .arg(format!("--user-data-dir={}", self.path("browser").display()))
             .args(rustix::process::geteuid().is_root().then_some("--no-sandbox"))
             .args(std::env::var("CUSTOS_SCREENSHOTS").map(|dir| format!("--screenshot={dir}/{picture}.png")));
-        let output = chromium.arg(format!("http://{}/{query}", self.page_address())).output().unwrap();
+        let output = chromium.arg(url).output().unwrap();
         assert!(output.status.success(), "{output:?}");
         String::from_utf8(output.stdout).unwrap()
     }
@@ -77,6 +81,7 @@ fn the_page_is_on_loopback_by_default_and_answers_to_no_other_name() {
 #[test]
 #[ignore = "needs chromium"]
 fn system_tools_chromium_shows_five_nodes_with_the_tampered_one_first() {
+    crate::harness::run_alone();
     let mut mesh = unreplicated_log(&NODES);
     crate::intruder::rewrite(&mesh.path("n1"), "log", "n1", |blocks| {
         blocks[2].change_records(|records| records[0] = b"x")
@@ -109,6 +114,7 @@ fn system_tools_chromium_shows_five_nodes_with_the_tampered_one_first() {
 #[test]
 #[ignore = "needs chromium"]
 fn system_tools_chromium_shows_a_thousand_nodes_in_pages() {
+    crate::harness::run_alone();
     // The 995 that never start are not reported for six periods.
     let mut mesh = Mesh::enrolled("--period 5m --timeout 2s", &NODES);
     let (dir, unused) = (mesh.path("admin"), mesh.address("n9").parse().unwrap());

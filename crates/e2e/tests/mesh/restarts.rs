@@ -12,7 +12,7 @@ use crate::harness::{Killed, Mesh, NODES, PATIENT, audit_log, files_under, wait_
 use crate::intruder::rewrite;
 
 /// While a file called `full` exists, the daemon's positioned writes fail. A real full disk would take root.
-const FULL_DISK: &str = r#"
+pub(crate) const FULL_DISK: &str = r#"
     #define _GNU_SOURCE
     #include <errno.h>
     #include <sys/syscall.h>

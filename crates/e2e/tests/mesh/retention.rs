@@ -7,7 +7,7 @@ use crate::harness::{FAST, Mesh, NODES, PATIENT, wait_until};
 const MIB: u64 = 1 << 20;
 
 /// C that sets a daemon's wall clock off by so many seconds.
-fn clock_off_by(seconds: i64) -> String {
+pub(crate) fn clock_off_by(seconds: i64) -> String {
     format!(
         "#define _GNU_SOURCE
         #include <dlfcn.h>
@@ -20,7 +20,7 @@ fn clock_off_by(seconds: i64) -> String {
     )
 }
 
-fn noise(bytes: u64) -> Vec<u8> {
+pub(crate) fn noise(bytes: u64) -> Vec<u8> {
     let mut noise = vec![0; bytes as usize];
     fastrand::Rng::with_seed(bytes).fill(&mut noise);
     noise
@@ -171,4 +171,40 @@ fn a_node_trims_its_own_copy_only_once_it_is_replicated() {
     assert!(mesh.fetch("n1", "audit", 0).stdout == log);
     assert!(mesh.lasting_alerts().iter().all(|alert| !alert.starts_with("missing")));
     assert!(String::from_utf8(mesh.fetch("n1", "custos", 0).stdout).unwrap().contains(r#"{"event":"trim","up_to":"#));
+}
+
+#[test]
+fn expired_blocks_still_read_as_expired_when_their_holders_and_the_report_are_gone() {
+    let mut mesh = Mesh::running("--period 1s --fanout 2 --timeout 900ms --replicas 1", &["n1 --role logger", "n2"]);
+    mesh.feed("n1", "audit", b"old\n", "--wait replicated");
+    mesh.ok("custos-admin retention --dir admin --keep 2s --delete-sooner");
+    wait_until("they have expired", || mesh.expired_up_to("n1") >= 2);
+    mesh.ok("custos-admin retention --dir admin --keep forever");
+    mesh.add_node("n3");
+    mesh.start_all(&["n3"]);
+    mesh.ok("custos-node leave --dir n2");
+    mesh.ok("custos-admin revoke --dir admin n2");
+    mesh.stop("admin");
+    fs::remove_dir_all(mesh.path("admin/report")).unwrap();
+    mesh.start("admin");
+    wait_until("the report is rebuilt", || mesh.expired_up_to("n1") >= 2);
+    mesh.wait_until_settled("n1");
+    mesh.kill("n1");
+    assert!(mesh.fetch("n1", "audit", 1).stderr.contains("EXPIRED"));
+}
+
+#[test]
+fn trimming_makes_room_on_a_full_disk() {
+    let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
+    mesh.spawn("n1", Some(crate::restarts::FULL_DISK));
+    mesh.wait_for_daemon("n1");
+    mesh.start_all(&NODES[..3]);
+    mesh.feed("n1", "audit", &noise(40 * MIB), "--wait replicated");
+    (0..2).for_each(|_| mesh.feed("n1", "audit", b"seals the watermark\n", ""));
+    fs::write(mesh.path("full"), "").unwrap();
+    let _waiting =
+        crate::harness::Killed(mesh.command("custos-node feed --dir n1 --source audit input").spawn().unwrap());
+    wait_until("it cannot commit", || mesh.status("n1")["commit_error"].is_string());
+    mesh.set_storage("n1", "own-copy = '1MiB'");
+    wait_until("the first segment is gone", || mesh.bytes("n1", "log_bytes") < 9 * MIB);
 }

@@ -7,6 +7,7 @@ use crate::harness::{FAST, Killed, Mesh, NODES, audit_log, peak_memory_mib, wait
 
 #[test]
 fn a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
+    crate::harness::run_alone();
     let mut mesh = Mesh::running(FAST, &NODES[..4]);
     let mut feed = Killed(
         mesh.command("custos-node feed --dir n1 --source audit --wait replicated")

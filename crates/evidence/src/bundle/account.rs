@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::vec::Vec;
 
-use super::GapCause;
+use super::{GapCause, Inquiry};
 use crate::attestation::{Attestation, Attested};
 use crate::audit::{Head, Receipt};
 use crate::block::VerifiedBlock;
@@ -20,6 +20,7 @@ use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
 pub struct Account {
     /// One for each key generation, in order.
     pub logs: Vec<LogAccount>,
+    pub inquiry: Option<Inquiry>,
     /// How many generations the roster gives the node.
     generations: usize,
 }
@@ -47,8 +48,14 @@ pub struct LogAccount {
     pub recovered: Vec<u64>,
     /// What the node says it never got to seal.
     pub drops: Vec<SealedDrop>,
-    /// For each auditor with a receipt here, the highest block that it covers.
-    pub witnesses: BTreeMap<Name, u64>,
+    /// Each auditor with a receipt here.
+    pub witnesses: BTreeMap<Name, Witness>,
+    /// Each source's last record in the blocks that some auditor signed for before the time of compromise.
+    pub before_compromise: BTreeMap<Name, u64>,
+    /// The blocks with records of the window, other than the node's own events.
+    pub blocks_in_window: u64,
+    /// The window reaches past [`LogAccount::known_until`].
+    pub has_open_end: bool,
     /// Present if the node signed that nothing follows.
     pub head: Option<ClosingHead>,
     /// The last header that the roster accepts, if it has closed the log.
@@ -56,6 +63,14 @@ pub struct LogAccount {
     next: u64,
     last_header: Option<Header>,
     gaps_before_source: BTreeMap<Name, usize>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Witness {
+    /// The highest block that it signed for.
+    pub block: u64,
+    /// The same, of what it signed before the inquiry's time of compromise, by its own clock.
+    pub before_compromise: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -115,6 +130,9 @@ impl Account {
             recovered: Vec::new(),
             drops: Vec::new(),
             witnesses: BTreeMap::new(),
+            before_compromise: BTreeMap::new(),
+            blocks_in_window: 0,
+            has_open_end: false,
             head: None,
             closed_at: closed,
             next: first,
@@ -138,14 +156,20 @@ impl Account {
     }
 
     pub fn add_block(&mut self, block: &VerifiedBlock) -> Result<(), Error> {
-        let (log, header) = (self.current()?, block.header());
+        let (window, log, header) = (self.inquiry.and_then(|it| it.window), self.current()?, block.header());
         if (&header.node, header.number) != (&log.node, log.next) || log.head.is_some() {
             return Err(Error::Misplaced);
         }
         if let Some(last) = log.last_header.as_ref().filter(|last| last.conflicts_with(header)) {
             let detail = format!("it signed blocks {} and {}, which cannot belong to one log", last.number, log.next);
             let blocks = Span::new(last.number, header.number).ok_or(Error::Misplaced)?;
-            log.add_finding(Proven { kind: Kind::Fork, node: log.node.clone(), blocks, detail });
+            log.add_finding(Proven {
+                kind: Kind::Fork,
+                node: log.node.clone(),
+                blocks,
+                detail,
+                time: header.body.latest,
+            });
         }
         for gap in log.gaps.iter_mut().rev().take_while(|gap| gap.before.is_none()) {
             gap.before = Some(header.body.earliest);
@@ -160,6 +184,9 @@ impl Account {
         }
         let (earliest, latest) = log.times.unwrap_or((header.body.earliest, header.body.latest));
         log.times = Some((earliest.min(header.body.earliest), latest.max(header.body.latest)));
+        let is_in_window = window.is_some_and(|window| window.overlaps(header.body.earliest, header.body.latest));
+        log.blocks_in_window +=
+            u64::from(is_in_window && block.sources().iter().any(|(source, _)| !source.is_own_source()));
         log.blocks += 1;
         log.next += 1;
         log.last_header = Some(header.clone());
@@ -197,11 +224,19 @@ impl Account {
     }
 
     pub fn add_receipt(&mut self, receipt: &Receipt) -> Result<(), Error> {
-        let log = self.current()?;
-        if !log.last_header.as_ref().is_some_and(|header| receipt.ends_with(header)) {
+        let (compromised_at, log) = (self.inquiry.and_then(|it| it.compromised_at), self.current()?);
+        if !log.last_header.as_ref().is_some_and(|header| receipt.ends_with(header))
+            || receipt.auditor.name == log.node.name
+        {
             return Err(Error::invalid("a receipt is not for the block before it"));
         }
-        log.witnesses.insert(receipt.auditor.name.clone(), receipt.blocks.last());
+        let witness = log.witnesses.entry(receipt.auditor.name.clone()).or_default();
+        witness.block = receipt.blocks.last();
+        if compromised_at.is_some_and(|at| receipt.time < at) {
+            witness.before_compromise = Some(witness.block);
+            log.before_compromise =
+                log.sources.iter().map(|(source, it)| (source.clone(), it.numbers.last())).collect();
+        }
         Ok(())
     }
 
@@ -212,6 +247,17 @@ impl Account {
         }
         log.add_finding(finding);
         Ok(())
+    }
+
+    pub fn set_inquiry(&mut self, inquiry: Inquiry) -> Result<(), Error> {
+        if !self.logs.is_empty() || self.inquiry.replace(inquiry).is_some() {
+            return Err(Error::invalid("its inquiry comes late, or twice"));
+        }
+        Ok(())
+    }
+
+    pub fn add_open_end(&mut self) -> Result<(), Error> {
+        self.current().map(|log| log.has_open_end = true)
     }
 
     pub fn add_expiry(&mut self, expiry: Expiry) -> Result<(), Error> {
@@ -237,11 +283,13 @@ impl Account {
 
     /// Whether it leaves out a key generation, or the beginning of one.
     pub fn is_excerpt(&self) -> bool {
-        self.logs.len() < self.generations || self.logs.iter().any(|log| log.first > 1)
+        self.inquiry.is_some_and(|it| it.is_partial)
+            || self.logs.len() < self.generations
+            || self.logs.iter().any(|log| log.first > 1)
     }
 
     pub fn has_gaps(&self) -> bool {
-        self.logs.iter().any(|log| !log.gaps.is_empty())
+        self.logs.iter().any(|log| !log.gaps.is_empty() || log.has_open_end)
     }
 
     /// Whether the node is proven to have altered, lost or forked its log. A crash does not count.
@@ -269,6 +317,16 @@ impl LogAccount {
     /// The blocks accounted for, present or not.
     pub fn span(&self) -> Option<Span> {
         Span::new(self.first, self.next - 1)
+    }
+
+    pub fn last_header(&self) -> Option<&Header> {
+        self.last_header.as_ref()
+    }
+
+    /// By the node's clock. A head with records waiting says nothing of when those came.
+    pub fn known_until(&self) -> Option<Timestamp> {
+        let head = self.head.filter(|head| head.pending == 0).map(|head| head.time);
+        head.or(self.last_header.as_ref().map(|header| header.body.latest))
     }
 
     /// Whether the node signed that it leaves with the last block here.

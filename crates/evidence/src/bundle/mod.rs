@@ -4,13 +4,16 @@
 //! [`Verifier`] takes the entries in order, in constant memory.
 
 mod account;
+mod verdict;
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount};
+pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount, Witness};
+pub use verdict::Verdict;
 
 use crate::audit::{Receipt, SignedHead};
 use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock};
@@ -18,7 +21,7 @@ use crate::block_key::ChainCache;
 use crate::encoding::{Version, decode, decode_versioned, encode};
 use crate::finding::Finding;
 use crate::retention::Expiry;
-use crate::{Digest, Error, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp};
+use crate::{Digest, Error, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp, Window};
 
 pub const MAGIC: &[u8; 14] = b"custos-bundle\n";
 pub const PREAMBLE_BYTES: usize = MAGIC.len() + 1;
@@ -53,6 +56,25 @@ pub enum Entry<'a> {
     Attestation(#[serde(with = "serde_bytes")] &'a [u8]),
     /// Shows that the blocks up to one were past the roster's retention when the bundle was sealed.
     Expiry(Expiry),
+    /// What the reader asked for. At most once, and before the first log.
+    Inquiry(Inquiry),
+    /// The reader's word that the window reaches past all that is known of this log.
+    OpenEnd,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inquiry {
+    /// Whether only a part of the log was asked for.
+    pub is_partial: bool,
+    pub window: Option<Window>,
+    pub compromised_at: Option<Timestamp>,
+}
+
+/// What an entry has turned out to be, for a caller that wants more than the verdict.
+pub enum Checked {
+    Block(Box<VerifiedBlock>),
+    Receipt(Box<Signed<Receipt>>),
+    Other,
 }
 
 /// The reader's word for why blocks are absent. For the last three, a finding or an expiry that covers the gap must
@@ -109,29 +131,43 @@ impl Encoder {
 
 /// Call [`Verifier::begin`], then [`Verifier::entry`] for each entry, then [`Verifier::finish`].
 pub struct Verifier {
-    fleet_id: Digest,
+    fleet_id: Option<Digest>,
     contents: Sha256,
     fleet: Option<Fleet>,
+    roster_file: Vec<u8>,
     account: Account,
     seal: Option<Seal>,
     cache: ChainCache,
 }
 
 impl Verifier {
-    pub fn begin(preamble: &[u8], fleet_id: Digest) -> Result<Self, Error> {
+    /// With no `fleet_id` it takes the bundle's own word for its fleet, and shows only that the bundle is consistent.
+    pub fn begin(preamble: &[u8], fleet_id: impl Into<Option<Digest>>) -> Result<Self, Error> {
+        let fleet_id = fleet_id.into();
         let version = preamble.strip_prefix(MAGIC).ok_or_else(|| Error::invalid("it is not a Custos bundle"))?;
         decode_versioned::<Version>(version)?;
         let contents = Sha256::new_with_prefix(preamble);
-        Ok(Self { fleet_id, contents, fleet: None, account: Account::default(), seal: None, cache: Default::default() })
+        Ok(Self {
+            fleet_id,
+            contents,
+            fleet: None,
+            roster_file: Vec::new(),
+            account: Account::default(),
+            seal: None,
+            cache: Default::default(),
+        })
     }
 
-    pub fn entry(&mut self, encoded: &[u8]) -> Result<(), Error> {
+    pub fn entry(&mut self, encoded: &[u8]) -> Result<Checked, Error> {
         if self.seal.is_some() {
             return Err(Error::invalid("something follows its seal"));
         }
-        let entry = decode(encoded)?;
+        let (entry, mut checked) = (decode(encoded)?, Checked::Other);
         match (&self.fleet, entry) {
-            (None, Entry::Roster(roster)) => self.fleet = Some(Fleet::open(roster, &self.fleet_id)?),
+            (None, Entry::Roster(roster)) => {
+                self.fleet = Some(Fleet::open(roster, &self.fleet_id.map_or_else(|| Fleet::claimed_id(roster), Ok)?)?);
+                self.roster_file = roster.into();
+            }
             (None, _) | (_, Entry::Roster(_)) => return Err(Error::invalid("it must open with its one roster")),
             (Some(fleet), Entry::Log { node, first }) => self.account.begin_log(node, first, fleet)?,
             (Some(fleet), Entry::Attestation(encoded)) => self.account.add_attestation(encoded, fleet)?,
@@ -139,9 +175,15 @@ impl Verifier {
                 let (node, number) = self.account.next_block()?;
                 let block = VerifiedBlock::verify(block, node, number, fleet, &mut self.cache)?;
                 self.account.add_block(&block)?;
+                checked = Checked::Block(Box::new(block));
             }
             (Some(_), Entry::Gap { blocks, cause }) => self.account.add_gap(blocks, cause)?,
-            (Some(fleet), Entry::Receipt(receipt)) => self.account.add_receipt(receipt.verify(fleet)?)?,
+            (Some(fleet), Entry::Receipt(receipt)) => {
+                self.account.add_receipt(receipt.verify(fleet)?)?;
+                checked = Checked::Receipt(Box::new(receipt));
+            }
+            (Some(_), Entry::Inquiry(inquiry)) => self.account.set_inquiry(inquiry)?,
+            (Some(_), Entry::OpenEnd) => self.account.add_open_end()?,
             (Some(fleet), Entry::Finding(finding)) => {
                 self.account.add_finding(finding.verify(fleet, &mut self.cache)?)?;
             }
@@ -166,7 +208,12 @@ impl Verifier {
         }
         self.contents.update((encoded.len() as u32).to_be_bytes());
         self.contents.update(encoded);
-        Ok(())
+        Ok(checked)
+    }
+
+    /// The fleet and its roster file, once that entry has come.
+    pub fn roster(&self) -> Option<(&Fleet, &[u8])> {
+        self.fleet.as_ref().map(|fleet| (fleet, self.roster_file.as_slice()))
     }
 
     pub fn finish(self) -> Result<(Account, Seal), Error> {

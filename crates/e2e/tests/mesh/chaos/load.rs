@@ -43,6 +43,7 @@ impl Writer {
 
 /// Gives the number of records. A batch that was not acknowledged may be there too, whole or in part.
 pub(super) fn assert_all_came_back(node: &str, log: &str, acknowledged: &[usize]) -> usize {
+    assert!(acknowledged.len() >= 2, "{node} acknowledged next to nothing");
     let mut rest = log;
     for number in acknowledged {
         let (batch, mark) = (batch(*number), format!("batch={number} record=0 "));

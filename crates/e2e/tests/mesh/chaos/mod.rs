@@ -1,7 +1,7 @@
 //! Ten real nodes under load, with kills, pauses, partitions, a full disk, a lost collector and an intruder.
 
 mod load;
-mod site;
+pub(crate) mod site;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -1,22 +1,22 @@
-//! The hosts' network namespaces and disks. `cargo xtask chaos` has put this process in namespaces of its own.
+//! The hosts' network namespaces and disks. `cargo xtask` has put this process in namespaces of its own.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-pub(super) const NETWORK: &str = "10.77.0";
+pub(crate) const NETWORK: &str = "10.77.0";
 const DISK_BYTES: usize = 192 << 20;
 
-pub(super) fn run(line: &str) {
+pub(crate) fn run(line: &str) {
     let mut words = line.split_whitespace();
     let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
     assert!(output.status.success(), "`{line}` failed: {}", String::from_utf8_lossy(&output.stderr));
 }
 
 /// The collector and the reader stay here, on the main bridge.
-pub(super) fn build(nodes: &[String]) {
+pub(crate) fn build(nodes: &[String]) {
     let links = fs::read_to_string("/proc/net/route").unwrap();
-    assert!(std::process::id() == 1 && links.lines().count() <= 1, "run this with `cargo xtask chaos`");
+    assert!(std::process::id() == 1 && links.lines().count() <= 1, "run this with `cargo xtask chaos` or `measure`");
     run("mount -t tmpfs none /run");
     for bridge in ["main", "island"] {
         run(&format!("ip link add {bridge} up type bridge"));

@@ -30,6 +30,7 @@ struct Recording {
 
 #[test]
 fn no_power_loss_costs_an_acknowledged_record_or_a_receipted_block_or_looks_like_tampering() {
+    crate::harness::run_alone();
     let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
     let recording = record(&mut mesh);
     let (own, replicas) = (recording.outcomes(false), recording.outcomes(true));
@@ -146,6 +147,7 @@ impl Recording {
             let Note::Receipt { receipt, .. } = &note else { continue };
             let (origin, blocks) = (&receipt.unchecked().origin, receipt.unchecked().blocks);
             let expired = replicas.expiry(origin).unwrap().map_or(0, |expiry| expiry.last_block());
+            assert!(expired == 0 || *origin != id("n3"), "a log under a hold has expired");
             for number in blocks.numbers().filter(|number| *number > expired) {
                 let bytes = replicas
                     .read(origin, number)

@@ -9,14 +9,15 @@ use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
 use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::roster::Node;
-use custos_evidence::{Name, NodeId, Signed, Span};
+use custos_evidence::{Name, NodeId, Signed, Span, Timestamp};
 use custos_net::Error;
 use custos_protocol::timing;
 use custos_protocol::wire::{MAX_MESSAGE_BYTES, PAGE_BYTES, Page, Request};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::holders::{Holders, Standing};
+use super::holders::{Holders, Standing};
+use super::resume::Resume;
 use crate::survey::Reader;
 
 /// Each holds at most a page, still compressed.
@@ -27,6 +28,15 @@ const CHUNK_BODY_BYTES: u64 = 8 << 20;
 pub(crate) enum Piece {
     Block(Box<VerifiedBlock>),
     Gap(Span),
+}
+
+impl Piece {
+    pub(crate) fn last(&self) -> u64 {
+        match self {
+            Self::Block(block) => block.header().number,
+            Self::Gap(gap) => gap.last(),
+        }
+    }
 }
 
 pub(crate) struct Download {
@@ -41,17 +51,25 @@ struct Shared {
     reader: Reader,
     origin: NodeId,
     holders: Mutex<Holders>,
+    resume: Option<Arc<Resume>>,
 }
 
 struct Chunk {
     pieces: Vec<Piece>,
     /// What did not fit in a page's worth of memory.
     rest: Option<Span>,
+    is_from_earlier_run: bool,
 }
 
 impl Download {
-    pub(crate) fn new(reader: Reader, origin: NodeId, holders: Holders, blocks: Option<Span>) -> Self {
-        let shared = Arc::new(Shared { reader, origin, holders: Mutex::new(holders) });
+    pub(super) fn new(
+        reader: Reader,
+        origin: NodeId,
+        holders: Holders,
+        blocks: Option<Span>,
+        resume: Option<Arc<Resume>>,
+    ) -> Self {
+        let shared = Arc::new(Shared { reader, origin, holders: Mutex::new(holders), resume });
         Self { shared, unplanned: blocks, chunk_blocks: 2, chunks: VecDeque::new(), ready: VecDeque::new() }
     }
 
@@ -60,7 +78,13 @@ impl Download {
         while self.ready.is_empty() {
             self.plan().await;
             let Some(chunk) = self.chunks.pop_front() else { break };
-            let Chunk { pieces, rest } = chunk.await??;
+            let Chunk { pieces, rest, is_from_earlier_run } = chunk.await??;
+            for (piece, resume) in pieces.iter().zip(self.shared.resume.iter().cycle()).filter(|_| !is_from_earlier_run)
+            {
+                if let Piece::Block(block) = piece {
+                    resume.keep(block)?;
+                }
+            }
             if let Some(rest) = rest {
                 self.chunks.push_front(tokio::spawn(Arc::clone(&self.shared).fetch_chunk(rest)));
             }
@@ -73,6 +97,10 @@ impl Download {
     /// Removes and gives the receipts that end at block `number` or before.
     pub(crate) fn take_receipts(&self, number: u64) -> Vec<Signed<Receipt>> {
         self.shared.holders.lock().take_receipts(number)
+    }
+
+    pub(crate) fn witnessed(&self, number: u64) -> Option<Timestamp> {
+        self.shared.holders.lock().witnessed(number)
     }
 
     pub(crate) fn holders_of(&self, number: u64) -> Vec<Name> {
@@ -127,7 +155,12 @@ impl Shared {
     }
 
     async fn fetch_chunk(self: Arc<Self>, blocks: Span) -> Result<Chunk> {
-        let (mut chunk, mut bytes, mut tried) = (Chunk { pieces: Vec::new(), rest: Some(blocks) }, 0, Vec::new());
+        let shared = Arc::clone(&self);
+        let mut chunk = tokio::task::spawn_blocking(move || shared.resumed_chunk(blocks)).await?;
+        if chunk.is_from_earlier_run {
+            return Ok(chunk);
+        }
+        let (mut bytes, mut tried) = (0, Vec::new());
         while let Some(rest) = chunk.rest.filter(|_| bytes < PAGE_BYTES) {
             let choice = self.holders.lock().begin_transfer(rest, &tried);
             let reached = if let Some((holder, run)) = choice {
@@ -148,6 +181,19 @@ impl Shared {
             chunk.rest = Span::new(reached + 1, rest.last());
         }
         Ok(chunk)
+    }
+
+    /// The beginning of `blocks`, as far as an earlier run got it.
+    fn resumed_chunk(&self, blocks: Span) -> Chunk {
+        let (mut cache, mut bytes) = (ChainCache::default(), 0);
+        let kept = self.resume.iter().flat_map(|resume| resume.blocks_from(self.origin.generation, blocks.first()));
+        let verified = blocks.numbers().zip(kept).map_while(|(number, block)| {
+            bytes = Some(bytes).filter(|bytes| *bytes < PAGE_BYTES)? + block.len();
+            VerifiedBlock::verify(&block, &self.origin, number, self.reader.fleet(), &mut cache).ok()
+        });
+        let pieces: Vec<_> = verified.map(|block| Piece::Block(Box::new(block))).collect();
+        let rest = Span::new(blocks.first() + pieces.len() as u64, blocks.last());
+        Chunk { is_from_earlier_run: !pieces.is_empty(), pieces, rest }
     }
 
     /// The good blocks at the beginning of `run`, which may be none. `None` if the holder's standing has fallen

@@ -11,19 +11,49 @@ use custos_host::terminal::{self, time};
 use custos_protocol::wire::{MAX_MESSAGE_BYTES, MAX_RIVALS, Page, Request};
 use futures::{StreamExt, stream};
 
+use super::branch::Branch;
 use crate::survey::{NODES_AT_ONCE, Reader, Survey};
 
 /// Each costs a search of the whole fleet.
 const MAX_FORKS: usize = 16;
 
+/// Lists the branches if there are several, and gives the one with that number, from 1. It raises `most` to their count.
+pub(super) async fn choose(
+    reader: &Reader,
+    origin: &NodeId,
+    survey: &Survey,
+    number: usize,
+    most: &mut usize,
+) -> Branch {
+    let starts = starts(reader, origin, survey).await;
+    let chosen = number.min(starts.len()).saturating_sub(1);
+    if !starts.is_empty() {
+        announce(origin, &starts, chosen);
+    }
+    *most = starts.len().max(*most);
+    let in_findings = survey.findings.values().filter_map(|(_, finding)| forked(finding)).flatten();
+    Branch::new(
+        &starts,
+        chosen,
+        survey.sightings.values().map(Sighting::unchecked).chain(in_findings).cloned().collect(),
+    )
+}
+
 /// The first known header of each branch, in the order in which the node says it wrote them. None if there is no fork.
-pub(crate) async fn starts(reader: &Reader, origin: &NodeId, survey: &Survey) -> Vec<Header> {
-    let mut lookup = Lookup { reader, origin, holders: survey.answered.clone(), known: BTreeMap::new() };
-    lookup.holders.extend(reader.fleet().node(&origin.name).filter(|it| it.is_active()).map(|it| it.name.clone()));
-    lookup.holders.retain(|name| survey.silent.iter().all(|(silent, _)| silent != name));
+async fn starts(reader: &Reader, origin: &NodeId, survey: &Survey) -> Vec<Header> {
+    let mut lookup =
+        Lookup { reader, origin, holders: survey.reachable(origin, reader.fleet()).collect(), known: BTreeMap::new() };
     let (mut pairs, mut starts) =
         (Vec::from_iter(survey.findings.values().filter_map(|(_, it)| forked(it))), Vec::new());
     pairs.sort_by_key(|[one, other]| one.number.min(other.number));
+    // Auditors report one fork with different blocks. The lowest of them is nearest to it.
+    let mut boots = std::collections::BTreeSet::new();
+    pairs.retain(|[one, other]| {
+        boots.insert((one.boot.nonce.min(other.boot.nonce), one.boot.nonce.max(other.boot.nonce)))
+    });
+    if pairs.len() > MAX_FORKS {
+        terminal::note(format_args!("Only the first {MAX_FORKS} of {} forks are looked into.", pairs.len()));
+    }
     for pair in pairs.into_iter().take(MAX_FORKS) {
         let found = lookup.first_rivals(pair).await;
         let is_explained = found.is_none() && !starts.is_empty();
@@ -37,7 +67,7 @@ pub(crate) async fn starts(reader: &Reader, origin: &NodeId, survey: &Survey) ->
     starts
 }
 
-pub(crate) fn announce(origin: &NodeId, starts: &[Header], chosen: usize) {
+fn announce(origin: &NodeId, starts: &[Header], chosen: usize) {
     terminal::note(format_args!("The log of {origin} forks. Fetch each branch with --branch:"));
     for (index, start) in starts.iter().enumerate() {
         let mark = if index == chosen { " (this one)" } else { "" };
@@ -70,7 +100,7 @@ pub(crate) async fn rivals(reader: &Reader, origin: &NodeId, holders: &[Name], n
 }
 
 /// The two headers that show a fork.
-pub(crate) fn forked(finding: &Finding) -> Option<[&Header; 2]> {
+fn forked(finding: &Finding) -> Option<[&Header; 2]> {
     match finding {
         Finding::Conflict(one, other) => Some([one, other].map(Sighting::unchecked)),
         Finding::Regression { quoted, head, .. } => Some([quoted.unchecked(), &head.unchecked().header]),

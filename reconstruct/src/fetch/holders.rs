@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use custos_evidence::audit::{Custody, MAX_PAGE_BLOCKS, Receipt};
-use custos_evidence::{Fleet, Name, NodeId, Signed, Span};
+use custos_evidence::{Fleet, Name, NodeId, Signed, Span, Timestamp};
 use custos_protocol::wire::Holdings;
+
+use crate::survey::Survey;
 
 const MAX_LACKS: usize = 16;
 
@@ -40,8 +42,24 @@ pub(crate) enum Standing {
 }
 
 impl Holders {
+    /// For the blocks from `first` on.
+    pub(crate) fn surveyed(origin: &NodeId, survey: &mut Survey, first: u64, fleet: &Fleet) -> Self {
+        // A node that has recovered may still have its earlier generations on its disk.
+        let has_recovered = fleet.node(&origin.name).is_some_and(|node| node.is_active() && node.id() != *origin);
+        let own =
+            survey.head.as_ref().map(|head| head.unchecked().header.number).or(has_recovered.then_some(survey.highest));
+        let is_reachable = survey.reachable(origin, fleet).any(|name| name == origin.name);
+        let mut holders = Self::new(origin.clone(), own.filter(|_| is_reachable).and_then(|last| Span::new(1, last)));
+        for (name, mut holdings) in std::mem::take(&mut survey.holdings) {
+            holdings.receipts.retain(|receipt| receipt.unchecked().blocks.last() >= first);
+            holdings.more_from = holdings.more_from.map(|more| more.max(first));
+            holders.add(name, 1, holdings, fleet);
+        }
+        holders
+    }
+
     /// `own` is the origin's log, if the origin answered.
-    pub(crate) fn new(origin: NodeId, own: Option<Span>) -> Self {
+    fn new(origin: NodeId, own: Option<Span>) -> Self {
         let itself = own.map(|_| (origin.name.clone(), Holder { own, ..Holder::default() }));
         Self { origin, holders: itself.into_iter().collect() }
     }
@@ -136,6 +154,12 @@ impl Holders {
             .filter_map(|holder| holder.more_from);
         let listed_up_to = unread.min().map_or(u64::MAX, |more| more.saturating_sub(MAX_PAGE_BLOCKS as u64));
         self.unavailable(wanted, &[]).last().min(listed_up_to)
+    }
+
+    /// The time of the first receipt for this block.
+    pub(crate) fn witnessed(&self, number: u64) -> Option<Timestamp> {
+        let receipts = self.holders.values().filter_map(|holder| holder.receipts.front()).map(Signed::unchecked);
+        receipts.filter(|receipt| receipt.blocks.contains(number)).map(|receipt| receipt.time).min()
     }
 
     pub(crate) fn of_block(&self, number: u64) -> Vec<Name> {

@@ -1,0 +1,58 @@
+-- The invariants that `custos-reconstruct check` runs by default. Each query lists what breaks one, and the last
+-- comment line before it is its name. Some rest on audit rules such as baseline.rules; without them they find nothing.
+-- An auid of 4294967295 is a process that no login began.
+
+-- auditing was switched off
+SELECT time, source, number AS record, auid, exe, 'audit_enabled=0' AS detail FROM audit_events
+WHERE id IN (SELECT event FROM audit_records
+    WHERE type = 'CONFIG_CHANGE' AND fields ->> 'audit_enabled' = 0 AND fields ->> 'old' IS NOT 0);
+
+-- auditd stopped outside a shutdown
+SELECT time, source, number AS record, auid, exe, type AS detail FROM audit_events stop
+WHERE type IN ('DAEMON_END', 'DAEMON_ABORT') AND NOT EXISTS (SELECT 1 FROM audit_events shutdown
+    WHERE shutdown.id BETWEEN stop.id - 2000 AND stop.id + 200 AND shutdown.type = 'SYSTEM_SHUTDOWN');
+
+-- a login user removed an audit rule
+SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events
+WHERE auid <> 4294967295 AND id IN (SELECT event FROM audit_records
+    WHERE type = 'CONFIG_CHANGE' AND fields ->> 'op' IN ('remove_rule', 'remove rule'));
+
+-- a login user gained root outside sudo and su
+WITH root AS MATERIALIZED (
+    SELECT id, time, generation, source, number, auid, session, pid, exe, command,
+        -- Programs that are meant to give root, or that run as root on a user's behalf. Add your own.
+        replace(replace(exe, '/usr/', '/'), '/sbin/', '/bin/') IN ('/bin/sudo', '/bin/su', '/bin/doas', '/bin/pkexec',
+            '/bin/sshd', '/lib/openssh/sshd-session', '/bin/login', '/bin/cron', '/bin/crond', '/bin/passwd',
+            '/bin/mount', '/bin/umount', '/bin/unix_chkpwd', '/lib/systemd/systemd', '/lib/systemd/systemd-executor')
+            AS is_meant
+    FROM audit_events WHERE euid = 0 AND auid NOT IN (0, 4294967295)
+), granted AS MATERIALIZED (
+    SELECT generation, session, min(id) AS since FROM audit_events
+    WHERE success AND type IN ('USER_START', 'USER_CMD', 'CRED_ACQ', 'CRED_REFR')
+        AND exe IN ('/usr/bin/sudo', '/bin/sudo', '/usr/bin/su', '/bin/su', '/usr/bin/doas', '/usr/bin/pkexec')
+    GROUP BY generation, session
+)
+SELECT min(time) AS time, source, number AS record, auid, exe, command AS detail
+FROM root LEFT JOIN granted USING (generation, session)
+WHERE NOT is_meant AND (since IS NULL OR id < since)
+GROUP BY generation, source, session, pid, exe ORDER BY time;
+
+-- a login user loaded a kernel module
+SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events
+WHERE auid <> 4294967295 AND id IN (SELECT event FROM audit_records WHERE type = 'KERN_MODULE');
+
+-- a login user deleted or replaced a log
+SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events
+WHERE auid <> 4294967295 AND success AND id IN (SELECT event FROM audit_records
+    WHERE type = 'PATH' AND fields ->> 'nametype' = 'DELETE' AND fields ->> 'name' GLOB '/var/log/*')
+    AND exe NOT IN ('/usr/sbin/logrotate', '/usr/sbin/auditd');
+
+-- ten or more logins failed from one address in an hour
+SELECT min(time) AS time, source, number AS record, auid, exe,
+    count(*) || ' failures from ' || coalesce(fields ->> 'addr', 'this host') AS detail
+FROM audit_events WHERE type = 'USER_AUTH' AND NOT success
+GROUP BY source, fields ->> 'addr', substr(time, 1, 13) HAVING count(*) >= 10;
+
+-- a source was removed from the node's configuration
+SELECT time, source, number AS record, NULL AS auid, NULL AS exe, text ->> 'source' AS detail FROM node_events
+WHERE event = 'source' AND json_array_length(text, '$.inputs') = 0;

@@ -1,0 +1,182 @@
+//! `custos-reconstruct diff`.
+//!
+//! It reads both sides twice: once for a hash of each line, from which they are aligned, and once for the text of the
+//! lines that differ.
+
+mod align;
+mod hashes;
+mod lines;
+mod listing;
+mod pairing;
+mod plan;
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use custos_evidence::{Digest, Name};
+use custos_host::terminal::{self, Outcome};
+
+use crate::bundle_file::{self, Trust};
+use hashes::{HashWriter, Sequence};
+use lines::{FileLines, Line, LineSource, SealedLines};
+use listing::{Listing, Spot};
+use plan::Stretch;
+
+const MAX_FILES: usize = 1000;
+const NO_ROOM: &str =
+    "cannot write a temporary file, which takes 8 bytes for each line; set TMPDIR to a folder with room";
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    trust: Trust,
+    /// A file that `fetch --bundle` wrote
+    bundle: PathBuf,
+    /// The source to compare, such as audit
+    #[arg(long)]
+    source: Name,
+    /// The host's log and its rotated files, in any order: plain, gzip or zstd
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Print one JSON object for each difference, a line each
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(options: &Options) -> Result<Outcome> {
+    let Options { trust, bundle, source, files: paths, json } = options;
+    ensure!(paths.len() <= MAX_FILES, "at most {MAX_FILES} files can be compared at once; join some with `cat`");
+    crate::output::ensure_distinct(paths.iter().chain([bundle]).map(PathBuf::as_path))?;
+    // They stay open, so that a rotation between the two readings changes nothing.
+    let (fleet_id, files) =
+        (trust.fleet_id()?, paths.iter().map(|path| bundle_file::open(path)).collect::<Result<Vec<_>>>()?);
+    // With a key that the intruder cannot know, nobody can make an edited line hash like the sealed one.
+    let (key, mut found, mut gaps) = (RandomState::new(), HashWriter::new().context(NO_ROOM)?, Vec::new());
+    let hash_file =
+        |(path, file): (&PathBuf, &File)| hash(&mut FileLines::open(path, file)?, &key, &mut found, &mut Vec::new());
+    let places = paths.iter().zip(&files).map(hash_file).collect::<Result<Vec<_>>>()?;
+    let (mut lines, mut sealed) = (SealedLines::open(bundle, fleet_id, source)?, HashWriter::new().context(NO_ROOM)?);
+    hash(&mut lines, &key, &mut sealed, &mut gaps)?;
+    let (account, _) = lines.bundle.finish()?;
+    let names = || account.logs.iter().flat_map(|log| log.sources.keys());
+    let others = terminal::list(names().filter(|name| !name.is_own_source()), 20);
+    ensure!(
+        names().any(|name| name == source),
+        "{} has no record of {source}; it has {}",
+        bundle.display(),
+        if others.is_empty() { "none" } else { &others }
+    );
+
+    let (mut sealed, mut found) = (sealed.finish().context(NO_ROOM)?, found.finish().context(NO_ROOM)?);
+    let runs = align::align(&mut sealed, &mut found, &places)?;
+    let mut listing = Listing::new(*json);
+    listing.tally.same = runs.iter().flatten().map(|run| run.length).sum();
+    let mut texts = Texts { options, fleet_id, files: &files, sealed: None, found: None };
+    plan::plan(sealed.len(), &gaps, &places, &runs)
+        .into_iter()
+        .try_for_each(|stretch| texts.list(stretch, &places, &mut listing))?;
+    let (sum, differs) = listing.finish()?;
+    terminal::note(sum);
+    if runs.iter().all(Vec::is_empty) {
+        terminal::note("No line is in both. Are these the files of this source, from the time of this bundle?");
+    }
+    bundle_file::warn_if_lacking(&account);
+    Ok(Outcome::finding_if(differs || account.verdict().is_finding()))
+}
+
+/// Gives the lines' place among the hashes.
+fn hash(
+    lines: &mut impl LineSource,
+    key: &RandomState,
+    hashes: &mut HashWriter,
+    gaps: &mut Vec<u64>,
+) -> Result<Range<u64>> {
+    let (start, mut line) = (hashes.len(), Line::default());
+    while lines.read(&mut line)? {
+        gaps.extend(line.follows_a_gap.then_some(hashes.len()));
+        hashes.push(key.hash_one(&line.text)).context(NO_ROOM)?;
+    }
+    Ok(start..hashes.len())
+}
+
+/// The second reading.
+struct Texts<'a> {
+    options: &'a Options,
+    fleet_id: Digest,
+    files: &'a [File],
+    sealed: Option<Cursor<SealedLines<'a>>>,
+    found: Option<(usize, Cursor<FileLines<'a>>)>,
+}
+
+struct Cursor<L> {
+    lines: L,
+    next: u64,
+    last: Line,
+}
+
+impl<'a> Texts<'a> {
+    fn list(&mut self, stretch: Stretch, places: &[Range<u64>], listing: &mut Listing<'a>) -> Result<()> {
+        let path = |file: usize| -> &'a Path { &self.options.files[file] };
+        let length = |file: usize| places[file].end - places[file].start;
+        let (sealed, file, found, is_at_a_gap) = match stretch {
+            Stretch::Differs { sealed, file, found, is_at_a_gap } => (sealed, Some(file), found, is_at_a_gap),
+            Stretch::InNoFile { sealed, after } => {
+                (sealed, after, after.map_or(0..0, |file| length(file)..length(file)), false)
+            }
+            Stretch::Unrelated { file } => return listing.add_outside(path(file), 1, length(file), length(file)),
+            Stretch::RotatedAway(lines) => {
+                let first = self.sealed_at(lines.start + 1)?.last.clone();
+                return listing.add_rotated_away(&first, &self.sealed_at(lines.end)?.last, lines.end - lines.start);
+            }
+        };
+        let mut spot = Spot { file: file.map(path), after_line: 0, is_at_a_gap };
+        if !sealed.is_empty() {
+            self.sealed_at(sealed.start)?;
+        }
+        if let Some(file) = file {
+            spot.after_line = self.found_at(file, found.start)?.last.number;
+        }
+        let sealed = self.sealed.iter_mut().flat_map(|cursor| cursor.take(sealed.end - sealed.start));
+        let found = self.found.iter_mut().flat_map(|(_, cursor)| cursor.take(found.end - found.start));
+        pairing::pair(sealed, found, |sealed, found| {
+            spot.after_line = found.as_ref().map_or(spot.after_line, |line| line.number);
+            listing.add(spot, sealed.as_ref(), found.as_ref())
+        })
+    }
+
+    /// It has to begin anew only for files that overlap.
+    fn sealed_at(&mut self, index: u64) -> Result<&mut Cursor<SealedLines<'a>>> {
+        let open = || SealedLines::open(&self.options.bundle, self.fleet_id, &self.options.source).map(Cursor::new);
+        let cursor = self.sealed.take().filter(|cursor| cursor.next <= index).map_or_else(open, Ok)?;
+        self.sealed.insert(cursor).skip_to(index)
+    }
+
+    fn found_at(&mut self, file: usize, index: u64) -> Result<&mut Cursor<FileLines<'a>>> {
+        let open =
+            || FileLines::open(&self.options.files[file], &self.files[file]).map(|lines| (file, Cursor::new(lines)));
+        let cursor =
+            self.found.take().filter(|(open, cursor)| *open == file && cursor.next <= index).map_or_else(open, Ok)?;
+        self.found.insert(cursor).1.skip_to(index)
+    }
+}
+
+impl<L: LineSource> Cursor<L> {
+    fn new(lines: L) -> Self {
+        Self { lines, next: 0, last: Line::default() }
+    }
+
+    fn skip_to(&mut self, index: u64) -> Result<&mut Self> {
+        while self.next < index {
+            ensure!(self.lines.read(&mut self.last)?, "a file got shorter while it was being compared; compare a copy");
+            self.next += 1;
+        }
+        Ok(self)
+    }
+
+    fn take(&mut self, count: u64) -> impl Iterator<Item = Result<Line>> {
+        (0..count).map(|_| Ok(self.skip_to(self.next + 1)?.last.clone()))
+    }
+}

@@ -1,0 +1,205 @@
+//! Fetching one key generation: its blocks in order, and an account of each that is absent.
+
+use anyhow::{Context, Result};
+use custos_evidence::audit::{Receipt, Sighting};
+use custos_evidence::block::VerifiedBlock;
+use custos_evidence::finding::Finding;
+use custos_evidence::header::Flags;
+use custos_evidence::{NodeId, Signed, Span, Timestamp};
+
+use super::branch::Branch;
+use super::download::{Download, Piece};
+use super::holders::Holders;
+use super::locate::locate;
+use super::selection::Place;
+use super::sink::Sink;
+use super::{Options, forks, gaps};
+use crate::output;
+use crate::survey::{Reader, Survey};
+
+/// What the generations so far have shown.
+#[derive(Default)]
+pub(super) struct Progress {
+    pub(super) branches: usize,
+    is_window_over: bool,
+}
+
+/// A block of the chosen branch, with what its holders signed for it.
+pub(super) struct Fetched {
+    pub(super) block: VerifiedBlock,
+    pub(super) place: Place,
+    /// The time of its first receipt.
+    pub(super) witnessed: Option<Timestamp>,
+    /// Those that end with it.
+    pub(super) receipts: Vec<Signed<Receipt>>,
+}
+
+struct LogFetch<'a, 'b> {
+    reader: &'a Reader,
+    origin: NodeId,
+    survey: Survey,
+    download: Download,
+    sink: &'a mut Sink<'b>,
+    has_begun: bool,
+    /// The last expired block, once a gap has been reason to ask.
+    expired: Option<u64>,
+    /// When the last block was first witnessed, if its own dates cannot be right.
+    true_date: Option<Timestamp>,
+}
+
+pub(super) async fn fetch(
+    reader: &Reader,
+    origin: NodeId,
+    mut survey: Survey,
+    options: &Options,
+    sink: &mut Sink<'_>,
+    progress: &mut Progress,
+) -> Result<()> {
+    let (all, mut dated) = (Span::new(1, survey.highest), None);
+    let mut blocks = all;
+    if let Some(asked) = options.blocks {
+        let beyond = || format!("the last block of {origin} that anyone knows of is {}", survey.highest);
+        blocks = Some(all.and_then(|all| all.overlap(asked)).with_context(beyond)?);
+    } else if let Some(window) = sink.selection.as_ref().map(|selection| selection.widened()) {
+        let location = locate(reader, &origin, &mut survey, window).await;
+        (blocks, dated) = (location.as_ref().map(|it| it.blocks), location.and_then(|it| it.dated));
+        let was_replaced_before = replaced_at(reader, &origin).is_some_and(|at| at < window.since);
+        if dated.is_none() && options.generation.is_none() && (was_replaced_before || progress.is_window_over) {
+            return Ok(());
+        }
+    }
+    let branch = forks::choose(reader, &origin, &survey, options.branch.into(), &mut progress.branches).await;
+    let holders = Holders::surveyed(&origin, &mut survey, blocks.map_or(1, Span::first), reader.fleet());
+    let download = Download::new(reader.clone(), origin.clone(), holders, blocks, sink.resume.clone());
+    let mut log = LogFetch { reader, origin, survey, download, sink, has_begun: false, expired: None, true_date: None };
+    if log.follow(branch, blocks, dated).await? {
+        log.close()?;
+    } else {
+        progress.is_window_over = true;
+    }
+    Ok(())
+}
+
+/// When the next generation was enrolled.
+fn replaced_at(reader: &Reader, origin: &NodeId) -> Option<Timestamp> {
+    reader.fleet().generation(&NodeId { generation: origin.generation + 1, ..origin.clone() }).map(|next| next.enrolled)
+}
+
+impl LogFetch<'_, '_> {
+    /// Of the blocks on either side of a window, it keeps only the nearest. Says whether it came to the log's end.
+    async fn follow(&mut self, mut branch: Branch, blocks: Option<Span>, dated: Option<Span>) -> Result<bool> {
+        let (first, last) = blocks.map_or((1, 0), |blocks| (blocks.first(), blocks.last()));
+        let progress = output::progress_bar(last + 1 - first, "{bar:40} {human_pos}/{human_len} blocks, {eta} left");
+        let mut last_before = None;
+        while let Some(piece) = self.download.next().await? {
+            progress.set_position(piece.last() + 1 - first);
+            let Some(fetched) = self.take(piece, &mut branch).await else { continue };
+            let number = fetched.block.header().number;
+            if !self.has_begun && fetched.place == Place::Before && dated.is_none_or(|dated| number < dated.first()) {
+                last_before = Some(fetched);
+                continue;
+            }
+            self.begin(first, last_before.take())?;
+            self.add_gap_up_to(number - 1).await?;
+            // It goes on to the end of a receipt, or the last blocks would have no witness.
+            let is_past = fetched.place == Place::After && dated.is_none_or(|dated| number > dated.last());
+            let is_last = is_past && (fetched.witnessed.is_none() || !fetched.receipts.is_empty());
+            self.add_block(fetched)?;
+            if is_last {
+                return Ok(false);
+            }
+        }
+        self.begin(first, last_before)?;
+        self.add_gap_up_to(branch.end().unwrap_or(last).min(last)).await?;
+        Ok(last == self.survey.highest)
+    }
+
+    async fn take(&mut self, piece: Piece, branch: &mut Branch) -> Option<Fetched> {
+        let reached = piece.last();
+        let block = match piece {
+            Piece::Block(block) => self.on_branch(*block, branch).await,
+            Piece::Gap(_) => None,
+        };
+        let (witnessed, mut receipts) = (self.download.witnessed(reached), self.download.take_receipts(reached));
+        let (block, mut place) = (block?, Place::Near);
+        receipts.retain(|receipt| receipt.unchecked().ends_with(block.header()));
+        if let Some(selection) = &mut self.sink.selection {
+            place = selection.place(&block.header().body, witnessed.unwrap_or_else(custos_host::now));
+            self.true_date = witnessed.filter(|_| selection.is_misdated(&block.header().body));
+        }
+        Some(Fetched { block, place, witnessed, receipts })
+    }
+
+    /// `block`, or else the branch's own block under that number.
+    async fn on_branch(&self, block: VerifiedBlock, branch: &mut Branch) -> Option<VerifiedBlock> {
+        let number = block.header().number;
+        if branch.take(block.header()) {
+            return Some(block);
+        }
+        let holders = branch.may_have(number).then(|| self.download.holders_of(number))?;
+        let rivals = forks::rivals(self.reader, &self.origin, &holders, number).await;
+        rivals.into_iter().find(|rival| branch.take(rival.header()))
+    }
+
+    fn begin(&mut self, first: u64, last_before: Option<Fetched>) -> Result<()> {
+        if std::mem::replace(&mut self.has_begun, true) {
+            return Ok(());
+        }
+        let first = last_before.as_ref().map_or(first, |it| it.block.header().number);
+        self.sink.case.begin_log(&self.origin, first)?;
+        // Crashes and drops show in their own blocks, and are of no interest elsewhere.
+        let is_whole = !self.sink.case.is_partial();
+        for (_, finding) in self.survey.findings.values().filter(|(proven, _)| is_whole || proven.kind.is_misconduct())
+        {
+            self.sink.case.add_finding(finding.clone())?;
+        }
+        last_before.map_or(Ok(()), |fetched| self.add_block(fetched))
+    }
+
+    fn add_block(&mut self, fetched: Fetched) -> Result<()> {
+        let header = fetched.block.signed_header().clone();
+        self.sink.add_block(fetched)?;
+        // No auditor may have met the other branch yet.
+        let mut rivals =
+            self.survey.sightings.extract_if(.., |_, seen| seen.unchecked().conflicts_with(header.unchecked()));
+        rivals.try_for_each(|(_, rival)| {
+            self.sink.case.add_finding(Finding::Conflict(rival, Sighting::Header(header.clone())))
+        })
+    }
+
+    async fn add_gap_up_to(&mut self, last: u64) -> Result<()> {
+        let Some(gap) = Span::new(self.sink.case.account.next_block()?.1, last) else { return Ok(()) };
+        if self.expired.is_none() {
+            let expiry =
+                self.reader.expiry(&self.origin, &mut self.survey).await.filter(|it| it.last_block() >= gap.first());
+            self.expired = Some(expiry.as_ref().map_or(0, |expiry| expiry.last_block()));
+            expiry.into_iter().try_for_each(|expiry| self.sink.case.add_expiry(expiry))?;
+        }
+        let is_anyone_offline = !self.survey.silent.is_empty() || self.download.has_lost_a_holder();
+        let parts =
+            gaps::explain(gap, self.survey.findings.keys().copied(), self.expired.unwrap_or(0), is_anyone_offline);
+        parts.into_iter().try_for_each(|(blocks, cause)| self.sink.case.add_gap(blocks, cause))
+    }
+
+    /// Adds the node's latest word that nothing follows, and says so if the window reaches past that.
+    fn close(self) -> Result<()> {
+        let case = &mut self.sink.case;
+        let (window, log) = (case.window(), case.account.logs.last().context("no log has begun")?);
+        let last = log.last_header().filter(|last| log.span().is_some_and(|span| span.last() == last.number)).cloned();
+        let remembered =
+            self.survey.sightings.into_values().filter(|_| window.is_some()).filter_map(|seen| match seen {
+                Sighting::Head(head) => Some(head),
+                Sighting::Header(_) => None,
+            });
+        let has_answered = self.survey.head.is_some();
+        let head =
+            self.survey.head.into_iter().chain(remembered).find(|head| Some(&head.unchecked().header) == last.as_ref());
+        head.into_iter().try_for_each(|head| case.add_head(head))?;
+
+        let (Some(window), Some(log)) = (window, case.account.logs.last()) else { return Ok(()) };
+        let has_ended = log.has_left() || (log.is_closed() && last.is_some_and(|last| last.flags.has(Flags::STOP)));
+        let reaches_past = self.true_date.or(log.known_until()) < Some(window.until);
+        let is_superseded = replaced_at(self.reader, &self.origin).is_some_and(|at| at < window.since);
+        if reaches_past && !has_answered && !has_ended && !is_superseded { case.add_open_end() } else { Ok(()) }
+    }
+}

@@ -1,0 +1,48 @@
+//! `custos-reconstruct fetch`.
+
+mod branch;
+mod download;
+mod forks;
+mod gaps;
+mod holders;
+mod locate;
+mod log;
+mod options;
+mod records;
+mod resume;
+mod selection;
+mod sink;
+
+use anyhow::{Result, ensure};
+use custos_evidence::NodeId;
+use custos_evidence::bundle::Inquiry;
+use custos_host::terminal::Outcome;
+
+pub(crate) use options::Options;
+use sink::Sink;
+
+use crate::survey::Reader;
+
+pub(crate) fn run(options: &Options) -> Result<Outcome> {
+    let inquiry = options.inquiry()?;
+    options.access.run(async |reader| fetch(reader, options, inquiry).await)
+}
+
+async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry) -> Result<Outcome> {
+    let NodeId { name, generation: latest } = options.access.node(reader)?;
+    ensure!(options.generation <= Some(latest), "the latest generation of {name} is {latest}");
+    let only = options.generation.or(options.blocks.map(|_| latest));
+    let (mut sink, mut progress) = (Sink::create(options, inquiry, reader)?, log::Progress::default());
+    let mut anyone_answered = false;
+    for generation in (1..=latest).filter(|generation| only.is_none_or(|only| only == *generation)) {
+        let origin = NodeId { name: name.clone(), generation };
+        let survey = reader.survey(&origin, true).await?;
+        anyone_answered |= survey.head.is_some() || !survey.answered.is_empty();
+        survey.report_absences();
+        log::fetch(reader, origin, survey, options, &mut sink, &mut progress).await?;
+    }
+    ensure!(anyone_answered, "no node answered; check that they are running and that this host can reach them");
+    let (branch, branches) = (usize::from(options.branch), progress.branches.max(1));
+    ensure!(branch <= branches, "there is no branch {branch}; the log has {branches}");
+    sink.finish(reader)
+}
