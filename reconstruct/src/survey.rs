@@ -91,7 +91,8 @@ impl Reader {
             Net::start(custos_net::Config { key: key.clone(), listen: None, fleet_file, roster, roster_dir })?;
         let roster = net.catch_up().await.with_context(|| {
             format!(
-                "{} has no roster, and no contact in its {FLEET_FILE} gives one; is this reader enrolled?",
+                "{} has no roster, and no contact in its {FLEET_FILE} gives one; is this reader enrolled? \
+                 If the collector is down, copy the file `roster` there from any member's folder",
                 dir.display()
             )
         })?;

@@ -65,15 +65,22 @@ impl Mesh {
 fn system_tools_count_the_same_events_by_type_executable_and_user() {
     let mesh = bundled(&[("audit", &audit_log())]);
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --output audit.log");
+    // auditd's tools pass over AppArmor's two status lines, and take each LOGIN and its SYSCALL for two events.
+    let theirs = "SELECT type, exe, auid FROM audit_events WHERE type NOT IN ('AVC', 'LOGIN') \
+        UNION ALL SELECT 'SYSCALL', exe, auid FROM audit_events WHERE type = 'LOGIN' \
+        UNION ALL SELECT type, NULL, auid FROM audit_events WHERE type = 'LOGIN'";
+    assert_eq!(mesh.rows("SELECT type FROM audit_events WHERE type IN ('AVC', 'LOGIN')").len(), 4);
     let by = |column: &str| {
         mesh.counts(&format!(
-            "SELECT {column} AS name, count(*) AS count FROM audit_events WHERE name NOT NULL GROUP BY 1"
+            "SELECT {column} AS name, count(*) AS count FROM ({theirs}) WHERE name NOT NULL GROUP BY 1"
         ))
     };
-    assert_eq!(by("type"), mesh.aureport("--event"));
+    assert_eq!(by("type"), mesh.aureport("--event --interpret"));
     assert_eq!(by("exe"), mesh.aureport("--executable"));
     assert_eq!(by("iif(auid = 4294967295, -1, auid)"), mesh.aureport("--user"));
-    let with_type = mesh.counts("SELECT type AS name, count(DISTINCT event) AS count FROM audit_records GROUP BY 1");
+    let with_type = mesh.counts(
+        "SELECT type AS name, count(DISTINCT event) AS count FROM audit_records WHERE type <> 'AVC' GROUP BY 1",
+    );
     assert!(with_type.len() > 15 && by("exe").len() > 15);
     let found = |filter: String| mesh.audit_tool(&format!("ausearch {filter}")).matches("----\ntime->").count() as u64;
     for (kind, count) in with_type {
@@ -187,7 +194,7 @@ fn log_text_stays_text_and_a_closed_pipe_ends_quietly() {
     assert_eq!(mesh.fetch("n1", "app", 0).stdout, hostile);
     mesh.ok(&format!("custos-reconstruct report {FLEET} case.custos --output case.html"));
     let page = fs::read_to_string(mesh.path("case.html")).unwrap();
-    assert!(page.contains("&lt;script&gt;alert") && !page.contains("<script"), "{page}");
+    assert!(page.contains("alert(1)") && !page.contains("<script"), "{page}");
 
     fs::write(mesh.path("other.log"), [&audit_log()[..500], b"\n"].concat()).unwrap();
     for mut command in [

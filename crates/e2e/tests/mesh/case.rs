@@ -39,6 +39,7 @@ impl Case {
         let (mut mesh, parts) = (Mesh::enrolled(FAST, &NODES[..4]), split_events([200, 200, 20, 5, 5, 20]));
         mesh.ok(&format!("custos-reconstruct init --dir laptop --name counsel {FLEET}"));
         mesh.ok("custos-admin enrol --dir admin laptop");
+        fs::copy(mesh.path("admin/roster"), mesh.path("laptop/roster")).unwrap();
         mesh.start_all(&NODES[..4]);
         mesh.feed("n1", "audit", &parts[0].concat(), "--wait replicated");
         let tuesday = now();

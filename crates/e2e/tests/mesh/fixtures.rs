@@ -14,6 +14,13 @@ const IP: &str = "127.254.0.1";
 /// The path leads into whichever folder the fixture is unpacked in.
 const SOURCES: &str =
     "[sources.app]\nkind = 'file'\npaths = ['/proc/self/cwd/app.log']\n[sources.audit]\nkind = 'auditd'\n";
+const EVIDENCE: [(&str, &str); 5] = [
+    ("case.custos", "VERIFIED:"),
+    ("window.custos", "EXCERPT:"),
+    ("expired.custos", "EXPIRED:"),
+    ("one.proof", "VERIFIED:"),
+    ("joined.proof", "VERIFIED:"),
+];
 
 fn spool(mesh: &Mesh, text: &str) {
     let mut plugin = mesh.command("custos-node audit-plugin --dir n1").stdin(Stdio::piped()).spawn().unwrap();
@@ -21,14 +28,29 @@ fn spool(mesh: &Mesh, text: &str) {
     assert!(plugin.wait().unwrap().success());
 }
 
-#[test]
-fn what_earlier_builds_wrote_opens_and_goes_on() {
+pub(crate) fn unpacked() -> impl Iterator<Item = Mesh> {
     let fixtures = files_under(Path::new(FIXTURES));
     assert!(!fixtures.is_empty());
-    for fixture in fixtures {
-        let mut mesh = Mesh::empty().at(IP);
+    fixtures.into_iter().map(|fixture| {
+        let mesh = Mesh::empty().at(IP);
         fs::write(mesh.path("fixture.tar"), zstd::decode_all(fs::File::open(&fixture).unwrap()).unwrap()).unwrap();
         assert!(Command::new("tar").args(["xf", "fixture.tar"]).current_dir(mesh.path("")).status().unwrap().success());
+        mesh
+    })
+}
+
+/// Those of the bundles and proofs that this fixture has.
+pub(crate) fn evidence(mesh: &Mesh) -> Vec<String> {
+    EVIDENCE.iter().map(|(name, _)| name.to_string()).filter(|name| mesh.path(name).exists()).collect()
+}
+
+#[test]
+fn what_earlier_builds_wrote_opens_and_goes_on() {
+    for mut mesh in unpacked() {
+        for (name, verdict) in EVIDENCE.iter().filter(|(name, _)| mesh.path(name).exists()) {
+            let said = mesh.run(&format!("custos-reconstruct verify --fleet admin/fleet.toml {name}")).text();
+            assert!(said.starts_with(verdict), "{name}: {said}");
+        }
         mesh.expect("custos-reconstruct verify --fleet admin/fleet.toml case.custos", 0, "app: 200 records");
         mesh.append("app.log", &numbered(200..210));
         for node in &NODES[..3] {
@@ -72,11 +94,30 @@ fn write_a_fixture() {
     mesh.ok("custos-admin silence --dir admin --until 1m --kind fork");
     wait_until("both sources are sealed", || mesh.status("n1")["records"] == 201);
     mesh.wait_until_settled("n1");
-    mesh.ok("custos-reconstruct fetch --dir admin --node n1 --bundle case.custos");
+    mesh.ok("custos-admin rotate-key --dir admin --new-key new.key");
+    fs::rename(mesh.path("new.key"), mesh.path("admin/fleet.key")).unwrap();
+    mesh.ok("custos-admin retention --dir admin --hold n1 --keep 2s --delete-sooner");
+    wait_until("n3's first block has expired", || mesh.expired_up_to("n3") >= 1);
+    mesh.ok("custos-admin retention --dir admin --keep forever");
+    mesh.ok("custos-admin delegate --dir admin --names n* --until 1h");
+    wait_until("the delegate is known", || mesh.run("custos-admin token --dir admin --names n6").status == Some(0));
+    fs::write(mesh.path("token"), mesh.ok("custos-admin token --dir admin --names n5 --role logger").stdout).unwrap();
+    mesh.init_node("n5 --role logger --token token");
+    mesh.start_all(&["n5"]);
+    mesh.feed("n5", "app", b"from a host that joined\n", "--wait replicated");
+    let fetch = "custos-reconstruct fetch --dir admin --node";
+    mesh.ok(&format!("{fetch} n1 --bundle case.custos"));
+    mesh.ok(&format!("{fetch} n1 --since yesterday --compromised-at now --bundle window.custos"));
+    mesh.expect(&format!("{fetch} n3 --bundle expired.custos"), 1, "EXPIRED");
+    mesh.ok(&format!("{fetch} n5 --bundle joined.custos"));
+    mesh.ok("custos-reconstruct prove case.custos --source app --record 7 --output one.proof");
+    mesh.ok("custos-reconstruct prove joined.custos --source app --record 1 --output joined.proof");
+    mesh.stop("n5");
     ["n1", "n2", "n3", "admin"].iter().for_each(|name| mesh.stop(name));
     spool(&mesh, "waiting in the spool\n");
     let mut tar = Command::new("tar");
-    tar.args(["c", "--owner=0", "--group=0", "--numeric-owner", "admin", "n1", "n2", "n3", "app.log", "case.custos"]);
+    tar.args(["c", "--owner=0", "--group=0", "--numeric-owner", "admin", "n1", "n2", "n3", "app.log"])
+        .args(evidence(&mesh));
     fs::write(path, zstd::encode_all(&tar.current_dir(mesh.path("")).output().unwrap().stdout[..], 19).unwrap())
         .unwrap();
 }

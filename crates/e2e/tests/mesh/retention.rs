@@ -37,7 +37,7 @@ impl Mesh {
         self.ok(&format!("custos-node reload --dir {node}"));
     }
 
-    fn expired_up_to(&self, node: &str) -> u64 {
+    pub(crate) fn expired_up_to(&self, node: &str) -> u64 {
         let oldest = &self.report(node)["ranges"][0];
         oldest["last"].as_u64().filter(|_| oldest["state"] == "expired").unwrap_or(0)
     }
@@ -180,8 +180,8 @@ fn expired_blocks_still_read_as_expired_when_their_holders_and_the_report_are_go
     mesh.ok("custos-admin retention --dir admin --keep 2s --delete-sooner");
     wait_until("they have expired", || mesh.expired_up_to("n1") >= 2);
     mesh.ok("custos-admin retention --dir admin --keep forever");
-    mesh.add_node("n3");
-    mesh.start_all(&["n3"]);
+    ["n3", "n4"].iter().for_each(|node| mesh.add_node(node));
+    mesh.start_all(&["n3", "n4"]);
     mesh.ok("custos-node leave --dir n2");
     mesh.ok("custos-admin revoke --dir admin n2");
     mesh.stop("admin");

@@ -57,13 +57,10 @@ fn system_tools_verify_in_python_what_we_verify_and_nothing_altered() {
     let Case { mesh, .. } = Case::play();
     mesh.expect("custos-reconstruct evidence --dir laptop --node n1 --output finding.custos", 1, "");
     mesh.ok("custos-reconstruct fetch --dir laptop --node n2 --bundle whole.custos");
-    mesh.ok("custos-reconstruct fetch --dir laptop --node n1 --blocks 2-3 --bundle part.custos");
-    mesh.ok("custos-reconstruct prove part.custos --source audit --record 77 --output one.proof");
+    mesh.ok("custos-reconstruct fetch --dir laptop --node n2 --blocks 2-3 --bundle part.custos");
+    mesh.ok("custos-reconstruct prove case.custos --source audit --record 777 --output one.proof");
     let genuine = ["case.custos", "finding.custos", "whole.custos", "part.custos", "one.proof"].map(String::from);
     assert_eq!(verdicts(&mesh, &genuine), ["FINDINGS", "FINDINGS", "VERIFIED", "EXCERPT", "VERIFIED"]);
-    if let Some(dir) = std::env::var_os("CUSTOS_SAMPLES") {
-        Command::new("cp").arg("-r").arg(mesh.path("")).arg(dir).status().unwrap();
-    }
 
     let (mut random, mut altered, mut resealed) = (fastrand::Rng::with_seed(6), Vec::new(), Vec::new());
     for bytes in genuine.iter().map(|name| fs::read(mesh.path(name)).unwrap()) {
@@ -94,5 +91,16 @@ fn system_tools_verify_in_python_what_we_verify_and_nothing_altered() {
         // A changed version byte reads as a newer format, which is refused by name.
         let word = if ours.status == Some(2) { "FAILED".into() } else { first_word(&ours.text()) };
         assert_eq!(word, theirs, "{name}: {}", ours.text());
+    }
+}
+
+#[test]
+#[ignore = "needs Python with verifier/requirements.txt; .ci/run runs it"]
+fn system_tools_verify_in_python_what_earlier_builds_wrote() {
+    for mesh in crate::fixtures::unpacked() {
+        let files = crate::fixtures::evidence(&mesh);
+        let ours =
+            files.iter().map(|name| first_word(&mesh.run(&format!("custos-reconstruct verify {FLEET} {name}")).text()));
+        assert_eq!(verdicts(&mesh, &files), Vec::from_iter(ours));
     }
 }

@@ -44,7 +44,7 @@ fn a_quiet_window_is_told_from_an_unknown_one() {
 #[test]
 fn an_audit_event_at_the_windows_edge_comes_whole_or_not_at_all() {
     let (mesh, mut serial) = (Mesh::running(FAST, &NODES[..3]), 0);
-    let line = |kind: &str, serial: u32| format!("type={kind} msg=audit(1.000:{serial}): a=1\n");
+    let line = |kind: &str, serial: u32| format!("type={kind} msg=audit(9000000000.000:{serial}): a=1\n");
     let between = wait_for("two feeds come within a second", || {
         serial += 2;
         let began = std::time::Instant::now();
