@@ -10,7 +10,8 @@ WHERE id IN (SELECT event FROM audit_records
 -- auditd stopped outside a shutdown
 SELECT time, source, number AS record, auid, exe, type AS detail FROM audit_events stop
 WHERE type IN ('DAEMON_END', 'DAEMON_ABORT') AND NOT EXISTS (SELECT 1 FROM audit_events shutdown
-    WHERE shutdown.id BETWEEN stop.id - 2000 AND stop.id + 200 AND shutdown.type = 'SYSTEM_SHUTDOWN');
+    WHERE shutdown.id BETWEEN stop.id - 2000 AND stop.id + 200 AND shutdown.type = 'SYSTEM_SHUTDOWN'
+        AND (shutdown.source, shutdown.host) = (stop.source, stop.host));
 
 -- a login user removed an audit rule
 SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events
@@ -18,24 +19,29 @@ WHERE auid <> 4294967295 AND id IN (SELECT event FROM audit_records
     WHERE type = 'CONFIG_CHANGE' AND fields ->> 'op' IN ('remove_rule', 'remove rule'));
 
 -- a login user gained root outside sudo and su
-WITH root AS MATERIALIZED (
-    SELECT id, time, generation, source, number, auid, session, pid, exe, command,
+WITH logins AS MATERIALIZED (
+    -- Session numbers begin anew at each boot. After a sudo or su, the rest of that session may be root.
+    SELECT id, json_array(generation, source, host, auid, session,
+        sum(type = 'SYSTEM_BOOT') OVER (PARTITION BY generation, source, host ORDER BY id)) AS login
+    FROM audit_events
+), root AS MATERIALIZED (
+    SELECT id, login, time, source, number, auid, pid, exe, command,
         -- Programs that are meant to give root, or that run as root on a user's behalf. Add your own.
         replace(replace(exe, '/usr/', '/'), '/sbin/', '/bin/') IN ('/bin/sudo', '/bin/su', '/bin/doas', '/bin/pkexec',
             '/bin/sshd', '/lib/openssh/sshd-session', '/bin/login', '/bin/cron', '/bin/crond', '/bin/passwd',
             '/bin/mount', '/bin/umount', '/bin/unix_chkpwd', '/lib/systemd/systemd', '/lib/systemd/systemd-executor')
             AS is_meant
-    FROM audit_events WHERE euid = 0 AND auid NOT IN (0, 4294967295)
+    FROM logins JOIN audit_events USING (id) WHERE euid = 0 AND auid NOT IN (0, 4294967295)
 ), granted AS MATERIALIZED (
-    SELECT generation, session, min(id) AS since FROM audit_events
+    SELECT login, min(id) AS since FROM logins JOIN audit_events USING (id)
     WHERE success AND type IN ('USER_START', 'USER_CMD', 'CRED_ACQ', 'CRED_REFR')
         AND exe IN ('/usr/bin/sudo', '/bin/sudo', '/usr/bin/su', '/bin/su', '/usr/bin/doas', '/usr/bin/pkexec')
-    GROUP BY generation, session
+    GROUP BY login
 )
 SELECT min(time) AS time, source, number AS record, auid, exe, command AS detail
-FROM root LEFT JOIN granted USING (generation, session)
+FROM root LEFT JOIN granted USING (login)
 WHERE NOT is_meant AND (since IS NULL OR id < since)
-GROUP BY generation, source, session, pid, exe ORDER BY time;
+GROUP BY login, pid, exe ORDER BY time;
 
 -- a login user loaded a kernel module
 SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events

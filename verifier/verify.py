@@ -99,6 +99,12 @@ class Bundle:
         self.is_excerpt |= r.boolean()
         _window, _compromised_at = r.option(lambda r: (r.integer(), r.integer())), r.option(Reader.integer)
 
+    def ends_early(self) -> bool:
+        if self.log is None:
+            return False
+        closed = self.keys.of(self.log.node).closed
+        return closed is not None and self.log.next_number <= closed.number
+
     def take_log(self, r: Reader) -> None:
         node, first = r.node_id(), r.integer()
         self.keys.of(node)
@@ -106,6 +112,7 @@ class Bundle:
         if self.log is not None:
             require(node.name == self.log.node.name, "the logs have different names")
             require(node.generation > self.log.node.generation, "the logs' generations do not rise")
+        self.is_excerpt |= self.ends_early()
         self.log = Log(node, first)
         self.logs += 1
         self.is_excerpt |= first > 1
@@ -181,7 +188,7 @@ class Bundle:
             return "EMPTY"
         if self.gap_causes or self.has_open_end or has_drops:
             return "INCOMPLETE"
-        if self.is_excerpt or self.logs < len(self.keys.generations[self.log.node.name]):
+        if self.is_excerpt or self.ends_early() or self.logs < len(self.keys.generations[self.log.node.name]):
             return "EXCERPT"
         if "unclean-restart" in self.shown or self.flags & (UNCLEAN | RECOVERED):
             return "VERIFIED WITH CAVEATS"
@@ -216,7 +223,7 @@ def check_bundle(file: BinaryIO, fleet: bytes) -> str:
     return bundle.verdict()
 
 
-def read_proof(r: Reader, fleet: bytes) -> None:
+def read_proof(r: Reader, fleet: bytes) -> str:
     r.version()
     keys = read_proof_keys(r, fleet)
     header = read_header(r, keys)
@@ -235,6 +242,10 @@ def read_proof(r: Reader, fleet: bytes) -> None:
         require(receipt.origin == header.node and receipt.last in block_ids, "a receipt is for other blocks")
     is_vouched_for = len(chain) == 1 or any(receipt.last == chain[-1].id for receipt in receipts)
     require(is_vouched_for, "no receipt ends with the last header")
+    require(r.at_end(), "bytes follow the proof")
+    shown = f"{header.node.name} sealed as record {number} of {source}, at {time} µs since 1970: {record!r}"
+    print(shown, file=sys.stderr)
+    return "VERIFIED" if receipts and not chain[0].flags & RECOVERED else "VERIFIED WITH CAVEATS"
 
 
 def check_file(file: BinaryIO, fleet: bytes) -> str:
@@ -244,8 +255,7 @@ def check_file(file: BinaryIO, fleet: bytes) -> str:
     require(magic == PROOF_MAGIC, "the file is neither a bundle nor a proof")
     proof = file.read(MAX_PROOF)
     require(len(magic) + len(proof) <= MAX_PROOF, "the proof is too large")
-    decode(proof, lambda r: read_proof(r, fleet))
-    return "VERIFIED"
+    return decode(proof, lambda r: read_proof(r, fleet))
 
 
 def judge(path: str, fleet: bytes) -> tuple[str, int]:

@@ -126,14 +126,15 @@ pub(crate) fn as_finding(result: Result<Outcome>) -> Result<Outcome> {
 /// For commands that work on a bundle's records, whose user must not take those for all that there were.
 pub(crate) fn warn_if_lacking(account: &Account) {
     if account.verdict().is_finding() {
-        terminal::note(format_args!("{} `verify` has the details.", verdict::headline(account)));
+        let gaps = if account.has_gaps() { " Records are absent, so this result may be incomplete." } else { "" };
+        terminal::note(format_args!("{}{gaps} `verify` has the details.", verdict::headline(account)));
     }
 }
 
 impl fmt::Display for Failed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = self.at_byte.map_or("Reason:".into(), |byte| format!("At byte {byte},"));
-        let cure = if self.error == Error::OtherFleet { "; is --fleet the right file?" } else { "." };
+        let cure = if self.error == Error::OtherFleet { "; is --fleet or --fingerprint the right one?" } else { "." };
         write!(f, "FAILED: {} proves nothing. {place} {}{cure}", self.path.display(), self.error)
     }
 }

@@ -1,10 +1,11 @@
 //! Where fetched records and bundle entries go.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use custos_evidence::bundle::MAGIC;
 use custos_host::files::{PRIVATE, Replacement};
 use custos_host::terminal;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -29,13 +30,13 @@ impl<'a> Output<'a> {
     }
 
     fn create_with(path: &'a Path, begin: fn(&'a Path, u32) -> Result<Replacement<'a>>) -> Result<Self> {
-        let (mut label, mut replacement) = (path.display().to_string(), None);
+        let (mut label, mut replacement, path) = (path.display().to_string(), None, past_links(path));
 
         let writer: Box<dyn Write> = if path.as_os_str() == "-" {
             label = "standard output".into();
             Box::new(io::stdout())
         } else if !is_regular(path) && !path.is_dir() {
-            // A rename would replace the link, the pipe or /dev/null itself.
+            // A rename would replace the pipe or /dev/null itself.
             Box::new(open_special(path).with_context(|| format!("cannot write {label}"))?)
         } else {
             Box::new(replacement.insert(begin(path, PRIVATE)?).file().try_clone()?)
@@ -51,10 +52,14 @@ impl<'a> Output<'a> {
         self.writer.flush().with_context(|| format!("cannot write {}", self.label))
     }
 
-    /// A file from an earlier fetch may be the last good copy, so one that `may_be_worse` moves it aside.
+    /// A file from an earlier fetch may be the last good copy, so one that `may_be_worse` moves it aside. So does
+    /// any that replaces a bundle.
     pub(crate) fn finish(mut self, may_be_worse: bool) -> Result<()> {
         self.flush()?;
-        if may_be_worse && self.replacement.is_some() && self.path.metadata().is_ok_and(|earlier| earlier.len() > 0) {
+        if (may_be_worse || is_bundle(self.path))
+            && self.replacement.is_some()
+            && self.path.metadata().is_ok_and(|earlier| earlier.len() > 0)
+        {
             let mut names = (1..).map(|number| self.path.with_added_extension(format!("earlier-{number}")));
             let aside = names.find(|name| !name.exists()).unwrap_or_default();
             std::fs::rename(self.path, &aside)
@@ -71,9 +76,21 @@ pub(crate) fn finish_together(mut files: Vec<(Output<'_>, bool)>) -> Result<()> 
     files.into_iter().try_for_each(|(file, may_be_worse)| file.finish(may_be_worse))
 }
 
+/// After a wipe, a bundle may be the only copy of a log.
+fn is_bundle(path: &Path) -> bool {
+    let mut magic = [0; MAGIC.len()];
+    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *MAGIC
+}
+
 /// Whether it is an ordinary file, or would be.
 pub(crate) fn is_regular(path: &Path) -> bool {
-    path.as_os_str() != "-" && path.symlink_metadata().map_or(true, |metadata| metadata.is_file())
+    path.as_os_str() != "-" && past_links(path).symlink_metadata().map_or(true, |metadata| metadata.is_file())
+}
+
+/// `/dev/stdout` and its like stand for an open file, which must not be replaced.
+fn past_links(path: &Path) -> &Path {
+    let is_followed = path.is_symlink() && path.is_file() && !path.starts_with("/dev") && !path.starts_with("/proc");
+    path.canonicalize().ok().filter(|_| is_followed).map_or(path, |target| Box::leak(target.into_boxed_path()))
 }
 
 pub(crate) fn ensure_distinct<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Result<()> {

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::audit::Receipt;
+use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
 use custos_evidence::bundle::Checked;
 use custos_evidence::header::Header;
 use custos_evidence::key_list::Keys;
 use custos_evidence::proof::{Inclusion, Proof};
 use custos_evidence::{Name, Signed, Statement};
+use custos_host::fleet_file::FleetFile;
 use custos_host::terminal::{self, Outcome, count, list};
 
 use crate::bundle_file::BundleFile;
@@ -32,6 +33,9 @@ pub(crate) struct Options {
     /// Its key generation, if several have a record with that number
     #[arg(long, value_name = "N")]
     generation: Option<u32>,
+    /// The fleet's public file. Without it, the bundle's word is taken for its fleet
+    #[arg(long, value_name = "FILE")]
+    fleet: Option<PathBuf>,
     /// Where to write the proof
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
@@ -44,9 +48,10 @@ struct Found {
     is_chain_open: bool,
 }
 
-pub(crate) fn run(Options { bundle: path, source, record, generation, output }: &Options) -> Result<Outcome> {
+pub(crate) fn run(Options { bundle: path, source, record, generation, fleet, output }: &Options) -> Result<Outcome> {
     output::ensure_distinct([path.as_path(), output])?;
-    let (mut bundle, mut file, mut found) = (BundleFile::open(path, None)?, Output::create(output)?, None::<Found>);
+    let fleet_id = fleet.as_deref().map(FleetFile::read).transpose()?.map(|file| file.id());
+    let (mut bundle, mut file, mut found) = (BundleFile::open(path, fleet_id)?, Output::create(output)?, None::<Found>);
     while let Some(checked) = bundle.next()? {
         let Checked::Block(block) = &checked else {
             found.iter_mut().for_each(|found| found.follow(&checked));
@@ -95,11 +100,11 @@ impl Found {
     fn follow(&mut self, checked: &Checked) {
         let last = self.later.last().unwrap_or(self.inclusion.header.unchecked());
         self.is_chain_open &= self.receipts.len() < MAX_WITNESSES;
+        // The first witness is worth a larger proof, and no receipt covers more than a page.
+        let reach = if self.receipts.is_empty() { MAX_PAGE_BLOCKS } else { MAX_LATER_HEADERS };
         match checked {
             _ if !self.is_chain_open => {}
-            Checked::Block(block)
-                if block.header().previous == last.digest() && self.later.len() < MAX_LATER_HEADERS =>
-            {
+            Checked::Block(block) if block.header().previous == last.digest() && self.later.len() < reach => {
                 self.later.push(block.header().clone());
             }
             Checked::Block(_) => self.is_chain_open = false,

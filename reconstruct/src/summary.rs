@@ -46,11 +46,12 @@ pub(crate) fn of_proof(proof: &Proof, provenance: Provenance, fleet: &Digest) ->
     let (header, receipts) = (header.unchecked(), proof.receipts.iter().map(|receipt| receipt.unchecked()));
     Ok(serde_json::to_string(&json!({
         "version": 1,
-        "verdict": Verdict::Verified,
+        "verdict": if proof.has_caveats() { Verdict::VerifiedWithCaveats } else { Verdict::Verified },
         "fleet": fleet,
         "node": header.node.name,
         "generation": header.node.generation,
         "backend": provenance.backend,
+    "by_delegate": provenance.is_by_delegate,
         "block": header.number,
         "source": source,
         "number": number,
@@ -75,6 +76,9 @@ fn of_log(log: &LogAccount) -> Value {
         json!({"cause": "dropped", "block": drop.block, "before": precise(drop.time), "source": event.map(|it| &it.source),
             "count": event.map(|it| it.records), "detail": event.map(|it| &it.detail)})
     });
+    let unplaced = log.unplaced.iter().map(
+        |(source, it, blocks)| json!({"source": source, "first": it.first(), "last": it.last(), "blocks": blocks}),
+    );
     let open_end = log.has_open_end.then(|| json!({"cause": "unknown", "after": log.known_until().map(precise)}));
     let sources = log.sources.iter().filter(|(source, _)| !source.is_own_source()).map(|(source, it)| {
         json!({"source": source, "records": it.records, "first": it.numbers.first(), "last": it.numbers.last(),
@@ -92,6 +96,11 @@ fn of_log(log: &LogAccount) -> Value {
         "node": log.node.name,
         "generation": log.node.generation,
         "backend": log.backend,
+    "attested": log.attested.is_some(),
+    "by_delegate": log.is_by_delegate,
+    "recovered": log.recovered,
+    "unplaced": Vec::from_iter(unplaced),
+    "known_until": log.known_until().map(precise),
         "blocks": log.span(),
         "earliest": log.times.map(|(earliest, _)| precise(earliest)),
         "latest": log.times.map(|(_, latest)| precise(latest)),

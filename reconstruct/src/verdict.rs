@@ -47,7 +47,7 @@ pub(crate) fn headline(account: &Account) -> &'static str {
             "INCOMPLETE: every block is genuine, but the node says that records were lost before it could seal them."
         }
         Verdict::Incomplete => {
-            "INCOMPLETE: every block is genuine, but the window reaches past the last that is known of the node."
+            "INCOMPLETE: every block is genuine, but what was asked for reaches past the last that is known of the node."
         }
         Verdict::Excerpt if has_window => {
             "EXCERPT: the blocks for the window are genuine, and none is absent from the first here to the last."
@@ -66,26 +66,30 @@ pub(crate) fn describe_window(account: &Account) -> Option<String> {
         Timestamp(0) => format!("Window: up to {}.", time(window.until)),
         since => format!("Window: {} to {}.", time(since), time(window.until)),
     };
-    let is_empty = account.logs.iter().all(|log| log.blocks_in_window == 0);
-    let is_covered = |log: &LogAccount| {
-        let reaches_back = log.first == 1 || log.times.is_some_and(|(earliest, _)| earliest <= window.since);
-        reaches_back && (log.known_until() >= Some(window.until) || log.has_left())
-    };
-    let begins_later = account
-        .logs
-        .first()
-        .filter(|log| log.first == 1 && log.node.generation == 1)
-        .and_then(|log| log.times)
-        .filter(|(earliest, _)| *earliest > window.since);
-    Some(match begins_later {
-        Some((earliest, _)) if window.since.0 > 0 => {
-            format!("{asked} The node's log begins only at {}.", time(earliest))
-        }
-        _ if is_empty && !account.has_gaps() && !account.has_drops() && account.logs.iter().any(is_covered) => {
-            format!("{asked} It was quiet: the node's own signatures show that it sealed no record dated in it.")
-        }
-        _ => asked,
-    })
+    let (Some(first), Some(last)) = (account.logs.first(), account.logs.last()) else { return Some(asked) };
+    let mut remarks = Vec::new();
+    let (is_from_the_start, begins) = (first.first == 1 && first.node.generation == 1, first.times.map(|it| it.0));
+    match begins.filter(|begins| *begins > window.since).map(time) {
+        Some(_) if is_from_the_start && window.since.0 == 0 => {}
+        Some(begins) if is_from_the_start => remarks.push(format!("The node's log begins only at {begins}.")),
+        Some(begins) => remarks.push(format!("Nothing here is dated before {begins}.")),
+        None => {}
+    }
+    if let Some(ends) = last.known_until().filter(|ends| *ends < window.until && !last.has_open_end) {
+        remarks.push(format!("Nothing here speaks for the time after {} by the node's clock.", time(ends)));
+    }
+    remarks.extend(account.logs.iter().filter_map(|log| log.in_window.downtime).map(|(stop, start)| {
+        format!(
+            "The node was not always running from {} to {}, so records of that time may be dated later.",
+            time(stop),
+            time(start)
+        )
+    }));
+    let is_plain = remarks.is_empty() && account.logs.len() == 1 && !first.in_window.may_have_records;
+    if is_plain && !account.verdict().is_finding() {
+        remarks.push("It was quiet: the node's own signatures show that no record reached it then.".into());
+    }
+    Some(Vec::from_iter([asked].into_iter().chain(remarks)).join(" "))
 }
 
 pub(crate) fn describe_seal(seal: &Seal, fleet: &Digest) -> String {
@@ -103,7 +107,7 @@ pub(crate) fn describe_proof(proof: &Proof, provenance: Provenance, fleet: &Dige
         (
             "Witnesses",
             if witnesses.is_empty() {
-                format!("{NO_WITNESS} it")
+                format!("{NO_WITNESS} it. Whoever stole that key could have made this, even after a revocation")
             } else {
                 format!("{witnesses}, each by its own clock")
             },
@@ -112,7 +116,8 @@ pub(crate) fn describe_proof(proof: &Proof, provenance: Provenance, fleet: &Dige
     ];
     lines.extend(provenance.is_by_delegate.then(|| ("Enrolled", BY_DELEGATE.into())));
     lines.extend(header.flags.has(Flags::RECOVERED).then(|| ("Caveat", format!("its block {RECOVERED}"))));
-    indented(format!("VERIFIED: {} sealed this as record {number} of {source}.", header.node), lines)
+    let word = if proof.has_caveats() { "VERIFIED WITH CAVEATS" } else { "VERIFIED" };
+    indented(format!("{word}: {} sealed this as record {number} of {source}.", header.node), lines)
 }
 
 pub(crate) fn title(log: &LogAccount) -> String {
@@ -152,7 +157,7 @@ pub(crate) fn lines(log: &LogAccount, inquiry: &Inquiry) -> Vec<Line> {
     log.gaps.iter().for_each(|gap| line("Gap", describe_gap(gap)));
     if log.has_open_end {
         let after = log.known_until().map_or(String::new(), |known| format!(" after {} by its own clock", time(known)));
-        line("Gap", format!("unknown{after}: no peer heard more from the node, and the window goes on"));
+        line("Gap", format!("unknown{after}: no peer heard more from the node"));
     }
     if let Some(expiry) = &log.expiry {
         let (witness, last) = (&expiry.receipt.unchecked().auditor.name, expiry.last_block());
@@ -192,7 +197,7 @@ fn describe_compromise(log: &LogAccount, at: Timestamp) -> String {
 }
 
 fn describe_end(log: &LogAccount, last: u64, is_partial: bool) -> String {
-    match log.head {
+    match log.head.filter(|_| !log.is_closed()) {
         Some(head) if head.pending == 0 => {
             format!("the node signed at {} that block {last} was its last", time(head.time))
         }

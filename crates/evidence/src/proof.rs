@@ -78,6 +78,11 @@ impl Proof {
         Self { version: Version, keys, inclusion, later, receipts }
     }
 
+    /// Nobody witnessed the record, or it was found unsigned after a crash.
+    pub fn has_caveats(&self) -> bool {
+        self.receipts.is_empty() || self.inclusion.header.unchecked().flags.has(crate::header::Flags::RECOVERED)
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         [MAGIC.as_slice(), &encode(self)].concat()
     }

@@ -41,7 +41,8 @@ pub(super) trait LineSource {
             if line.text.is_empty() {
                 return Ok(false);
             }
-            b"\n\r".iter().for_each(|ending| _ = line.text.pop_if(|last| last == ending));
+            // `ausearch --raw` ends a record that has no enriched part with that part's separator.
+            b"\n\r\x1d".iter().for_each(|ending| _ = line.text.pop_if(|last| last == ending));
             if line.number == 1 && line.text.starts_with(BYTE_ORDER_MARK) {
                 line.text.drain(..BYTE_ORDER_MARK.len());
             }
@@ -63,7 +64,7 @@ impl<'a> FileLines<'a> {
     pub(super) fn open(path: &'a Path, mut file: &'a File) -> Result<Self> {
         file.rewind().with_context(|| format!("{} has to be read twice; save it to a file first", path.display()))?;
         let mut plain = BufReader::with_capacity(256 << 10, file);
-        let reader: Box<dyn BufRead> = match plain
+        let mut reader: Box<dyn BufRead> = match plain
             .fill_buf()
             .with_context(|| format!("cannot read {}", path.display()))?
         {
@@ -77,6 +78,9 @@ impl<'a> FileLines<'a> {
             }
             _ => Box::new(plain),
         };
+        if reader.fill_buf().is_ok_and(|start| start.get(257..262) == Some(b"ustar")) {
+            bail!("{} is a tar archive; unpack it first", path.display());
+        }
         Ok(Self { path, reader, newlines: 0 })
     }
 }

@@ -28,6 +28,7 @@ pub(super) struct Tally {
     rotated_away: u64,
     outside: u64,
     only_in_file: u64,
+    unmatched: u64,
 }
 
 /// Where in the files a change is. A deleted line lay after the line given.
@@ -58,7 +59,7 @@ impl<'a> Listing<'a> {
             (None, _) => (Some("inserted"), &mut self.tally.inserted),
         };
         *counter += 1;
-        let Some(kind) = kind.filter(|kind| self.as_json || *kind != "auditd-only") else { return Ok(()) };
+        let Some(kind) = kind else { return Ok(()) };
         self.end_outside()?;
         if self.as_json {
             return self.print(json!({
@@ -97,6 +98,18 @@ impl<'a> Listing<'a> {
         })
     }
 
+    pub(super) fn add_unmatched(&mut self, file: &Path, lines: u64) -> Result<()> {
+        self.tally.unmatched += lines;
+        self.end_outside()?;
+        self.print(match self.as_json {
+            true => json!({"kind": "unmatched", "lines": lines, "file": file.to_string_lossy()}).to_string(),
+            false => one_line(&format!(
+                "unmatched {}: none of its lines was sealed, and nothing shows it to be from another time",
+                file.display()
+            )),
+        })
+    }
+
     pub(super) fn add_outside(&mut self, file: &'a Path, first: u64, last: u64, lines: u64) -> Result<()> {
         self.tally.outside += lines;
         match &mut self.outside {
@@ -112,16 +125,16 @@ impl<'a> Listing<'a> {
     pub(super) fn finish(mut self) -> Result<(String, bool)> {
         self.end_outside()?;
         self.out.flush()?;
-        let Tally { same, edited, inserted, deleted, rotated_away, outside, only_in_file } = self.tally;
+        let Tally { same, edited, inserted, deleted, rotated_away, outside, only_in_file, unmatched } = self.tally;
         let by_auditd = (only_in_file > 0).then(|| {
             format!(" Left aside: {}, which auditd gives to no plugin.", count(only_in_file, "DAEMON_CONFIG record"))
         });
         let sum = format!(
-            "{} the same, {edited} edited, {inserted} inserted, {deleted} deleted, {rotated_away} rotated away, {outside} outside the bundle.{}",
+            "{} the same, {edited} edited, {inserted} inserted, {deleted} deleted, {unmatched} unmatched, {rotated_away} rotated away, {outside} outside the bundle.{}",
             count(same, "line"),
             by_auditd.unwrap_or_default()
         );
-        Ok((sum, edited + inserted + deleted > 0))
+        Ok((sum, edited + inserted + deleted + unmatched > 0))
     }
 
     fn end_outside(&mut self) -> Result<()> {

@@ -16,9 +16,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use custos_evidence::{Digest, Name};
+use custos_evidence::{Digest, Name, Timestamp};
 use custos_host::terminal::{self, Outcome};
 
+use crate::audit_line::AuditLine;
 use crate::bundle_file::{self, Trust};
 use hashes::{HashWriter, Sequence};
 use lines::{FileLines, Line, LineSource, SealedLines};
@@ -26,6 +27,7 @@ use listing::{Listing, Spot};
 use plan::Stretch;
 
 const MAX_FILES: usize = 1000;
+const DATED_LINES: u64 = 10_000;
 const NO_ROOM: &str =
     "cannot write a temporary file, which takes 8 bytes for each line; set TMPDIR to a folder with room";
 
@@ -55,11 +57,14 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         (trust.fleet_id()?, paths.iter().map(|path| bundle_file::open(path)).collect::<Result<Vec<_>>>()?);
     // With a key that the intruder cannot know, nobody can make an edited line hash like the sealed one.
     let (key, mut found, mut gaps) = (RandomState::new(), HashWriter::new().context(NO_ROOM)?, Vec::new());
-    let hash_file =
-        |(path, file): (&PathBuf, &File)| hash(&mut FileLines::open(path, file)?, &key, &mut found, &mut Vec::new());
-    let places = paths.iter().zip(&files).map(hash_file).collect::<Result<Vec<_>>>()?;
+    let mut dates = vec![None; files.len()];
+    let hash_file = |((path, file), dates): ((&PathBuf, &File), _)| {
+        hash(&mut FileLines::open(path, file)?, &key, &mut found, &mut Vec::new(), dates)
+    };
+    let places = paths.iter().zip(&files).zip(&mut dates).map(hash_file).collect::<Result<Vec<_>>>()?;
     let (mut lines, mut sealed) = (SealedLines::open(bundle, fleet_id, source)?, HashWriter::new().context(NO_ROOM)?);
-    hash(&mut lines, &key, &mut sealed, &mut gaps)?;
+    let mut sealed_dates = None;
+    hash(&mut lines, &key, &mut sealed, &mut gaps, &mut sealed_dates)?;
     let (account, _) = lines.bundle.finish()?;
     let names = || account.logs.iter().flat_map(|log| log.sources.keys());
     let others = terminal::list(names().filter(|name| !name.is_own_source()), 20);
@@ -75,9 +80,16 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let mut listing = Listing::new(*json);
     listing.tally.same = runs.iter().flatten().map(|run| run.length).sum();
     let mut texts = Texts { options, fleet_id, files: &files, sealed: None, found: None };
-    plan::plan(sealed.len(), &gaps, &places, &runs)
-        .into_iter()
-        .try_for_each(|stretch| texts.list(stretch, &places, &mut listing))?;
+    let stretches = plan::plan(sealed.len(), &gaps, &places, &runs);
+    let is_any_left = stretches.iter().any(|it| matches!(it, Stretch::RotatedAway(_) | Stretch::InNoFile { .. }));
+    // A file in which every line was rewritten must not pass for one of another time.
+    let is_suspect = |file: usize| sealed_dates.zip(dates[file]).map_or(is_any_left, |(a, b)| a.0 < b.1 && b.0 < a.1);
+    stretches.into_iter().try_for_each(|stretch| match stretch {
+        Stretch::Unrelated { file } if is_suspect(file) => {
+            listing.add_unmatched(&paths[file], places[file].end - places[file].start)
+        }
+        stretch => texts.list(stretch, &places, &mut listing),
+    })?;
     let (sum, differs) = listing.finish()?;
     terminal::note(sum);
     if runs.iter().all(Vec::is_empty) {
@@ -87,16 +99,21 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     Ok(Outcome::finding_if(differs || account.verdict().is_finding()))
 }
 
-/// Gives the lines' place among the hashes.
+/// Gives the lines' place among the hashes. `dates` become the range of a sample of their audit stamps.
 fn hash(
     lines: &mut impl LineSource,
     key: &RandomState,
     hashes: &mut HashWriter,
     gaps: &mut Vec<u64>,
+    dates: &mut Option<(Timestamp, Timestamp)>,
 ) -> Result<Range<u64>> {
     let (start, mut line) = (hashes.len(), Line::default());
     while lines.read(&mut line)? {
         gaps.extend(line.follows_a_gap.then_some(hashes.len()));
+        let is_sampled = hashes.len() - start < DATED_LINES || hashes.len().is_multiple_of(16);
+        if let Some(AuditLine { time, .. }) = is_sampled.then(|| AuditLine::parse(&line.text)).flatten() {
+            *dates = Some(dates.map_or((time, time), |(earliest, latest)| (earliest.min(time), latest.max(time))));
+        }
         hashes.push(key.hash_one(&line.text)).context(NO_ROOM)?;
     }
     Ok(start..hashes.len())

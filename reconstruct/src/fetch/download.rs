@@ -20,8 +20,8 @@ use super::holders::{Holders, Standing};
 use super::resume::Resume;
 use crate::survey::Reader;
 
-/// Each holds at most a page, still compressed.
-const CHUNKS_AT_ONCE: usize = 6;
+/// Each holds at most a page, still compressed. Each of four holders then has its next one waiting.
+const CHUNKS_AT_ONCE: usize = 10;
 /// A chunk is sized to decompress to about this much, so that verifying is spread over the cores.
 const CHUNK_BODY_BYTES: u64 = 8 << 20;
 

@@ -73,7 +73,8 @@ pub(super) async fn fetch(
     let download = Download::new(reader.clone(), origin.clone(), holders, blocks, sink.resume.clone());
     let mut log = LogFetch { reader, origin, survey, download, sink, has_begun: false, expired: None, true_date: None };
     if log.follow(branch, blocks, dated).await? {
-        log.close()?;
+        let asks_for_more = options.blocks.is_some_and(|it| (log.survey.highest + 1..Span::MAX).contains(&it.last()));
+        log.close(asks_for_more)?;
     } else {
         progress.is_window_over = true;
     }
@@ -181,8 +182,8 @@ impl LogFetch<'_, '_> {
         parts.into_iter().try_for_each(|(blocks, cause)| self.sink.case.add_gap(blocks, cause))
     }
 
-    /// Adds the node's latest word that nothing follows, and says so if the window reaches past that.
-    fn close(self) -> Result<()> {
+    /// Adds the node's latest word that nothing follows, and says so if the window or the range reaches past that.
+    fn close(self, asks_for_more: bool) -> Result<()> {
         let case = &mut self.sink.case;
         let (window, log) = (case.window(), case.account.logs.last().context("no log has begun")?);
         let last = log.last_header().filter(|last| log.span().is_some_and(|span| span.last() == last.number)).cloned();
@@ -196,10 +197,12 @@ impl LogFetch<'_, '_> {
             self.survey.head.into_iter().chain(remembered).find(|head| Some(&head.unchecked().header) == last.as_ref());
         head.into_iter().try_for_each(|head| case.add_head(head))?;
 
-        let (Some(window), Some(log)) = (window, case.account.logs.last()) else { return Ok(()) };
+        let Some(log) = case.account.logs.last() else { return Ok(()) };
         let has_ended = log.has_left() || (log.is_closed() && last.is_some_and(|last| last.flags.has(Flags::STOP)));
-        let reaches_past = self.true_date.or(log.known_until()) < Some(window.until);
-        let is_superseded = replaced_at(self.reader, &self.origin).is_some_and(|at| at < window.since);
+        let reaches_past =
+            asks_for_more || window.is_some_and(|it| self.true_date.or(log.known_until()) < Some(it.until));
+        let is_superseded =
+            replaced_at(self.reader, &self.origin).zip(window).is_some_and(|(at, window)| at < window.since);
         if reaches_past && !has_answered && !has_ended && !is_superseded { case.add_open_end() } else { Ok(()) }
     }
 }

@@ -54,7 +54,9 @@ impl Selection {
         let is_misdated = self.is_misdated(block);
         if is_misdated && self.window.overlaps(audit_before, witnessed) {
             Place::WithinByWitness
-        } else if block.latest < wide.since || (is_misdated && witnessed < wide.since && block.earliest > wide.until) {
+        } else if block.latest < wide.since
+            || (is_misdated && witnessed < self.window.since && block.earliest > wide.until)
+        {
             Place::Before
         } else if block.earliest > wide.until {
             Place::After
@@ -111,6 +113,19 @@ mod tests {
         let by_witness = [Before, Before, Before, WithinByWitness, WithinByWitness, WithinByWitness];
         assert_eq!(places(|time| if time > 900 { time - 800 } else { time })[..6], by_witness);
         assert_eq!(places(|time| time + 9000), [&by_witness[..], &[After, After]].concat());
+    }
+
+    #[test]
+    fn a_fast_clock_ends_no_window_early_whenever_the_audits_come() {
+        for first_audit in 980..1000 {
+            let mut selection = selection();
+            for time in (first_audit..1100).step_by(3) {
+                let (earliest, latest) = (at(time + 9000), at(time + 9000));
+                let block = Summary { records: 1, length: 1, earliest, latest, root: Default::default() };
+                let expected = if time < 1000 { Place::Before } else { Place::WithinByWitness };
+                assert_eq!(selection.place(&block, at(time)), expected, "{time}");
+            }
+        }
     }
 
     #[test]

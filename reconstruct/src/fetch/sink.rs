@@ -106,7 +106,9 @@ impl<'a> Sink<'a> {
             file.write((summary::of_bundle(&account, reader.fleet().id(), None)? + "\n").as_bytes())
         })?;
         let is_finding = account.verdict().is_finding();
-        let files = [(bundle, is_finding), (self.records.map(|records| records.output), is_finding), (summary, false)];
+        let may_be_worse = is_finding || account.is_excerpt();
+        let files =
+            [(bundle, may_be_worse), (self.records.map(|records| records.output), may_be_worse), (summary, false)];
         output::finish_together(
             files.into_iter().filter_map(|(file, may_be_worse)| Some((file?, may_be_worse))).collect(),
         )?;
@@ -120,6 +122,12 @@ impl<'a> Sink<'a> {
             ));
         }
         written.iter().for_each(|written| terminal::note(format_args!("Wrote {}.", count(*written, "record"))));
+        if self.selection.is_some() {
+            terminal::note(
+                "The window goes by when records reached the node, not by the dates in them. The counts above include \
+                 the blocks at its edges.",
+            );
+        }
         Ok(Outcome::finding_if(is_finding))
     }
 

@@ -79,7 +79,7 @@ fn add_audit_record(
     line: &AuditLine<'_>,
 ) -> Result<()> {
     let mut upsert = database.prepare_cached(
-        "INSERT INTO _events VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) \
+        "INSERT INTO _events VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8) \
          ON CONFLICT DO UPDATE SET main = iif(?7 = 'SYSCALL', ?8, main) RETURNING id",
     )?;
     let host = String::from_utf8_lossy(line.host);

@@ -24,6 +24,7 @@ pub(crate) struct QueryOptions {
     #[command(flatten)]
     input: Input,
     /// One SELECT, in SQLite's dialect
+    #[arg(allow_hyphen_values = true)]
     sql: String,
 }
 
@@ -64,7 +65,7 @@ pub(crate) fn check(CheckOptions { input, checks }: &CheckOptions) -> Result<Out
     let (database, mut printer, mut broken) = (load::empty()?, Printer::new(&input.format), 0);
     let mut statements = prepare(&database, &sql)?;
     ensure!(!statements.is_empty(), "the file has no SELECT, so there is nothing to check");
-    input.fill(&database, &sql)?;
+    let is_lacking = input.fill(&database, &sql)?;
     let is_table = !input.format.json && !input.format.csv;
     for (name, statement) in &mut statements {
         let mut heading = Some((!is_table).then(|| "check".into()).into_iter().chain(columns(statement)).collect());
@@ -85,18 +86,29 @@ pub(crate) fn check(CheckOptions { input, checks }: &CheckOptions) -> Result<Out
         count(statements.len() as u64, "invariant"),
         among.unwrap_or_default()
     ));
-    Ok(Outcome::finding_if(broken > 0))
+    Ok(Outcome::finding_if(broken > 0 || is_lacking))
 }
 
 impl Input {
-    fn fill(&self, database: &Connection, sql: &str) -> Result<()> {
+    /// Says whether the verdict on the bundle is a finding.
+    fn fill(&self, database: &Connection, sql: &str) -> Result<bool> {
         load::fill(database, &self.bundle, self.trust.fleet_id()?, needs_audit(sql))
-            .map(|account| bundle_file::warn_if_lacking(&account))
+            .inspect(bundle_file::warn_if_lacking)
+            .map(|account| account.verdict().is_finding())
     }
 }
 
 /// Each statement with its name. It comes before the loading, so that a slip shows at once.
 fn prepare<'a>(database: &'a Connection, sql: &str) -> Result<Vec<(String, Statement<'a>)>> {
+    // SQLite would take a mistyped "column" for a text, and the statement would find nothing.
+    database.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
+    let is_spaced_time =
+        |text: &str| matches!(text.as_bytes(), [b'0'..=b'9', _, _, _, b'-', _, _, b'-', _, _, b' ', b'0'..=b'9', ..]);
+    if let Some(time) = sql.split('\'').find(|text| is_spaced_time(text)) {
+        terminal::note(format_args!(
+            "Times are compared as texts in UTC, so '{time}' needs a T in the place of its space."
+        ));
+    }
     let (mut batch, mut statements) = (Batch::new(database, sql), Vec::new());
     while let Some(statement) = batch.next().map_err(|error| explain(&error, statements.len() + 1))? {
         let text = statement.expanded_sql().unwrap_or_default();
@@ -122,6 +134,7 @@ fn explain(error: &rusqlite::Error, statement: usize) -> anyhow::Error {
         _ if reason.contains(['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}', '\u{a0}']) => {
             "; type plain quotes and spaces".into()
         }
+        _ if reason.to_lowercase().starts_with("near \"select\"") => "; end each statement with a semicolon".into(),
         _ if reason.starts_with("no such table") => format!("; the tables are {TABLES}"),
         _ if reason.starts_with("no such column") => "; `SELECT * FROM table LIMIT 0` shows a table's columns".into(),
         _ => String::new(),

@@ -17,7 +17,7 @@ CREATE VIEW node_events AS SELECT *, text ->> 'event' AS event FROM _all_records
 CREATE TABLE _audit (record INTEGER PRIMARY KEY, event INTEGER, type TEXT, fields TEXT);
 CREATE TABLE _events (
     id INTEGER PRIMARY KEY, generation INTEGER, source TEXT, host TEXT, stamp TEXT, time TEXT, serial INTEGER, type TEXT,
-    main INTEGER, UNIQUE (stamp, host, source, generation)
+    first INTEGER, main INTEGER, UNIQUE (stamp, host, source, generation)
 );
 CREATE TABLE _pieces (
     event INTEGER, position INTEGER, piece INTEGER, bytes BLOB, PRIMARY KEY (event, position, piece)
@@ -49,4 +49,4 @@ SELECT e.id, e.generation, e.source, r.number, e.time, e.serial, e.type, e.host,
         m.fields ->> 'cmd'
     ) AS command,
     m.fields
-FROM _events e JOIN _audit m ON m.record = e.main JOIN _records r ON r.id = e.main;
+FROM _events e JOIN _audit m ON m.record = e.main JOIN _records r ON r.id = e.first;

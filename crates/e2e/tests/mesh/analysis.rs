@@ -143,9 +143,10 @@ fn each_shipped_invariant_finds_its_violation_and_passes_the_harmless_twin() {
         "CONFIG_CHANGE|op=set audit_enabled=0 old=1 auid=1000 res=1".into(),
         "DAEMON_END|op=terminate auid=0 res=success".into(),
         "CONFIG_CHANGE|op=remove_rule auid=1000 res=1".into(),
-        call(2, "euid=0 pid=9 exe=\"/tmp/exploit\""),
-        call(1, "euid=0 exe=\"/usr/bin/kmod\"&KERN_MODULE|name=\"rootkit\""),
-        call(1, "euid=0 exe=\"/usr/bin/rm\"&PATH|name=\"/var/log/auth.log\" nametype=DELETE"),
+        "SYSTEM_BOOT|auid=4294967295 res=success".into(),
+        call(1, "euid=0 pid=9 exe=\"/tmp/exploit\""),
+        call(1, "euid=1000 exe=\"/usr/bin/kmod\"&KERN_MODULE|name=\"rootkit\""),
+        call(1, "euid=1000 exe=\"/usr/bin/rm\"&PATH|name=\"/var/log/auth.log\" nametype=DELETE"),
         failure.clone(),
     ];
     let mut serial = 0;
@@ -168,7 +169,7 @@ fn each_shipped_invariant_finds_its_violation_and_passes_the_harmless_twin() {
     }
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --bundle case.custos");
     let rows = json_lines(&mesh.expect(&check, 1, "8 of 8 invariants broken").stdout);
-    assert_eq!(Vec::from_iter(rows[..6].iter().map(|row| &row["record"])), [17, 18, 19, 20, 21, 23]);
+    assert_eq!(Vec::from_iter(rows[..6].iter().map(|row| &row["record"])), [17, 18, 19, 21, 22, 24]);
     assert_eq!((rows.len(), &rows[3]["exe"], &rows[7]["detail"]), (8, &json!("/tmp/exploit"), &json!("app")));
 
     fs::write(mesh.path("own.sql"), "\u{feff}-- no x\r\nselect number from records where text = 'x';\r\n").unwrap();
@@ -178,6 +179,11 @@ fn each_shipped_invariant_finds_its_violation_and_passes_the_harmless_twin() {
     );
     fs::write(mesh.path("own.sql"), "DELETE FROM _records").unwrap();
     mesh.expect(&format!("{check} own.sql"), 2, "is not a SELECT");
+    fs::write(mesh.path("own.sql"), "SELECT 1 FROM records WHERE time > '2020-01-01 10:00' AND \"txet\" = 'x'")
+        .unwrap();
+    assert!(mesh.expect(&format!("{check} own.sql"), 2, "no such column").stderr.contains("needs a T"));
+    mesh.ok(&format!("custos-reconstruct report {FLEET} case.custos.earlier-1 --output case.custos"));
+    mesh.ok(&format!("custos-reconstruct verify {FLEET} case.custos.earlier-2"));
 }
 
 #[test]

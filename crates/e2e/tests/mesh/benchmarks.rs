@@ -62,7 +62,11 @@ fn holders() {
         seconds
     };
     let four = fetch(&mesh, "four holders", &|_| ());
-    let freeze = |after: Duration| (after.as_secs() == 2).then(|| mesh.signal("n5", Signal::STOP)).unwrap_or(());
+    let freeze = |after: Duration| {
+        if after.as_secs() == 2 {
+            mesh.signal("n5", Signal::STOP);
+        }
+    };
     fetch(&mesh, "four, of which one hangs after 2 s", &freeze);
     fetch(&mesh, "four, of which one hangs throughout", &|_| ());
     mesh.kill("n5");

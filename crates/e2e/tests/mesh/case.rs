@@ -125,6 +125,12 @@ fn diff_names_each_changed_line(case @ Case { mesh, parts, .. }: &Case) {
     assert_eq!(Value::from_iter(named), expected);
     let listed = mesh.expect(&diff, 1, "edited    host.log line 10, record ").text();
     assert!(listed.contains("edited\n") && !listed.contains('\x1b'), "{listed}");
+
+    let rewritten = String::from_utf8(parts[0].concat()).unwrap().replace("type=", "node=other type=");
+    fs::write(mesh.path("rewritten.log"), rewritten).unwrap();
+    fs::write(mesh.path("ancient.log"), "type=USER msg=audit(1.000:1): x\n").unwrap();
+    let diff = format!("custos-reconstruct diff {FLEET} all.custos --source audit rewritten.log ancient.log audit.log");
+    mesh.expect(&diff, 1, &format!("{monday} unmatched, {monday} rotated away, 1 outside"));
 }
 
 fn one_record_and_the_finding_are_proven_to_a_stranger(case @ Case { mesh, parts, .. }: &Case) {
@@ -140,6 +146,9 @@ fn one_record_and_the_finding_are_proven_to_a_stranger(case @ Case { mesh, parts
     let lost = format!("--source audit --record {} --output two.proof", case.end_of(3));
     mesh.expect(&format!("custos-reconstruct prove case.custos {lost}"), 2, "has no record");
     assert!(!mesh.path("two.proof").exists());
+    std::os::unix::fs::symlink("one.proof", mesh.path("two.proof")).unwrap();
+    mesh.expect(&format!("custos-reconstruct prove case.custos {lost}"), 2, "has no record");
+    assert_eq!(fs::read(mesh.path("two.proof")).unwrap(), proof);
 
     mesh.expect("custos-reconstruct evidence --dir laptop --node n1 --output finding.custos", 1, "missing");
     mesh.expect(&format!("{verify} finding.custos"), 1, "Finding    missing, block");

@@ -25,7 +25,7 @@ fn a_window_is_found_although_the_hosts_clock_was_set_back() {
     let [record] = json_lines(&fetched.stdout).try_into().unwrap();
     assert_eq!(record["text"], "dated a month ago\n");
     assert!(record["time"].as_str() < Some(&since) && record["witnessed"].as_str() > Some(&since), "{record}");
-    assert!(fetched.stderr.contains("clock"), "{}", fetched.stderr);
+    assert!(fetched.stderr.contains("auditors' clocks") && !fetched.stderr.contains("quiet"), "{}", fetched.stderr);
 }
 
 #[test]
@@ -39,6 +39,11 @@ fn a_quiet_window_is_told_from_an_unknown_one() {
     mesh.expect(&format!("{FETCH} {window}"), 0, "It was quiet");
     let unknown = mesh.expect(&format!("{FETCH} --since {}", now()), 1, "Gap        unknown after");
     assert!(unknown.stdout.is_empty() && !unknown.stderr.contains("quiet"));
+    mesh.expect(&format!("{FETCH} --blocks 2-50"), 1, "Gap        unknown after");
+
+    let while_down = format!("--since {} --until {}", now(), now());
+    mesh.start("n1");
+    assert!(!mesh.expect(&format!("{FETCH} {while_down}"), 0, "was not always running").stderr.contains("quiet"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::vec::Vec;
 
-use super::{GapCause, Inquiry};
+use super::{GapCause, InWindow, Inquiry};
 use crate::attestation::{Attestation, Attested};
 use crate::audit::{Head, Receipt};
 use crate::block::VerifiedBlock;
@@ -52,8 +52,7 @@ pub struct LogAccount {
     pub witnesses: BTreeMap<Name, Witness>,
     /// Each source's last record in the blocks that some auditor signed for before the time of compromise.
     pub before_compromise: BTreeMap<Name, u64>,
-    /// The blocks with records of the window, other than the node's own events.
-    pub blocks_in_window: u64,
+    pub in_window: InWindow,
     /// The window reaches past [`LogAccount::known_until`].
     pub has_open_end: bool,
     /// Present if the node signed that nothing follows.
@@ -131,7 +130,7 @@ impl Account {
             drops: Vec::new(),
             witnesses: BTreeMap::new(),
             before_compromise: BTreeMap::new(),
-            blocks_in_window: 0,
+            in_window: InWindow::default(),
             has_open_end: false,
             head: None,
             closed_at: closed,
@@ -184,9 +183,7 @@ impl Account {
         }
         let (earliest, latest) = log.times.unwrap_or((header.body.earliest, header.body.latest));
         log.times = Some((earliest.min(header.body.earliest), latest.max(header.body.latest)));
-        let is_in_window = window.is_some_and(|window| window.overlaps(header.body.earliest, header.body.latest));
-        log.blocks_in_window +=
-            u64::from(is_in_window && block.sources().iter().any(|(source, _)| !source.is_own_source()));
+        window.into_iter().for_each(|window| log.in_window.add_block(window, log.last_header.as_ref(), block));
         log.blocks += 1;
         log.next += 1;
         log.last_header = Some(header.clone());
@@ -224,12 +221,13 @@ impl Account {
     }
 
     pub fn add_receipt(&mut self, receipt: &Receipt) -> Result<(), Error> {
-        let (compromised_at, log) = (self.inquiry.and_then(|it| it.compromised_at), self.current()?);
+        let (Inquiry { compromised_at, window, .. }, log) = (self.inquiry.unwrap_or_default(), self.current()?);
         if !log.last_header.as_ref().is_some_and(|header| receipt.ends_with(header))
             || receipt.auditor.name == log.node.name
         {
             return Err(Error::invalid("a receipt is not for the block before it"));
         }
+        window.into_iter().for_each(|window| log.in_window.add_receipt(window, receipt.time));
         let witness = log.witnesses.entry(receipt.auditor.name.clone()).or_default();
         witness.block = receipt.blocks.last();
         if compromised_at.is_some_and(|at| receipt.time < at) {
@@ -281,11 +279,11 @@ impl Account {
         self.logs.iter().all(|log| log.blocks == 0)
     }
 
-    /// Whether it leaves out a key generation, or the beginning of one.
+    /// Whether it leaves out a key generation, the beginning of one, or the end of a closed one.
     pub fn is_excerpt(&self) -> bool {
         self.inquiry.is_some_and(|it| it.is_partial)
             || self.logs.len() < self.generations
-            || self.logs.iter().any(|log| log.first > 1)
+            || self.logs.iter().any(|log| log.first > 1 || (log.closed_at.is_some() && !log.is_closed()))
     }
 
     pub fn has_gaps(&self) -> bool {

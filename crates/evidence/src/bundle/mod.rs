@@ -4,6 +4,7 @@
 //! [`Verifier`] takes the entries in order, in constant memory.
 
 mod account;
+mod in_window;
 mod verdict;
 
 use alloc::boxed::Box;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount, Witness};
+pub use in_window::InWindow;
 pub use verdict::Verdict;
 
 use crate::audit::{Receipt, SignedHead};

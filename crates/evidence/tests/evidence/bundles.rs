@@ -86,6 +86,17 @@ fn a_reader_cannot_blame_the_node_or_drop_the_beginning_unnoticed() {
 }
 
 #[test]
+fn a_reader_cannot_drop_the_end_of_a_closed_log_unnoticed() {
+    let mut mesh = mesh_with_five_blocks();
+    let last = mesh.nodes[0].header(2).unchecked().id();
+    let mut roster = mesh.fleet.roster().clone();
+    roster.nodes[0].generations[0].closed = Some(last);
+    mesh.roster = roster.sign(&mesh.fleet_key);
+    let blocks = [1, 2].map(|number| Entry::Block(mesh.nodes[0].block(number)));
+    assert_eq!([1, 2].map(|count| check(&mesh, &blocks[..count]).unwrap().is_excerpt()), [true, false]);
+}
+
+#[test]
 fn only_the_true_head_closes_a_log() {
     let mut mesh = mesh_with_five_blocks();
     let head = Entry::Head(mesh.nodes[0].enclave.sign_head([0; 16], TIME).unwrap());
