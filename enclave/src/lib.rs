@@ -33,6 +33,12 @@ impl<P: Platform> Enclave<P> {
     pub fn new(platform: P) -> Self {
         Self { platform, node: None }
     }
+
+    /// Takes a roster that the caller has opened, so that thousands of enclaves in one process need one copy.
+    #[cfg(feature = "simulation")]
+    pub fn share_roster(&mut self, fleet: alloc::sync::Arc<custos_evidence::Fleet>) -> Result<(), Refusal> {
+        self.node.as_mut().ok_or(Refusal::NotEnrolled)?.take_fleet(fleet)
+    }
 }
 
 impl<P: Platform> Gate for Enclave<P> {

@@ -1,5 +1,6 @@
 //! A started enclave: the Logger and the Auditor under one roster, and who may ask them what.
 
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use custos_evidence::audit::{Challenge, Head, Invitation, Offer, Receipt, Response};
@@ -13,7 +14,7 @@ use crate::{Platform, Refusal, Reply, Request, Started, auditor};
 pub(crate) struct Node {
     logger: Logger,
     identity: SecretKey,
-    fleet: Option<Fleet>,
+    fleet: Option<Arc<Fleet>>,
     /// The block of the last invitation, and the invited auditors that have not been offered it yet.
     invited: Option<(u64, Vec<Name>)>,
 }
@@ -64,8 +65,11 @@ impl Node {
     }
 
     fn set_roster(&mut self, roster: &[u8]) -> Result<(), Refusal> {
+        self.take_fleet(Arc::new(Fleet::open(roster, &self.logger.state.fleet)?))
+    }
+
+    pub(crate) fn take_fleet(&mut self, fleet: Arc<Fleet>) -> Result<(), Refusal> {
         let state = &mut self.logger.state;
-        let fleet = Fleet::open(roster, &state.fleet)?;
         if fleet.revision() < state.roster_revision {
             return Err(Refusal::StaleRoster);
         }
@@ -153,7 +157,7 @@ impl Node {
     }
 
     fn enrolled(&self) -> Result<(&Fleet, &roster::Node), Refusal> {
-        let (fleet, id) = (self.fleet.as_ref().ok_or(Refusal::NotEnrolled)?, &self.logger.state.node);
+        let (fleet, id) = (self.fleet.as_deref().ok_or(Refusal::NotEnrolled)?, &self.logger.state.node);
         let has_my_key = fleet.generation(id).is_some_and(|listed| listed.identity_key == self.identity.public());
         Ok((fleet, fleet.active(id).filter(|_| has_my_key).ok_or(Refusal::NotEnrolled)?))
     }

@@ -1,22 +1,25 @@
-//! `custos-sim`: the real `protocol`, `report` and enclave core, with the network, the disks and the time simulated.
+//! `custos-sim`: the odds of an attack, the choice of parameters, and the real protocol in virtual time.
 
-mod audits;
-mod collector;
-mod expiry;
-mod host;
-mod keys;
-mod liar;
+mod attack;
+mod cost;
+mod mesh;
+mod odds;
+mod output;
+mod paper;
+mod plan;
+mod plot;
 mod promises;
-mod scenario;
-mod seeds;
+mod setting;
+mod statistics;
+mod sweep;
 mod world;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use custos_host::terminal;
+use custos_host::terminal::{self, Outcome};
 
-/// Runs the Custos protocol in virtual time.
+/// Works out the odds of an attack on a Custos fleet, and runs the protocol in virtual time.
 #[derive(Parser)]
 #[command(name = "custos-sim", version, after_help = terminal::EXIT_STATUS_HELP)]
 struct Cli {
@@ -26,11 +29,28 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// The exact odds that colluders take every copy of a block
+    Odds(odds::Options),
+    /// Play an attack many times: is the block lost, is that noticed, and how soon
+    Attack(attack::Options),
+    /// Run the real protocol in virtual time, with latency, loss and reboots
+    Mesh(mesh::Options),
+    /// Compute the Custos paper's figures, and set them beside the published ones
+    Paper(paper::Options),
+    /// Find the cheapest T, w, µ and r that meet your targets
+    Plan(plan::Options),
     /// Put small fleets through random trouble and attacks, and check the six promises after each
-    Promises(seeds::Options),
+    Promises(promises::Options),
 }
 
 fn main() -> ExitCode {
-    let Command::Promises(options) = Cli::parse().command;
-    terminal::run("custos-sim", || seeds::run(&options))
+    let (command, done) = (Cli::parse().command, |()| Outcome::AllIsWell);
+    terminal::run("custos-sim", || match &command {
+        Command::Odds(options) => odds::run(options).map(done),
+        Command::Attack(options) => attack::run(options).map(done),
+        Command::Mesh(options) => mesh::run(options).map(done),
+        Command::Paper(options) => paper::run(options).map(done),
+        Command::Plan(options) => plan::run(options),
+        Command::Promises(options) => promises::run(options),
+    })
 }

@@ -8,8 +8,8 @@ use custos_evidence::{Fleet, Name, NodeId};
 use crate::{Buckets, Rate};
 
 /// An auditor gets bodies at this multiple of the rate at which honest draws would pick this node.
-const FAIR_SHARE_MARGIN: f64 = 1.25;
-const FAIR_SHARE_BURST: u32 = 3;
+pub const FAIR_SHARE_MARGIN: f64 = 1.25;
+pub const FAIR_SHARE_BURST: u32 = 3;
 const LONGEST_DECLINE_PERIODS: u32 = 16;
 const INVITATIONS: Rate = Rate { interval: Duration::from_millis(100), burst: 20 };
 

@@ -10,7 +10,7 @@ mod sightings;
 pub mod timing;
 pub mod wire;
 
-pub use agenda::{Action, Agenda, Cause};
+pub use agenda::{Action, Agenda, Cause, FAIR_SHARE_BURST, FAIR_SHARE_MARGIN};
 pub use clocks::Clocks;
 pub use examination::{BlockFault, Examination};
 pub use rate::{Buckets, Rate};

@@ -176,8 +176,7 @@ impl Report {
         let (id, parameters, replicas) = (node.id(), fleet.parameters(&node.name), fleet.replicas_for(&node.name));
         let Some(log) = self.ledger.logs.get_mut(&id) else { return };
         // Ten times as long as r audits take on average, so that chance alone raises nothing.
-        let patience =
-            (parameters.period() * (10 * parameters.replicas / parameters.fanout).max(10)).max(Duration::from_secs(10));
+        let patience = patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
         // Added to the wait and not begun anew with each stop, or stopping again and again would hide a loss for good.
         let is_stopped = self.liveness.get(&id).is_some_and(|liveness| liveness.is_stopped(&parameters, now.monotonic));
         let grace = if is_stopped { parameters.shutdown_grace() } else { Duration::ZERO };
@@ -208,4 +207,9 @@ impl Report {
             }
         }
     }
+}
+
+/// How long blocks may stay short of copies before that is reported.
+pub fn patience_with_copies(period: Duration, replicas: u64, fanout: u64) -> Duration {
+    (period * (10 * replicas / fanout).max(10) as u32).max(Duration::from_secs(10))
 }

@@ -3,18 +3,28 @@
 //! Whatever happens is a closure that runs at its time. One that gives `None` has met a host that is down or a refusal,
 //! and ends there, as a task of the daemon would.
 
+mod audits;
+mod collector;
+mod expiry;
+pub(crate) mod host;
+pub(crate) mod keys;
+mod liar;
+pub(crate) mod meter;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use custos_evidence::encoding::encode;
+use custos_evidence::encoding::{encode, encoded_size};
 use custos_evidence::roster::Roster;
-use custos_evidence::{Name, SecretKey, Signed, Timestamp};
+use custos_evidence::{Fleet, Name, SecretKey, Signed, Timestamp};
 use custos_host::fleet_file::SignedRoster;
 
-use crate::collector::Collector;
-use crate::host::Host;
+use collector::Collector;
+use host::Host;
+use meter::Meter;
 
 /// Stands for the collector wherever a host's index does.
 pub(crate) const COLLECTOR: usize = usize::MAX;
@@ -35,6 +45,9 @@ pub(crate) struct World {
     /// Whose wall clock is wrong, and by how many seconds.
     pub(crate) wrong_clock: Option<(usize, i64)>,
     pub(crate) story: Story,
+    pub(crate) meter: Option<Meter>,
+    /// In a large fleet the enclaves share one copy of the roster, and hosts forget what only the checks need.
+    large: Option<Arc<Fleet>>,
     fleet_key: SecretKey,
     events: BTreeMap<(Duration, u64), Event>,
     scheduled: u64,
@@ -45,6 +58,8 @@ pub(crate) struct Network {
     pub(crate) loss: f64,
     /// Most messages take a tenth of this at most.
     pub(crate) longest_delay_ms: u64,
+    /// If set, it rules instead, and a message takes from half to one and a half times this.
+    pub(crate) latency: Option<Duration>,
     /// These reach each other, and nobody else.
     pub(crate) cut_off: BTreeSet<usize>,
 }
@@ -52,9 +67,27 @@ pub(crate) struct Network {
 impl World {
     pub(crate) fn new(random: fastrand::Rng, roster: Roster, fleet_key: SecretKey) -> Result<Self> {
         let roster = sign(roster, &fleet_key)?;
-        let (now, hosts, network, wrong_clock, story, events, scheduled) = Default::default();
+        let (now, hosts, network, wrong_clock, story, events, scheduled, meter, large) = Default::default();
         let collector = Collector::new(Rc::clone(&roster));
-        Ok(Self { now, random, hosts, collector, network, roster, wrong_clock, story, fleet_key, events, scheduled })
+        Ok(Self {
+            now,
+            random,
+            hosts,
+            collector,
+            network,
+            roster,
+            wrong_clock,
+            story,
+            fleet_key,
+            events,
+            scheduled,
+            meter,
+            large,
+        })
+    }
+
+    pub(crate) fn make_large(&mut self) {
+        self.large = Fleet::open(&self.roster.encoded, self.roster.fleet.id()).ok().map(Arc::new);
     }
 
     pub(crate) fn run_until(&mut self, end: Duration) {
@@ -89,14 +122,29 @@ impl World {
         repeat(self, offset, interval, event);
     }
 
+    /// At random times, so that it falls in step with no round.
+    pub(crate) fn every_about(&mut self, interval: Duration, event: impl Fn(&mut Self) -> Option<()> + 'static) {
+        let delay = interval.mul_f64(0.5 + self.random.f64());
+        self.after(delay, move |world| {
+            event(world);
+            world.every_about(interval, event);
+            Some(())
+        });
+    }
+
+    pub(crate) fn count_bytes(&mut self, message: &impl serde::Serialize, times: usize) {
+        self.meter.iter_mut().for_each(|meter| meter.bytes += (encoded_size(message) * times) as u64);
+    }
+
     /// `arrival` runs at `to`, unless the message is lost. A newer roster travels with it, as with every exchange.
     pub(crate) fn send(&mut self, from: usize, to: usize, arrival: impl FnOnce(&mut Self) -> Option<()> + 'static) {
-        let Network { loss, longest_delay_ms, cut_off } = &self.network;
+        let Network { loss, longest_delay_ms, latency, cut_off } = &self.network;
         if cut_off.contains(&from) != cut_off.contains(&to) || self.random.f64() < *loss {
             return;
         }
         let longest = if self.random.u8(..20) == 0 { *longest_delay_ms } else { longest_delay_ms / 10 };
         let (delay, roster) = (Duration::from_millis(1 + self.random.u64(..=longest)), self.roster_of(from));
+        let delay = latency.map_or(delay, |latency| latency.mul_f64(0.5 + self.random.f64()));
         self.after(delay, move |world| {
             world.offer_roster(to, roster)?;
             let theirs = world.roster_of(to);
@@ -120,11 +168,15 @@ impl World {
     }
 
     pub(crate) fn index_of(&self, name: &Name) -> Option<usize> {
-        self.hosts.iter().position(|host| host.id.name == *name)
+        name.as_str().strip_prefix('n')?.parse().ok().filter(|index| *index < self.hosts.len())
     }
 
     pub(crate) fn true_time(&self) -> Timestamp {
         (EPOCH + self.now).into()
+    }
+
+    pub(crate) fn since_the_epoch(&self, time: Timestamp) -> Duration {
+        Duration::from_micros(time.0).saturating_sub(EPOCH)
     }
 
     pub(crate) fn wall_clock(&self, member: usize) -> Timestamp {

@@ -1,5 +1,8 @@
 //! `custos-sim promises`.
 
+mod checks;
+mod scenario;
+
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
@@ -8,8 +11,8 @@ use std::thread;
 use anyhow::Result;
 use custos_host::terminal::{self, Outcome, count, table};
 
-use crate::keys::Keys;
-use crate::scenario::{self, Run};
+use crate::world::keys::Keys;
+use scenario::Run;
 
 const MAX_SEEDS: u64 = 100_000_000;
 const FAILURES_SHOWN: usize = 20;

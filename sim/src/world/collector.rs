@@ -6,7 +6,7 @@ use std::rc::Rc;
 use custos_enclave::Gate;
 use custos_evidence::audit::Custody;
 use custos_evidence::block::VerifiedBlock;
-use custos_evidence::encoding::{decode, encode};
+use custos_evidence::encoding::{decode, encode, encoded_size};
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::repair::Repair;
 use custos_evidence::{Fleet, NodeId, Span, Statement};
@@ -86,12 +86,25 @@ impl World {
         Some(())
     }
 
+    pub(crate) fn deliver_news(&mut self, me: usize) -> Option<()> {
+        (!self.hosts.get(me)?.daemon.as_ref()?.observations.is_empty()).then(|| self.deliver_notes(me))?
+    }
+
     pub(crate) fn deliver_notes(&mut self, me: usize) -> Option<()> {
         let host = self.hosts.get_mut(me)?;
         let (sender, observations) = (host.id.clone(), std::mem::take(&mut host.daemon.as_mut()?.observations));
         let from = self.collector.report.as_ref()?.cursor(&sender);
-        let notes = host.notes.iter().skip(from.0[0] as usize).flatten().cloned().collect();
+        let notes = host.notes.iter().skip(from.0[0] as usize).flatten().map(|note| Note::clone(note)).collect();
+        if self.large.is_some() {
+            let read = host.notes.iter_mut().take(from.0[0] as usize).rev();
+            read.take_while(|note| note.is_some()).for_each(|note| *note = None);
+        }
         let batch = NoteBatch { from, to: Cursor([host.notes.len() as u64, 0, 0]), notes, observations };
+        if let Some(meter) = &mut self.meter {
+            let bytes = encoded_size(&batch) as u64;
+            (meter.bytes, meter.collector_bytes) = (meter.bytes + bytes, meter.collector_bytes + bytes);
+            meter.collector_statements += (batch.notes.len() + batch.observations.len()) as u64;
+        }
         self.send(me, COLLECTOR, move |world| {
             let refused = world.update_report(|report, fleet, now| report.handle_batch(&sender, batch, fleet, now))?;
             refused.first().map(|why| world.tell("refused note", format!("from {sender}: {why}")))
@@ -154,7 +167,7 @@ impl World {
         let block =
             VerifiedBlock::verify(&bytes, origin, number, &host.roster.fleet, &mut host.daemon.as_mut()?.cache).ok()?;
         let (header, last) = (block.header().clone(), block.signed_header().clone());
-        host.keep_replica(block)?;
+        host.keep_replica(Rc::new(block))?;
         let custody = Custody::Held { before: header.previous, last: header.digest() };
         let receipt = host.daemon.as_mut()?.enclave.sign_receipt(header, Span::single(number)?, custody, time).ok()?;
         let note = Note::Receipt { receipt, last };

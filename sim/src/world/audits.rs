@@ -1,7 +1,11 @@
 //! Both sides of an audit, as messages. `protocol` and the enclave make every decision that the daemon leaves to them.
 
+use std::rc::Rc;
+
 use custos_enclave::Gate;
-use custos_evidence::audit::{Accusation, Challenge, Custody, Loss, Offer, Receipt, Response, Sighting};
+use custos_evidence::audit::{
+    Accusation, Challenge, Custody, Loss, MAX_PAGE_BLOCKS, Offer, Receipt, Response, Sighting,
+};
 use custos_evidence::block::{VerifiedBlock, transfer_digest};
 use custos_evidence::finding::Finding;
 use custos_evidence::header::Flags;
@@ -13,7 +17,7 @@ use custos_protocol::{Action, BlockFault, Cause, Examination};
 use crate::world::World;
 
 /// Small, so that most backlogs take several pages.
-const PAGE_BLOCKS: usize = 3;
+const SMALL_PAGE_BLOCKS: usize = 3;
 
 /// A challenge that awaits its response.
 pub(crate) struct Question {
@@ -51,15 +55,27 @@ impl World {
     }
 
     pub(crate) fn accuse(&mut self, me: usize, accusation: Accusation) {
-        self.gossip(me, move |world, peer| {
+        self.count_bytes(&accusation, self.hosts.len() - 1);
+        let roster = self.roster_of(me);
+        let witnesses = accusation.unchecked().witnesses(&roster.fleet).into_iter().filter_map(|it| self.index_of(it));
+        let witnesses = Vec::from_iter(witnesses);
+        let arrival = move |world: &mut Self, peer: usize| {
             let host = world.hosts.get_mut(peer)?;
             host.daemon.as_mut()?.agenda.handle_accusation(&accusation, &host.roster.fleet, world.now);
             world.follow_agenda(peer)
-        });
+        };
+        if self.large.is_none() {
+            return self.gossip(me, arrival);
+        }
+        // The others would only pass it on.
+        for (peer, arrival) in witnesses.into_iter().zip(std::iter::repeat(arrival)) {
+            self.send(me, peer, move |world| arrival(world, peer));
+        }
     }
 
     pub(crate) fn invite(&mut self, me: usize) -> Option<()> {
         let invitation = self.hosts.get_mut(me)?.daemon.as_mut()?.enclave.invite().ok()?;
+        self.count_bytes(&invitation, invitation.unchecked().auditors.len());
         for name in &invitation.unchecked().auditors {
             let (auditor, target) = (self.index_of(name)?, invitation.unchecked().node.clone());
             self.send(me, auditor, move |world| {
@@ -79,10 +95,11 @@ impl World {
             self.hosts.get_mut(me)?.daemon.as_mut()?.agenda.handle_audit_end(&target, cause, None);
             return None;
         };
-        let digest = challenge.unchecked().digest();
+        let (digest, is_round) = (challenge.unchecked().digest(), cause == Cause::Round);
         self.send(me, peer, move |world| {
             let (host, auditor) = (world.hosts.get_mut(peer)?, &challenge.unchecked().auditor.name);
             let gets_bodies = host.daemon.as_mut()?.agenda.handle_challenge(auditor, &host.roster.fleet, world.now);
+            world.meter.iter_mut().filter(|_| is_round).for_each(|meter| meter.challenges[peer].push(world.now));
             world.answer(peer, me, challenge, gets_bodies)
         });
         self.after(parameters.timeout(), move |world| {
@@ -102,17 +119,19 @@ impl World {
         daemon
             .questions
             .insert(challenge.unchecked().digest(), Question { challenge: challenge.clone(), quoted, opening });
+        self.count_bytes(&challenge, 1);
         Some(challenge)
     }
 
     fn answer(&mut self, me: usize, auditor: usize, challenge: Signed<Challenge>, with_bodies: bool) -> Option<()> {
         with_bodies.then(|| self.commit(me, Flags::NONE));
-        let time = self.wall_clock(me);
+        let (time, page) =
+            (self.wall_clock(me), if self.large.is_some() { MAX_PAGE_BLOCKS } else { SMALL_PAGE_BLOCKS });
         let host = self.hosts.get_mut(me)?;
         let (enclave, log) = (&mut host.daemon.as_mut()?.enclave, &host.own.log);
         let due = enclave.due(challenge.clone()).ok()?.filter(|_| with_bodies);
         let numbers = || due.into_iter().flat_map(Span::numbers);
-        let blocks: Vec<_> = numbers().take(PAGE_BLOCKS).map_while(|number| log.get(&number).cloned()).collect();
+        let blocks: Vec<_> = numbers().take(page).map_while(|number| log.get(&number).cloned()).collect();
         let offer = match (due, numbers().take_while(|number| !log.contains_key(number)).last()) {
             (None, _) => Offer::Nothing,
             (Some(due), Some(last)) => Offer::Lost { blocks: Span::new(due.first(), last)?, loss: Loss::Gone },
@@ -121,6 +140,8 @@ impl World {
             }
         };
         let response = enclave.respond(challenge, offer, time).ok()?;
+        self.count_bytes(&response, 1);
+        blocks.iter().for_each(|block| self.count_bytes(&serde_bytes::Bytes::new(block), 1));
         self.send(me, auditor, move |world| world.examine(auditor, me, response, &blocks));
         Some(())
     }
@@ -136,6 +157,10 @@ impl World {
         let (head, offer) = (examination.head().header.clone(), examination.response().offer.clone());
         let mut receipts = self.take_page(me, &question, examination, blocks)?;
         receipts.extend(self.false_receipt(me, &head, &offer));
+        self.count_bytes(&receipts, 1);
+        if matches!(offer, Offer::Lost { .. }) && !self.hosts.get(me)?.drops_results {
+            self.meter.iter_mut().for_each(|meter| meter.note_loss_found(target, self.now));
+        }
         let may_have_skipped = matches!(question.opening, Opening::Invitation);
         let has_more = receipts.last().is_some_and(|it| may_have_skipped || it.unchecked().blocks.last() < head.number);
         let next = has_more.then(|| self.ask_about(me, head.node, Opening::NextPage)).flatten();
@@ -167,7 +192,7 @@ impl World {
         for bytes in blocks {
             let number = examination.next_number();
             match examination.check_block(bytes, &roster.fleet, &mut host.daemon.as_mut()?.cache) {
-                Ok(block) => host.keep_replica(block)?,
+                Ok(block) => host.keep_replica(Rc::new(block))?,
                 Err(BlockFault::Tampered(finding)) => lost = host.keep_finding(*finding).and(Span::single(number)),
                 Err(BlockFault::Fork(finding)) => host.keep_finding(*finding)?,
                 Err(BlockFault::Unproven(_)) => {}
@@ -175,6 +200,10 @@ impl World {
             if examination.next_number() == number {
                 break;
             }
+        }
+        if self.large.is_some() {
+            // Signatures are remembered for all hosts at once.
+            host.daemon.as_mut()?.cache = Default::default();
         }
         let enclave = &mut host.daemon.as_mut()?.enclave;
         let mut sign = |blocks, custody| enclave.sign_receipt(head.header.clone(), blocks, custody, time).ok();
@@ -194,6 +223,9 @@ impl World {
         let is_believed = custody != Custody::LossNoted || matches!(offer, Offer::Lost { .. }) || is_bad();
         offer.span()?.overlap(blocks).filter(|offered| *offered == blocks && is_believed)?;
         let daemon = host.daemon.as_mut()?;
-        daemon.enclave.take_receipt(signed).ok().map(|()| daemon.clocks.observe(&auditor.name, time, self.now))
+        daemon.enclave.take_receipt(signed).ok().map(|()| daemon.clocks.observe(&auditor.name, time, self.now))?;
+        let holder = self.index_of(&auditor.name).filter(|_| custody != Custody::LossNoted);
+        self.meter.iter_mut().zip(holder).for_each(|(meter, holder)| meter.note_receipt(me, holder, blocks, self.now));
+        Some(())
     }
 }

@@ -28,7 +28,18 @@ impl Keys {
             };
             Ok(Enclave::new(Seeded(random)).create(identity, None)?)
         };
-        Ok(Self { nodes: (0..nodes).map(create).collect::<Result<_>>()?, fleet, reader })
+        let share = nodes.div_ceil(std::thread::available_parallelism().map_or(1, Into::into)).max(1);
+        let nodes = std::thread::scope(|scope| {
+            let spawn = |first: usize| {
+                scope.spawn(move || (first..nodes.min(first + share)).map(create).collect::<Vec<Result<_>>>())
+            };
+            let threads = Vec::from_iter((0..nodes).step_by(share).map(spawn));
+            threads
+                .into_iter()
+                .flat_map(|it| it.join().unwrap_or_else(|it| std::panic::resume_unwind(it)))
+                .collect::<Result<_>>()
+        })?;
+        Ok(Self { nodes, fleet, reader })
     }
 }
 

@@ -4,8 +4,8 @@ use custos_evidence::NodeId;
 use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
 
-use crate::host::Host;
 use crate::world::World;
+use crate::world::host::Host;
 
 impl Host {
     pub(crate) fn expiry(&self, origin: &NodeId) -> Option<&Expiry> {
@@ -23,7 +23,7 @@ impl Host {
 
     fn expiries(&self, origin: &NodeId) -> impl Iterator<Item = &Expiry> + use<'_> {
         let origin = origin.clone();
-        self.notes.iter().flatten().filter_map(move |note| match note {
+        self.notes.iter().flatten().filter_map(move |note| match &**note {
             Note::Expiry(expiry) if expiry.last.unchecked().node == origin => Some(expiry),
             _ => None,
         })
@@ -37,7 +37,7 @@ impl World {
         let cutoff =
             host.roster.fleet.roster().retention.cutoff(host.daemon.as_ref()?.clocks.agreed(own, self.now)?)?;
         for place in 0..host.notes.len() {
-            let Some(Note::Receipt { receipt, last }) = host.notes[place].clone() else { continue };
+            let Some(Note::Receipt { receipt, last }) = host.notes[place].as_deref().cloned() else { continue };
             let (origin, expiry) = (last.unchecked().node.clone(), Expiry { receipt, last });
             if expiry.date() <= cutoff && host.level(&origin) < expiry.last_block() {
                 host.keep_note(Note::Expiry(expiry.clone()))?;

@@ -14,9 +14,9 @@ use custos_evidence::roster::{Parameters, Party, Roster};
 use custos_evidence::{Digest, Timestamp};
 use custos_report::AlertKind;
 
-use crate::host::Host;
-use crate::keys::Keys;
-use crate::promises::{self, Cast};
+use super::checks::{self, Cast};
+use crate::world::host::Host;
+use crate::world::keys::Keys;
 use crate::world::{COLLECTOR, Network, Story, World, seconds};
 
 pub(crate) const MAX_HOSTS: usize = 8;
@@ -47,7 +47,7 @@ pub(crate) fn run(seed: u64, keys: &Keys) -> Result<Run> {
     loop {
         world.run_until(world.now + CHECK_INTERVAL);
         revoke_the_dead(&mut world, &cast);
-        let broken = promises::check(&mut world, &cast, keys).err();
+        let broken = checks::check(&mut world, &cast, keys).err();
         if broken.as_ref().is_none_or(|it| it.is_final) || world.now > STORM + CALM {
             return Ok(Run { story: world.story, broken: broken.map(|it| it.text) });
         }

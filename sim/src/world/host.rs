@@ -19,8 +19,8 @@ use custos_protocol::wire::Observation;
 use custos_protocol::{Agenda, Clocks, Sightings};
 use serde_bytes::Bytes;
 
-use crate::audits::Question;
-use crate::keys::Seeded;
+use crate::world::audits::Question;
+use crate::world::keys::Seeded;
 use crate::world::{World, seconds};
 
 pub(crate) struct Host {
@@ -29,11 +29,13 @@ pub(crate) struct Host {
     pub(crate) daemon: Option<Daemon>,
     pub(crate) own: OwnFiles,
     /// Several under one number after a fork.
-    pub(crate) replicas: BTreeMap<(NodeId, u64), Vec<VerifiedBlock>>,
-    /// One that has expired leaves its place empty, so that cursors stay valid.
-    pub(crate) notes: Vec<Option<Note>>,
+    pub(crate) replicas: BTreeMap<(NodeId, u64), Vec<Rc<VerifiedBlock>>>,
+    /// One that has expired or is forgotten leaves its place empty, so that cursors stay valid.
+    pub(crate) notes: Vec<Option<Box<Note>>>,
     pub(crate) is_disk_full: bool,
     pub(crate) is_liar: bool,
+    pub(crate) drops_results: bool,
+    pub(crate) last_block: u64,
     /// Every block that it ever made durable. Only the checks read this.
     pub(crate) truth: Vec<Written>,
     /// Each block up to which it let a log expire, and when. Only the checks read this.
@@ -75,8 +77,22 @@ impl Host {
             created.enrolment.unchecked().node.clone(),
             OwnFiles { sealed: created.sealed.to_vec(), log: BTreeMap::new() },
         );
-        let (daemon, replicas, notes, is_disk_full, is_liar, truth, expired) = Default::default();
-        Self { id, roster, daemon, own, replicas, notes, is_disk_full, is_liar, truth, expired }
+        let (daemon, replicas, notes, is_disk_full, is_liar, drops_results, last_block, truth, expired) =
+            Default::default();
+        Self {
+            id,
+            roster,
+            daemon,
+            own,
+            replicas,
+            notes,
+            is_disk_full,
+            is_liar,
+            drops_results,
+            last_block,
+            truth,
+            expired,
+        }
     }
 
     /// `None` if it is down.
@@ -119,18 +135,18 @@ impl Host {
         let is_new_boot = |it: &&Written| it.header.unchecked().boot != header.unchecked().boot;
         let follows_a_crash =
             before.filter(is_new_boot).is_some_and(|it| !it.header.unchecked().flags.has(Flags::STOP));
-        self.own.sealed = sealed.into_vec();
+        (self.own.sealed, self.last_block) = (sealed.into_vec(), header.unchecked().number);
         self.own.log.insert(header.unchecked().number, encoded.clone());
         self.truth.push(Written { header: header.clone(), encoded, at, follows_a_crash });
         Some(header)
     }
 
     pub(crate) fn keep_note(&mut self, note: Note) -> Option<()> {
-        (!self.is_disk_full).then(|| self.notes.push(Some(note)))
+        (!self.is_disk_full).then(|| self.notes.push(Some(Box::new(note))))
     }
 
     pub(crate) fn keep_finding(&mut self, finding: Finding) -> Option<()> {
-        if !self.is_liar && self.daemon.as_ref()?.sightings.is_news(&finding) {
+        if !self.is_liar && !self.drops_results && self.daemon.as_ref()?.sightings.is_news(&finding) {
             self.keep_note(Note::Finding(finding.clone()))?;
             self.daemon.as_mut()?.sightings.mark_stored(&finding);
         }
@@ -150,7 +166,7 @@ impl Host {
         self.daemon.as_ref()?.sightings.highest(node).cloned()
     }
 
-    pub(crate) fn keep_replica(&mut self, block: VerifiedBlock) -> Option<()> {
+    pub(crate) fn keep_replica(&mut self, block: Rc<VerifiedBlock>) -> Option<()> {
         let (place, header) = ((block.header().node.clone(), block.header().number), block.signed_header().clone());
         let stored = self.replicas.get(&place).map_or(&[][..], Vec::as_slice);
         if stored.iter().any(|stored| stored.header() == block.header()) {
@@ -160,7 +176,7 @@ impl Host {
             self.keep_finding(Finding::Conflict(Sighting::Header(other), Sighting::Header(header.clone())))?;
         }
         Finding::admitted_by(&header).try_for_each(|finding| self.keep_note(Note::Finding(finding)))?;
-        (!self.is_disk_full).then(|| self.replicas.entry(place).or_default().push(block))
+        (!self.is_disk_full).then(|| self.replicas.entry(place).or_insert_with(|| Vec::with_capacity(1)).push(block))
     }
 
     /// What it serves as that block.
@@ -168,7 +184,7 @@ impl Host {
         if *origin == self.id {
             return self.own.log.get(&number).map(Vec::as_slice);
         }
-        self.replicas.get(&(origin.clone(), number))?.first().map(VerifiedBlock::encoded)
+        self.replicas.get(&(origin.clone(), number))?.first().map(|block| block.encoded())
     }
 }
 
@@ -178,7 +194,10 @@ impl World {
             (Enclave::new(Seeded(self.random.fork())), self.random.u32(..), self.wall_clock(index));
         let host = self.hosts.get_mut(index).filter(|host| host.daemon.is_none())?;
         enclave.start(Bytes::new(&host.own.sealed)).ok()?;
-        enclave.set_roster(Bytes::new(&host.roster.encoded)).ok()?;
+        match &self.large {
+            Some(fleet) => enclave.share_roster(fleet.clone()).ok()?,
+            None => enclave.set_roster(Bytes::new(&host.roster.encoded)).ok()?,
+        }
         let (sightings, clocks, cache, questions, observations, wakes_at, is_stopping, open_runs, closed) =
             Default::default();
         let agenda = Agenda::new(host.id.clone(), phase);
@@ -210,11 +229,16 @@ impl World {
         host.close_block(flags)?;
         let header = host.write_block(self.now)?;
         host.daemon.as_mut()?.enclave.confirm().ok()?;
+        self.large.iter().for_each(|_| host.truth.clear());
         if header.unchecked().is_milestone() {
             host.daemon.as_mut()?.observations.push(Observation::Milestone(header.clone()));
             Finding::admitted_by(&header).try_for_each(|finding| host.keep_note(Note::Finding(finding)));
+            // A large fleet is taken to have been running, so its first starts are no news.
+            (self.large.is_none() || header.unchecked().number > 1).then_some(())?;
+            self.count_bytes(&header, self.hosts.len() - 1);
+            let header = Rc::new(header);
             self.gossip(index, move |world, peer| {
-                world.hosts.get_mut(peer)?.observe(Sighting::Header(header.clone()), world.now)
+                world.hosts.get_mut(peer)?.observe(Sighting::Header((*header).clone()), world.now)
             });
         }
         Some(())

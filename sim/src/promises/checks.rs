@@ -11,9 +11,9 @@ use custos_evidence::note::Note;
 use custos_evidence::{Error, Span};
 use custos_report::{Alert, AlertKind, RangeState};
 
-use crate::host::{Host, OwnFiles, Written};
-use crate::keys::Keys;
 use crate::world::World;
+use crate::world::host::{Host, OwnFiles, Written};
+use crate::world::keys::Keys;
 
 /// Less than the smallest step of a clock.
 const LONGEST_COMMIT_WAIT: Duration = Duration::from_secs(75);
@@ -150,7 +150,7 @@ impl Scene<'_> {
             let (number, copies) = (number(block), self.copies(block));
             let signed = |holder: &&Host| {
                 holder.notes.iter().flatten().any(|note| {
-                matches!(note, Note::Receipt { receipt, .. } if receipt.unchecked().origin == *id && receipt.unchecked().blocks.contains(number))
+                matches!(&**note, Note::Receipt { receipt, .. } if receipt.unchecked().origin == *id && receipt.unchecked().blocks.contains(number))
             })
             };
             if self.cast.taken != Some(index) {

@@ -1,0 +1,158 @@
+//! One run of a large fleet, which is measured instead of checked.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use custos_evidence::header::Flags;
+use custos_evidence::roster::{Parameters, Roster};
+use custos_evidence::{Digest, Timestamp};
+use custos_report::AlertKind;
+
+use crate::output::Progress;
+use crate::setting::Setting;
+use crate::statistics::Times;
+use crate::sweep::Share;
+use crate::world::host::Host;
+use crate::world::keys::Keys;
+use crate::world::meter::Meter;
+use crate::world::{World, seconds};
+
+#[derive(Clone)]
+pub(crate) struct Trial {
+    pub(crate) setting: Setting,
+    pub(crate) duration: Duration,
+    pub(crate) latency: Duration,
+    pub(crate) loss: Share,
+    pub(crate) churn: Share,
+    pub(crate) downtime: Duration,
+    pub(crate) erasures: u64,
+    pub(crate) seed: u64,
+}
+
+pub(crate) struct Measured {
+    pub(crate) meter: Meter,
+    /// Those about nodes that erased nothing.
+    pub(crate) other_alerts: u64,
+}
+
+impl Trial {
+    /// Ten quiet minutes.
+    pub(crate) fn new(setting: Setting) -> Self {
+        let (duration, latency, downtime) = (seconds(600), Duration::from_millis(5), Duration::ZERO);
+        Self { setting, duration, latency, loss: Share::NONE, churn: Share::NONE, downtime, erasures: 0, seed: 1 }
+    }
+
+    pub(super) fn parameters(&self) -> Parameters {
+        let Setting { period, timeout, fanout, replicas, .. } = self.setting;
+        let (period_ms, timeout_ms) = (period.as_millis() as u64, timeout.as_millis() as u64);
+        Parameters { period_ms, timeout_ms, fanout: fanout as u32, replicas: replicas as u32, ..Parameters::default() }
+    }
+
+    pub(super) fn reboots(&self) -> usize {
+        (self.churn.fraction() * (self.setting.peers + 1) as f64).round() as usize
+    }
+
+    /// For [`Progress`].
+    pub(crate) fn steps(&self) -> u64 {
+        100 * self.step_weight()
+    }
+
+    pub(crate) fn run(&self, keys: &Keys, progress: &Progress) -> Result<Measured> {
+        custos_evidence::remember_signatures();
+        let mut world = self.set_up(keys).context("the fleet cannot be set up")?;
+        // Every node has had a round, and its start block its copies, before anything is counted.
+        world.run_until(self.setting.period);
+        world.meter = Some(Meter::new(&self.setting, world.now));
+        self.schedule_trouble(&mut world);
+        for step in 1..=100 {
+            world.run_until(self.setting.period + self.duration * step / 100);
+            progress.advance(self.step_weight());
+        }
+        let (mut meter, mut other_alerts) = (world.meter.take().context("the meter is gone")?, 0);
+        for alert in world.collector.alerts_ever() {
+            match world.index_of(&alert.node.name).and_then(|host| meter.erasures.get_mut(&host)) {
+                Some(erasure) if alert.kind == AlertKind::Missing => {
+                    erasure.alerted.get_or_insert(world.since_the_epoch(alert.raised));
+                }
+                Some(_) => {}
+                None => other_alerts += 1,
+            }
+        }
+        Ok(Measured { meter, other_alerts })
+    }
+
+    fn step_weight(&self) -> u64 {
+        1 + (self.setting.peers as f64 * self.setting.rate() * self.duration.as_secs_f64()) as u64
+    }
+
+    /// The first f hosts collude.
+    fn set_up(&self, keys: &Keys) -> Option<World> {
+        let nodes = keys.nodes.get(..=self.setting.peers as usize)?;
+        let mut roster = Roster::new(keys.fleet.public(), self.parameters(), Timestamp(0));
+        nodes
+            .iter()
+            .try_for_each(|it| roster.admit(&it.enrolment, Timestamp(0), |_| Ok(Digest::default())).ok().map(drop))?;
+        let mut world = World::new(fastrand::Rng::with_seed(self.seed), roster, keys.fleet.clone()).ok()?;
+        (world.network.loss, world.network.latency) = (self.loss.fraction(), Some(self.latency));
+        world.hosts = nodes.iter().map(|created| Host::new(created, Rc::clone(&world.roster))).collect();
+        world.make_large();
+        world.collector.start()?;
+        world.every(seconds(1), World::poll_collector);
+        let (period, colluders) = (self.setting.period, self.setting.colluders as usize);
+        // Samples this far apart have their copies from different audits.
+        let between_samples =
+            period.mul_f64(3.0 * self.setting.replicas as f64 / self.setting.fanout as f64).max(period);
+        for index in 0..nodes.len() {
+            world.hosts[index].drops_results = index < colluders;
+            world.every((period / 10).min(seconds(1)), move |world| world.deliver_news(index));
+            world.every(period * 3, move |world| world.deliver_notes(index));
+            world.every(seconds(1), move |world| world.log(index, b"a record\n"));
+            (index >= colluders).then(|| world.every_about(between_samples, move |world| world.log_a_sample(index)));
+            world.start(index)?;
+        }
+        Some(world)
+    }
+
+    fn schedule_trouble(&self, world: &mut World) {
+        let mut hosts = Vec::from_iter(0..world.hosts.len());
+        world.random.shuffle(&mut hosts);
+        for &host in hosts.iter().take(self.reboots()) {
+            let (at, downtime) = (self.duration.mul_f64(world.random.f64()), self.downtime + seconds(3));
+            world.after(at, move |world| world.stop(host));
+            world.after(at + downtime, move |world| world.start(host));
+        }
+        let honest = hosts.into_iter().rev().filter(|host| *host as u64 >= self.setting.colluders);
+        for host in honest.take(self.erasures as usize) {
+            let at = self.duration.mul_f64(world.random.f64() / 2.0);
+            world.after(at, move |world| world.erase_a_new_block(host));
+        }
+    }
+}
+
+impl World {
+    fn log_a_sample(&mut self, index: usize) -> Option<()> {
+        self.log(index, b"a sample\n")?;
+        let block = self.hosts.get(index)?.last_block + 1;
+        self.meter.as_mut().map(|meter| meter.follow(index, block, self.now))
+    }
+
+    fn erase_a_new_block(&mut self, index: usize) -> Option<()> {
+        self.hosts.get(index)?.daemon.as_ref().filter(|daemon| !daemon.is_stopping)?;
+        self.log(index, b"the intruder's trace\n")?;
+        self.commit(index, Flags::NONE)?;
+        let (block, _) = self.hosts.get_mut(index)?.own.log.pop_last()?;
+        self.meter.as_mut().map(|meter| meter.note_erasure(index, block, self.now))
+    }
+}
+
+impl Measured {
+    /// Until an honest auditor or the collector knows.
+    pub(crate) fn detection_times(&self) -> Times {
+        self.meter.erasures.values().filter_map(|it| Some(it.found.or(it.alerted)? - it.at)).collect()
+    }
+
+    pub(crate) fn alert_times(&self) -> Times {
+        self.meter.erasures.values().filter_map(|it| Some(it.alerted?.saturating_sub(it.at))).collect()
+    }
+}
