@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use custos_host::terminal;
 use serde_json::Value;
 
@@ -24,6 +24,9 @@ pub(crate) struct Format {
     /// Also draw a sweep as SVG: the flag with the most values across, and a line for each of the others' values
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
+    /// Draw this result instead of the main one, by its name in --csv
+    #[arg(long, value_name = "NAME", requires = "plot")]
+    plot_of: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -68,7 +71,7 @@ impl Format {
         &self,
         all: &[S],
         inputs: impl Fn(&S) -> Row,
-        measure: Measure,
+        measure: Measure<'_>,
         mut compute: impl FnMut(&S, Row) -> Result<Row>,
     ) -> Result<()> {
         let mut rows = Vec::from_iter(all.iter().map(inputs));
@@ -81,6 +84,11 @@ impl Format {
         if !self.json && !self.csv {
             terminal::print(table(&rows))?;
         }
+        let name = self.plot_of.as_deref().map(label);
+        let measure =
+            self.plot_of.as_deref().zip(name.as_deref()).map_or(measure, |(column, label)| Measure { column, label });
+        let is_known = rows.iter().flat_map(|row| &row.0).any(|(name, ..)| name == measure.column);
+        ensure!(is_known, "there is no result {} to draw; --csv shows their names", measure.column);
         plot.map_or(Ok(()), |(path, axes)| axes.chart(&rows, measure).save(path))
     }
 }
@@ -151,7 +159,11 @@ impl Row {
         let text = |name: &str, cell: &Cell| match (self.get(&format!("{name}_low")), self.get(&format!("{name}_high")))
         {
             (low, high) if low.text() != high.text() && !matches!(cell, Cell::Below(_) | Cell::Nothing) => {
-                format!("{} ({} to {})", cell.text(), low.text(), high.text())
+                // One cell keeps to one notation.
+                let is_small = |it: &Cell| matches!(it, Cell::Odds(ln) if *ln < 1e-3f64.ln());
+                let text =
+                    |it: &Cell| it.number().filter(|_| is_small(low)).map_or(it.text(), |it| format!("{it:.3e}"));
+                format!("{} ({} to {})", text(cell), text(low), text(high))
             }
             _ => cell.text(),
         };
@@ -176,6 +188,7 @@ impl Cell {
         match *self {
             Self::Count(count) => Some(count as f64),
             Self::Number(it) | Self::Seconds(it) | Self::Bytes(it) | Self::Share(it) => Some(it),
+            Self::Odds(ln) if ln.is_finite() && ln < f64::MIN_POSITIVE.ln() => None,
             // The last digits would be the logarithm's rounding.
             Self::Odds(ln) => format!("{:.12e}", ln.exp()).parse().ok(),
             _ => None,

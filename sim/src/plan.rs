@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use custos_evidence::roster::Parameters;
 use custos_host::terminal::{self, Outcome};
 
@@ -18,7 +19,7 @@ const MAX_NODES: u64 = 20_000;
 const CONFIDENCE: f64 = 0.99;
 /// An auditor gathers its findings for this long at most before it tells the collector.
 const DELIVERY_S: f64 = 1.0;
-const LONGEST_PERIOD_S: f64 = 86_400.0;
+const LONGEST_PERIOD_TENTHS: u64 = 864_000;
 
 #[derive(clap::Args)]
 #[command(after_help = sweep::HELP)]
@@ -26,7 +27,7 @@ pub(crate) struct Options {
     /// The size of the fleet
     #[arg(long, value_name = "N")]
     nodes: Sweep<u64>,
-    /// How many other nodes you assume to help the intruder, as a count or as a share such as 10%
+    /// How many other nodes you assume to help the intruder, as a count or as a share such as 10%, which is rounded up
     #[arg(long, value_name = "F")]
     colluders: Sweep<Amount>,
     /// What each node logs in a second, before compression
@@ -41,7 +42,7 @@ pub(crate) struct Options {
     /// The shortest µ in which your busiest host always answers. A longer one only helps the intruder
     #[arg(long, value_name = "TIME", default_value = "3s")]
     timeout: Sweep<Duration>,
-    /// The fewest copies that you want against dead disks
+    /// The fewest copies that you want against dead disks, if the fleet is large enough
     #[arg(long, value_name = "R", default_value = "2")]
     min_replicas: Sweep<u64>,
     /// Whom to plan against
@@ -57,6 +58,8 @@ enum Adversary {
     InOrder,
     /// The host holds an honest challenge back for up to µ (Cases A and B)
     Reordering,
+    /// The host gives honest peers heads without blocks, until the collector would raise under-replicated
+    Withholding,
 }
 
 #[derive(Clone, Default)]
@@ -73,13 +76,18 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let all = combine(vec![Need::default()], &options.nodes.0, |it, nodes| {
         (it.nodes, it.setting.peers) = (nodes, nodes.saturating_sub(1));
     })?;
-    let all = combine(all, &options.colluders.0, |it, colluders| it.setting.set_colluders(colluders))?;
+    let all = combine(all, &options.colluders.0, |it, colluders| {
+        it.setting.set_colluders(colluders);
+        it.setting.colluders = colluders.rounded_up(it.setting.peers);
+    })?;
     let all = combine(all, &options.log_rate.0, |it, rate| it.log_rate = rate.0)?;
     let all = combine(all, &options.odds, |it, odds| it.odds = odds)?;
     let all = combine(all, &options.detect_within.0, |it, time| it.detect_within = time)?;
     let all = combine(all, &options.timeout.0, |it, timeout| it.setting.timeout = timeout)?;
-    let all =
-        sweep::possible(combine(all, &options.min_replicas.0, |it, least| it.setting.replicas = least)?, Need::check)?;
+    let all = sweep::possible(
+        combine(all, &options.min_replicas.0, |it, least| it.setting.replicas = least.min(it.setting.peers))?,
+        Need::check,
+    )?;
 
     let (adversary, mut is_any_unmet) = (options.adversary, false);
     let measure = Measure { column: "sent_per_second", label: "Bytes that a node sends in a second" };
@@ -94,7 +102,8 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         },
     )?;
     terminal::note(
-        "This assumes that colluders cannot choose whom they challenge. `attack --adversary polling-limited` shows those that can.",
+        "The withholding odds are those of a host that keeps its blocks from honest peers, and the polling odds those \
+         of colluders that poll an honest host for an hour.",
     );
     Ok(Outcome::finding_if(is_any_unmet))
 }
@@ -113,34 +122,43 @@ impl Need {
     /// Fewer audits cost less and give a reordering host fewer chances, so the slowest that are in time are best. Only
     /// w/T matters for that, so w stays at its default unless T would then be too short.
     fn cheapest(&self, adversary: Adversary) -> Result<Setting, &'static str> {
-        let Setting { peers, colluders, replicas: least, timeout, .. } = self.setting;
-        let wait = (self.detect_within.as_secs_f64() - timeout.as_secs_f64() - DELIVERY_S).max(0.0);
-        let with_fanout = |fanout: u64| {
-            let longest = wait / -(1.0 - CONFIDENCE).ln() * (fanout * (peers - colluders)) as f64 / peers as f64;
-            let tenths = (longest.min(LONGEST_PERIOD_S) * 10.0) as u64;
-            let period = Duration::from_millis(100 * if tenths < 100 { tenths } else { tenths / 10 * 10 });
-            Setting { fanout, period, ..self.setting }
-        };
-        let fanouts = peers.min(Parameters::default().fanout.into())..=peers.min(Parameters::MAX_FANOUT.into());
-        let slowest = fanouts.map(with_fanout).find(|it| it.period > timeout);
-        let slowest = slowest.ok_or(match colluders == peers {
+        let Setting { peers, colluders, replicas: least, .. } = self.setting;
+        let replicas = least..=peers.min(Parameters::MAX_REPLICAS.into());
+        let mut in_time = replicas.filter_map(|replicas| self.slowest(replicas, adversary)).peekable();
+        in_time.peek().ok_or(match colluders == peers {
             true => "nothing meets the target: no honest peer is left to find a loss",
-            false => {
-                "nothing meets the target: no audits are frequent enough; raise --detect-within or lower --timeout"
-            }
+            false => "nothing meets the target by this model: raise --detect-within or lower --timeout",
         })?;
-        let mut settings =
-            (least..=peers.min(Parameters::MAX_REPLICAS.into())).map(|replicas| Setting { replicas, ..slowest });
-        let plan = settings.find(|it| odds(it, adversary) <= self.odds.ln() + 1e-9);
-        plan.ok_or("nothing meets the target: the most replicas that a fleet can have leave higher odds; raise --odds or --detect-within")
+        in_time.find(|it| odds(it, adversary) <= self.odds.ln() + 1e-9).ok_or(
+            "nothing meets the target: the odds stay higher with the most replicas, which is 32 or all peers; see them \
+             with `odds`, and raise --odds",
+        )
+    }
+
+    fn slowest(&self, replicas: u64, adversary: Adversary) -> Option<Setting> {
+        let with = |fanout, tenths: u64| Setting {
+            replicas,
+            fanout,
+            period: Duration::from_millis(100 * tenths),
+            ..self.setting
+        };
+        let longest = |fanout: u64| {
+            let is_in_time = |tenths| detection_s(&with(fanout, tenths), adversary) <= self.detect_within.as_secs_f64();
+            let add_bit = |tenths: u64, bit: u32| {
+                Some(tenths | 1 << bit).filter(|it| *it <= LONGEST_PERIOD_TENTHS && is_in_time(*it)).unwrap_or(tenths)
+            };
+            with(fanout, (0..=LONGEST_PERIOD_TENTHS.ilog2()).rev().fold(0, add_bit))
+        };
+        let most = self.setting.peers.min(Parameters::MAX_FANOUT.into());
+        (most.min(Parameters::default().fanout.into())..=most).map(longest).find(|it| it.period > it.timeout)
     }
 
     fn row(&self, adversary: Adversary) -> Row {
         let (base, row) = (self.setting.row(), Row::default().input("nodes", self.nodes));
         let of_colluders = base.0.into_iter().filter(|(name, ..)| name.starts_with("collud"));
-        let name = if adversary == Adversary::InOrder { "in-order" } else { "reordering" };
+        let name = adversary.to_possible_value().map_or(Cell::Nothing, |it| Cell::Text(it.get_name().into()));
         Row(row.0.into_iter().chain(of_colluders).collect())
-            .input("adversary", Cell::Text(name.into()))
+            .input("adversary", name)
             .input("log_rate", Cell::Bytes(self.log_rate as f64))
             .input("tolerated_odds", Cell::odds(self.odds))
             .input("detect_within_s", self.detect_within)
@@ -161,7 +179,9 @@ impl Need {
             .result("fanout", of(&|it| it.fanout.into()))
             .result("replicas", of(&|it| it.replicas.into()))
             .result("odds", of(&|it| Cell::Odds(odds(it, adversary))))
-            .result("detection_p99_s", of(&|it| Cell::Seconds(detection_s(it))))
+            .result("withholding_odds", of(&|it| Cell::Odds(odds(it, Adversary::Withholding))))
+            .result("polling_odds", of(&|it| Cell::odds(crate::attack::polling_odds(it, Duration::from_secs(3600)))))
+            .result("detection_p99_s", of(&|it| Cell::Seconds(detection_s(it, adversary))))
             .result("disk_per_day", of(&|it| Cell::Bytes((cost(it).disk * 86_400.0).round())))
             .result("sent_per_second", of(&|it| Cell::Bytes(cost(it).sent.round())))
             .result("command", of(&command))
@@ -172,11 +192,20 @@ impl Need {
 fn odds(setting: &Setting, adversary: Adversary) -> f64 {
     match adversary {
         Adversary::InOrder => all_collude(setting.peers, setting.colluders, setting.replicas),
-        Adversary::Reordering => Odds::of(setting).total(),
+        Adversary::Reordering | Adversary::Withholding => {
+            Odds::of(&Setting { timeout: stall(setting, adversary), ..*setting }).total()
+        }
     }
 }
 
-/// The first honest challenge, which the host may keep waiting for µ.
-fn detection_s(setting: &Setting) -> f64 {
-    -(1.0 - CONFIDENCE).ln() / setting.honest_rate() + setting.timeout.as_secs_f64() + DELIVERY_S
+/// How long the host can put an honest challenge off.
+fn stall(setting: &Setting, adversary: Adversary) -> Duration {
+    match adversary {
+        Adversary::Withholding => custos_report::patience_with_copies(setting.period, setting.replicas, setting.fanout),
+        _ => setting.timeout,
+    }
+}
+
+fn detection_s(setting: &Setting, adversary: Adversary) -> f64 {
+    -(1.0 - CONFIDENCE).ln() / setting.honest_rate() + stall(setting, adversary).as_secs_f64() + DELIVERY_S
 }

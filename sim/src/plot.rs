@@ -22,9 +22,9 @@ const TOP: f64 = 14.0;
 const BOTTOM: f64 = 284.0;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Measure {
-    pub(crate) column: &'static str,
-    pub(crate) label: &'static str,
+pub(crate) struct Measure<'a> {
+    pub(crate) column: &'a str,
+    pub(crate) label: &'a str,
 }
 
 /// Which input goes across, and which tell the lines apart.
@@ -64,7 +64,7 @@ pub(crate) fn ensure_writable(path: &Path) -> Result<()> {
     let has_folder = path.parent().is_some_and(|dir| dir.as_os_str().is_empty() || dir.is_dir());
     ensure!(has_folder && !path.is_dir(), "cannot write {}; name a file in a folder that exists", path.display());
     let is_svg = path.extension().is_none_or(|kind| kind.eq_ignore_ascii_case("svg"));
-    ensure!(is_svg, "the plot is SVG; give {} that ending", path.display());
+    ensure!(is_svg, "the plot is SVG; name it {}", path.with_extension("svg").display());
     Ok(())
 }
 
@@ -86,7 +86,7 @@ impl Axes {
         Ok(axes)
     }
 
-    pub(crate) fn chart(&self, rows: &[Row], measure: Measure) -> Chart {
+    pub(crate) fn chart(&self, rows: &[Row], measure: Measure<'_>) -> Chart {
         let mut chart = Chart { y_label: measure.label.into(), x_label: axis_label(&self.across), ..Chart::default() };
         for row in rows {
             let (name, cell) = (self.line_of(row), row.get(measure.column));

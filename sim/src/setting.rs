@@ -16,7 +16,7 @@ pub(crate) struct Flags {
     /// N: the nodes other than the target
     #[arg(long, value_name = "N", default_value = "100")]
     peers: Sweep<u64>,
-    /// f: how many of them help the intruder, as a count or as a share such as 10%
+    /// f: how many of them help the intruder, as a count or as a share such as 10%, which is rounded down
     #[arg(long, value_name = "F", default_value = "10%")]
     colluders: Sweep<Amount>,
     /// r: the peers that keep each block
@@ -89,7 +89,7 @@ impl Setting {
         let row = Row::default().input("peers", self.peers);
         let row = match self.colluding_share {
             Some(share) => {
-                row.input("colluding_share", Cell::Share(share.fraction())).result("colluders", self.colluders)
+                row.result("colluders", self.colluders).input("colluding_share", Cell::Share(share.fraction()))
             }
             None => row
                 .input("colluders", self.colluders)

@@ -98,8 +98,10 @@ impl Times {
     pub(crate) fn add_to(&self, row: Row, name: &str) -> Row {
         let (at, median) = (|share| Cell::seconds(self.quantile(share)), format!("{name}_median_s"));
         let spread = Z / 2.0 / (self.count().max(1) as f64).sqrt();
+        // With fewer than six samples, not even the extremes make a 95% interval.
+        let end = |share| if self.count() < 6 { Cell::Nothing } else { at(share) };
         row.result(&median, at(0.5))
-            .interval(&median, at(0.5 - spread), at(0.5 + spread))
+            .interval(&median, end(0.5 - spread), end(0.5 + spread))
             .result(&format!("{name}_p99_s"), at(0.99))
     }
 }

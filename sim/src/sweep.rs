@@ -1,6 +1,5 @@
 //! Flags that take lists and ranges, and every combination of their values.
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -58,14 +57,23 @@ impl<T: Value> FromStr for Sweep<T> {
 fn range<T: Value>(text: &str) -> Result<impl Iterator<Item = T> + use<T>> {
     let (ends, step) = text.split_once(':').map_or((text, None), |(ends, step)| (ends, Some(step.trim())));
     let (first, last) = ends.split_once("..").unwrap_or((ends, ends));
-    ensure!(first.contains('%') == last.contains('%'), "give both ends of a range with %, or neither");
+    let mut others = step.filter(|step| !step.starts_with(['x', 'X'])).into_iter().chain([last]);
+    ensure!(
+        others.all(|it| it.contains('%') == first.contains('%')),
+        "give a range's ends and step all with %, or none"
+    );
     let (first, last) = (T::parse(first.trim())?, T::parse(last.trim())?.units());
     ensure!(first.units() <= last, "a range goes from its lower end to its higher");
     let (factor, step) = match step.map(|step| step.strip_prefix(['x', 'X']).ok_or(step)) {
         Some(Ok(factor)) => (u64::parse(factor)?, 0),
         Some(Err(step)) => (1, T::parse(step)?.units()),
         None if first.units() == last => (1, 1),
-        None => (1, T::STEP.filter(|_| !text.contains('%')).context("this range needs a step, as in 10s..60s:10s")?),
+        None => (
+            1,
+            T::STEP
+                .filter(|_| !text.contains('%'))
+                .context("this range needs a step, as in 10s..60s:10s or 10%..50%:10%")?,
+        ),
     };
     let next = move |units: &u64| units.checked_mul(factor)?.checked_add(step);
     ensure!(next(&first.units()).is_none_or(|next| next > first.units()), "the step of that range leads nowhere");
@@ -165,6 +173,8 @@ impl Value for Share {
 
 pub(crate) fn parse_fraction(text: &str) -> Result<f64> {
     let (number, scale) = text.trim().strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    ensure!(!text.contains(".."), "this flag takes a list, such as 1e-6,1e-4, but no range");
+    ensure!(text.trim() != "1", "1 could mean 1% or 100%; write one of those");
     match number.trim().parse::<f64>().map(|number| number / scale) {
         Ok(fraction) if (0.0..=1.0).contains(&fraction) => Ok(fraction),
         _ => bail!("{text:?} is not from 0 to 100%; write it as 1%, 0.01 or 1e-2"),
@@ -172,6 +182,13 @@ pub(crate) fn parse_fraction(text: &str) -> Result<f64> {
 }
 
 impl Amount {
+    pub(crate) fn rounded_up(self, whole: u64) -> u64 {
+        match self {
+            Self::Count(count) => count,
+            Self::Share(share) => whole - Self::Share(Share(Share::WHOLE - share.0)).of(whole),
+        }
+    }
+
     pub(crate) fn of(self, whole: u64) -> u64 {
         match self {
             Self::Count(count) => count,
@@ -180,17 +197,17 @@ impl Amount {
     }
 }
 
-impl fmt::Display for Share {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}%", self.0 as f64 / (Self::WHOLE / 100) as f64)
-    }
-}
-
 impl Value for Amount {
     const STEP: Option<u64> = Some(1);
 
     fn parse(text: &str) -> Result<Self> {
-        if text.ends_with('%') { Share::parse(text).map(Self::Share) } else { u64::parse(text).map(Self::Count) }
+        if text.ends_with('%') {
+            Share::parse(text).map(Self::Share)
+        } else {
+            u64::parse(text)
+                .map(Self::Count)
+                .map_err(|error| anyhow::anyhow!("{error}; write a share with %, such as 5%"))
+        }
     }
 
     fn units(self) -> u64 {

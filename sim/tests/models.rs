@@ -164,6 +164,25 @@ fn a_plan_meets_its_targets_and_no_cheaper_neighbour_does() {
         plan["command"],
         format!("custos-admin set --period {period}s --fanout {fanout} --timeout 3000ms --replicas {replicas}")
     );
+    assert_within(
+        &one(&format!("attack {} --adversary polling-limited", flags(replicas))),
+        "unnoticed",
+        number(&plan["polling_odds"]),
+    );
+    assert!(
+        number(
+            &one(&format!("attack {}", flags(replicas).replace(&format!("{period}s"), &format!("{}s", period + 2.0))))
+                ["detection_p99_s"]
+        ) > 30.0
+    );
+    assert_within(
+        &one(&format!("attack {} --adversary withholding --distinct", flags(replicas))),
+        "unnoticed",
+        number(&plan["withholding_odds"]),
+    );
+    let careful = one("plan --nodes 500 --colluders 25 --odds 1e-2 --detect-within 2m --adversary withholding");
+    assert!(number(&careful["odds"]) <= 1e-2 && number(&careful["period_s"]) < 12.0, "{careful}");
+    assert_eq!(one("plan --nodes 300 --colluders 1%")["colluders"], 3);
     for unmet in ["--colluders 90% --odds 1e-9", "--colluders 5 --detect-within 2s"] {
         let output = run(&format!("plan --nodes 500 {unmet}"));
         assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stdout).contains("nothing meets"));

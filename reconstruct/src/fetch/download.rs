@@ -21,7 +21,7 @@ use super::resume::Resume;
 use crate::survey::Reader;
 
 /// Each holds at most a page, still compressed. Each of four holders then has its next one waiting.
-const CHUNKS_AT_ONCE: usize = 10;
+const CHUNKS_AT_ONCE: usize = 8;
 /// A chunk is sized to decompress to about this much, so that verifying is spread over the cores.
 const CHUNK_BODY_BYTES: u64 = 8 << 20;
 
@@ -42,7 +42,7 @@ impl Piece {
 pub(crate) struct Download {
     shared: Arc<Shared>,
     unplanned: Option<Span>,
-    chunk_blocks: u64,
+    chunk_blocks: f64,
     chunks: VecDeque<JoinHandle<Result<Chunk>>>,
     ready: VecDeque<Piece>,
 }
@@ -70,7 +70,7 @@ impl Download {
         resume: Option<Arc<Resume>>,
     ) -> Self {
         let shared = Arc::new(Shared { reader, origin, holders: Mutex::new(holders), resume });
-        Self { shared, unplanned: blocks, chunk_blocks: 2, chunks: VecDeque::new(), ready: VecDeque::new() }
+        Self { shared, unplanned: blocks, chunk_blocks: 1.0, chunks: VecDeque::new(), ready: VecDeque::new() }
     }
 
     /// The pieces cover every block asked for, in order.
@@ -113,7 +113,7 @@ impl Download {
 
     async fn plan(&mut self) {
         while let Some(unplanned) = self.unplanned.filter(|_| self.chunks.len() < CHUNKS_AT_ONCE) {
-            let mut last = unplanned.last().min(unplanned.first() + self.chunk_blocks - 1);
+            let mut last = unplanned.last().min(unplanned.first() + self.chunk_blocks as u64 - 1);
             self.shared.learn_holdings(last).await;
             // A node may sign any number for its head. A long run that nobody holds is one chunk, not billions.
             last = last.max(self.shared.holders.lock().unheld_up_to(unplanned));
@@ -132,7 +132,9 @@ impl Download {
             }
             Piece::Gap(_) => None,
         });
-        self.chunk_blocks = fitting.min().unwrap_or(self.chunk_blocks).clamp(1, MAX_PAGE_BLOCKS as u64);
+        // It grows slowly, since a chunk that is too large comes a page at a time while the other holders wait.
+        let fitting = fitting.min().map_or(self.chunk_blocks, |blocks| blocks as f64);
+        self.chunk_blocks = fitting.min(self.chunk_blocks * 1.25).clamp(1.0, MAX_PAGE_BLOCKS as f64);
     }
 }
 

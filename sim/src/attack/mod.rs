@@ -14,6 +14,7 @@ use crate::plot::Measure;
 use crate::setting::Flags;
 use crate::statistics::{Proportion, Times};
 use crate::sweep::{self, Sweep, Value, combine};
+pub(crate) use trial::polling_odds;
 use trial::{Adversary, Attack, Fate};
 
 /// Each has its own seed, so the number of threads changes nothing.
@@ -129,7 +130,7 @@ impl Tally {
     }
 
     fn add_to(&self, row: Row, attack: &Attack, trials: u64) -> Row {
-        let row = Proportion { hits: self.lost, trials }.add_to(row, "lost", true);
+        let row = Proportion { hits: self.lost, trials }.add_to(row, "lost", attack.can_be_lost());
         let row = Proportion { hits: self.unnoticed, trials }.add_to(row, "unnoticed", attack.can_go_unnoticed());
         self.detection.add_to(row, "detection")
     }

@@ -17,6 +17,8 @@ pub(crate) enum Adversary {
     /// The host holds an honest challenge back for up to µ (Cases A and B)
     #[default]
     Reordering,
+    /// The host gives honest peers heads without blocks, until the collector would raise under-replicated
+    Withholding,
     /// Colluders choose the host and challenge it without pause
     Polling,
     /// The same, within the host's rate limit
@@ -63,10 +65,25 @@ struct Arrivals<'a> {
     honest_seen: u64,
 }
 
+/// What the trials of `polling-limited` tend to.
+pub(crate) fn polling_odds(setting: &Setting, stretch: Duration) -> f64 {
+    let attack = Attack { setting: *setting, adversary: Adversary::PollingLimited, stretch, ..Attack::default() };
+    let honest_between_polls = (setting.honest_rate() * attack.model().poll_interval).max(f64::MIN_POSITIVE);
+    if attack.can_be_lost() { -(-honest_between_polls).exp_m1() / honest_between_polls } else { 0.0 }
+}
+
 impl Attack {
+    pub(super) fn can_be_lost(&self) -> bool {
+        matches!(
+            self.adversary,
+            Adversary::InOrder | Adversary::Reordering | Adversary::Withholding | Adversary::Dropping
+        ) || self.can_go_unnoticed()
+    }
+
     pub(super) fn can_go_unnoticed(&self) -> bool {
         let Setting { peers, colluders, replicas, .. } = self.setting;
-        colluders >= replicas && (self.adversary != Adversary::Dropping || colluders == peers)
+        colluders >= replicas
+            && (self.adversary != Adversary::Dropping || colluders == peers || !self.taken_after.is_zero())
     }
 
     pub(super) fn model(&self) -> Model {
@@ -89,7 +106,9 @@ impl Model {
     pub(super) fn trial(&self, random: &mut Rng) -> Fate {
         let Attack { setting: Setting { peers, colluders, replicas, .. }, adversary, .. } = self.attack;
         match adversary {
-            Adversary::InOrder | Adversary::Reordering | Adversary::Dropping => self.on_a_taken_host(random),
+            Adversary::InOrder | Adversary::Reordering | Adversary::Withholding | Adversary::Dropping => {
+                self.on_a_taken_host(random)
+            }
             _ if colluders < replicas => Fate::Saved,
             Adversary::PollingInvited => {
                 let all_collude = (0..replicas).all(|taken| random.u64(..peers - taken) < colluders - taken);
@@ -118,11 +137,15 @@ impl Model {
         if arrivals.now < self.taken_at {
             return Fate::Saved;
         }
-        if adversary != Adversary::Reordering || setting.colluders < setting.replicas {
-            let stall = if adversary == Adversary::Reordering { self.timeout } else { 0.0 };
-            return Fate::NoticedAfter(arrivals.now + stall - self.taken_at);
+        let deadline = arrivals.now
+            + match adversary {
+                Adversary::Reordering => self.timeout,
+                Adversary::Withholding => self.collector_patience,
+                _ => return Fate::NoticedAfter(arrivals.now - self.taken_at),
+            };
+        if setting.colluders < setting.replicas {
+            return Fate::NoticedAfter(deadline - self.taken_at);
         }
-        let deadline = arrivals.now + self.timeout;
         while arrivals.colluders_seen < setting.replicas && arrivals.now <= deadline {
             arrivals.next_is_honest();
         }

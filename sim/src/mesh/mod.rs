@@ -37,7 +37,7 @@ pub(crate) struct Options {
     /// The share of nodes that reboot once during the run
     #[arg(long, value_name = "SHARE", default_value = "0")]
     churn: Sweep<Share>,
-    /// How long a reboot takes
+    /// How long a reboot takes, from 3s
     #[arg(long, value_name = "TIME", default_value = "1m")]
     downtime: Sweep<Duration>,
     /// How many nodes erase a block, each at a random time in the run's first half

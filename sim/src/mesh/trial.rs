@@ -32,7 +32,7 @@ pub(crate) struct Trial {
 
 pub(crate) struct Measured {
     pub(crate) meter: Meter,
-    /// Those about nodes that erased nothing.
+    /// Those that no erasure explains.
     pub(crate) other_alerts: u64,
 }
 
@@ -75,8 +75,8 @@ impl Trial {
                 Some(erasure) if alert.kind == AlertKind::Missing => {
                     erasure.alerted.get_or_insert(world.since_the_epoch(alert.raised));
                 }
-                Some(_) => {}
-                None => other_alerts += 1,
+                Some(_) if alert.kind == AlertKind::UnderReplicated => {}
+                _ => other_alerts += 1,
             }
         }
         Ok(Measured { meter, other_alerts })
@@ -118,7 +118,7 @@ impl Trial {
         let mut hosts = Vec::from_iter(0..world.hosts.len());
         world.random.shuffle(&mut hosts);
         for &host in hosts.iter().take(self.reboots()) {
-            let (at, downtime) = (self.duration.mul_f64(world.random.f64()), self.downtime + seconds(3));
+            let (at, downtime) = (self.duration.mul_f64(world.random.f64()), self.downtime.max(seconds(3)));
             world.after(at, move |world| world.stop(host));
             world.after(at + downtime, move |world| world.start(host));
         }
