@@ -183,12 +183,7 @@ impl Chart {
         for (index, (value, name)) in self.rules.iter().enumerate() {
             let (at, (side, anchor)) = (x.place(*value), if index % 2 == 0 { (-4.0, "end") } else { (4.0, "start") });
             writeln!(out, "<path d='M{at:.1} {TOP}V{BOTTOM}' stroke='#444' stroke-dasharray='3 3'/>")?;
-            writeln!(
-                out,
-                "<text x='{:.1}' y='{}' text-anchor='{anchor}'>{name}</text>",
-                at + side,
-                (TOP + BOTTOM) / 2.0 + 100.0
-            )?;
+            writeln!(out, "<text x='{:.1}' y='{}' text-anchor='{anchor}'>{name}</text>", at + side, TOP + 72.0)?;
         }
         writeln!(out, "<path d='M{LEFT} {TOP}V{BOTTOM}H{RIGHT}' fill='none' stroke='#000'/>")?;
         let (across, down) = ((LEFT + RIGHT) / 2.0, (TOP + BOTTOM) / 2.0);
