@@ -137,7 +137,8 @@ fn system_tools_chromium_shows_a_thousand_nodes_in_pages() {
     mesh.kill("n4");
     mesh.start("n4");
     mesh.wait_for_alert("unclean-restart", "n4");
-    wait_until("n1 is audited", || mesh.report("n1")["last_audit"].is_string());
+    // Only its invitation is sure to find the others up, and the first rounds are minutes away.
+    wait_until("n4 is audited", || mesh.report("n4")["last_audit"].is_string());
 
     let page = mesh.browse("", "thousand");
     assert!(rows(&page, "fleet").len() == 200 && page.contains("1 to 200 of 1000") && page.len() < 200 << 10);
