@@ -152,7 +152,7 @@ impl Package {
     }
 
     fn is_daemon(&self) -> bool {
-        !self.files.is_empty()
+        self.files.iter().any(|(from, _)| from.starts_with("systemd/"))
     }
 }
 
