@@ -54,3 +54,7 @@ fn main() -> ExitCode {
         Command::Promises(options) => promises::run(options),
     })
 }
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, Into::into)
+}

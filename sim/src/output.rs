@@ -180,6 +180,11 @@ impl Cell {
         Self::Odds(probability.ln())
     }
 
+    /// As its flag spells it.
+    pub(crate) fn choice(choice: &impl clap::ValueEnum) -> Self {
+        choice.to_possible_value().map_or(Self::Nothing, |value| Self::Text(value.get_name().into()))
+    }
+
     pub(crate) fn seconds(seconds: Option<f64>) -> Self {
         seconds.map_or(Self::Nothing, Self::Seconds)
     }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 use custos_evidence::roster::Parameters;
 use custos_host::terminal::{self, Outcome};
 
@@ -156,9 +155,9 @@ impl Need {
     fn row(&self, adversary: Adversary) -> Row {
         let (base, row) = (self.setting.row(), Row::default().input("nodes", self.nodes));
         let of_colluders = base.0.into_iter().filter(|(name, ..)| name.starts_with("collud"));
-        let name = adversary.to_possible_value().map_or(Cell::Nothing, |it| Cell::Text(it.get_name().into()));
+
         Row(row.0.into_iter().chain(of_colluders).collect())
-            .input("adversary", name)
+            .input("adversary", Cell::choice(&adversary))
             .input("log_rate", Cell::Bytes(self.log_rate as f64))
             .input("tolerated_odds", Cell::odds(self.odds))
             .input("detect_within_s", self.detect_within)

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 use custos_evidence::Digest;
 
 use crate::output::{Cell, Format, Progress, Row};
@@ -68,11 +67,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let all = combine(all, &options.stretch.0, |it, stretch| it.0.stretch = stretch)?;
     let all = sweep::possible(combine(all, &options.seed.0, |it, seed| it.1 = seed)?, |it| it.0.setting.check())?;
 
-    let threads =
-        options.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, Into::into), Into::into);
+    let threads = options.threads.map_or_else(crate::cores, Into::into);
     let (progress, began) = (Progress::new(trials * all.len() as u64), Instant::now());
     let inputs = |(attack, seed): &(Attack, u64)| {
-        let row = attack.setting.row().input("adversary", name_of(attack.adversary));
+        let row = attack.setting.row().input("adversary", Cell::choice(&attack.adversary));
         let row = row.input("taken_after_s", attack.taken_after).input("stretch_s", attack.stretch);
         row.input("distinct", Cell::Flag(distinct)).input("trials", trials).input("seed", *seed)
     };
@@ -85,10 +83,6 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         (trials * all.len() as u64) as f64 / began.elapsed().as_secs_f64() / 1e6
     ));
     Ok(())
-}
-
-fn name_of(adversary: Adversary) -> Cell {
-    adversary.to_possible_value().map_or(Cell::Nothing, |value| Cell::Text(value.get_name().into()))
 }
 
 fn play(attack: &Attack, trials: u64, seed: u64, threads: usize, progress: &Progress) -> Tally {

@@ -40,7 +40,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let (next, (sender, runs)) = (AtomicU64::new(1), mpsc::sync_channel(64));
     let (mut tally, mut failures) = (BTreeMap::<&str, u64>::new(), BTreeMap::new());
     thread::scope(|scope| {
-        for sender in vec![sender; thread::available_parallelism().map_or(1, Into::into)] {
+        for sender in vec![sender; crate::cores()] {
             let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             let (mut seeds, keys) = (seeds.take_while(|seed| *seed <= options.seeds), &keys);
             scope.spawn(move || seeds.try_for_each(|seed| sender.send((seed, scenario::run(seed, keys)))));

@@ -28,7 +28,7 @@ impl Keys {
             };
             Ok(Enclave::new(Seeded(random)).create(identity, None)?)
         };
-        let share = nodes.div_ceil(std::thread::available_parallelism().map_or(1, Into::into)).max(1);
+        let share = nodes.div_ceil(crate::cores()).max(1);
         let nodes = std::thread::scope(|scope| {
             let spawn = |first: usize| {
                 scope.spawn(move || (first..nodes.min(first + share)).map(create).collect::<Vec<Result<_>>>())
