@@ -5,7 +5,7 @@ set -e
 
 package=$DPKG_MAINTSCRIPT_PACKAGE
 case $package in
-custos-node) enabled="custos-node.service custos-node.path" optional=custos-node.socket data=/var/lib/custos ;;
+custos-node) enabled="custos-node.service custos-node.path" optional="custos-adaptive.service custos-node.socket" data=/var/lib/custos ;;
 *) enabled=custos-collector.service optional='' data=/var/lib/custos-admin ;;
 esac
 
@@ -39,6 +39,7 @@ postinst:configure | postinst:abort-*)
         for unit in $enabled; do
             deb-systemd-invoke restart "$unit" || echo "$package: $unit did not start; see \`journalctl -u $unit\`" >&2
         done
+        [ "$package" != custos-node ] || deb-systemd-invoke try-restart custos-adaptive.service || true
     fi
     ;;
 prerm:remove)

@@ -81,6 +81,8 @@ calls! {
     SignChallenge = sign_challenge(target: NodeId, known: Option<BlockId>) -> Signed<Challenge>;
     /// Signs for blocks that came with `head`, and that the host has verified and stored.
     SignReceipt = sign_receipt(head: Header, blocks: Span, custody: Custody, time: Timestamp) -> Signed<Receipt>;
+    /// As `invite`, for an urgent block that may lie below the head.
+    InviteFor = invite_for(block: u64) -> Signed<Invitation>;
 }
 
 /// What the operator chooses for a new node.

@@ -3,6 +3,7 @@
 use alloc::collections::BTreeMap;
 
 use custos_evidence::audit::{Head, Offer, SignedHead};
+use custos_evidence::block_key::Groundwork;
 use custos_evidence::body::{Run, SaltKey, Summarizer};
 use custos_evidence::header::{Boot, Flags, Header};
 use custos_evidence::{BlockSigned, Digest, Name, Span, Statement, Timestamp};
@@ -20,6 +21,7 @@ pub(crate) struct Logger {
     /// Committed and not yet confirmed. Until then the old key stays, so that a host with a full disk can still
     /// answer with its durable head.
     unconfirmed: Option<Chain>,
+    groundwork: Groundwork,
     boot: Boot,
     unclean: bool,
     stopped: bool,
@@ -54,7 +56,20 @@ impl Logger {
             last_header: state.chain.last_header.clone(),
         };
         let (open, sources) = (OpenBlock::new(platform)?, state.chain.sources.clone());
-        Ok((Self { state, unconfirmed: None, boot, unclean, stopped: false, heads_signed: 0, open, sources }, started))
+        Ok((
+            Self {
+                state,
+                unconfirmed: None,
+                groundwork: Groundwork::default(),
+                boot,
+                unclean,
+                stopped: false,
+                heads_signed: 0,
+                open,
+                sources,
+            },
+            started,
+        ))
     }
 
     pub(crate) fn append(&mut self, batch: Batch<'_>) -> Result<Span, Refusal> {
@@ -96,7 +111,7 @@ impl Logger {
         };
         let header = BlockSigned::new(header, key);
         let chain = Chain {
-            key: key.next().ok_or(Refusal::KeyExhausted)?,
+            key: key.next_with(&mut self.groundwork).ok_or(Refusal::KeyExhausted)?,
             last_header: Some(header.clone()),
             sources: self.sources.clone(),
         };
@@ -113,6 +128,7 @@ impl Logger {
 
     pub(crate) fn confirm(&mut self) -> Result<(), Refusal> {
         self.state.chain = self.unconfirmed.take().ok_or(Refusal::OutOfOrder)?;
+        self.state.chain.key.prepare(&mut self.groundwork);
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! A started enclave: the Logger and the Auditor under one roster, and who may ask them what.
 
+use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
@@ -11,12 +12,21 @@ use crate::platform::random;
 use crate::state::State;
 use crate::{Platform, Refusal, Reply, Request, Started, auditor};
 
+const MAX_INVITED: usize = 128;
+
 pub(crate) struct Node {
     logger: Logger,
     identity: SecretKey,
     fleet: Option<Arc<Fleet>>,
-    /// The block of the last invitation, and the invited auditors that have not been offered it yet.
-    invited: Option<(u64, Vec<Name>)>,
+    /// The oldest first.
+    invited: VecDeque<Invited>,
+}
+
+/// An auditor that may get one block ahead of its turn.
+struct Invited {
+    auditor: Name,
+    block: u64,
+    was_offered: bool,
 }
 
 impl Node {
@@ -24,7 +34,7 @@ impl Node {
         let state = State::unseal(sealed, platform)?;
         let identity = SecretKey::from_seed(&state.identity_seed);
         let (logger, started) = Logger::start(state, platform)?;
-        Ok((Self { logger, identity, fleet: None, invited: None }, started))
+        Ok((Self { logger, identity, fleet: None, invited: VecDeque::new() }, started))
     }
 
     pub(crate) fn handle(&mut self, request: Request<'_>, platform: &mut impl Platform) -> Result<Reply, Refusal> {
@@ -42,7 +52,8 @@ impl Node {
                 self.logger.sign_head(Head::nonce_digest(&nonce), &Offer::Nothing, time).map(Reply::SignHead)
             }
             Request::TakeReceipt { receipt } => self.take_receipt(&receipt).map(Reply::TakeReceipt),
-            Request::Invite {} => self.invite(platform).map(Reply::Invite),
+            Request::Invite {} => self.invite(self.logger.head_number(), platform).map(Reply::Invite),
+            Request::InviteFor { block } => self.invite(block, platform).map(Reply::InviteFor),
             Request::DrawRound {} => {
                 let (fleet, me) = self.enrolled()?;
                 auditor::draw_round(me, fleet, platform).map(Reply::DrawRound)
@@ -81,26 +92,24 @@ impl Node {
 
     fn due(&self, auditor: &NodeId) -> Option<Span> {
         let next = self.logger.state.watermark.next_for(auditor);
-        match self.invited_block(auditor) {
-            Some(block) if block > next => Span::single(block),
-            _ => Span::new(next, self.logger.head_number()),
+        match self.invited.iter().find(|it| it.auditor == auditor.name && !it.was_offered && it.block > next) {
+            Some(invited) => Span::single(invited.block),
+            None => Span::new(next, self.logger.head_number()),
         }
     }
 
     fn respond(&mut self, challenge: &Signed<Challenge>, offer: Offer, time: Timestamp) -> Result<Response, Refusal> {
         let auditor = self.challenger(challenge)?;
         // Other audits may raise the watermark after `due`, so an offer may begin lower than is due by now.
-        let skips_blocks = offer.span().is_some_and(|span| {
-            span.first() > self.logger.state.watermark.next_for(auditor)
-                && Some(span.first()) != self.invited_block(auditor)
-        });
+        let first = offer.span().map(Span::first);
+        let is_invited = |it: &Invited| it.auditor == auditor.name && Some(it.block) == first;
+        let skips_blocks =
+            first > Some(self.logger.state.watermark.next_for(auditor)) && !self.invited.iter().any(is_invited);
         if skips_blocks || !offer.fits_below(self.logger.head_number()) {
             return Err(Refusal::Invalid("the offer is not for blocks that are due".into()));
         }
         let head = self.logger.sign_head(challenge.unchecked().digest(), &offer, time)?;
-        if let Some((_, waiting)) = &mut self.invited {
-            waiting.retain(|name| *name != auditor.name);
-        }
+        self.invited.iter_mut().filter(|it| is_invited(it)).for_each(|it| it.was_offered = true);
         Ok(Response { head, offer })
     }
 
@@ -120,22 +129,22 @@ impl Node {
         Ok(())
     }
 
-    fn invite(&mut self, platform: &mut impl Platform) -> Result<Signed<Invitation>, Refusal> {
+    fn invite(&mut self, block: u64, platform: &mut impl Platform) -> Result<Signed<Invitation>, Refusal> {
         let (fleet, me) = self.enrolled()?;
-        let (block, watermark) = (self.logger.head_number(), &self.logger.state.watermark);
+        if block > self.logger.head_number() {
+            return Err(Refusal::OutOfOrder);
+        }
+        let watermark = &self.logger.state.watermark;
         let others = fleet.active_nodes().filter(|node| node.role.audits() && node.name != me.name);
-        // A head that is already replicated is still worth showing, so then anyone will do.
-        let lacks_head = |node: &&roster::Node| watermark.level() == block || watermark.next_for(&node.id()) <= block;
-        let (lacking, holding): (Vec<_>, Vec<_>) = others.partition(lacks_head);
+        // If the block is already replicated, the head is still worth showing, so then anyone will do.
+        let lacks_block = |node: &&roster::Node| watermark.level() >= block || watermark.next_for(&node.id()) <= block;
+        let (lacking, holding): (Vec<_>, Vec<_>) = others.partition(lacks_block);
         let wanted = fleet.replicas_for(&me.name).saturating_sub(holding.len());
         let auditors: Vec<Name> = auditor::draw(lacking, wanted, platform)?.into_iter().map(|id| id.name).collect();
         let invitation = Invitation { fleet: *fleet.id(), node: me.id(), block, auditors: auditors.clone() };
-        self.invited = Some((block, auditors));
+        self.invited.extend(auditors.into_iter().map(|auditor| Invited { auditor, block, was_offered: false }));
+        self.invited.drain(..self.invited.len().saturating_sub(MAX_INVITED));
         Ok(Signed::new(invitation, &self.identity))
-    }
-
-    fn invited_block(&self, auditor: &NodeId) -> Option<u64> {
-        self.invited.as_ref().filter(|(_, waiting)| waiting.contains(&auditor.name)).map(|(block, _)| *block)
     }
 
     fn challenger<'a>(&self, challenge: &'a Signed<Challenge>) -> Result<&'a NodeId, Refusal> {

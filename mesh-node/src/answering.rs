@@ -29,25 +29,36 @@ pub(crate) async fn answer_challenge(node: &Arc<Node>, mut link: Link, challenge
     answer(node, link, challenge, opening, &roster.fleet.parameters(&node.id.name)).await
 }
 
-/// Has the enclave draw auditors, and lets each audit this node now.
-pub(crate) async fn invite(node: &Arc<Node>) -> Result<()> {
+/// Has the enclave draw auditors, and lets each audit this node now. They get the `urgent` block first, or else the
+/// head. Says whether all of them came.
+pub(crate) async fn invite(node: &Arc<Node>, urgent: Option<u64>) -> Result<bool> {
     let roster = node.enrolled().context("this node is not enrolled")?;
-    let invitation = node.blocking(|node| Ok(node.logger.enclave().invite()?)).await?;
+    ensure!(roster.fleet.active(&node.id).is_some_and(|me| me.role.logs()), "nobody keeps an auditor's log");
+    let draw = move |node: &Node| {
+        let mut enclave = node.logger.enclave();
+        Ok(if let Some(block) = urgent { enclave.invite_for(block)? } else { enclave.invite()? })
+    };
+    let (invitation, opening) =
+        (node.blocking(draw).await?, if urgent.is_some() { Opening::Urgent } else { Opening::Invited });
     let audits = invitation.unchecked().auditors.iter().map(async |auditor| {
-        if let Err(error) = invite_one(node, &roster.fleet, &invitation, auditor).await {
-            log::debug!("{auditor} did not take up an invitation: {error:#}");
-        }
+        let audited = invite_one(node, &roster.fleet, &invitation, auditor, opening).await;
+        audited.inspect_err(|error| log::debug!("{auditor} did not take up an invitation: {error:#}")).is_ok()
     });
-    futures::future::join_all(audits).await;
-    Ok(())
+    Ok(!futures::future::join_all(audits).await.contains(&false))
 }
 
-async fn invite_one(node: &Arc<Node>, fleet: &Fleet, invitation: &Signed<Invitation>, auditor: &Name) -> Result<()> {
+async fn invite_one(
+    node: &Arc<Node>,
+    fleet: &Fleet,
+    invitation: &Signed<Invitation>,
+    auditor: &Name,
+    opening: Opening,
+) -> Result<()> {
     let (peer, parameters) = (fleet.node(auditor).context("it has left the roster")?, fleet.parameters(&node.id.name));
     let request = Request::Invite(invitation.clone());
     let (challenge, link) = node.net.ask(peer.into(), &request, MAX_MESSAGE_BYTES, parameters.timeout()).await?;
     ensure!(is_from_its_auditor(&challenge, &link, node, fleet), "it sent a challenge that is not its own");
-    answer(node, link, challenge, Opening::Invited, &parameters).await
+    answer(node, link, challenge, opening, &parameters).await
 }
 
 /// A challenge counts only on its signer's own connection, so nobody can replay one to read the log.
@@ -62,6 +73,8 @@ enum Opening {
     Challenged,
     OverFairShare,
     Invited,
+    /// Invited for a block that has just been committed.
+    Urgent,
 }
 
 async fn answer(
@@ -72,17 +85,20 @@ async fn answer(
     parameters: &Parameters,
 ) -> Result<()> {
     let (auditor, bound) = (challenge.unchecked().auditor.clone(), Instant::now() + timing::audit_bound(parameters));
-    let (mut is_reply, mut wait_for_room) = (opening != Opening::Invited, timing::commit_wait(parameters) / 2);
+    let (mut is_reply, mut wait_for_room) =
+        (matches!(opening, Opening::Challenged | Opening::OverFairShare), timing::commit_wait(parameters) / 2);
     let mut goal = 0;
+    let (budgets, is_urgent) = (&node.budgets, opening == Opening::Urgent);
+    let (mut pages, mut backlog_turn) = (if is_urgent { &budgets.urgent_pages } else { &budgets.auditor_pages }, None);
     if opening != Opening::OverFairShare {
-        let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
+        let (latest, mut marks) = (if is_urgent { 0 } else { node.logger.hurry() }, node.logger.marks());
         let _ = timeout(timing::commit_wait(parameters), marks.wait_for(|marks| marks.head() >= latest)).await;
         goal = if node.agenda.lock().is_declining(&auditor.name, node.clock()) { 0 } else { node.logger.head() };
     }
     node.counters.answered.fetch_add(1, Ordering::Relaxed);
     loop {
         // With no room for a page in time, the head alone is still a valid answer.
-        let room = timeout(wait_for_room, node.budgets.auditor_pages.acquire()).await.ok();
+        let room = timeout(wait_for_room, pages.acquire()).await.ok();
         let limit = if room.is_some() && Instant::now() < bound { goal } else { 0 };
         let (response, blocks) = node.blocking(move |node| respond(node, challenge, limit)).await?;
         if is_reply {
@@ -124,6 +140,10 @@ async fn answer(
         match next.filter(|next| offered.is_some() && next.unchecked().auditor == auditor) {
             Some(next) => (challenge, is_reply, wait_for_room) = (next, false, timing::WORK / 2),
             None => break,
+        }
+        if is_urgent && backlog_turn.is_none() {
+            (pages, backlog_turn) = (&budgets.auditor_pages, budgets.urgent_backlogs.try_acquire().ok());
+            goal = if backlog_turn.is_some() { goal } else { 0 };
         }
     }
     link.finish(parameters.timeout()).await;

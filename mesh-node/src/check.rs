@@ -21,7 +21,8 @@ pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
     let candidate = file.map(|file| text::read_toml(file).and_then(Config::checked)).transpose()?;
     // Root could read what the daemon cannot.
     custos_host::process::become_owner_of(&folder.0)?;
-    let sources = candidate.map_or_else(|| folder.config(), Ok)?.sources.sources;
+    let config = candidate.map_or_else(|| folder.config(), Ok)?;
+    let sources = &config.sources.sources;
     let path = file.map_or(folder.0.join(CONFIG_FILE), Into::into);
     terminal::print(format_args!(
         "{} is valid, with {}.",
@@ -58,7 +59,14 @@ pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
         show(format!("{name}: {input}"), remarks)?;
     }
     let reads_audit = sources.values().flatten().any(|input| *input == Input::Auditd);
-    let remarks = check_node(folder, !sources.is_empty(), reads_audit);
+    let mut remarks = check_node(folder, !sources.is_empty(), reads_audit);
+    if config.adaptive.enabled && !config.adaptive.socket().exists() {
+        remarks
+            .push(Remark::Warning("[adaptive] needs its helper; run `systemctl enable --now custos-adaptive`".into()));
+    }
+    if config.adaptive.enabled && !reads_audit {
+        remarks.push(Remark::Warning("[adaptive] is on, but no source seals what the rules record".into()));
+    }
     if !remarks.is_empty() {
         show("The node:".into(), remarks)?;
     }

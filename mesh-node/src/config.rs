@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use custos_evidence::roster::Role;
 use custos_host::{config, text};
-use custos_sources::Settings;
+use custos_sources::{Settings, vitals};
 use serde::Deserialize;
 
+use crate::adaptive;
+use crate::deadline::Deadline;
 use crate::folder::Folder;
 use crate::storage::Storage;
 
@@ -22,6 +24,13 @@ paths = ["/var/log/nginx/*.log"]
 [sources.syslog]
 kind = "syslog"
 tcp = "127.0.0.1:5514"
+
+[vital-signs]
+keys = ["identity", "persistence"]
+patterns = ["segfault at"]
+
+[adaptive]
+enabled = true
 "#;
 
 #[derive(Deserialize)]
@@ -37,6 +46,12 @@ pub(crate) struct Config {
     pub(crate) sources: Settings,
     #[serde(default)]
     pub(crate) storage: Storage,
+    #[serde(default)]
+    pub(crate) deadline: Deadline,
+    #[serde(default)]
+    pub(crate) vital_signs: vitals::Rules,
+    #[serde(default)]
+    pub(crate) adaptive: adaptive::Settings,
 }
 
 impl Config {

@@ -30,7 +30,7 @@ use crate::metrics::Monitor;
 use crate::node::Node;
 use crate::room::Room;
 use crate::sources::Sources;
-use crate::{answering, auditing, courier, feed, housekeeping, leaving, machine, repairing, serving, status};
+use crate::{adaptive, answering, auditing, courier, feed, housekeeping, leaving, machine, repairing, serving, status};
 
 const LAST_COMMIT_WAIT: Duration = Duration::from_secs(20);
 
@@ -45,7 +45,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
         let hangup = signal(SignalKind::hangup())?;
-        let Config { listen, http, sources, storage, .. } = folder.config()?;
+        let config = folder.config()?;
+        let Config { listen, http, storage, .. } = config;
         let monitors = http::bind(http)?;
         let fleet_file = FleetFile::read(&folder.0.join(FLEET_FILE))?;
         let fleet_id = fleet_file.id();
@@ -62,7 +63,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let node =
             Arc::new(Node::new(started.node, started.boot, logger, store, net, Room::new(folder.0.clone(), storage))?);
 
-        let sources = Sources::start(folder, (listen, http), Arc::clone(&node), inherited, &sources)?;
+        let sources = Sources::start(folder, Arc::clone(&node), inherited, &config)?;
 
         let (for_commands, sources_for_commands) = (Arc::clone(&node), Arc::clone(&sources));
         let (runtime, (close, mut closings)) = (tokio::runtime::Handle::current(), mpsc::channel(1));
@@ -80,6 +81,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         tokio::spawn(handle_events(Arc::clone(&node), events));
         let agenda = tokio::spawn(follow_agenda(Arc::clone(&node), start_header));
         tokio::spawn(note_drops(Arc::clone(&node)));
+        tokio::spawn(adaptive::keep_linked(Arc::clone(&node)));
         tokio::spawn(housekeeping::run(Arc::clone(&node)));
         tokio::spawn(Arc::clone(&sources).reload_on(hangup));
         let (logger, runtime) = (Arc::clone(&node.logger), tokio::runtime::Handle::current());
@@ -264,7 +266,7 @@ fn act(node: &Arc<Node>, action: Action) {
             node.agenda_changed.notify_one();
             result.map(drop).map_err(|error| error.context(target))
         }),
-        Action::Invite => spawn_logged("an invitation", async move { answering::invite(&node).await }),
+        Action::Invite => spawn_logged("an invitation", async move { answering::invite(&node, None).await.map(drop) }),
         Action::Gossip(accusation) => node.net.publish(&Gossip::Unanswered(accusation)),
         Action::ReportSilence(accusation) => node.outbox.observe(Observation::Silence(accusation)),
     }
@@ -300,7 +302,7 @@ async fn hand_over(node: &Arc<Node>, header: &SignedHeader) -> u64 {
         fleet.active(&node.id).is_some_and(|me| me.role.logs()) && fleet.replicas_for(&node.id.name) > 0;
     let unreplicated = || if needs_holders { last - marks.borrow().watermark } else { 0 };
     let replicate = async {
-        while unreplicated() > 0 && answering::invite(node).await.is_ok() && unreplicated() > 0 {
+        while unreplicated() > 0 && answering::invite(node, None).await.is_ok() && unreplicated() > 0 {
             sleep(timing::retry_interval(&parameters).min(Duration::from_millis(200))).await;
         }
     };

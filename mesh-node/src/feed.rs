@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::path::PathBuf;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,6 +21,7 @@ use custos_sources::{Batch, Lines};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{ControlRequest, Folder};
+use crate::inlet::Inlet;
 use crate::logger::Marks;
 use crate::node::Node;
 
@@ -104,13 +105,19 @@ fn copy(mut input: impl Read, mut connection: Connection, failures: &mpsc::Sende
     }
 }
 
-pub(crate) fn receive(node: &Node, source: &Name, wait: Wait, connection: &mut Connection) -> Result<()> {
+pub(crate) fn receive(node: &Arc<Node>, source: &Name, wait: Wait, connection: &mut Connection) -> Result<()> {
     ensure!(!source.is_own_source(), "the source {source} is kept for the node's own events; choose another name");
     if let Some(roster) = node.net.roster() {
         let is_auditor = roster.fleet.active(&node.id).is_some_and(|me| !me.role.logs());
         ensure!(!is_auditor, "{} is an auditor, whose log nobody keeps; feed a peer or a logger", node.id);
     }
-    let mut intake = Intake { node, connection, appended: VecDeque::new(), progress: Progress::default() };
+    let mut intake = Intake {
+        node,
+        inlet: Inlet::new(Arc::clone(node)),
+        connection,
+        appended: VecDeque::new(),
+        progress: Progress::default(),
+    };
     intake.connection.reply(&intake.progress)?;
     let blocks = match intake.take_all(source) {
         Ok(Some(blocks)) => blocks,
@@ -146,6 +153,7 @@ fn replication_delay(node: &Node, waited: Duration) -> Result<Option<String>> {
 
 struct Intake<'a> {
     node: &'a Node,
+    inlet: Inlet,
     connection: &'a mut Connection,
     /// Each block that is not durable yet, and how many bytes of the input it holds.
     appended: VecDeque<(u64, u64)>,
@@ -159,6 +167,7 @@ impl Intake<'_> {
         loop {
             // If the command dies, all that it had sent is sealed. So is a line whose end is long in coming.
             let is_quiet = self.is_quiet()?;
+            self.inlet.arrived = Instant::now();
             let has_more = is_quiet || (self.read_piece(&mut piece).is_ok() && !piece.is_empty());
             if has_more && !is_quiet {
                 lines.push(&piece)
@@ -201,7 +210,7 @@ impl Intake<'_> {
     fn append(&mut self, source: &Name, lengths: &[u8], data: &[u8]) -> Result<u64> {
         loop {
             let batch = Batch { records: Some((lengths, data)), ..Batch::default() };
-            let block = self.node.logger.append(source, &batch, REPORT_INTERVAL)?;
+            let block = self.inlet.append(source, &batch, REPORT_INTERVAL)?;
             match (block, self.appended.back_mut()) {
                 (Some(block), Some((last, bytes))) if *last == block => *bytes += data.len() as u64,
                 _ => {

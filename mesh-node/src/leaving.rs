@@ -85,7 +85,7 @@ pub(crate) fn serve(
 
 async fn obstacle(node: &Arc<Node>, own_blocks: u64) -> Option<String> {
     if node.logger.marks().borrow().watermark < own_blocks {
-        let _ = answering::invite(node).await;
+        let _ = answering::invite(node, None).await;
     }
     if node.is_taking_replicas() {
         return Some("an audit that began earlier is still running".into());

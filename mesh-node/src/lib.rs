@@ -2,6 +2,7 @@
 //!
 //! It is a library only so that `custos-admin demo` can start real nodes without a second binary.
 
+mod adaptive;
 mod answering;
 mod audit_plugin;
 mod auditing;
@@ -13,11 +14,14 @@ mod committer;
 mod config;
 mod courier;
 mod daemon;
+mod deadline;
+mod delays;
 mod expiring;
 mod feed;
 mod folder;
 mod housekeeping;
 mod init;
+mod inlet;
 mod join;
 mod leaving;
 mod logger;
@@ -25,6 +29,7 @@ mod machine;
 mod metrics;
 mod node;
 mod open_block;
+mod protection;
 mod recover;
 mod repairing;
 mod room;
@@ -36,6 +41,7 @@ mod sources;
 mod status;
 mod storage;
 mod trimming;
+mod urgency;
 
 #[doc(hidden)]
 pub use cli::main;

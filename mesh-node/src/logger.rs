@@ -8,12 +8,14 @@ use custos_enclave::{Gate, Refusal};
 use custos_evidence::audit::{Custody, Receipt};
 use custos_evidence::body::Run;
 use custos_evidence::header::{Flags, SignedHeader};
-use custos_evidence::{Name, Signed};
+use custos_evidence::{Name, Signed, Span};
 use custos_sources::{Batch, Input, Positions};
 use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::watch;
 
 use crate::bookmarks::Bookmarks;
+use crate::deadline::Deadline;
+use crate::delays::Timing;
 use crate::open_block::{ClosedBlock, OpenBlock};
 
 pub(crate) struct Logger {
@@ -21,6 +23,9 @@ pub(crate) struct Logger {
     /// Signalled when the open block gains its first record, falls due or is taken, and when the marks move.
     changed: Condvar,
     marks: watch::Sender<Marks>,
+    deadline: Mutex<Deadline>,
+    pub(crate) timing: Mutex<Timing>,
+    began: Instant,
 }
 
 /// How far the log has come.
@@ -62,7 +67,27 @@ impl Logger {
             ..Marks::default()
         };
         let open = OpenBlock::new(enclave, marks.head() + 1, bookmarks);
-        Ok(Self { open: Mutex::new(open), changed: Condvar::new(), marks: watch::Sender::new(marks) })
+        Ok(Self {
+            open: Mutex::new(open),
+            changed: Condvar::new(),
+            marks: watch::Sender::new(marks),
+            deadline: Mutex::default(),
+            timing: Mutex::default(),
+            began: Instant::now(),
+        })
+    }
+
+    /// A monotonic clock.
+    pub(crate) fn clock(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    pub(crate) fn deadline(&self) -> Deadline {
+        *self.deadline.lock()
+    }
+
+    pub(crate) fn set_deadline(&self, deadline: Deadline) {
+        *self.deadline.lock() = deadline;
     }
 
     /// For calls that leave the open block alone.
@@ -78,14 +103,44 @@ impl Logger {
         self.marks.borrow().head()
     }
 
-    /// Gives the last block that has any record, these included, or `None` if there was no room for all of `patience`.
-    pub(crate) fn append(&self, source: &Name, batch: &Batch<'_>, patience: Duration) -> Result<Option<u64>> {
+    /// Gives the last block that has any record, and these records' numbers. `None` if there was no room for all of
+    /// `patience`.
+    pub(crate) fn append(
+        &self,
+        source: &Name,
+        batch: &Batch<'_>,
+        patience: Duration,
+    ) -> Result<Option<(u64, Option<Span>)>> {
         let time = batch.time.unwrap_or_else(custos_host::now);
+        let turns = batch.records.map(|records| self.deadline().turns(records)).unwrap_or_default();
         let mut open = self.open.lock();
-        if self.changed.wait_while_for(&mut open, |open| open.must_wait(source, batch), patience).timed_out() {
+        let must_wait = |open: &mut OpenBlock| open.must_wait(source, batch, turns.len());
+        if self.changed.wait_while_for(&mut open, must_wait, patience).timed_out() {
             return Ok(None);
         }
-        self.change(&mut open, |open| open.add_batch(source, time, batch)).map(Some)
+        ensure!(!open.is_stopping, "the node is shutting down");
+        let (due_before, mut numbers) = (open.commit_at, None::<Span>);
+        let added = turns.iter().try_for_each(|turn| {
+            if numbers.is_some() {
+                open.hold_for(source, batch);
+                MutexGuard::bump(&mut open);
+            }
+            let added = open.add_turn(source, time, batch, *turn)?;
+            numbers = Some(numbers.map_or(added, |earlier| earlier.hull(added)));
+            Ok(())
+        });
+        let added = added.and_then(|()| open.end_batch(source, batch)).map(|()| open.last_with_records());
+        if open.commit_at != due_before || turns.len() > 1 {
+            self.changed.notify_all();
+        }
+        // Or a flood would take the lock back before a waiting source has woken.
+        MutexGuard::unlock_fair(open);
+        Ok(Some((added?, numbers)))
+    }
+
+    /// Adds a record of the node's own, and leaves the commit to others.
+    pub(crate) fn note_event(&self, event: &serde_json::Value) -> Result<u64> {
+        self.change(&mut self.open.lock(), |open| open.add_own(event))
     }
 
     /// Adds a record of the node's own, even to a full block, and has it committed now.
@@ -137,7 +192,12 @@ impl Logger {
         let mut open = self.open.lock();
         loop {
             match open.commit_at {
-                Some(due) if due <= Instant::now() => break,
+                Some(due) if due <= Instant::now() => {
+                    if open.may_close() {
+                        break;
+                    }
+                    self.changed.wait(&mut open);
+                }
                 Some(due) => drop(self.changed.wait_until(&mut open, due)),
                 None => self.changed.wait(&mut open),
             }
@@ -146,6 +206,7 @@ impl Logger {
     }
 
     pub(crate) fn confirm(&self, header: SignedHeader) -> Result<(), Refusal> {
+        self.timing.lock().tell(|delays| delays.handle_commit(header.unchecked().number, self.clock()));
         self.update(|enclave, marks| {
             enclave.confirm()?;
             if header.unchecked().flags.has(Flags::DROPPED) {
@@ -166,9 +227,18 @@ impl Logger {
         self.update(|enclave, marks| {
             enclave.take_receipt(receipt)?;
             marks.watermark = enclave.progress()?.watermark;
-            if custody == Custody::LossNoted {
+            let is_loss = custody == Custody::LossNoted;
+            if is_loss {
                 marks.highest_lost = marks.highest_lost.max(blocks.last());
             }
+            self.timing.lock().tell(|delays| {
+                if is_loss {
+                    delays.handle_loss(blocks)
+                } else {
+                    delays.handle_receipt(blocks, self.clock())
+                }
+                delays.handle_watermark(marks.watermark, self.clock());
+            });
             Ok(())
         })
     }
@@ -177,6 +247,7 @@ impl Logger {
         self.update(|enclave, marks| {
             enclave.set_roster(serde_bytes::Bytes::new(roster))?;
             marks.watermark = enclave.progress()?.watermark;
+            self.timing.lock().tell(|delays| delays.handle_watermark(marks.watermark, self.clock()));
             Ok(())
         })
     }

@@ -40,6 +40,7 @@ impl Monitored for Monitor {
         ] {
             out.counter(name, help, [("", value)]);
         }
+        status.protection.iter().for_each(|protection| protection.expose(&mut out));
         let by_source = |value: fn(&InputStatus) -> u64| {
             let mut sums = BTreeMap::<_, u64>::new();
             status.inputs.iter().for_each(|input| *sums.entry(input.source.as_str()).or_default() += value(input));
@@ -60,6 +61,7 @@ impl Monitored for Monitor {
         let status = status::gather(&self.0, &self.1)?;
         let own = [
             status::describe_declined(&status),
+            status.protection.and_then(|it| it.adaptive?.error).map(|error| format!("adaptive auditing: {error}")),
             status.cut_off.then(|| status::CUT_OFF.into()),
             (!status.enrolled).then(|| "not enrolled".into()),
             status.commit_error.map(|error| format!("cannot commit: {error}")),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use custos_evidence::audit::Sighting;
@@ -22,6 +22,7 @@ use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use crate::courier::Outbox;
 use crate::logger::Logger;
 use crate::room::Room;
+use crate::urgency::Urgency;
 
 /// Pages being sent, to auditors and to readers each.
 pub(crate) const PAGES_IN_MEMORY: usize = 3;
@@ -30,6 +31,8 @@ const INCOMING_BYTES: usize = 2 * MAX_BLOCK_BYTES;
 /// A central auditor works through its targets so many at a time.
 const AUDITS_AT_ONCE: usize = 256;
 const REPAIRS_AT_ONCE: usize = 4;
+/// Without a limit, a run of urgent blocks would have one long backlog sent again and again.
+const URGENT_BACKLOGS: usize = 8;
 
 pub(crate) struct Node {
     pub(crate) id: NodeId,
@@ -47,12 +50,13 @@ pub(crate) struct Node {
     /// When each reader's fetch of each log was last recorded.
     pub(crate) reads: Mutex<BTreeMap<(Name, NodeId), Duration>>,
     pub(crate) outbox: Outbox,
+    pub(crate) urgency: Urgency,
     pub(crate) budgets: Budgets,
     pub(crate) counters: Counters,
     /// Why the last write to the replicas failed, if it did.
     pub(crate) replica_error: Mutex<Option<String>>,
     pub(crate) is_leaving: AtomicBool,
-    began: Instant,
+
     /// The last roster shown to the enclave, and whether the enclave took it.
     shown_roster: Mutex<((u64, u64), bool)>,
 }
@@ -63,6 +67,10 @@ pub(crate) struct Budgets {
     pub(crate) repairs: Semaphore,
     incoming_bytes: Semaphore,
     pub(crate) auditor_pages: Semaphore,
+    /// Apart from those, so that slow auditors cannot hold up an urgent block.
+    pub(crate) urgent_pages: Semaphore,
+    /// Audits that go on with the backlog after an urgent block.
+    pub(crate) urgent_backlogs: Semaphore,
     pub(crate) reader_pages: Semaphore,
 }
 
@@ -97,24 +105,27 @@ impl Node {
             spot_checks: Mutex::default(),
             reads: Mutex::default(),
             outbox: Outbox::default(),
+            urgency: Urgency::new(),
             budgets: Budgets {
                 audits: Semaphore::new(AUDITS_AT_ONCE),
                 repairs: Semaphore::new(REPAIRS_AT_ONCE),
                 incoming_bytes: Semaphore::new(INCOMING_BYTES),
                 auditor_pages: Semaphore::new(PAGES_IN_MEMORY),
+                urgent_pages: Semaphore::new(PAGES_IN_MEMORY),
+                urgent_backlogs: Semaphore::new(URGENT_BACKLOGS),
                 reader_pages: Semaphore::new(PAGES_IN_MEMORY),
             },
             counters: Counters::default(),
             replica_error: Mutex::default(),
             is_leaving: AtomicBool::new(false),
-            began: Instant::now(),
+
             shown_roster: Mutex::default(),
         })
     }
 
     /// The time that `protocol` works with.
     pub(crate) fn clock(&self) -> Duration {
-        self.began.elapsed()
+        self.logger.clock()
     }
 
     /// The newest roster, if it lists this node. The enclave has it too by the time this returns.

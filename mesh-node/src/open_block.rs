@@ -7,11 +7,12 @@ use custos_enclave::{Committed, Gate, Refusal};
 use custos_evidence::body::{FULL_BODY_BYTES, MAX_BODY_BYTES, Run, SALT_KEY_BYTES, push_length};
 use custos_evidence::dropped::Dropped;
 use custos_evidence::header::Flags;
-use custos_evidence::{Name, Timestamp};
+use custos_evidence::{Name, Span, Timestamp};
 use custos_sources::Batch;
 use serde_json::json;
 
 use crate::bookmarks::Bookmarks;
+use crate::deadline::Records;
 
 const MAX_BLOCK_AGE: Duration = Duration::from_secs(1);
 /// Even a full block takes records from a source that has less than this in it. So a flood delays only itself.
@@ -30,6 +31,11 @@ pub(crate) struct OpenBlock {
     body: Vec<u8>,
     flags: Flags,
     shares: BTreeMap<Name, Share>,
+    /// The sources that are between two turns of a batch, and its size. The block cannot close before their positions
+    /// have moved.
+    unfinished: BTreeMap<Name, usize>,
+    /// The committer is waiting for those, so no other batch of several turns may begin.
+    is_closing: bool,
 }
 
 /// What one source has in the block.
@@ -51,30 +57,65 @@ pub(crate) struct ClosedBlock {
 impl OpenBlock {
     pub(crate) fn new(enclave: Box<dyn Gate + Send>, number: u64, bookmarks: Bookmarks) -> Self {
         let (body, shares) = (vec![0; SALT_KEY_BYTES], BTreeMap::new());
-        Self { enclave, bookmarks, commit_at: None, is_stopping: false, number, body, flags: Flags::NONE, shares }
+        Self {
+            enclave,
+            bookmarks,
+            commit_at: None,
+            is_stopping: false,
+            number,
+            body,
+            flags: Flags::NONE,
+            shares,
+            unfinished: BTreeMap::new(),
+            is_closing: false,
+        }
     }
 
     pub(crate) fn last_with_records(&self) -> u64 {
         self.number - u64::from(self.commit_at.is_none())
     }
 
-    pub(crate) fn must_wait(&self, source: &Name, batch: &Batch<'_>) -> bool {
-        let size = batch.records.map_or(0, |(lengths, data)| lengths.len() + data.len());
+    pub(crate) fn must_wait(&self, source: &Name, batch: &Batch<'_>, turns: usize) -> bool {
+        let taken = self.body.len() + self.unfinished.values().sum::<usize>();
         let is_modest = self.shares.get(source).is_none_or(|share| share.bytes < FAIR_SHARE_BYTES);
-        let has_room = self.body.len() < FULL_BODY_BYTES || (is_modest && self.body.len() + size <= CROWDED_BODY_BYTES);
-        !has_room && !self.is_stopping && (batch.records.is_some() || batch.loss.is_some())
+        let has_room = taken < FULL_BODY_BYTES || (is_modest && taken + size_of(batch) <= CROWDED_BODY_BYTES);
+        let is_in_the_way = self.unfinished.contains_key(source) || (self.is_closing && turns > 1);
+        (is_in_the_way || (!has_room && (batch.records.is_some() || batch.loss.is_some()))) && !self.is_stopping
+    }
+
+    /// One turn of a batch. [`OpenBlock::end_batch`] follows the last, unless one fails.
+    pub(crate) fn add_turn(
+        &mut self,
+        source: &Name,
+        time: Timestamp,
+        batch: &Batch<'_>,
+        (lengths, data): Records<'_>,
+    ) -> Result<Span, Refusal> {
+        let before = self.body.len();
+        self.unfinished.remove(source);
+        if self.shares.get(source).and_then(|share| share.origin.as_deref()) != batch.origin {
+            self.add_own(&json!({"event": "origin", "source": source, "from": batch.origin}))?;
+            self.shares.entry(source.clone()).or_default().origin = batch.origin.map(Into::into);
+        }
+        let numbers = self.add(source, time, lengths, data)?;
+        self.shares.entry(source.clone()).or_default().bytes += self.body.len() - before;
+        Ok(numbers)
+    }
+
+    /// Keeps the block open, and room in it, until the source's next turn.
+    pub(crate) fn hold_for(&mut self, source: &Name, batch: &Batch<'_>) {
+        self.unfinished.insert(source.clone(), size_of(batch));
+    }
+
+    /// If it says no, it will say yes once the batches that have begun are in.
+    pub(crate) fn may_close(&mut self) -> bool {
+        self.is_closing = !self.unfinished.is_empty();
+        !self.is_closing
     }
 
     /// The positions move only if all else went in.
-    pub(crate) fn add_batch(&mut self, source: &Name, time: Timestamp, batch: &Batch<'_>) -> Result<(), Refusal> {
+    pub(crate) fn end_batch(&mut self, source: &Name, batch: &Batch<'_>) -> Result<(), Refusal> {
         let before = self.body.len();
-        if let Some((lengths, data)) = batch.records {
-            if self.shares.get(source).and_then(|share| share.origin.as_deref()) != batch.origin {
-                self.add_own(&json!({"event": "origin", "source": source, "from": batch.origin}))?;
-                self.shares.entry(source.clone()).or_default().origin = batch.origin.map(Into::into);
-            }
-            self.add(source, time, lengths, data)?;
-        }
         if let Some(loss) = &batch.loss {
             let (cause, detail) = (loss.cause.into(), loss.detail.clone());
             self.add_event(
@@ -119,21 +160,25 @@ impl OpenBlock {
         Ok(ClosedBlock { committed, body, bookmarks: self.bookmarks.encode_if_changed() })
     }
 
-    fn add_own(&mut self, event: &serde_json::Value) -> Result<(), Refusal> {
+    pub(crate) fn add_own(&mut self, event: &serde_json::Value) -> Result<(), Refusal> {
         let (line, mut lengths) = (format!("{event}\n"), Vec::new());
         push_length(&mut lengths, line.len());
-        self.add(&Name::own_source(), custos_host::now(), &lengths, line.as_bytes())
+        self.add(&Name::own_source(), custos_host::now(), &lengths, line.as_bytes()).map(drop)
     }
 
-    fn add(&mut self, source: &Name, time: Timestamp, lengths: &[u8], data: &[u8]) -> Result<(), Refusal> {
+    fn add(&mut self, source: &Name, time: Timestamp, lengths: &[u8], data: &[u8]) -> Result<Span, Refusal> {
         let numbers = self.enclave.append(custos_enclave::Batch { source: source.clone(), time, lengths, data })?;
         Run { source: source.clone(), first_number: numbers.first(), time, lengths, data }.append_to(&mut self.body);
         self.commit_at.get_or_insert_with(|| Instant::now() + MAX_BLOCK_AGE);
         if self.body.len() >= FULL_BODY_BYTES {
             self.hurry();
         }
-        Ok(())
+        Ok(numbers)
     }
+}
+
+fn size_of(batch: &Batch<'_>) -> usize {
+    batch.records.map_or(0, |(lengths, data)| lengths.len() + data.len())
 }
 
 #[cfg(test)]
@@ -153,7 +198,8 @@ mod tests {
         let (mut lengths, data) = (Vec::new(), vec![b'x'; size]);
         push_length(&mut lengths, size);
         let batch = Batch { records: Some((&lengths, &data)), origin, ..Batch::default() };
-        !open.must_wait(&name(source), &batch) && open.add_batch(&name(source), TIME, &batch).map(|()| true).unwrap()
+        !open.must_wait(&name(source), &batch, 1)
+            && open.add_turn(&name(source), TIME, &batch, (&lengths, &data)).map(|_| true).unwrap()
     }
 
     #[test]
@@ -165,6 +211,16 @@ mod tests {
         let admitted = (0..100).filter(|index| try_add(&mut open, &format!("large-{index}"), 1 << 20, None));
         assert_eq!(admitted.count(), 2);
         open.add_event(&json!({"event": "stop"}), Flags::STOP).unwrap();
+    }
+
+    #[test]
+    fn between_two_turns_of_a_batch_other_sources_get_in_and_the_block_stays_open() {
+        let (mut open, batch) = (open_block(), Batch::default());
+        open.hold_for(&name("long"), &batch);
+        assert!(!try_add(&mut open, "long", 1, None) && !open.must_wait(&name("other"), &batch, 2));
+        assert!(!open.may_close() && open.must_wait(&name("other"), &batch, 2) && try_add(&mut open, "other", 1, None));
+        open.add_turn(&name("long"), TIME, &batch, (&[1], b"x")).unwrap();
+        assert!(open.may_close() && !open.must_wait(&name("other"), &batch, 2));
     }
 
     #[test]

@@ -13,9 +13,11 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 
-use crate::logger::Logger;
+use crate::inlet::Inlet;
+use crate::node::Node;
 
 const ROOM_PATIENCE: Duration = Duration::from_millis(500);
+const NO_WAIT: Duration = Duration::from_micros(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The log may itself be a source, so a lasting fault or a long run of drops must not fill it.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -56,7 +58,7 @@ struct Shared {
 
 struct Outlet {
     shared: Arc<Shared>,
-    logger: Arc<Logger>,
+    inlet: Inlet,
     drop_warned_at: Option<Instant>,
     error_warned_at: Option<Instant>,
     warned_of: Option<String>,
@@ -64,19 +66,19 @@ struct Outlet {
 
 impl Worker {
     /// An input that cannot be opened is no error here. Its worker says why, and keeps trying.
-    pub(crate) fn open(
-        source: &Name,
-        input: &Input,
-        logger: &Arc<Logger>,
-        around: &Arc<Surroundings>,
-    ) -> Result<Opened> {
+    pub(crate) fn open(source: &Name, input: &Input, node: &Arc<Node>, around: &Arc<Surroundings>) -> Result<Opened> {
         let status =
             InputStatus { source: source.clone(), reads: input.to_string(), error: None, drops: 0, dropped_records: 0 };
         let (stop_by, stop_asked, is_cut_off) = Default::default();
         let (input, alarm) = (input.clone(), eventfd(0, EventfdFlags::CLOEXEC)?);
         let shared = Arc::new(Shared { input, status: Mutex::new(status), stop_by, stop_asked, alarm, is_cut_off });
-        let outlet =
-            Outlet { shared, logger: Arc::clone(logger), drop_warned_at: None, error_warned_at: None, warned_of: None };
+        let outlet = Outlet {
+            shared,
+            inlet: Inlet::new(Arc::clone(node)),
+            drop_warned_at: None,
+            error_warned_at: None,
+            warned_of: None,
+        };
         let mut opened = Opened { outlet, around: Arc::clone(around), reader: None };
         if let Err(error) = opened.reader().map(drop) {
             opened.outlet.report(Some(format!("{error:#}")));
@@ -117,7 +119,7 @@ impl Opened {
     pub(crate) fn run_after(mut self, block: u64) -> Result<(Input, Worker)> {
         let (shared, (running, is_running)) = (Arc::clone(&self.outlet.shared), mpsc::channel());
         thread::Builder::new().name("source".into()).spawn(move || {
-            let Outlet { shared, logger, .. } = &self.outlet;
+            let (shared, logger) = (&self.outlet.shared, &self.outlet.inlet.node.logger);
             while shared.input.is_replayable() && logger.wait_for(|it| it.head() >= block, ROOM_PATIENCE).head() < block
             {
                 if shared.stop_by.lock().is_some() {
@@ -132,8 +134,9 @@ impl Opened {
 
     fn run(&mut self) {
         let shared = Arc::clone(&self.outlet.shared);
+        let mut woken = Instant::now();
         loop {
-            let stop_by = *shared.stop_by.lock();
+            let (stop_by, stepped_at) = (*shared.stop_by.lock(), Instant::now());
             if stop_by.is_some_and(|at| at <= Instant::now()) {
                 break;
             }
@@ -142,9 +145,18 @@ impl Opened {
                 Ok((pace, trouble)) => {
                     self.outlet.report(trouble);
                     match (pace, stop_by, &mut self.reader) {
-                        (Pace::Idle, None, Some(reader)) => reader.wait(shared.alarm.as_fd()),
+                        (Pace::Idle, None, Some(reader)) => {
+                            thread::sleep(
+                                self.outlet.inlet.node.logger.deadline().rest().saturating_sub(woken.elapsed()),
+                            );
+                            let rested = Instant::now();
+                            reader.wait(shared.alarm.as_fd());
+                            woken = Instant::now();
+                            // If it did not have to wait, the records may have been there since its last look.
+                            self.outlet.inlet.arrived = if woken - rested < NO_WAIT { stepped_at } else { woken };
+                        }
                         (Pace::Idle, ..) => break,
-                        (Pace::Busy, ..) => {}
+                        (Pace::Busy, ..) => self.outlet.inlet.arrived = stepped_at,
                     }
                 }
                 Err(error) if error.is::<Closed>() => return,
@@ -152,6 +164,7 @@ impl Opened {
                 Err(error) => {
                     self.outlet.report(Some(format!("{error:#}")));
                     shared.pause();
+                    self.outlet.inlet.arrived = Instant::now();
                 }
             }
         }
@@ -164,7 +177,7 @@ impl Opened {
         let (shared, reader) = (Arc::clone(&self.outlet.shared), self.reader.take());
         let open = || {
             shared.input.open(
-                &self.outlet.logger.positions(&shared.source(), &shared.input),
+                &self.outlet.inlet.node.logger.positions(&shared.source(), &shared.input),
                 &self.around,
                 &mut self.outlet,
             )
@@ -214,7 +227,7 @@ impl Sink for Outlet {
         let shared = Arc::clone(&self.shared);
         loop {
             let is_cut_off = shared.is_cut_off.lock();
-            let appended = (!*is_cut_off).then(|| self.logger.append(&shared.source(), &batch, ROOM_PATIENCE));
+            let appended = (!*is_cut_off).then(|| self.inlet.append(&shared.source(), &batch, ROOM_PATIENCE));
             parking_lot::MutexGuard::unlock_fair(is_cut_off);
             match appended.ok_or(Closed)? {
                 Ok(Some(block)) => {
@@ -222,7 +235,7 @@ impl Sink for Outlet {
                     return Ok(block);
                 }
                 Ok(None) => {}
-                Err(_) if self.logger.is_stopping() => return Err(Closed),
+                Err(_) if self.inlet.node.logger.is_stopping() => return Err(Closed),
                 Err(error) => {
                     self.report(Some(format!("{error:#}")));
                     thread::sleep(RETRY_INTERVAL);
@@ -235,7 +248,7 @@ impl Sink for Outlet {
     }
 
     fn is_committed(&self, block: u64) -> bool {
-        self.logger.head() >= block
+        self.inlet.node.logger.head() >= block
     }
 }
 

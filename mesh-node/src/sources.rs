@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use custos_host::config::CONFIG_FILE;
 use custos_host::{control, terminal};
-use custos_sources::{Inherited, Input, Settings, Surroundings};
+use custos_sources::{Inherited, Input, Surroundings};
 use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 
+use crate::config::Config;
 use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
 use crate::node::Node;
 use crate::sealing_key;
@@ -52,13 +53,8 @@ pub(crate) fn ask_to_reload(folder: &Folder) -> Result<()> {
 }
 
 impl Sources {
-    pub(crate) fn start(
-        folder: &Folder,
-        addresses: (SocketAddr, Option<SocketAddr>),
-        node: Arc<Node>,
-        inherited: Inherited,
-        settings: &Settings,
-    ) -> Result<Arc<Self>> {
+    pub(crate) fn start(folder: &Folder, node: Arc<Node>, inherited: Inherited, config: &Config) -> Result<Arc<Self>> {
+        let (settings, addresses) = (&config.sources, (config.listen, config.http));
         let is_read = |endpoint| {
             settings.sources.values().flatten().any(|input| matches!(input, Input::Syslog(it) if it == endpoint))
         };
@@ -68,7 +64,7 @@ impl Sources {
         let (around, (workers, has_stopped, config_error)) =
             (Arc::new(surroundings(folder, inherited)), Default::default());
         let sources = Self { folder: folder.clone(), addresses, node, around, workers, has_stopped, config_error };
-        sources.apply(settings).map(|()| Arc::new(sources))
+        sources.apply(config).map(|()| Arc::new(sources))
     }
 
     pub(crate) async fn reload_on(self: Arc<Self>, mut hangup: Signal) {
@@ -82,7 +78,7 @@ impl Sources {
     pub(crate) fn reload(&self) -> Result<Vec<String>> {
         let has_stopped = self.has_stopped.lock();
         anyhow::ensure!(!*has_stopped, "the node is shutting down");
-        let config = self.folder.config().and_then(|config| self.apply(&config.sources).map(|()| config));
+        let config = self.folder.config().and_then(|config| self.apply(&config).map(|()| config));
         *self.config_error.lock() = config.as_ref().err().map(|error| format!("{error:#}"));
         let config = config.context("the node goes on as it was").inspect_err(|error| log::warn!("{error:#}"))?;
         *self.node.room.storage.lock() = config.storage;
@@ -119,7 +115,11 @@ impl Sources {
     }
 
     /// An input that stays is not disturbed. A socket stays open even if its source gets another name.
-    fn apply(&self, settings: &Settings) -> Result<()> {
+    fn apply(&self, config: &Config) -> Result<()> {
+        let (settings, urgency) = (&config.sources, &self.node.urgency);
+        self.node.logger.set_deadline(config.deadline);
+        urgency.set_rules(config.vital_signs.clone());
+        urgency.adaptive.configure(config.adaptive.clone());
         let wanted = settings.sources.iter().flat_map(|(name, inputs)| inputs.iter().map(move |input| (input, name)));
         let wanted: BTreeMap<_, _> = wanted.collect();
         let must_go = |input: &Input, worker: &mut Worker| {
@@ -130,7 +130,7 @@ impl Sources {
 
         let mut opened = Vec::new();
         for (input, name) in wanted.iter().filter(|(input, _)| !self.workers.lock().contains_key(input)) {
-            opened.push(Worker::open(name, input, &self.node.logger, &self.around)?);
+            opened.push(Worker::open(name, input, &self.node, &self.around)?);
         }
         let declared_in = self.node.logger.declare(&settings.sources)?;
         let mut workers = self.workers.lock();

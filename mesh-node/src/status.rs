@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
 use crate::node::Node;
+use crate::protection::Protection;
 use crate::source_worker::InputStatus;
 use crate::sources::Sources;
 
@@ -47,6 +48,9 @@ pub(crate) struct Status {
     pub(crate) replica_bytes: u64,
     pub(crate) bytes_sent: u64,
     pub(crate) bytes_received: u64,
+    /// A daemon of an earlier release has none of these.
+    #[serde(flatten)]
+    pub(crate) protection: Option<Protection>,
 }
 
 pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
@@ -86,6 +90,7 @@ pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
         replica_bytes: node.store.replicas.bytes()?,
         bytes_sent,
         bytes_received,
+        protection: Some(Protection::of(node)),
     })
 }
 
@@ -134,6 +139,7 @@ fn describe(status: &Status) -> String {
         ),
     ];
     lines.splice(2..2, status.inputs.iter().map(describe_input));
+    lines.extend(status.protection.iter().flat_map(Protection::describe));
     lines.extend(status.config_error.as_ref().map(|error| format!("The last reload was refused: {error}")));
     lines.extend(status.commit_error.as_ref().map(|error| format!("Cannot commit: {error}")));
     lines.extend(status.replica_error.as_ref().map(|error| format!("Cannot keep replicas: {error}")));

@@ -17,3 +17,7 @@ pub fn typed_time(input: &str) -> bool {
     let Ok(calendar) = Calendar::new(Some("UTC")) else { return false };
     calendar.read(input, Edge::Beginning).is_ok() & calendar.read(input, Edge::End).is_ok()
 }
+
+pub fn syslog_line(input: &[u8]) {
+    assert!(crate::diff::syslog::Message::parse(input).is_none_or(|message| input.get(message.text).is_some()));
+}

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use custos_host::chart::rounded;
 use custos_host::terminal;
 use serde_json::Value;
 
@@ -247,12 +248,6 @@ impl Cell {
             (_, value) => value.to_string(),
         }
     }
-}
-
-/// To four digits, or to a whole number.
-pub(crate) fn rounded(number: f64) -> String {
-    let short = if number.abs() < 1000.0 { format!("{number:.3e}").parse().unwrap_or(number) } else { number.round() };
-    short.to_string()
 }
 
 impl From<u64> for Cell {

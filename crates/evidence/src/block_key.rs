@@ -32,7 +32,7 @@ impl BlockKey {
     pub fn generate(seed: &[u8; 32]) -> (Self, PublicKey) {
         let root = Zeroizing::new(*seed);
         let mut key = Self { period: 0, levels: core::array::from_fn(|_| Level::empty()), leaf: root.clone() };
-        key.descend_from(0, root.clone());
+        key.descend_from(0, root.clone(), &mut Groundwork::default());
         (key, signing_key(&root).public())
     }
 
@@ -42,12 +42,29 @@ impl BlockKey {
 
     /// The key for the next period, or `None` after the last one. Dropping `self` erases this period.
     pub fn next(&self) -> Option<Self> {
+        self.next_with(&mut Groundwork::default())
+    }
+
+    /// The same key as [`BlockKey::next`] gives, with what `groundwork` has done for it.
+    pub fn next_with(&self, groundwork: &mut Groundwork) -> Option<Self> {
         let depth = self.levels.iter().rposition(|level| !level.later_certificates.is_empty())?;
         let mut next = self.clone();
         next.period += 1;
         let child = next.levels[depth].step();
-        next.descend_from(depth + 1, child);
+        next.descend_from(depth + 1, child, groundwork);
         Some(next)
+    }
+
+    /// Does a small part of the work for the next 64 periods. Called once in each period, it spares the 64th a pause.
+    pub fn prepare(&self, groundwork: &mut Groundwork) {
+        let above = &self.levels[LEVELS - 2];
+        if !above.later_certificates.is_empty() {
+            let parent = take_child(&mut above.later_seeds.clone());
+            let first_position = (self.period / CHILDREN + 1) * CHILDREN;
+            let mut brood = groundwork.take_or_begin(&parent, LEVELS - 1, first_position);
+            brood.certify(1);
+            groundwork.0 = Some(brood);
+        }
     }
 
     pub(crate) fn sign(&self, message: &[u8]) -> BlockSignature {
@@ -57,9 +74,9 @@ impl BlockKey {
         }
     }
 
-    fn descend_from(&mut self, depth: usize, mut parent: Seed) {
+    fn descend_from(&mut self, depth: usize, mut parent: Seed, groundwork: &mut Groundwork) {
         for depth in depth..LEVELS {
-            self.levels[depth] = Level::below(&parent, depth, position(self.period, depth));
+            self.levels[depth] = groundwork.take_or_begin(&parent, depth, position(self.period, depth)).finish();
             parent = self.levels[depth].step();
         }
         self.leaf = parent;
@@ -134,20 +151,6 @@ impl Level {
         Self { current, later_certificates: Vec::new(), later_seeds: Seed::default() }
     }
 
-    fn below(parent: &Seed, depth: usize, first_position: u64) -> Self {
-        let certifier = signing_key(parent);
-        let later_seeds = derive("custos/block-key/children", parent);
-        let mut seeds = later_seeds.clone();
-        let mut later_certificates: Vec<Signature> = (first_position..first_position + CHILDREN)
-            .map(|position| {
-                let child = signing_key(&take_child(&mut seeds)).public();
-                certifier.sign(&certificate_text(depth, position, &child))
-            })
-            .collect();
-        later_certificates.reverse();
-        Self { later_certificates, later_seeds, ..Self::empty() }
-    }
-
     /// Moves to the next sibling and gives its seed.
     fn step(&mut self) -> Seed {
         let child = take_child(&mut self.later_seeds);
@@ -155,6 +158,51 @@ impl Level {
             self.current = Link { key: signing_key(&child).public(), certificate };
         }
         child
+    }
+}
+
+/// Certificates for later periods, made ahead. It holds nothing that the key it was prepared with cannot give.
+#[derive(Default)]
+pub struct Groundwork(Option<Brood>);
+
+impl Groundwork {
+    fn take_or_begin(&mut self, parent: &Seed, depth: usize, first_position: u64) -> Brood {
+        let first_seeds = derive("custos/block-key/children", parent);
+        self.0.take().filter(|brood| brood.first_seeds == first_seeds).unwrap_or_else(|| Brood {
+            certifier: signing_key(parent),
+            depth,
+            first_position,
+            seeds: first_seeds.clone(),
+            first_seeds,
+            certificates: Vec::new(),
+        })
+    }
+}
+
+/// The children of one key, while they are being certified.
+struct Brood {
+    certifier: SecretKey,
+    depth: usize,
+    first_position: u64,
+    first_seeds: Seed,
+    seeds: Seed,
+    certificates: Vec<Signature>,
+}
+
+impl Brood {
+    fn certify(&mut self, count: u64) {
+        let done = self.certificates.len() as u64;
+        for index in done..CHILDREN.min(done + count) {
+            let child = signing_key(&take_child(&mut self.seeds)).public();
+            let text = certificate_text(self.depth, self.first_position + index, &child);
+            self.certificates.push(self.certifier.sign(&text));
+        }
+    }
+
+    fn finish(mut self) -> Level {
+        self.certify(CHILDREN);
+        self.certificates.reverse();
+        Level { later_certificates: self.certificates, later_seeds: self.first_seeds, ..Level::empty() }
     }
 }
 

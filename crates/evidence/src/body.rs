@@ -47,8 +47,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        let (mut lengths, mut data) = (self.lengths, self.data);
-        core::iter::from_fn(move || data.split_off(..take_length(&mut lengths)?))
+        records(self.lengths, self.data)
     }
 
     pub fn encoded_size(&self) -> usize {
@@ -61,6 +60,11 @@ impl<'a> Run<'a> {
         body.extend(encode(&self.data.len()));
         body.extend_from_slice(self.data);
     }
+}
+
+/// The records that `lengths` cut `data` into, as far as they fit.
+pub fn records<'a>(mut lengths: &'a [u8], mut data: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+    core::iter::from_fn(move || data.split_off(..take_length(&mut lengths)?))
 }
 
 /// Adds one record's length to a run's `lengths`.

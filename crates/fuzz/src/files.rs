@@ -65,3 +65,16 @@ pub(crate) fn spools() -> Vec<Vec<u8>> {
 fn slot(dir: &Path) -> std::path::PathBuf {
     dir.join("sealed.1")
 }
+
+/// A VM's shared memory: well-formed entries, and then bytes written anywhere.
+pub(crate) fn ring(input: &[u8]) -> bool {
+    let Ok((entries, noise)) = decode::<(Vec<_>, Vec<_>)>(input) else { return false };
+    let records = custos_sources::fuzzing::ring(&entries, &noise);
+    assert!(records.iter().all(|byte| *byte >= b' ' || *byte == b'\n'));
+    !records.is_empty()
+}
+
+pub(crate) fn rings() -> Vec<Vec<u8>> {
+    let entries: Vec<(u8, &[u8])> = vec![(0, b"<13>one\n"), (3, b"<13>two\nlines"), (0, b"")];
+    vec![encode(&(entries, vec![(9000u16, b"noise".as_slice())]))]
+}

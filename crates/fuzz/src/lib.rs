@@ -33,6 +33,8 @@ targets! {
     files::segment, segments;
     files::state, states;
     files::spool, spools;
+    files::ring, rings;
+    text::signs, signed_records;
     text::syslog, syslog_streams;
     text::journal, journal_exports;
     text::audit, audit_records;

@@ -126,3 +126,21 @@ pub(crate) fn typed_values() -> Vec<Vec<u8>> {
     ];
     typed.into_iter().chain([event, &secret, &token.to_text()]).map(Vec::from).collect()
 }
+
+/// A `[vital-signs]` table, an empty line, and records. Each is also read as a syslog daemon's line.
+pub(crate) fn signs(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let (table, _) = text.split_once("\n\n").unwrap_or_default();
+    let records = || input.split_inclusive(|byte| *byte == b'\n');
+    records().for_each(custos_reconstruct::fuzzing::syslog_line);
+    let rules = toml::from_str(table).unwrap_or_default();
+    !custos_sources::vitals::Watcher::default().scan(&rules, records(), Duration::ZERO).is_empty()
+}
+
+pub(crate) fn signed_records() -> Vec<Vec<u8>> {
+    let text = "keys = ['a']\npatterns = ['^x+$']\nfailed-logins = 1\n\n\
+        node=n type=SYSCALL msg=audit(1.2:3): ppid=1 pid=2 auid=3 uid=4 gid=5 euid=0 key=610162\n\
+        type=CONFIG_CHANGE msg=audit(1.2:4): auid=1 key=\"a\"\ntype=USER_AUTH msg='x res=failed'\n\
+        <86>Jan  2 15:04:05 host su[1]: pam_unix(su:session): session opened for user root\n";
+    vec![text.into()]
+}

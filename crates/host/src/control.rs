@@ -54,7 +54,7 @@ pub fn serve<T: DeserializeOwned>(
 ) -> Result<Listening> {
     let path = dir.join(SOCKET_FILE);
     let _ = fs::remove_file(&path);
-    let listener = through_short_path(dir, UnixListener::bind)
+    let listener = through_short_path(dir, SOCKET_FILE, UnixListener::bind)
         .and_then(|listener| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener))
         .with_context(|| format!("cannot listen on {}", path.display()))?;
     let handle = Arc::new(handle);
@@ -107,7 +107,7 @@ impl Connection {
     pub fn open(dir: &Path, daemon: &str, request: &impl Serialize) -> Result<Self> {
         let began = Instant::now();
         let stream = loop {
-            match through_short_path(dir, UnixStream::connect) {
+            match through_short_path(dir, SOCKET_FILE, UnixStream::connect) {
                 Ok(stream) => break stream,
                 Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
                     bail!("cannot reach the daemon in {}: {error}; run this as the daemon's user", dir.display())
@@ -174,11 +174,15 @@ impl Connection {
 }
 
 /// A socket's path may have only 107 bytes, so it is named through a descriptor of its folder.
-fn through_short_path<T>(dir: &Path, open: impl FnOnce(PathBuf) -> std::io::Result<T>) -> std::io::Result<T> {
-    let direct = dir.join(SOCKET_FILE);
+pub fn through_short_path<T>(
+    dir: &Path,
+    name: &str,
+    open: impl FnOnce(PathBuf) -> std::io::Result<T>,
+) -> std::io::Result<T> {
+    let direct = dir.join(name);
     if direct.as_os_str().len() < 100 {
         return open(direct);
     }
     let dir = File::open(dir)?;
-    open(format!("/proc/self/fd/{}/{SOCKET_FILE}", dir.as_raw_fd()).into())
+    open(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into())
 }

@@ -1,10 +1,12 @@
 //! Files, sockets and terminal habits that the three commands share.
 
+pub mod chart;
 pub mod config;
 pub mod control;
 pub mod enrol_file;
 pub mod files;
 pub mod fleet_file;
+pub mod histogram;
 pub mod html;
 pub mod http;
 pub mod joining;

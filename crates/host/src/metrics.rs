@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use crate::histogram::Distribution;
+
 pub struct Exposition {
     prefix: &'static str,
     label: Option<&'static str>,
@@ -25,6 +27,20 @@ impl Exposition {
 
     pub fn counter<'a>(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (&'a str, u64)>) {
         self.add("counter", &format!("{name}_total"), help, values);
+    }
+
+    /// Each comes with its labels, as they stand between the braces.
+    pub fn histogram<'a>(&mut self, name: &str, help: &str, all: impl IntoIterator<Item = (String, &'a Distribution)>) {
+        let name = format!("{}_{name}_seconds", self.prefix);
+        let _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} histogram");
+        for (labels, Distribution { count, sum_seconds, buckets, .. }) in all {
+            // Every series costs a monitor memory, so of each decade it gets the bounds 1, 2 and 5.
+            for (bound, within) in buckets.iter().step_by(2) {
+                let _ = writeln!(self.text, "{name}_bucket{{{labels},le=\"{}\"}} {within}", *bound as f64 / 1e6);
+            }
+            let _ = writeln!(self.text, "{name}_bucket{{{labels},le=\"+Inf\"}} {count}");
+            let _ = writeln!(self.text, "{name}_sum{{{labels}}} {sum_seconds}\n{name}_count{{{labels}}} {count}");
+        }
     }
 
     pub fn finish(self) -> String {

@@ -41,7 +41,7 @@ pub fn version_one<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    let text = text.trim();
+    let text = &text.trim().replace(['µ', 'μ'], "u");
     if text.parse::<f64>().is_ok() {
         bail!("a duration needs a unit: write {text}s or {text}ms, or m, h, d or y");
     }

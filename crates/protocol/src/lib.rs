@@ -13,5 +13,5 @@ pub mod wire;
 pub use agenda::{Action, Agenda, Cause, FAIR_SHARE_BURST, FAIR_SHARE_MARGIN};
 pub use clocks::Clocks;
 pub use examination::{BlockFault, Examination};
-pub use rate::{Buckets, Rate};
+pub use rate::{Buckets, Pacer, Rate};
 pub use sightings::Sightings;

@@ -27,3 +27,22 @@ impl Buckets {
         allowed
     }
 }
+
+/// Like a bucket, but what is over the rate is put off and not refused.
+#[derive(Debug, Default)]
+pub struct Pacer {
+    full_at: Duration,
+    last_turn: Duration,
+}
+
+impl Pacer {
+    /// When to act. `None` if a turn is booked already, which will do for this time too.
+    pub fn book(&mut self, rate: Rate, now: Duration) -> Option<Duration> {
+        if self.last_turn > now {
+            return None;
+        }
+        self.full_at = self.full_at.max(now) + rate.interval;
+        self.last_turn = self.full_at.saturating_sub(rate.interval * rate.burst).max(now);
+        Some(self.last_turn)
+    }
+}

@@ -176,3 +176,12 @@ fn an_auditor_that_declines_is_sent_pages_ever_less_often_until_it_takes_one() {
     }
     assert_eq!(offered[..9], [0, 1, 3, 7, 15, 31, 47, 48, 49]);
 }
+
+#[test]
+fn a_flood_is_paced_and_its_last_request_is_still_served_within_one_interval() {
+    let rate = custos_protocol::Rate { interval: Duration::from_millis(250), burst: 3 };
+    let mut pacer = custos_protocol::Pacer::default();
+    let turns = (0..=1010).filter_map(|millis| pacer.book(rate, Duration::from_millis(millis)));
+    assert_eq!(Vec::from_iter(turns.map(|turn| turn.as_millis())), [0, 1, 2, 250, 500, 750, 1000, 1250]);
+    assert_eq!(pacer.book(rate, Duration::from_secs(3)), Some(Duration::from_secs(3)));
+}

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use custos_evidence::Timestamp;
 
@@ -9,6 +10,7 @@ use crate::auditd::serials::Serials;
 use crate::auditd::spool::{self, Frame, SegmentId, Tally};
 use crate::journald::export::{self, Scanner};
 use crate::syslog::framing::Framer;
+use crate::vm::ring;
 use crate::{Batch, Closed, Lines, Pace, Positions, Reader, Sink};
 
 /// Gives the records, joined.
@@ -68,6 +70,41 @@ pub fn spool(dir: &Path, frames: &[(u64, u64, &[u8])], tail: &[u8]) -> u64 {
         while reader.step(&mut batches).is_ok_and(|pace| pace == Pace::Busy) {}
     }
     batches.0
+}
+
+/// Reads a ring in which a guest has put these entries (a gap before it, the message), and then `noise` over them.
+/// Gives the records, joined.
+pub fn ring(entries: &[(u8, &[u8])], noise: &[(u16, &[u8])]) -> Vec<u8> {
+    const BYTES: usize = 64 << 10;
+    let (mut memory, mut head) = (vec![0; BYTES], 0);
+    let mut write = |at: usize, bytes: &[u8]| memory.iter_mut().skip(at).zip(bytes).for_each(|(old, new)| *old = *new);
+    for (gap, message) in entries {
+        head += 16 * u64::from(*gap);
+        let sizes = [message.len() as u32, ring::fnv1a(message)].map(u32::to_le_bytes);
+        write(
+            (ring::HEADER_BYTES + head) as usize,
+            &[&ring::stamp(head).to_le_bytes(), sizes.as_flattened(), message].concat(),
+        );
+        head += 16 + (message.len() as u64).next_multiple_of(16);
+    }
+    write(ring::HEAD_AT, &head.to_le_bytes());
+    noise.iter().for_each(|(at, bytes)| write(usize::from(*at), bytes));
+    let (mut reader, mut cursor, mut lines) =
+        (ring::Ring::new(BYTES as u64), ring::Cursor::default(), Lines::default());
+    let head = ring::Header::read(&memory).map_or(0, |header| header.head);
+    for second in [0, 1, 10, 11] {
+        if reader.is_plausible(&cursor, head) {
+            assert!(reader.take(&memory, &mut cursor, head, Duration::from_secs(second), &mut lines).is_ok());
+            assert!(cursor.done() <= cursor.next && cursor.next <= head);
+        }
+    }
+    lines.records().unwrap_or_default().1.into()
+}
+
+impl ring::Memory for Vec<u8> {
+    fn read(&self, bytes: &mut [u8], offset: u64) -> std::io::Result<()> {
+        std::io::Read::read_exact(&mut self.get(offset as usize..).unwrap_or_default(), bytes)
+    }
 }
 
 pub fn is_rotated_name(name: &[u8]) -> bool {

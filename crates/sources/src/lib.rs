@@ -1,4 +1,4 @@
-//! Turns auditd, files, journald and syslog into records.
+//! Turns auditd, files, journald, syslog and a VM's shared memory into records.
 //!
 //! A [`Reader`] hands [`Batch`]es to a [`Sink`]. A batch carries the position that its records bring the reader to,
 //! and the sink commits both or neither. So a reader that is opened at the committed positions neither loses nor
@@ -12,6 +12,8 @@ mod journald;
 mod lines;
 mod settings;
 mod syslog;
+pub mod vitals;
+mod vm;
 mod waiting;
 
 use std::collections::BTreeMap;
@@ -109,6 +111,7 @@ impl Input {
             Self::Auditd => Box::new(auditd::SpoolReader::open(around.spool.clone(), positions)?),
             Self::Files(settings) => Box::new(files::Files::open(settings, positions, &around.private, sink)?),
             Self::Journald(settings) => Box::new(journald::Journal::open(settings, positions, sink)?),
+            Self::Vm(settings) => Box::new(vm::Vm::open(settings, positions, &around.private)?),
             Self::Syslog(endpoint) => syslog::open(endpoint, positions, &around.inherited)?,
         })
     }
@@ -119,6 +122,7 @@ impl Input {
             Self::Auditd => Ok(auditd::check(&around.spool)),
             Self::Files(settings) => Ok(files::check(settings, &around.private)),
             Self::Journald(settings) => journald::check(settings),
+            Self::Vm(settings) => vm::check(settings, &around.private),
             Self::Syslog(endpoint) => syslog::check(endpoint),
         }
     }

@@ -36,6 +36,14 @@ pub enum Input {
     Files(FileSettings),
     Journald(JournalSettings),
     Syslog(Endpoint),
+    Vm(VmSettings),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct VmSettings {
+    pub(crate) memory: PathBuf,
+    pub(crate) poll_us: u64,
+    pub(crate) bytes_per_second: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -88,6 +96,7 @@ impl Input {
             Self::Files(settings) => settings.paths.iter().map(Path::new).collect(),
             Self::Journald(settings) => settings.directory.as_deref().into_iter().collect(),
             Self::Syslog(Endpoint::Unix(path) | Endpoint::UnixStream(path)) => vec![path],
+            Self::Vm(settings) => vec![&settings.memory],
             Self::Auditd | Self::Syslog(_) => Vec::new(),
         }
     }
@@ -105,6 +114,7 @@ impl fmt::Display for Input {
             Self::Files(settings) => write!(f, "file {}", custos_host::terminal::list(&settings.paths, 3)),
             Self::Journald(JournalSettings { directory: Some(dir), .. }) => write!(f, "journald in {}", dir.display()),
             Self::Journald(_) => f.write_str("journald"),
+            Self::Vm(settings) => write!(f, "a VM through {}", settings.memory.display()),
             Self::Syslog(endpoint) => write!(f, "syslog on {endpoint}"),
         }
     }
@@ -149,6 +159,9 @@ struct Table {
     tcp: Option<Listen>,
     unix: Option<String>,
     unix_stream: Option<String>,
+    memory: Option<String>,
+    poll: Option<String>,
+    rate: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -202,7 +215,8 @@ impl Table {
                 vec![Input::Journald(JournalSettings { directory, from: self.take_start()? })]
             }
             "syslog" => self.take_endpoints()?.into_iter().map(Input::Syslog).collect(),
-            _ => bail!("{:?} is no kind of source; write auditd, file, journald or syslog", self.kind),
+            "vm" => vec![Input::Vm(self.take_vm()?)],
+            _ => bail!("{:?} is no kind of source; write auditd, file, journald, syslog or vm", self.kind),
         };
         let unused = [
             ("spool-limit", self.spool_limit.is_some()),
@@ -215,6 +229,9 @@ impl Table {
             ("tcp", self.tcp.is_some()),
             ("unix", self.unix.is_some()),
             ("unix-stream", self.unix_stream.is_some()),
+            ("memory", self.memory.is_some()),
+            ("poll", self.poll.is_some()),
+            ("rate", self.rate.is_some()),
         ];
         match unused.iter().find(|(_, is_set)| *is_set) {
             Some((key, _)) => {
@@ -236,6 +253,17 @@ impl Table {
             rotated_dir: self.rotated_dir.take().map(|dir| dir.trim().into()),
             from: self.take_start()?,
         })
+    }
+
+    fn take_vm(&mut self) -> Result<VmSettings> {
+        let memory =
+            self.memory.take().context("a vm source needs `memory`, the file behind the VM's ivshmem device")?;
+        let poll_us = text::parse_duration(self.poll.take().as_deref().unwrap_or("1ms"))?.as_micros();
+        ensure!((100..=1_000_000).contains(&poll_us), "`poll` is from 100us to 1s");
+        let rate = self.rate.take().unwrap_or("4MiB".into());
+        let rate = text::parse_size(rate.trim().trim_end_matches("/s")).filter(|rate| *rate >= 1 << 10);
+        let bytes_per_second = rate.context("`rate` is the most in a second, from 1KiB, such as \"4MiB\"")?;
+        Ok(VmSettings { memory: absolute("memory", &memory)?, poll_us: poll_us as u64, bytes_per_second })
     }
 
     fn take_start(&mut self) -> Result<Start> {
@@ -277,6 +305,7 @@ impl TryFrom<BTreeMap<String, Source>> for Settings {
             for input in &inputs {
                 let rival = taken.iter().find(|(_, other)| match (input, other) {
                     (Input::Syslog(one), Input::Syslog(other)) => one.collides_with(other),
+                    (Input::Vm(one), Input::Vm(other)) => one.memory == other.memory,
                     _ => input == other,
                 });
                 if let Some((other, _)) = rival {

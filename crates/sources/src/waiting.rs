@@ -50,10 +50,10 @@ impl FolderWatch {
         }
     }
 
-    /// Says whether a name may have come or gone.
-    pub(crate) fn wait(&self, alarm: BorrowedFd<'_>, patience: Duration) -> bool {
+    /// Also returns when one of `others` is readable. Says whether a name may have come or gone.
+    pub(crate) fn wait<'a>(&'a self, others: impl IntoIterator<Item = BorrowedFd<'a>>, patience: Duration) -> bool {
         let patience = if self.is_blind { patience.min(BLIND_INTERVAL) } else { patience };
-        readable(self.inotify.iter().map(AsFd::as_fd).chain([alarm]), patience);
+        readable(self.inotify.iter().map(AsFd::as_fd).chain(others), patience);
         let Some(inotify) = &self.inotify else { return true };
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let (mut events, mut names_changed) = (inotify::Reader::new(inotify, &mut buffer), self.is_blind);

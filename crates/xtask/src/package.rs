@@ -1,4 +1,4 @@
-//! `cargo xtask package`: Debian packages of the three commands.
+//! `cargo xtask package`: Debian packages of the three commands, and of the library for VMs.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -21,7 +21,9 @@ struct Package {
     files: &'static [(&'static str, &'static str)],
 }
 
-const PACKAGES: [Package; 3] = [
+const SHIM: &str = "usr/lib/custos/libcustos-syslog.so";
+
+const PACKAGES: [Package; 4] = [
     Package {
         name: "custos-node",
         summary: "seals a host's logs and keeps copies of its peers'",
@@ -30,10 +32,12 @@ const PACKAGES: [Package; 3] = [
             ("systemd/custos-node.service", "lib/systemd/system/custos-node.service"),
             ("systemd/custos-node.path", "lib/systemd/system/custos-node.path"),
             ("systemd/custos-node.socket", "lib/systemd/system/custos-node.socket"),
+            ("systemd/custos-adaptive.service", "lib/systemd/system/custos-adaptive.service"),
             ("sysusers/custos-node.conf", "usr/lib/sysusers.d/custos-node.conf"),
             ("tmpfiles/custos-node.conf", "usr/lib/tmpfiles.d/custos-node.conf"),
             ("audit/plugin.conf", PLUGIN_CONFIG),
             ("audit/baseline.rules", "usr/share/custos/audit/baseline.rules"),
+            ("audit/full.rules", "usr/share/custos/audit/full.rules"),
             ("audit/paper.rules", "usr/share/custos/audit/paper.rules"),
             ("audit/own-writes.rules", "usr/share/custos/audit/own-writes.rules"),
         ],
@@ -54,6 +58,15 @@ const PACKAGES: [Package; 3] = [
         summary: "rebuilds a host's log from its peers and verifies it",
         recommends: None,
         files: &[("../reconstruct/checks.sql", "usr/share/custos-reconstruct/checks.sql")],
+    },
+    Package {
+        name: "custos-syslog",
+        summary: "hands a VM's syslog messages to its host, past its kernel",
+        recommends: None,
+        files: &[
+            ("udev/90-custos-syslog.rules", "lib/udev/rules.d/90-custos-syslog.rules"),
+            ("sysusers/custos-syslog.conf", "usr/lib/sysusers.d/custos-syslog.conf"),
+        ],
     },
 ];
 
@@ -76,7 +89,10 @@ pub(crate) fn binaries() -> Result<PathBuf> {
     }
     let mut build = tools::cargo();
     build.current_dir(tools::root()).args(["build", "--locked", "--release", "--bins"]);
-    tools::run(build.args(PACKAGES.iter().flat_map(|package| ["--package", package.name])))?;
+    tools::run(
+        build
+            .args(PACKAGES.iter().filter(|package| !package.is_shim()).flat_map(|package| ["--package", package.name])),
+    )?;
     Ok(tools::target().join("release"))
 }
 
@@ -89,11 +105,15 @@ impl Package {
         let size = tools::output(Command::new("du").args(["--summarize", "--apparent-size", "-k"]).arg(&tree))?;
         let sums = "find usr lib -type f 2>/dev/null | sort | xargs md5sum";
         let sums = tools::output(Command::new("sh").args(["-c", sums]).current_dir(&tree))?;
-        let mut depends = libraries_of(&tree.join("usr/bin").join(self.name), work.path())?;
-        if self.is_daemon() {
-            depends += ", systemd, init-system-helpers (>= 1.56)";
+        let mut depends = libraries_of(&self.program_in(&tree), work.path())?;
+        let scripted = [
+            (self.is_daemon(), "daemon.sh", ", systemd, init-system-helpers (>= 1.56)"),
+            (self.is_shim(), "syslog.sh", ", systemd, udev"),
+        ];
+        if let Some((_, file, needs)) = scripted.into_iter().find(|(applies, ..)| *applies) {
+            depends += needs;
             for script in ["postinst", "prerm", "postrm"] {
-                copy(&tools::root().join("deploy/debian/daemon.sh"), &tree.join("DEBIAN").join(script), 0o755)?;
+                copy(&tools::root().join("deploy/debian").join(file), &tree.join("DEBIAN").join(script), 0o755)?;
             }
         }
         let control = format!(
@@ -126,7 +146,15 @@ impl Package {
 
     fn stage(&self, binaries: &Path, version: &str, tree: &Path) -> Result<()> {
         let (root, program, share) = (tools::root(), binaries.join(self.name), tree.join("usr/share"));
-        copy(&program, &tree.join("usr/bin").join(self.name), 0o755)?;
+        if self.is_shim() {
+            fs::create_dir_all(tree.join("usr/lib/custos"))?;
+            tools::run(Command::new(root.join("syslog-shim/build.sh")).arg(self.program_in(tree)))?;
+            fs::set_permissions(self.program_in(tree), Permissions::from_mode(0o644))?;
+        } else {
+            copy(&program, &self.program_in(tree), 0o755)?;
+            tools::output(Command::new(&program).arg("write-manuals").arg(&share))?;
+            gzip(&share.join("man"))?;
+        }
         self.files.iter().try_for_each(|(from, to)| copy(&root.join("deploy").join(from), &tree.join(to), 0o644))?;
         let docs = share.join("doc").join(self.name);
         for page in fs::read_dir(root.join("docs"))? {
@@ -142,13 +170,15 @@ impl Package {
             maintainer()
         );
         fs::write(docs.join("changelog.Debian"), entry)?;
-        tools::output(Command::new(&program).arg("write-manuals").arg(&share))?;
-        tools::output(
-            Command::new("gzip")
-                .args(["-9", "--no-name", "--recursive"])
-                .args([share.join("man"), docs.join("changelog.Debian")]),
-        )
-        .map(drop)
+        gzip(&docs.join("changelog.Debian"))
+    }
+
+    fn program_in(&self, tree: &Path) -> PathBuf {
+        if self.is_shim() { tree.join(SHIM) } else { tree.join("usr/bin").join(self.name) }
+    }
+
+    fn is_shim(&self) -> bool {
+        self.name == "custos-syslog"
     }
 
     fn is_daemon(&self) -> bool {
@@ -176,4 +206,8 @@ fn copy(from: &Path, to: &Path, mode: u32) -> Result<()> {
     to.parent().map(fs::create_dir_all).transpose()?;
     fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
     Ok(fs::set_permissions(to, Permissions::from_mode(mode))?)
+}
+
+fn gzip(path: &Path) -> Result<()> {
+    tools::output(Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(path)).map(drop)
 }

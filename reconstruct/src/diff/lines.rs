@@ -9,6 +9,7 @@ use custos_evidence::bundle::Checked;
 use custos_evidence::header::Flags;
 use custos_evidence::{Digest, Name};
 
+use super::syslog::Message;
 use crate::audit_line::AuditLine;
 use crate::bundle_file::BundleFile;
 
@@ -26,6 +27,45 @@ pub(super) struct Line {
     pub(super) generation: u32,
     /// Records that the bundle lacks may lie before it.
     pub(super) follows_a_gap: bool,
+    /// For `--syslog`: the program and the text, which is all that is compared.
+    message: Option<Vec<u8>>,
+}
+
+impl Line {
+    pub(super) fn compared(&self) -> &[u8] {
+        self.message.as_ref().unwrap_or(&self.text)
+    }
+}
+
+/// With a filter, the lines are syslog messages, and those that it turns down are passed over.
+pub(super) struct Filtered<'a, L> {
+    pub(super) lines: L,
+    filter: Option<Filter<'a>>,
+    pub(super) passed_over: u64,
+}
+
+pub(super) type Filter<'a> = Box<dyn FnMut(&Message<'_>) -> bool + 'a>;
+
+impl<'a, L: LineSource> Filtered<'a, L> {
+    pub(super) fn new(lines: L, filter: Option<Filter<'a>>) -> Self {
+        Self { lines, filter, passed_over: 0 }
+    }
+
+    /// Gives `false` at the end.
+    pub(super) fn read(&mut self, line: &mut Line) -> Result<bool> {
+        let mut follows_a_gap = false;
+        while self.lines.read(line)? {
+            follows_a_gap |= line.follows_a_gap;
+            let message = self.filter.as_ref().and_then(|_| Message::parse(&line.text));
+            if message.as_ref().zip(self.filter.as_mut()).is_none_or(|(message, filter)| filter(message)) {
+                let message = message.map(|it| [it.program, b": ", &line.text[it.text]].concat());
+                (line.message, line.follows_a_gap) = (message, follows_a_gap);
+                return Ok(true);
+            }
+            self.passed_over += 1;
+        }
+        Ok(false)
+    }
 }
 
 pub(super) trait LineSource {

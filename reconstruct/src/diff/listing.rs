@@ -46,7 +46,7 @@ impl<'a> Listing<'a> {
 
     pub(super) fn add(&mut self, spot: Spot<'a>, sealed: Option<&Line>, found: Option<&Line>) -> Result<()> {
         let (kind, counter) = match (sealed, found) {
-            (Some(sealed), Some(found)) if sealed.text == found.text => (None, &mut self.tally.same),
+            (Some(sealed), Some(found)) if sealed.compared() == found.compared() => (None, &mut self.tally.same),
             (Some(_), Some(_)) => (Some("edited"), &mut self.tally.edited),
             (Some(_), None) => (Some("deleted"), &mut self.tally.deleted),
             (None, Some(found)) if spot.is_at_a_gap => {

@@ -9,6 +9,7 @@ mod lines;
 mod listing;
 mod pairing;
 mod plan;
+pub(crate) mod syslog;
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -22,9 +23,10 @@ use custos_host::terminal::{self, Outcome};
 use crate::audit_line::AuditLine;
 use crate::bundle_file::{self, Trust};
 use hashes::{HashWriter, Sequence};
-use lines::{FileLines, Line, LineSource, SealedLines};
+use lines::{FileLines, Filter, Filtered, Line, LineSource, SealedLines};
 use listing::{Listing, Spot};
 use plan::Stretch;
+use syslog::{Facilities, Programs};
 
 const MAX_FILES: usize = 1000;
 const DATED_LINES: u64 = 10_000;
@@ -43,13 +45,17 @@ pub(crate) struct Options {
     /// The host's log and its rotated files, in any order: plain, gzip or zstd
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// The files are a syslog daemon's: compare each message's program and text only. A list such as
+    /// --syslog=auth,authpriv or --syslog=all,-auth,-authpriv says which facilities go to them
+    #[arg(long, value_name = "FACILITIES", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
+    syslog: Option<Facilities>,
     /// Print one JSON object for each difference, a line each
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
-    let Options { trust, bundle, source, files: paths, json } = options;
+    let Options { trust, bundle, source, files: paths, syslog, json } = options;
     ensure!(paths.len() <= MAX_FILES, "at most {MAX_FILES} files can be compared at once; join some with `cat`");
     crate::output::ensure_distinct(paths.iter().chain([bundle]).map(PathBuf::as_path))?;
     // They stay open, so that a rotation between the two readings changes nothing.
@@ -57,15 +63,23 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         (trust.fleet_id()?, paths.iter().map(|path| bundle_file::open(path)).collect::<Result<Vec<_>>>()?);
     // With a key that the intruder cannot know, nobody can make an edited line hash like the sealed one.
     let (key, mut found, mut gaps) = (RandomState::new(), HashWriter::new().context(NO_ROOM)?, Vec::new());
-    let mut dates = vec![None; files.len()];
+    let (mut programs, mut sealed, mut sealed_dates) = (Programs::default(), HashWriter::new().context(NO_ROOM)?, None);
+    let learn = syslog.map(|facilities| -> Filter<'_> {
+        let programs = &mut programs;
+        Box::new(move |message| {
+            programs.add(message.program);
+            facilities.include(message)
+        })
+    });
+    let mut lines = Filtered::new(SealedLines::open(bundle, fleet_id, source)?, learn);
+    hash(&mut lines, &key, &mut sealed, &mut gaps, &mut sealed_dates)?;
+    let (account, _) = { lines }.lines.bundle.finish()?;
+    let (mut dates, mut of_others) = (vec![None; files.len()], 0);
     let hash_file = |((path, file), dates): ((&PathBuf, &File), _)| {
-        hash(&mut FileLines::open(path, file)?, &key, &mut found, &mut Vec::new(), dates)
+        let mut lines = options.file_lines(path, file, &programs)?;
+        hash(&mut lines, &key, &mut found, &mut Vec::new(), dates).inspect(|_| of_others += lines.passed_over)
     };
     let places = paths.iter().zip(&files).zip(&mut dates).map(hash_file).collect::<Result<Vec<_>>>()?;
-    let (mut lines, mut sealed) = (SealedLines::open(bundle, fleet_id, source)?, HashWriter::new().context(NO_ROOM)?);
-    let mut sealed_dates = None;
-    hash(&mut lines, &key, &mut sealed, &mut gaps, &mut sealed_dates)?;
-    let (account, _) = lines.bundle.finish()?;
     let names = || account.logs.iter().flat_map(|log| log.sources.keys());
     let others = terminal::list(names().filter(|name| !name.is_own_source()), 20);
     ensure!(
@@ -79,7 +93,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let runs = align::align(&mut sealed, &mut found, &places)?;
     let mut listing = Listing::new(*json);
     listing.tally.same = runs.iter().flatten().map(|run| run.length).sum();
-    let mut texts = Texts { options, fleet_id, files: &files, sealed: None, found: None };
+    let mut texts = Texts { options, fleet_id, files: &files, programs: &programs, sealed: None, found: None };
     let stretches = plan::plan(sealed.len(), &gaps, &places, &runs);
     let is_any_left = stretches.iter().any(|it| matches!(it, Stretch::RotatedAway(_) | Stretch::InNoFile { .. }));
     // A file in which every line was rewritten must not pass for one of another time.
@@ -92,16 +106,43 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     })?;
     let (sum, differs) = listing.finish()?;
     terminal::note(sum);
+    if of_others > 0 {
+        terminal::note(format_args!(
+            "Left aside: {} of programs that have no message in {source}.",
+            terminal::count(of_others, "line")
+        ));
+    }
     if runs.iter().all(Vec::is_empty) {
-        terminal::note("No line is in both. Are these the files of this source, from the time of this bundle?");
+        let hint = if syslog.is_none() { " For a syslog daemon's files, add --syslog." } else { "" };
+        terminal::note(format_args!(
+            "No line is in both. Are these the files of this source, from the time of this bundle?{hint}"
+        ));
     }
     bundle_file::warn_if_lacking(&account);
     Ok(Outcome::finding_if(differs || account.verdict().is_finding()))
 }
 
+impl Options {
+    fn file_lines<'a>(
+        &self,
+        path: &'a Path,
+        file: &'a File,
+        programs: &'a Programs,
+    ) -> Result<Filtered<'a, FileLines<'a>>> {
+        let filter = self.syslog.map(|_| -> Filter<'a> { Box::new(|message| programs.may_have(message.program)) });
+        Ok(Filtered::new(FileLines::open(path, file)?, filter))
+    }
+
+    fn sealed_lines(&self, fleet_id: Digest) -> Result<Filtered<'_, SealedLines<'_>>> {
+        let filter =
+            self.syslog.map(|facilities| -> Filter<'_> { Box::new(move |message| facilities.include(message)) });
+        Ok(Filtered::new(SealedLines::open(&self.bundle, fleet_id, &self.source)?, filter))
+    }
+}
+
 /// Gives the lines' place among the hashes. `dates` become the range of a sample of their audit stamps.
 fn hash(
-    lines: &mut impl LineSource,
+    lines: &mut Filtered<'_, impl LineSource>,
     key: &RandomState,
     hashes: &mut HashWriter,
     gaps: &mut Vec<u64>,
@@ -114,7 +155,7 @@ fn hash(
         if let Some(AuditLine { time, .. }) = is_sampled.then(|| AuditLine::parse(&line.text)).flatten() {
             *dates = Some(dates.map_or((time, time), |(earliest, latest)| (earliest.min(time), latest.max(time))));
         }
-        hashes.push(key.hash_one(&line.text)).context(NO_ROOM)?;
+        hashes.push(key.hash_one(line.compared())).context(NO_ROOM)?;
     }
     Ok(start..hashes.len())
 }
@@ -124,12 +165,13 @@ struct Texts<'a> {
     options: &'a Options,
     fleet_id: Digest,
     files: &'a [File],
-    sealed: Option<Cursor<SealedLines<'a>>>,
-    found: Option<(usize, Cursor<FileLines<'a>>)>,
+    programs: &'a Programs,
+    sealed: Option<Cursor<'a, SealedLines<'a>>>,
+    found: Option<(usize, Cursor<'a, FileLines<'a>>)>,
 }
 
-struct Cursor<L> {
-    lines: L,
+struct Cursor<'a, L> {
+    lines: Filtered<'a, L>,
     next: u64,
     last: Line,
 }
@@ -165,23 +207,26 @@ impl<'a> Texts<'a> {
     }
 
     /// It has to begin anew only for files that overlap.
-    fn sealed_at(&mut self, index: u64) -> Result<&mut Cursor<SealedLines<'a>>> {
-        let open = || SealedLines::open(&self.options.bundle, self.fleet_id, &self.options.source).map(Cursor::new);
+    fn sealed_at(&mut self, index: u64) -> Result<&mut Cursor<'a, SealedLines<'a>>> {
+        let open = || self.options.sealed_lines(self.fleet_id).map(Cursor::new);
         let cursor = self.sealed.take().filter(|cursor| cursor.next <= index).map_or_else(open, Ok)?;
         self.sealed.insert(cursor).skip_to(index)
     }
 
-    fn found_at(&mut self, file: usize, index: u64) -> Result<&mut Cursor<FileLines<'a>>> {
-        let open =
-            || FileLines::open(&self.options.files[file], &self.files[file]).map(|lines| (file, Cursor::new(lines)));
+    fn found_at(&mut self, file: usize, index: u64) -> Result<&mut Cursor<'a, FileLines<'a>>> {
+        let open = || {
+            self.options
+                .file_lines(&self.options.files[file], &self.files[file], self.programs)
+                .map(|lines| (file, Cursor::new(lines)))
+        };
         let cursor =
             self.found.take().filter(|(open, cursor)| *open == file && cursor.next <= index).map_or_else(open, Ok)?;
         self.found.insert(cursor).1.skip_to(index)
     }
 }
 
-impl<L: LineSource> Cursor<L> {
-    fn new(lines: L) -> Self {
+impl<'a, L: LineSource> Cursor<'a, L> {
+    fn new(lines: Filtered<'a, L>) -> Self {
         Self { lines, next: 0, last: Line::default() }
     }
 

@@ -18,6 +18,7 @@ mod membership;
 mod monitoring;
 mod page;
 mod power_loss;
+mod protection;
 mod restarts;
 mod retention;
 mod second_verifier;

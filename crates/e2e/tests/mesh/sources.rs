@@ -13,7 +13,7 @@ use crate::harness::{Killed, Mesh, NODES, PATIENT, audit_log, wait_for, wait_unt
 pub(crate) const APP: &str = "[sources.app]\nkind = 'file'\npaths = ['DIR/app.log']\n";
 
 /// While a file called `stuck` exists, a commit syncs its body and never gets to the state.
-const STUCK_STATE: &str = r#"
+pub(crate) const STUCK_STATE: &str = r#"
     #define _GNU_SOURCE
     #include <errno.h>
     #include <string.h>

@@ -75,3 +75,17 @@ fn every_period_verifies_across_the_turn_of_two_levels() {
         key = key.next().unwrap();
     }
 }
+
+#[test]
+fn work_done_ahead_gives_the_same_keys() {
+    let (mut key, _) = BlockKey::generate(&[7; 32]);
+    let mut groundwork = custos_evidence::block_key::Groundwork::default();
+    for period in 0..4300 {
+        if period % 200 < 150 {
+            key.prepare(&mut groundwork);
+        }
+        let (plain, prepared) = (key.next().unwrap(), key.next_with(&mut groundwork).unwrap());
+        assert!(custos_evidence::encoding::encode(&plain) == custos_evidence::encoding::encode(&prepared), "{period}");
+        key = prepared;
+    }
+}

@@ -3,11 +3,15 @@
 //! auditd starts the plugin long before the daemon, and keeps it running through the daemon's restarts. So the plugin
 //! only ever writes the spool, and the daemon only ever reads it. The plugin numbers every record that it gets, and
 //! a jump in those numbers is the count of what was dropped, whatever the reason.
+//!
+//! While both run, the daemon also gets each record over a socket, and by those numbers takes whichever comes first.
 
+mod direct;
 mod plugin;
 mod reader;
 pub(crate) mod serials;
 pub(crate) mod spool;
+mod sweeper;
 mod writer;
 
 use std::path::Path;
@@ -20,6 +24,8 @@ use crate::Remark;
 
 /// There is one spool, so the position under this key belongs to whichever source reads it.
 pub const POSITION_KEY: &[u8] = reader::KEY;
+/// Marks the rules that adaptive auditing loads and removes.
+pub const ADAPTIVE_KEY: &str = "custos-adaptive";
 pub const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
 
 pub(crate) fn check(spool: &Path) -> Vec<Remark> {

@@ -1,7 +1,7 @@
 //! The process that auditd starts.
 //!
 //! A plugin that stops reading stalls all others, and makes auditd drop records without counting them. So one thread
-//! does nothing but read, into a bounded backlog, and another takes the waits of the disk.
+//! does nothing but read, into a bounded backlog and on to the daemon, and another takes the waits of the disk.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read};
@@ -15,8 +15,9 @@ use custos_evidence::Timestamp;
 use custos_host::terminal::count;
 use parking_lot::{Condvar, Mutex};
 
+use super::direct::Sender;
 use super::spool::{Frame, SAME_TIME_MICROS};
-use super::writer::Writer;
+use super::writer::{Numbering, Writer};
 use crate::{BATCH_BYTES, Lines, waiting};
 
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
@@ -24,6 +25,7 @@ const MAX_BACKLOG_BYTES: usize = 32 << 20;
 const CHUNK_OVERHEAD: usize = 128;
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+const CONNECT_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// auditd sends SIGTERM before its last records, and then closes the input. This is for a SIGTERM from anyone else.
 const QUIET_AFTER_SIGNAL: Duration = Duration::from_secs(2);
@@ -44,7 +46,9 @@ pub fn run_plugin(input: impl Read + AsFd, stop: BorrowedFd<'_>, host: &dyn Plug
     let shared = Shared::default();
     thread::scope(|scope| {
         let shared = &shared;
-        let spooler = scope.spawn(move || Spooler { shared, host, writer: None, accounted: 0 }.run());
+        let spooler = scope.spawn(move || {
+            Spooler { shared, host, writer: None, numbering: None, accounted: 0, connect_at: Instant::now() }.run()
+        });
         let result = drain(input, stop, shared);
         shared.backlog.lock().has_ended = true;
         shared.changed.notify_one();
@@ -57,6 +61,7 @@ pub fn run_plugin(input: impl Read + AsFd, stop: BorrowedFd<'_>, host: &dyn Plug
 struct Shared {
     backlog: Mutex<Backlog>,
     changed: Condvar,
+    direct: Mutex<Option<Sender>>,
 }
 
 /// The records that are not in the spool yet. When it is full, the newest are dropped: a flood must not be able to
@@ -103,6 +108,7 @@ impl Backlog {
 
 fn drain(mut input: impl Read + AsFd, stop: BorrowedFd<'_>, shared: &Shared) -> Result<()> {
     let (mut lines, mut piece, mut give_up_at) = (Lines::default(), vec![0; 64 << 10], None::<Instant>);
+    let mut received = 0;
     loop {
         let watched = [input.as_fd()].into_iter().chain(give_up_at.is_none().then_some(stop));
         let patience = give_up_at.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
@@ -121,7 +127,11 @@ fn drain(mut input: impl Read + AsFd, stop: BorrowedFd<'_>, shared: &Shared) -> 
             _ => lines.finish(),
         }
         if let Some((_, bytes)) = lines.records() {
-            shared.backlog.lock().push(bytes, lines.count(), custos_host::now());
+            let frame = Frame { first: received, count: lines.count(), time: custos_host::now(), bytes };
+            received = frame.end();
+            // The backlog comes second, so a connection that has broken is known when the spooler wakes.
+            shared.direct.lock().take_if(|direct| !direct.send(Frame { ..frame }));
+            shared.backlog.lock().push(bytes, frame.count, frame.time);
             shared.changed.notify_one();
             lines.drop_records();
         }
@@ -135,6 +145,8 @@ struct Spooler<'a> {
     shared: &'a Shared,
     host: &'a dyn PluginHost,
     writer: Option<Writer>,
+    numbering: Option<Numbering>,
+    connect_at: Instant,
     /// Records counted below this are written or dropped.
     accounted: u64,
 }
@@ -199,9 +211,17 @@ impl Spooler<'_> {
     fn write(&mut self, chunk: Option<&Frame<Vec<u8>>>) -> Result<()> {
         let writer = match self.writer.take().filter(Writer::is_in_place) {
             Some(writer) => writer,
-            None => Writer::open(&self.host.spool()?, self.accounted)?,
+            None => {
+                *self.shared.direct.lock() = None;
+                Writer::open(&self.host.spool()?, self.accounted, self.numbering)?
+            }
         };
         let writer = self.writer.insert(writer);
+        self.numbering = Some(writer.numbering());
+        if self.connect_at <= Instant::now() && self.shared.direct.lock().is_none() {
+            let connected = writer.connect();
+            (*self.shared.direct.lock(), self.connect_at) = (connected, Instant::now() + CONNECT_INTERVAL);
+        }
         chunk.map_or(Ok(()), |chunk| writer.write(chunk, || self.host.limit()))
     }
 

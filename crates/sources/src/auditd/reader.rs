@@ -7,12 +7,15 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use custos_evidence::Timestamp;
 use custos_host::terminal::list;
 use serde::{Deserialize, Serialize};
 
+use super::direct::Receiver;
 use super::serials::{Hole, Serials};
-use super::spool::{self, BootId, Frames, SAME_TIME_MICROS, SegmentId, TALLY_FILE, Tally};
-use crate::waiting::FolderWatch;
+use super::spool::{self, BootId, Frame, Frames, SAME_TIME_MICROS, SegmentId, TALLY_FILE, Tally};
+use super::sweeper::Sweeper;
+use crate::waiting::{self, FolderWatch};
 use crate::{BATCH_BYTES, Batch, Lines, Pace, Positions, Reader, Sink, saved_position};
 
 pub(super) const KEY: &[u8] = b"auditd";
@@ -40,6 +43,10 @@ pub(crate) struct SpoolReader {
     passed: Option<SegmentId>,
     /// Segments to remove once their tickets are committed.
     spent: VecDeque<(u64, SegmentId)>,
+    direct: Receiver,
+    /// Whether the next record is sure to come directly.
+    is_direct: bool,
+    sweeper: Sweeper,
     watch: FolderWatch,
     survey_at: Instant,
     awaited: Option<(u64, Instant)>,
@@ -49,6 +56,9 @@ pub(crate) struct SpoolReader {
 impl SpoolReader {
     pub(crate) fn open(dir: PathBuf, positions: &Positions) -> Result<Self> {
         Ok(Self {
+            direct: Receiver::new(dir.clone()),
+            is_direct: false,
+            sweeper: Sweeper::start(dir.clone())?,
             dir,
             position: saved_position(positions, KEY)?.unwrap_or_default(),
             segment: None,
@@ -61,17 +71,49 @@ impl SpoolReader {
         })
     }
 
+    /// Hands over what has come directly, up to a batch, unless the spool has records that go before it.
+    fn read_direct(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
+        let (position, mut lines, mut time, mut pace) = (&mut self.position, Lines::default(), None, Pace::Idle);
+        while let Some((run, frame)) =
+            self.direct.peek().filter(|(run, it)| (*run, it.first) <= (position.run, position.next))
+        {
+            self.is_direct = run == position.run;
+            if self.is_direct && frame.end() > position.next {
+                let is_much_later =
+                    time.is_some_and(|first: Timestamp| frame.time.0.abs_diff(first.0) > SAME_TIME_MICROS);
+                if is_much_later || lines.records().is_some_and(|(_, bytes)| bytes.len() >= BATCH_BYTES) {
+                    pace = Pace::Busy;
+                    break;
+                }
+                time = time.or(Some(frame.time));
+                position.take(&frame, &mut lines);
+            }
+            self.direct.advance();
+        }
+        if time.is_some() {
+            let ticket = position.seal(&lines, time, sink)?;
+            self.sweeper.mark(ticket, position.as_segment());
+        }
+        if self.is_direct {
+            (self.segment, self.passed) = (None, None);
+            if !self.direct.is_connected() {
+                (self.is_direct, self.survey_at) = (false, Instant::now());
+            }
+        }
+        Ok(pace)
+    }
+
     /// Hands over the frames that follow without a jump, up to a batch. Says whether there were any.
     fn read(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         let Some((id, frames)) = &mut self.segment else { return Ok(false) };
         let (run, position, mut lines, mut time) = (id.run, &mut self.position, Lines::default(), None);
         // An error waits for the next call, so that the frames before it are not passed over.
         while let Some((frame, boot)) = frames.peek().or_else(|error| time.map(|_| None).ok_or(error))? {
-            if (run, frame.first) < (position.run, position.next) {
+            if (run, frame.end()) <= (position.run, position.next) {
                 frames.advance();
                 continue;
             }
-            let is_much_later = |first: custos_evidence::Timestamp| frame.time.0.abs_diff(first.0) > SAME_TIME_MICROS;
+            let is_much_later = |first: Timestamp| frame.time.0.abs_diff(first.0) > SAME_TIME_MICROS;
             if time.is_some_and(|first| frame.first != position.next || is_much_later(first)) {
                 break;
             }
@@ -85,21 +127,17 @@ impl SpoolReader {
             }
             if std::mem::replace(&mut position.run, run) != run {
                 position.serials.begin_run();
+                position.next = frame.first;
             }
-            position.next = frame.end();
             time = time.or(Some(frame.time));
-            lines.push(frame.bytes);
-            lines.finish();
-            frame.bytes.split_inclusive(|byte| *byte == b'\n').for_each(|record| position.serials.observe(record));
+            position.take(&frame, &mut lines);
             frames.advance();
             if lines.records().is_some_and(|(_, bytes)| bytes.len() >= BATCH_BYTES) {
                 break;
             }
         }
         if time.is_some() {
-            sink.seal(Batch { records: lines.records(), time, ..Batch::default() }.at(KEY, position))?;
-            let overdue = position.serials.take_overdue();
-            position.give_up(&overdue, sink)?;
+            position.seal(&lines, time, sink)?;
         }
         Ok(time.is_some())
     }
@@ -107,6 +145,7 @@ impl SpoolReader {
     /// Moves on to the next segment, or finds that there is none and counts what the plugin dropped since.
     fn survey(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
         self.watch.watch([self.dir.clone()]);
+        self.direct.listen();
         // In this order, whatever the tally or a later segment stands for is in the open segment by the time it is read.
         let tally = File::open(self.dir.join(TALLY_FILE)).ok().map(|file| Tally::read(&file)).transpose()?.flatten();
         let segments = spool::list(&self.dir)?;
@@ -116,10 +155,13 @@ impl SpoolReader {
         if let Some(tally) = tally.filter(|tally| self.position.spool != Some(tally.spool)) {
             self.adopt(tally, segments.first(), sink)?;
         }
-        if let Some(next) =
-            segments.into_iter().find(|id| Some(*id) > self.passed).filter(|_| self.position.spool.is_some())
-        {
+        let unread = &segments[segments.partition_point(|id| Some(*id) <= self.passed)..];
+        // Those before the one that the position lies in are not read again.
+        let (behind, ahead) =
+            unread.split_at(unread.partition_point(|id| *id <= self.position.as_segment()).saturating_sub(1));
+        if let Some(&next) = ahead.first().filter(|_| self.position.spool.is_some()) {
             let (frames, ticket) = (Frames::open(&self.dir, next)?, sink.seal(Batch::default())?);
+            self.spent.extend(behind.iter().map(|id| (ticket, *id)));
             self.spent.extend(self.segment.take().map(|(id, _)| (ticket, id)));
             (self.segment, self.passed) = (frames.map(|frames| (next, frames)), Some(next));
             return Ok(Pace::Busy);
@@ -139,12 +181,15 @@ impl SpoolReader {
     fn adopt(&mut self, tally: Tally, oldest: Option<&SegmentId>, sink: &mut dyn Sink) -> Result<()> {
         let position = &mut self.position;
         let is_first = position.spool.replace(tally.spool).is_none();
-        // If only the tally was lost, the segments go on where they were. Otherwise the numbers begin anew.
-        if is_first || tally.run < position.run || oldest.is_none_or(|oldest| oldest.run > position.run) {
-            // What an earlier node took from this spool was not dropped.
-            (position.run, position.next) = (0, oldest.filter(|_| is_first).map_or(0, |oldest| oldest.first));
-            (self.segment, self.passed) = (None, None);
+        // If only the tally was lost, or the plugin has run on, the numbers go on too. Otherwise they begin anew.
+        let goes_on =
+            tally.run == position.run || (tally.run > position.run && oldest.is_some_and(|it| it.run <= position.run));
+        if is_first || !goes_on {
+            // What an earlier node took from this spool was not dropped, and what went with a spool is not counted.
+            let unless_any = if is_first { 0 } else { tally.accounted };
+            (position.run, position.next) = (0, oldest.map_or(unless_any, |oldest| oldest.first));
         }
+        (self.segment, self.passed) = (None, None);
         let detail = format!("{} was removed or damaged, with any records that waited in it", self.dir.display());
         let batch = if is_first { Batch::default() } else { Batch::of_loss(None, "spool-lost", detail) };
         Ok(sink.seal(batch.at(KEY, position)).map(drop)?)
@@ -161,6 +206,30 @@ impl SpoolReader {
 }
 
 impl Position {
+    fn as_segment(&self) -> SegmentId {
+        SegmentId { run: self.run, first: self.next }
+    }
+
+    /// The frame may begin with records that have come the other way.
+    fn take(&mut self, frame: &Frame<&[u8]>, lines: &mut Lines) {
+        let mut start = 0;
+        let ends = memchr::memchr_iter(b'\n', frame.bytes).map(|at| at + 1).chain([frame.bytes.len()]);
+        for (number, end) in (0..).map(|index| frame.first.saturating_add(index)).zip(ends) {
+            let record = &frame.bytes[std::mem::replace(&mut start, end)..end];
+            if number >= self.next && !record.is_empty() {
+                lines.push_whole(record);
+                self.serials.observe(record);
+            }
+        }
+        self.next = frame.end();
+    }
+
+    fn seal(&mut self, lines: &Lines, time: Option<Timestamp>, sink: &mut dyn Sink) -> Result<u64> {
+        let ticket = sink.seal(Batch { records: lines.records(), time, ..Batch::default() }.at(KEY, self))?;
+        let overdue = self.serials.take_overdue();
+        self.give_up(&overdue, sink).map(|()| ticket)
+    }
+
     fn skip_to(&mut self, run: u64, next: u64, sink: &mut dyn Sink) -> Result<()> {
         let dropped = next - self.next;
         // The serials of those records are accounted for with them.
@@ -191,9 +260,17 @@ impl Reader for SpoolReader {
         while let Some((_, segment)) = self.spent.pop_front_if(|(ticket, _)| sink.is_committed(*ticket)) {
             let _ = fs::remove_file(segment.path(&self.dir));
         }
-        if self.read(sink)? {
+        let (pace, is_time) = (self.read_direct(sink)?, self.survey_at <= Instant::now());
+        self.sweeper.sweep(sink, is_time && self.is_direct);
+        if self.is_direct {
+            if is_time {
+                (self.plugin_seen, self.survey_at) = (Instant::now(), Instant::now() + SURVEY_INTERVAL);
+                self.stop_awaiting(sink)?;
+            }
+            Ok(pace)
+        } else if self.read(sink)? {
             Ok(Pace::Busy)
-        } else if self.survey_at <= Instant::now() {
+        } else if is_time {
             self.survey(sink)
         } else {
             Ok(Pace::Idle)
@@ -201,7 +278,13 @@ impl Reader for SpoolReader {
     }
 
     fn wait(&mut self, alarm: BorrowedFd<'_>) {
-        if self.watch.wait(alarm, self.survey_at.saturating_duration_since(Instant::now())) {
+        let (others, patience) = (
+            self.direct.awaited().into_iter().chain([alarm]),
+            self.survey_at.saturating_duration_since(Instant::now()),
+        );
+        if self.is_direct {
+            waiting::readable(others, patience);
+        } else if self.watch.wait(others, patience) {
             self.survey_at = Instant::now();
         }
     }

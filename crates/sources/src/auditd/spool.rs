@@ -182,7 +182,7 @@ fn frame_size(bytes: &[u8]) -> Option<usize> {
     (length <= MAX_FRAME_BYTES).then_some(FRAME_HEAD_BYTES + length)
 }
 
-fn parse(bytes: &[u8]) -> Option<Frame<&[u8]>> {
+pub(super) fn parse(bytes: &[u8]) -> Option<Frame<&[u8]>> {
     let [_, first, count, time] = words(bytes.get(..FRAME_HEAD_BYTES)?)?;
     Some(Frame { first, count, time: Timestamp(time), bytes: bytes.get(FRAME_HEAD_BYTES..frame_size(bytes)?)? })
 }

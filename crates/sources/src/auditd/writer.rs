@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::Digest;
 use custos_host::files;
 
+use super::direct::Sender;
 use super::spool::{self, BootId, FRAME_HEAD_BYTES, Frame, Frames, PREAMBLE_BYTES, SegmentId, TALLY_FILE, Tally};
 
 const MAX_SEGMENT_BYTES: u64 = 4 << 20;
@@ -16,10 +17,16 @@ pub(super) struct Writer {
     dir: PathBuf,
     tally_file: File,
     tally: Tally,
-    /// What turns the plugin's own count of a record into its number in the spool.
     shift: u64,
     boot: BootId,
     active: Option<Active>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Numbering {
+    pub(super) run: u64,
+    /// What turns the plugin's own count of a record into its number in the spool.
+    pub(super) shift: u64,
 }
 
 struct Active {
@@ -30,7 +37,9 @@ struct Active {
 
 impl Writer {
     /// `next` is the plugin's own count of the first record that no earlier writer accounted for.
-    pub(super) fn open(dir: &Path, next: u64) -> Result<Self> {
+    ///
+    /// An `earlier` numbering goes on, because the daemon may have had records directly that are not written yet.
+    pub(super) fn open(dir: &Path, next: u64, earlier: Option<Numbering>) -> Result<Self> {
         files::create_private_dir(dir)?;
         let path = dir.join(TALLY_FILE);
         let tally_file = files::open_private(&path).with_context(|| format!("cannot open {}", path.display()))?;
@@ -44,11 +53,22 @@ impl Writer {
         }
         tally.accounted = tally.accounted.max(tally.received);
         // The clock keeps the runs of a new spool above those of one that was removed.
-        tally.run = tally.run.saturating_add(1).max(custos_host::now().0);
+        (tally.run, tally.accounted) = match earlier.filter(|earlier| earlier.run >= tally.run) {
+            Some(Numbering { run, shift }) => (run, next.wrapping_add(shift)),
+            None => (tally.run.saturating_add(1).max(custos_host::now().0), tally.accounted),
+        };
         let saved = tally.write(&tally_file).and_then(|()| tally_file.sync_data()).and_then(|()| files::sync_dir(dir));
         saved.with_context(|| format!("cannot write {}", path.display()))?;
         let shift = tally.accounted.wrapping_sub(next);
         Ok(Self { dir: dir.to_owned(), tally_file, tally, shift, boot: boot_id(), active: None })
+    }
+
+    pub(super) fn numbering(&self) -> Numbering {
+        Numbering { run: self.tally.run, shift: self.shift }
+    }
+
+    pub(super) fn connect(&self) -> Option<Sender> {
+        Sender::connect(&self.dir, self.numbering())
     }
 
     /// False once someone has removed the spool.

@@ -254,7 +254,7 @@ impl Reader for Files {
     }
 
     fn wait(&mut self, alarm: BorrowedFd<'_>) {
-        if self.watch.wait(alarm, if self.must_retry { RETRY_INTERVAL } else { LOOK_INTERVAL }) {
+        if self.watch.wait([alarm], if self.must_retry { RETRY_INTERVAL } else { LOOK_INTERVAL }) {
             self.match_at = Instant::now();
         }
         waiting::readable([alarm], self.look_at.saturating_duration_since(Instant::now()));

@@ -182,3 +182,27 @@ fn a_real_capture_raises_no_false_alarm() {
     assert_eq!(rig.losses(), [("serial-gap", Some(1))], "{:?}", rig.sealed.losses);
     assert!(rig.sealed.records.concat().starts_with(&capture));
 }
+
+#[test]
+fn while_both_run_records_come_though_the_spool_takes_none_and_each_comes_once() {
+    let (mut rig, mut sent) = (Rig::new("kind = 'auditd'"), 0);
+    let mut plugin = Plugin::start(&rig, TIGHT);
+    // Nothing is committed, so the spool is full after 2,200 records.
+    while sent < 6000 {
+        plugin = plugin.send(sent..sent + 20);
+        sent += 20;
+        rig.read_until(|rig| rig.sealed.records.len() == sent as usize);
+    }
+    assert!(segments(&rig).iter().map(|path| path.metadata().unwrap().len()).sum::<u64>() <= TIGHT);
+    // The plugin still has most of them in memory, and will write them in a new spool.
+    fs::remove_dir_all(rig.path("spool")).unwrap();
+    rig.sealed.committed = u64::MAX;
+    plugin = plugin.send(6000..6010);
+    rig.read_until(|rig| rig.losses().len() == 1 && rig.sealed.records.len() == 6010);
+    // More than the socket holds, so the reader has to go by the spool and come back.
+    plugin = plugin.send(6010..30_000);
+    rig.read_until(|rig| rig.sealed.records.len() == 30_000 && segments(rig).len() == 1);
+    plugin.end();
+    rig.read();
+    assert!(rig.text() == records(0..30_000) && rig.losses() == [("spool-lost", None)]);
+}

@@ -7,3 +7,5 @@ mod rig;
 mod rotations;
 mod settings;
 mod syslog;
+mod vitals;
+mod vm;

@@ -1,0 +1,37 @@
+//! Which processes were root when they were last seen, so that becoming root can be told from being root.
+
+/// A process that is forgotten is judged by its record alone.
+const REMEMBERED: usize = 4096;
+const UNSET: u32 = u32::MAX;
+
+#[derive(Default)]
+pub(super) struct Lineage(Vec<Seen>);
+
+/// From one `SYSCALL` record.
+pub(super) struct Process {
+    pub(super) parent: u32,
+    pub(super) id: u32,
+    pub(super) login_user: u32,
+    pub(super) user: u32,
+    pub(super) effective_user: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    id: u32,
+    parent: u32,
+    is_root: bool,
+}
+
+impl Lineage {
+    pub(super) fn has_become_root(&mut self, process: &Process) -> bool {
+        self.0.resize(REMEMBERED, Seen::default());
+        let Process { parent, id, login_user, user, effective_user } = *process;
+        let find = |id: u32| Some(self.0[id as usize % REMEMBERED]).filter(|seen| seen.id == id && id != 0);
+        // With another parent, the number has most likely gone to a new process.
+        let earlier = find(id).filter(|seen| seen.parent == parent).or_else(|| find(parent));
+        let is_root = user == 0 || effective_user == 0;
+        self.0[id as usize % REMEMBERED] = Seen { id, parent, is_root };
+        is_root && earlier.map_or(user != 0 || !matches!(login_user, 0 | UNSET), |earlier| !earlier.is_root)
+    }
+}

@@ -1,0 +1,121 @@
+use std::time::Duration;
+
+use custos_sources::vitals::{Rules, Sighted, Sign, Watcher};
+
+fn rules(table: &str) -> Rules {
+    toml::from_str(table).unwrap()
+}
+
+fn call([parent, id, login, user, effective]: [u32; 5], key: &str) -> String {
+    format!(
+        "type=SYSCALL msg=audit(1.2:3): arch=c000003e syscall=59 items=0 ppid={parent} pid={id} auid={login} uid={user} \
+         gid=5 euid={effective} suid=0 comm=\"x\" key={key}\x1dARCH=x86_64\n"
+    )
+}
+
+fn signs<const N: usize>(table: &str, records: [impl AsRef<[u8]>; N]) -> [Option<&'static str>; N] {
+    let (rules, mut watcher) = (rules(table), Watcher::default());
+    let scan = |record: &[u8], watcher: &mut Watcher| watcher.scan(&rules, [record].into_iter(), Duration::ZERO).pop();
+    records.map(|record| scan(record.as_ref(), &mut watcher).map(|it| it.sign.name()))
+}
+
+#[test]
+fn becoming_root_is_a_sign_and_being_root_is_none() {
+    const NOBODY: u32 = u32::MAX;
+    let story = [
+        ([1, 10, NOBODY, 0, 0], false),
+        // A web server, and an exploit of the kernel in its child.
+        ([1, 20, NOBODY, 33, 33], false),
+        ([20, 21, NOBODY, 0, 0], true),
+        ([20, 21, NOBODY, 0, 0], false),
+        ([21, 22, NOBODY, 0, 0], false),
+        // A browser that gains root in place.
+        ([5, 30, 1000, 1000, 1000], false),
+        ([5, 30, 1000, 0, 0], true),
+        // Under light rules, nothing came before: a setuid program, and a root shell after a login.
+        ([7, 40, NOBODY, 33, 0], true),
+        ([8, 50, 1000, 0, 0], true),
+        ([50, 51, 1000, 0, 0], false),
+        ([9, 60, 0, 0, 0], false),
+    ];
+    assert_eq!(signs("", story.map(|(ids, _)| call(ids, "(null)"))), story.map(|(_, is)| is.then_some("root-gain")));
+}
+
+#[test]
+fn each_default_sign_is_seen_in_audit_records_and_in_text() {
+    let session = |exe| format!("type=USER_START msg=audit(1.2:3): msg='op=x acct=\"root\" exe=\"{exe}\" res=success'");
+    let cases = [
+        ("node=a type=CONFIG_CHANGE msg=audit(1.2:3): auid=1000 op=remove_rule res=1".into(), Some("audit-config")),
+        (call([1, 2, 0, 0, 0], "\"audit-trail\""), Some("audit-config")),
+        ("type=KERN_MODULE msg=audit(1.2:3): name=\"diamorphine\"".into(), Some("module-load")),
+        ("MESSAGE=x: loading out-of-tree module taints kernel.\n".into(), Some("module-load")),
+        (session("/usr/bin/su"), Some("root-gain")),
+        (session("/usr/sbin/cron"), None),
+        ("<86>sudo: pam_unix(sudo:session): session opened for user root(uid=0) by a".into(), Some("root-gain")),
+        ("<86>CRON[1]: pam_unix(cron:session): session opened for user root(uid=0)".into(), None),
+        ("type=PATH msg=audit(1.2:3): name=\"type=KERN_MODULE\"".into(), None),
+    ];
+    let records = cases.each_ref().map(|(record, _): &(String, _)| record);
+    assert_eq!(signs("", records), cases.each_ref().map(|(_, sign)| *sign));
+    assert_eq!(signs("signs = []", records), [None; 9]);
+}
+
+#[test]
+fn failed_logins_count_only_when_they_come_close_together() {
+    let (rules, mut watcher) = (rules("failed-logins = 3\nfailed-logins-within = '10s'"), Watcher::default());
+    let failures =
+        ["type=USER_AUTH msg=audit(1.2:3): msg='op=x res=failed'", "pam_unix(sshd:auth): authentication failure; x"];
+    let is_sign = |second: &u64| {
+        let record = failures[*second as usize % 2].as_bytes();
+        !watcher.scan(&rules, [record].into_iter(), Duration::from_secs(*second)).is_empty()
+    };
+    assert_eq!(Vec::from_iter([0, 6, 12, 18, 21, 22, 23, 24].into_iter().filter(is_sign)), [21, 24]);
+}
+
+#[test]
+fn an_operator_s_keys_and_patterns_are_matched_record_by_record() {
+    let with_key = |key| call([1, 2, 0, 0, 0], key);
+    let records = [
+        with_key("\"secrets\""),
+        with_key("610173656372657473"),
+        with_key("\"secrets-not\""),
+        "PRIORITY=3\nMESSAGE=a SEGFAULT\r\n\n".into(),
+        "a segfault, but more".into(),
+    ];
+    let table = "signs = [' Root-Gain']\nkeys = ['secrets ']\npatterns = ['(?i)segfault$', 'µ']";
+    assert_eq!(signs(table, records), [Some("key"), Some("key"), None, Some("pattern"), None]);
+}
+
+#[test]
+fn switches_and_a_service_s_rules_are_urgent_but_no_reason_to_switch() {
+    let records = ["x", "auid=4294967295 op=add_rule key=\"a\"", "auid=1000 op=remove_rule key=\"custos-adaptive\""];
+    let records = records.map(|fields| {
+        format!("type={} msg=audit(1.2:3): {fields}", if fields == "x" { "CWD" } else { "CONFIG_CHANGE" })
+    });
+    let sighted = Watcher::default().scan(&rules(""), records.iter().map(|it| it.as_bytes()), Duration::ZERO);
+    assert_eq!(sighted, [Sighted { sign: Sign::AuditConfig, index: 1, records: 2, is_suspect: false }]);
+}
+
+#[test]
+fn a_real_capture_has_few_signs() {
+    let capture = zstd::decode_all(include_bytes!("../../../admin/data/audit-enriched.log.zst").as_slice()).unwrap();
+    let sighted = Watcher::default().scan(&rules(""), capture.split_inclusive(|byte| *byte == b'\n'), Duration::ZERO);
+    let counts = Vec::from_iter(sighted.iter().map(|it| (it.sign.name(), it.records)));
+    assert_eq!(counts, [("audit-config", 10), ("root-gain", 2)]);
+}
+
+#[test]
+fn a_bad_table_is_refused_with_its_cure() {
+    for (table, words) in [
+        ("signs = ['root']", "there are audit-config, "),
+        ("patterns = ['sudo[']", "put \\ before a plain"),
+        ("patterns = ['a*']", "matches the empty text"),
+        ("patterns = ['(a{999}){999}']", "too large"),
+        ("keys = [' ']", "a key is empty"),
+        ("per-second = 0", "from 1 to 10"),
+        ("failed-logins-within = '60'", "needs a unit"),
+    ] {
+        let error = toml::from_str::<Rules>(table).unwrap_err().to_string();
+        assert!(error.contains(words), "{table}: {error}");
+    }
+}

@@ -1,0 +1,97 @@
+//! The part of the status that says how fast records become safe.
+
+use std::collections::BTreeMap;
+
+use custos_host::histogram::Distribution;
+use custos_host::metrics::Exposition;
+use custos_host::terminal::{self, count};
+use custos_sources::vitals::Sign;
+use serde::{Deserialize, Serialize};
+
+use crate::adaptive::{AdaptiveStatus, Level};
+use crate::delays::Stages;
+use crate::node::Node;
+use crate::urgency::SignCounts;
+
+const STAGES_IN_WORDS: [&str; 4] = ["the enclave", "the commit", "one receipt", "r receipts"];
+
+/// `docs/commands.md` describes each field.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Protection {
+    deadline_us: u64,
+    late_records: u64,
+    delays: Stages<Distribution>,
+    urgent_delays: Stages<Distribution>,
+    vital_signs: BTreeMap<Sign, SignCounts>,
+    pub(crate) adaptive: Option<AdaptiveStatus>,
+}
+
+impl Protection {
+    pub(crate) fn of(node: &Node) -> Self {
+        let (vital_signs, adaptive) = (node.urgency.counts(), node.urgency.adaptive.status());
+        let (deadline_us, timing) = (node.logger.deadline().0.as_micros() as u64, node.logger.timing.lock());
+        let (delays, urgent_delays) = (timing.all.distributions(), timing.urgent.distributions());
+        Self { deadline_us, late_records: timing.late, delays, urgent_delays, vital_signs, adaptive }
+    }
+
+    pub(crate) fn describe(&self) -> Vec<String> {
+        let seen = self.vital_signs.iter().filter(|(_, counts)| counts.records > 0);
+        let seen =
+            terminal::list(seen.map(|(sign, it)| format!("{} ({})", sign.name(), count(it.records, "record"))), 6);
+        let none = if self.vital_signs.is_empty() { "off" } else { "none since this start" };
+        let late = count(self.late_records, "record");
+        let mut lines = vec![format!("Deadline    {}, missed by {late} since this start", short(self.deadline_us))];
+        lines.extend(describe_stages("Delays", &self.delays));
+        lines.push(format!("Vital signs {}", if seen.is_empty() { none } else { &seen }));
+        lines.extend(describe_stages("Urgent", &self.urgent_delays));
+        if let Some(AdaptiveStatus { rules, switches, error }) = &self.adaptive {
+            let rules = rules.map_or("not known".into(), |rules| format!("the {} rules", rules.name()));
+            lines.push(format!("Adaptive    {rules}; switched {} since this start", count(*switches, "time")));
+            lines.extend(error.iter().map(|error| format!("            Trouble: {error}")));
+        }
+        lines
+    }
+
+    pub(crate) fn expose(&self, out: &mut Exposition) {
+        out.counter("late_records", "Records that reached the enclave after the deadline.", [("", self.late_records)]);
+        if let Some(adaptive) = &self.adaptive {
+            let is_full = u64::from(adaptive.rules == Some(Level::Full));
+            out.gauge("adaptive_full", "1 while the full audit rules are loaded.", [("", is_full)]);
+            let is_working = u64::from(adaptive.error.is_none());
+            out.gauge("adaptive_working", "1 unless the audit rules cannot be switched.", [("", is_working)]);
+        }
+        for (name, help, stages) in [
+            ("delay", "From a record's arrival to each stage.", &self.delays),
+            ("urgent_delay", "The same, for records that show a vital sign.", &self.urgent_delays),
+        ] {
+            out.histogram(name, help, stages.named().map(|(stage, it)| (format!("stage=\"{stage}\""), it)));
+        }
+        let by_sign =
+            |value: fn(&SignCounts) -> u64| self.vital_signs.iter().map(move |(sign, it)| (sign.name(), value(it)));
+        out.labelled_by("sign");
+        out.counter("urgent_records", "Records that showed a vital sign.", by_sign(|it| it.records));
+        out.counter("urgent_records_put_off", "Those that had to wait for the rate limit.", by_sign(|it| it.put_off));
+    }
+}
+
+fn describe_stages(heading: &str, stages: &Stages<Distribution>) -> Vec<String> {
+    let describe = |((_, it), words): ((_, &Distribution), &str)| {
+        let [half, most, all] = [it.p50_us?, it.p99_us?, it.max_us?].map(short);
+        Some(format!("to {words}: half within {half}, 99% within {most}, all within {all}"))
+    };
+    let lines = stages.named().into_iter().zip(STAGES_IN_WORDS).filter_map(describe);
+    lines.enumerate().map(|(index, line)| format!("{:<12}{line}", if index == 0 { heading } else { "" })).collect()
+}
+
+/// Rounded up to two or three digits.
+fn short(micros: u64) -> String {
+    let in_units = |unit: u64| match micros.div_ceil(unit / 10) {
+        tenths @ ..100 => (tenths as f64 / 10.0).to_string(),
+        _ => micros.div_ceil(unit).to_string(),
+    };
+    match micros {
+        ..1000 => format!("{micros} µs"),
+        1000..1_000_000 => format!("{} ms", in_units(1000)),
+        _ => format!("{} s", in_units(1_000_000)),
+    }
+}
