@@ -1,7 +1,8 @@
 #!/bin/bash
 # Boots a throw-away copy of the guest, runs JOBDIR/job.sh in it as root, and exits with that script's status, or with
 # 125 if it never ended. The guest has no network device, an emulated TPM, and a small empty disk as /dev/vdd.
-# usage: [LIMIT=seconds] run-guest.sh GUESTDIR JOBDIR OUTDIR
+# MEMORY names a file of 16 MiB that it shares as an ivshmem device.
+# usage: [LIMIT=seconds] [MEMORY=file] run-guest.sh GUESTDIR JOBDIR OUTDIR
 set -euo pipefail
 guest=$1 job=$2 out=$3
 scratch=$(mktemp -d)
@@ -18,12 +19,16 @@ disks=()
 for disk in "$guest/rootfs.img,snapshot=on" "$scratch/in.tar,readonly=on" "$scratch/out.tar" "$scratch/small.img,cache=unsafe"; do
     disks+=(-drive "file=$disk,format=raw,if=none,id=d${#disks[@]}" -device "virtio-blk-pci,drive=d${#disks[@]}")
 done
+shared=()
+if [ -n "${MEMORY:-}" ]; then
+    shared=(-object "memory-backend-file,id=syslog,share=on,size=16M,mem-path=$MEMORY" -device "ivshmem-plain,memdev=syslog")
+fi
 timeout --foreground "${LIMIT:-900}" qemu-system-x86_64 -accel tcg -cpu qemu64 -M q35 -smp 2 -m 1536 \
     -nodefaults -nic none -display none -serial "file:$out/console.log" -serial stdio \
     -kernel "$guest/vmlinuz" -initrd "$guest/initrd.img" \
     -append "root=/dev/vda rw console=ttyS0 quiet audit=1 audit_backlog_limit=8192 systemd.unit=multi-user.target" \
     -chardev "socket,id=tpm,path=$scratch/tpm" -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis,tpmdev=tpm \
-    -device virtio-rng-pci "${disks[@]}" </dev/null | sed --unbuffered 's/\r$//' || echo "qemu failed, or ran out of time" >&2
+    -device virtio-rng-pci "${disks[@]}" "${shared[@]}" </dev/null | sed --unbuffered 's/\r$//' || echo "qemu failed, or ran out of time" >&2
 
 tar xf "$scratch/out.tar" --no-same-owner -C "$out"
 if [ ! -f "$out/status" ]; then

@@ -180,7 +180,7 @@ fn draw(dir: &Path, runs: &[Measured; 3], seed: u64) -> Result<()> {
     let caption = format!("{NODES} nodes, T = 10 s, r = 1, ten minutes, seed = {seed}");
     let (x_label, y_label) = ("Time between two challenges (s)".into(), "Share of gaps up to that long".into());
     let lines = runs.iter().zip(NETWORK_COST).map(curve).chain([published]).collect();
-    Chart { x_label, y_label, caption, lines, is_linear: true, rules: vec![(10.0, "T")] }
+    Chart { x_label, y_label, caption, lines, is_linear: true, rules: vec![(10.0, "T")], ..Chart::default() }
         .save(&dir.join("figure-5.svg"))?;
 
     let meter = &runs[2].meter;
@@ -205,6 +205,7 @@ fn draw(dir: &Path, runs: &[Measured; 3], seed: u64) -> Result<()> {
         lines: lines.map(|(name, points)| (name.into(), points)).into(),
         is_linear: true,
         rules: vec![(0.0, "erased"), ((alerted - erased).as_secs_f64(), "alert")],
+        ..Chart::default()
     }
     .save(&dir.join("figure-6.svg"))
 }

@@ -25,6 +25,8 @@ pub struct Chart {
     pub caption: String,
     pub lines: Vec<(String, Vec<Point>)>,
     pub is_linear: bool,
+    /// Across, and only across.
+    pub is_x_logarithmic: bool,
     /// Upright lines, with their names.
     pub rules: Vec<(f64, &'static str)>,
 }
@@ -60,8 +62,9 @@ impl Chart {
         let ys = Vec::from_iter(points().flat_map(|it| [it.y, it.interval.map_or(it.y, |(_, high)| high)]));
         let is_geometric =
             self.lines.iter().any(|(_, it)| it.len() > 2 && it[it.len() / 2].x * 4.0 < it[it.len() - 1].x);
-        let x = Scale::new(&xs, is_geometric && is_spread(&xs, 100.0) && !xs.contains(&0.0), (LEFT, RIGHT));
-        let is_log = is_spread(&ys, 100.0);
+        let is_x_log = self.is_x_logarithmic || (is_geometric && is_spread(&xs, 100.0) && !xs.contains(&0.0));
+        let x = Scale::new(&xs, is_x_log, (LEFT, RIGHT));
+        let is_log = is_spread(&ys, 100.0) && !self.is_x_logarithmic;
         let y = Scale::new(&[&ys[..], &[0.0]].concat(), is_log, (BOTTOM, TOP));
 
         let mut notes = Vec::from_iter(self.caption.split(", ").collect::<Vec<_>>().chunks(6).map(|it| it.join(", ")));

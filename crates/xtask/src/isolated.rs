@@ -3,11 +3,19 @@
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::tools;
 
-const BENCHMARKS: [&str; 3] = ["holders", "size", "sizing"];
+/// Each name, and its test in `benchmarks`.
+const BENCHMARKS: [(&str, &str); 6] = [
+    ("case-study", "window::case_study"),
+    ("deadline", "window::deadline"),
+    ("flooded", "window::flooded"),
+    ("holders", "holders"),
+    ("size", "size"),
+    ("sizing", "sizing"),
+];
 
 pub(crate) fn chaos(seconds: u64, seed: u64) -> Result<()> {
     eprintln!("{seconds} s of chaos, with the seed {seed}");
@@ -17,8 +25,12 @@ pub(crate) fn chaos(seconds: u64, seed: u64) -> Result<()> {
 }
 
 pub(crate) fn measure(name: &str) -> Result<()> {
-    ensure!(BENCHMARKS.contains(&name), "there is no benchmark {name}; there are {}", BENCHMARKS.join(", "));
-    tools::run(&mut isolated(&format!("benchmarks::{name}"), crate::package::binaries()?)?)
+    let names = BENCHMARKS.map(|(name, _)| name).join(", ");
+    let (_, test) = BENCHMARKS
+        .iter()
+        .find(|it| it.0 == name)
+        .with_context(|| format!("there is no benchmark {name}; there are {names} and rules"))?;
+    tools::run(&mut isolated(&format!("benchmarks::{test}"), crate::package::binaries()?)?)
 }
 
 fn isolated(name: &str, binaries: PathBuf) -> Result<Command> {

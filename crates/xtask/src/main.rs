@@ -8,6 +8,7 @@ mod isolated;
 mod package;
 mod system_test;
 mod tools;
+mod vm_host;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -24,7 +25,7 @@ Usage: cargo xtask <task>
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
-  measure NAME          Run the benchmark holders, size or sizing, in namespaces of its own
+  measure NAME          Run one of the benchmarks that docs/development.md lists
   fuzz [SECONDS [TARGET]]
                         Fuzz each parser, or one, for so long [default: 180]
   enclave --key FILE    Build and sign the SGX enclave with this RSA key, and print its measurement
@@ -68,6 +69,7 @@ fn run(arguments: &[OsString]) -> Result<()> {
             isolated::chaos(number(numbers.first(), 600)?, number(numbers.get(1), std::process::id().into())?)
         }
         (Some("fuzz"), rest) if rest.len() <= 2 => fuzz::run(number(rest.first(), 180)?, rest.get(1)),
+        (Some("measure"), [name]) if name == "rules" => system_test::measure_rules(),
         (Some("measure"), [name]) => isolated::measure(&name.to_string_lossy()),
         (Some("system-test"), []) => system_test::run(),
         (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),

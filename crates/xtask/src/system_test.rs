@@ -1,26 +1,48 @@
-//! `cargo xtask system-test`: the packages in a Debian guest, beside real systemd and auditd.
+//! `cargo xtask system-test` and `measure rules`: the packages in a Debian guest, beside real systemd and auditd.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
+use crate::vm_host::VmHost;
 use crate::{package, tools};
 
 pub(crate) fn run() -> Result<()> {
-    let (scripts, work) = (tools::root().join("system-test"), tools::target().join("system-test"));
-    let job = work.join("job");
-    let _ = fs::remove_dir_all(&job);
-    fs::create_dir_all(&work)?;
-    tools::run(Command::new("cp").arg("-r").arg(scripts.join("job")).arg(&job))?;
-    // The second is the same build under a later version, to upgrade to.
-    package::build("1", &job.join("old"))?;
+    let job = prepare_job("job", "syslog-shim/chatter.c")?;
+    // The same build under a later version, to upgrade to.
     package::build("2", &job.join("new"))?;
+    let host = VmHost::start(package::binaries()?)?;
+    let out = boot(&job, Some(&host.memory()))?;
+    host.check(&out)
+}
 
+pub(crate) fn measure_rules() -> Result<()> {
+    let job = prepare_job("overhead", "system-test/overhead/worker.c")?;
+    fs::copy(tools::root().join("system-test/job/helpers.sh"), job.join("helpers.sh"))?;
+    boot(&job, None).map(drop)
+}
+
+/// A copy of the scripts in `name`, with the packages and one program.
+fn prepare_job(name: &str, source: &str) -> Result<PathBuf> {
+    let job = work_dir().join(name);
+    let _ = fs::remove_dir_all(&job);
+    fs::create_dir_all(work_dir())?;
+    tools::run(Command::new("cp").arg("-r").arg(tools::root().join("system-test").join(name)).arg(&job))?;
+    package::build("1", &job.join("old"))?;
+    let program = job.join(Path::new(source).file_stem().unwrap_or_default());
+    let mut compile = Command::new("cc");
+    compile.args(["-O2", "-D_FORTIFY_SOURCE=2", "-pthread", "-o"]).arg(program).arg(tools::root().join(source));
+    tools::run(&mut compile).map(|()| job)
+}
+
+/// Gives the folder with what the job left in `/out`.
+fn boot(job: &Path, memory: Option<&Path>) -> Result<PathBuf> {
+    let (scripts, guest, out) = (tools::root().join("system-test"), work_dir().join("guest"), work_dir().join("out"));
     // A guest is used again for as long as its recipe stays the same.
     let recipe = hex::encode(&Sha256::digest(fs::read(scripts.join("build-guest.sh"))?)[..8]);
-    let guest = work.join("guest");
     if fs::read_to_string(guest.join("recipe")).ok().as_ref() != Some(&recipe) {
         ensure!(tools::is_root()?, "building the guest takes root");
         let _ = fs::remove_dir_all(&guest);
@@ -28,7 +50,12 @@ pub(crate) fn run() -> Result<()> {
         tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest))?;
         fs::write(guest.join("recipe"), recipe)?;
     }
-    let out = work.join("out");
-    tools::run(Command::new(scripts.join("run-guest.sh")).arg(guest).arg(job).arg(&out))
-        .with_context(|| format!("the system test failed; the guest's console and journal are in {}", out.display()))
+    let mut run = Command::new(scripts.join("run-guest.sh"));
+    tools::run(run.arg(guest).arg(job).arg(&out).envs(memory.map(|memory| ("MEMORY", memory))))
+        .with_context(|| format!("the guest's job failed; its console and journal are in {}", out.display()))?;
+    Ok(out)
+}
+
+fn work_dir() -> PathBuf {
+    tools::target().join("system-test")
 }

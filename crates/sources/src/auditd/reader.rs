@@ -144,7 +144,8 @@ impl SpoolReader {
 
     /// Moves on to the next segment, or finds that there is none and counts what the plugin dropped since.
     fn survey(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
-        self.watch.watch([self.dir.clone()]);
+        // Until the plugin has made the folder, the one above it tells when.
+        self.watch.watch(self.dir.ancestors().find(|dir| dir.is_dir()).map(Into::into));
         self.direct.listen();
         // In this order, whatever the tally or a later segment stands for is in the open segment by the time it is read.
         let tally = File::open(self.dir.join(TALLY_FILE)).ok().map(|file| Tally::read(&file)).transpose()?.flatten();

@@ -1,5 +1,7 @@
 //! The measurements that the docs quote. `cargo xtask measure NAME` runs one on release binaries.
 
+mod window;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
@@ -34,6 +36,12 @@ impl Mesh {
         let line = format!("custos-node feed --dir {node} --source audit --wait replicated");
         Killed(self.command(&line).stdin(Stdio::piped()).spawn().unwrap())
     }
+}
+
+fn save(chart: &custos_host::chart::Chart, name: &str) {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name(format!("{name}.svg"));
+    chart.save(&path).unwrap();
+    println!("The plot is in {}.", path.display());
 }
 
 fn finish(mut feed: Killed) {

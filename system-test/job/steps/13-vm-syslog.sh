@@ -1,0 +1,21 @@
+# shellcheck shell=bash
+# Messages go to the VM's host too. `cargo xtask system-test` runs the node there, and checks it afterwards.
+
+equal "$(stat --dereference --format='%G %a %s' /run/custos-syslog)" "custos-syslog 660 16777216"
+printf 'module(load="imuxsock" SysSock.Use="off")\ninput(type="imuxsock" Socket="/run/rsyslog.sock" UseSysTimeStamp="on")\n' >rsyslog.conf
+echo 'local3.* /var/log/chatter.log' >>rsyslog.conf
+ln -sfn /run/rsyslog.sock /dev/log
+rsyslogd -n -f "$PWD/rsyslog.conf" -i NONE &
+daemon=$!
+eventually test -S /run/rsyslog.sock
+echo /usr/lib/custos/libcustos-syslog.so >/etc/ld.so.preload
+
+/job/chatter socket 10000 1
+eventually grep --quiet "message 9999 " /var/log/chatter.log
+kill $daemon
+wait $daemon
+sed -e '101s/No such/Some such/' -e '5000d' -e '7001s/thread 0/thread 1/' /var/log/chatter.log >/out/chatter.log
+/job/chatter socket 10000 1
+
+# A program of the system's own, through PAM.
+su --command=true root
