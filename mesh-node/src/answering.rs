@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
+use custos_enclave::Gate;
 use custos_evidence::audit::{Challenge, Custody, Invitation, MAX_PAGE_BLOCKS, Offer, Response};
 use custos_evidence::block::{VerifiedBlock, transfer_digest};
 use custos_evidence::roster::Parameters;

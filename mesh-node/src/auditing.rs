@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail};
+use custos_enclave::Gate;
 use custos_evidence::audit::{Accusation, Challenge, Custody, Invitation, Offer, Receipt, Response, Sighting};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;

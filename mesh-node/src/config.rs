@@ -48,6 +48,8 @@ pub(crate) struct Config {
     pub(crate) storage: Storage,
     #[serde(default)]
     pub(crate) deadline: Deadline,
+    /// On unless it says otherwise.
+    pub(crate) realtime: Option<bool>,
     #[serde(default)]
     pub(crate) vital_signs: vitals::Rules,
     #[serde(default)]

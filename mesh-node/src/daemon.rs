@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use custos_enclave::Gate;
 use custos_evidence::Fleet;
 use custos_evidence::audit::Sighting;
 use custos_evidence::block_key::ChainCache;

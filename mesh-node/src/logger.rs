@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use custos_enclave::{Gate, Refusal};
+use custos_enclave::{Gate, Refusal, Reply, Request};
 use custos_evidence::audit::{Custody, Receipt};
 use custos_evidence::body::Run;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::{Name, Signed, Span};
+use custos_host::priority::{self, Raised};
 use custos_sources::{Batch, Input, Positions};
-use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::watch;
 
 use crate::bookmarks::Bookmarks;
@@ -43,6 +44,18 @@ pub(crate) struct Marks {
     pub(crate) last_drop: Option<SignedHeader>,
     /// Why the last commit has not succeeded yet.
     pub(crate) trouble: Option<String>,
+}
+
+/// Whoever has the enclave may be keeping a source waiting. The lock goes first, and then the priority.
+struct Turn<'a> {
+    open: MutexGuard<'a, OpenBlock>,
+    _raised: Raised,
+}
+
+impl Gate for Turn<'_> {
+    fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
+        self.open.enclave.call(request)
+    }
 }
 
 impl Marks {
@@ -91,8 +104,8 @@ impl Logger {
     }
 
     /// For calls that leave the open block alone.
-    pub(crate) fn enclave(&self) -> MappedMutexGuard<'_, dyn Gate + Send> {
-        MutexGuard::map(self.open.lock(), |open| open.enclave.as_mut())
+    pub(crate) fn enclave(&self) -> impl Gate {
+        self.lock()
     }
 
     pub(crate) fn marks(&self) -> watch::Receiver<Marks> {
@@ -113,7 +126,7 @@ impl Logger {
     ) -> Result<Option<(u64, Option<Span>)>> {
         let time = batch.time.unwrap_or_else(custos_host::now);
         let turns = batch.records.map(|records| self.deadline().turns(records)).unwrap_or_default();
-        let mut open = self.open.lock();
+        let Turn { _raised, mut open } = self.lock();
         let must_wait = |open: &mut OpenBlock| open.must_wait(source, batch, turns.len());
         if self.changed.wait_while_for(&mut open, must_wait, patience).timed_out() {
             return Ok(None);
@@ -140,24 +153,25 @@ impl Logger {
 
     /// Adds a record of the node's own, and leaves the commit to others.
     pub(crate) fn note_event(&self, event: &serde_json::Value) -> Result<u64> {
-        self.change(&mut self.open.lock(), |open| open.add_own(event))
+        self.change(&mut self.lock().open, |open| open.add_own(event))
     }
 
     /// Adds a record of the node's own, even to a full block, and has it committed now.
     pub(crate) fn record_event(&self, event: &serde_json::Value, flags: Flags) -> Result<u64> {
-        self.change(&mut self.open.lock(), |open| open.add_event(event, flags))
+        self.change(&mut self.lock().open, |open| open.add_event(event, flags))
     }
 
     /// Seals every difference between these sources and the ones declared before.
     pub(crate) fn declare(&self, sources: &BTreeMap<Name, Vec<Input>>) -> Result<u64> {
-        self.change(&mut self.open.lock(), |open| {
+        self.change(&mut self.lock().open, |open| {
             open.bookmarks.declare(sources).iter().try_for_each(|event| open.add_event(event, Flags::NONE))
         })
     }
 
     /// As of the last record taken, which may not be committed yet.
     pub(crate) fn positions(&self, source: &Name, input: &Input) -> Positions {
-        let bookmarks = &mut self.open.lock().bookmarks;
+        let mut turn = self.lock();
+        let bookmarks = &mut turn.open.bookmarks;
         if *input == Input::Auditd {
             bookmarks.claim(source, custos_sources::auditd::POSITION_KEY);
         }
@@ -166,30 +180,30 @@ impl Logger {
 
     /// Takes a run that was found unsigned after a crash, unless its source will read it again. Says whether it did.
     pub(crate) fn recover(&self, run: &Run<'_>) -> bool {
-        self.open.lock().recover(run)
+        self.lock().open.recover(run)
     }
 
     /// Asks for a commit now, and gives the number of the last block that has any record.
     pub(crate) fn hurry(&self) -> u64 {
-        let mut open = self.open.lock();
+        let Turn { _raised, mut open } = self.lock();
         open.hurry();
         self.changed.notify_all();
         open.last_with_records()
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
-        self.open.lock().is_stopping
+        self.lock().open.is_stopping
     }
 
     /// Blocks the thread until `is_reached`, or for `patience`, and gives the marks.
     pub(crate) fn wait_for(&self, is_reached: impl Fn(&Marks) -> bool, patience: Duration) -> Marks {
-        self.changed.wait_while_for(&mut self.open.lock(), |_| !is_reached(&self.marks.borrow()), patience);
+        self.changed.wait_while_for(&mut self.lock().open, |_| !is_reached(&self.marks.borrow()), patience);
         self.marks.borrow().clone()
     }
 
     /// Waits until the open block is due, and has the enclave sign it. `spare` becomes the next block's buffer.
     pub(crate) fn close_when_due(&self, spare: Vec<u8>) -> Result<ClosedBlock, Refusal> {
-        let mut open = self.open.lock();
+        let Turn { _raised, mut open } = self.lock();
         loop {
             match open.commit_at {
                 Some(due) if due <= Instant::now() => {
@@ -252,6 +266,11 @@ impl Logger {
         })
     }
 
+    fn lock(&self) -> Turn<'_> {
+        let _raised = priority::raise();
+        Turn { open: self.open.lock(), _raised }
+    }
+
     fn change(&self, open: &mut OpenBlock, change: impl FnOnce(&mut OpenBlock) -> Result<(), Refusal>) -> Result<u64> {
         ensure!(!open.is_stopping, "the node is shutting down");
         let due_before = open.commit_at;
@@ -263,7 +282,7 @@ impl Logger {
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut dyn Gate, &mut Marks) -> T) -> T {
-        let mut open = self.open.lock();
+        let Turn { _raised, mut open } = self.lock();
         let mut marks = self.marks.borrow().clone();
         let result = change(open.enclave.as_mut(), &mut marks);
         self.marks.send_replace(marks);

@@ -19,6 +19,7 @@ const STAGES_IN_WORDS: [&str; 4] = ["the enclave", "the commit", "one receipt", 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Protection {
     deadline_us: u64,
+    realtime: bool,
     late_records: u64,
     delays: Stages<Distribution>,
     urgent_delays: Stages<Distribution>,
@@ -31,7 +32,15 @@ impl Protection {
         let (vital_signs, adaptive) = (node.urgency.counts(), node.urgency.adaptive.status());
         let (deadline_us, timing) = (node.logger.deadline().0.as_micros() as u64, node.logger.timing.lock());
         let (delays, urgent_delays) = (timing.all.distributions(), timing.urgent.distributions());
-        Self { deadline_us, late_records: timing.late, delays, urgent_delays, vital_signs, adaptive }
+        Self {
+            deadline_us,
+            realtime: custos_host::priority::is_on(),
+            late_records: timing.late,
+            delays,
+            urgent_delays,
+            vital_signs,
+            adaptive,
+        }
     }
 
     pub(crate) fn describe(&self) -> Vec<String> {
@@ -39,8 +48,10 @@ impl Protection {
         let seen =
             terminal::list(seen.map(|(sign, it)| format!("{} ({})", sign.name(), count(it.records, "record"))), 6);
         let none = if self.vital_signs.is_empty() { "off" } else { "none since this start" };
+        let priority = if self.realtime { "" } else { " without real-time priority" };
         let late = count(self.late_records, "record");
-        let mut lines = vec![format!("Deadline    {}, missed by {late} since this start", short(self.deadline_us))];
+        let mut lines =
+            vec![format!("Deadline    {}{priority}, missed by {late} since this start", short(self.deadline_us))];
         lines.extend(describe_stages("Delays", &self.delays));
         lines.push(format!("Vital signs {}", if seen.is_empty() { none } else { &seen }));
         lines.extend(describe_stages("Urgent", &self.urgent_delays));

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use custos_enclave::Gate;
 use custos_evidence::audit::{Custody, MAX_PAGE_BLOCKS};
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::block_key::ChainCache;

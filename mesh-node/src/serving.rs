@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use custos_enclave::Gate;
 use custos_evidence::audit::{Loss, MAX_PAGE_BLOCKS};
 use custos_evidence::header::Flags;
 use custos_evidence::note::Note;

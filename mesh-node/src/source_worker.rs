@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use custos_evidence::Name;
+use custos_host::priority;
 use custos_host::terminal::count;
 use custos_sources::{Batch, Closed, Input, Pace, Reader, Sink, Surroundings};
 use parking_lot::{Condvar, Mutex};
@@ -134,8 +135,12 @@ impl Opened {
 
     fn run(&mut self) {
         let shared = Arc::clone(&self.outlet.shared);
-        let mut woken = Instant::now();
+        // The journal's reader starts a program, which would inherit the priority.
+        let (mut woken, mut raised) = (Instant::now(), None::<priority::Raised>);
         loop {
+            if self.reader.is_some() && !matches!(shared.input, Input::Journald(_)) {
+                raised.get_or_insert_with(priority::raise).renew();
+            }
             let (stop_by, stepped_at) = (*shared.stop_by.lock(), Instant::now());
             if stop_by.is_some_and(|at| at <= Instant::now()) {
                 break;

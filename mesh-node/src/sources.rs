@@ -118,6 +118,7 @@ impl Sources {
     fn apply(&self, config: &Config) -> Result<()> {
         let (settings, urgency) = (&config.sources, &self.node.urgency);
         self.node.logger.set_deadline(config.deadline);
+        custos_host::priority::switch(config.realtime != Some(false));
         urgency.set_rules(config.vital_signs.clone());
         urgency.adaptive.configure(config.adaptive.clone());
         let wanted = settings.sources.iter().flat_map(|(name, inputs)| inputs.iter().map(move |input| (input, name)));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
+use custos_enclave::Gate;
 use custos_evidence::Name;
 use custos_evidence::roster::{Backend, Role};
 use custos_host::control;

@@ -12,6 +12,7 @@ pub mod http;
 pub mod joining;
 pub mod manuals;
 pub mod metrics;
+pub mod priority;
 pub mod process;
 pub mod service;
 pub mod terminal;

@@ -33,6 +33,8 @@ eventually status_is '.adaptive.rules == "baseline"'
 equal "$(auditctl -l)" "$(cat rules-before)"
 equal "$(awk '/CapEff/ { print $2 }' "/proc/$(node_pid)/status")" 0000000000000000
 
+status_is .realtime
+
 escalate
 eventually has_switches "start:baseline root-gain:full quiet:baseline"
 equal "$(auditctl -l)" "$(cat rules-before)"

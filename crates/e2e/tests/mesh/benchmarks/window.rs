@@ -63,7 +63,7 @@ fn deadline() {
     mesh.configure(AUDITD);
     mesh.start_all(&NODES[..4]);
     let mut plugin = mesh.start_plugin();
-    let (records, urgent) = write_at_rate(plugin.0.stdin.as_mut().unwrap(), 100_000, 15);
+    let (records, urgent) = write_at_rate(plugin.0.stdin.as_mut().unwrap(), 100_000, 60);
     mesh.wait_for_records("audit", records);
     wait_until("all is replicated", || mesh.status("n1")["unreplicated_blocks"] == 0);
     let status = mesh.status("n1");
