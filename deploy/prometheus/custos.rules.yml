@@ -36,3 +36,13 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} cannot read {{ $labels.source }}; run custos-node status"}
+      - alert: CustosRecordsLate
+        expr: rate(custos_node_late_records_total[15m]) > ignoring(stage) 0.01 * rate(custos_node_delay_seconds_count{stage="enclave"}[15m])
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Over 1% of {{ $labels.instance }}'s records miss the deadline; run custos-node status"}
+      - alert: CustosRulesStuck
+        expr: custos_node_adaptive_working == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot switch its audit rules; run custos-node status"}
