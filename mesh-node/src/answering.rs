@@ -26,6 +26,7 @@ pub(crate) async fn answer_challenge(node: &Arc<Node>, mut link: Link, challenge
     }
     let gets_bodies =
         node.agenda.lock().handle_challenge(&challenge.unchecked().auditor.name, &roster.fleet, node.clock());
+    log::debug!("challenged by {}", challenge.unchecked().auditor);
     let opening = if gets_bodies { Opening::Challenged } else { Opening::OverFairShare };
     answer(node, link, challenge, opening, &roster.fleet.parameters(&node.id.name)).await
 }

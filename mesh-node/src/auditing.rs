@@ -33,7 +33,7 @@ pub(crate) async fn audit(node: &Arc<Node>, target: &NodeId) -> Result<Option<Ac
     let roster = node.enrolled().context("this node is not enrolled")?;
     let (fleet, parameters) = (&roster.fleet, roster.fleet.parameters(&target.name));
     let peer = fleet.active(target).context("it has left the roster")?;
-    let question = ask_about(node, target).await?;
+    let (began, question) = (Instant::now(), ask_about(node, target).await?);
     let request = Request::Challenge(question.challenge.clone());
     node.counters.made.fetch_add(1, Ordering::Relaxed);
 
@@ -43,7 +43,11 @@ pub(crate) async fn audit(node: &Arc<Node>, target: &NodeId) -> Result<Option<Ac
         let answer = node.net.ask(peer.into(), &request, MAX_MESSAGE_BYTES, deadline - Instant::now());
         match timeout_at(deadline, answer).await.unwrap_or(Err(custos_net::Error::Timeout)) {
             Ok((response, link)) => match Page::open(&question, response, &roster, ChainCache::default()) {
-                Ok(page) => return follow(node, link, question, page, false).await.map(|()| None),
+                Ok(page) => {
+                    let records = follow(node, link, question, page, false).await?;
+                    log::debug!("audited {target}: {records} records in {} µs", began.elapsed().as_micros());
+                    return Ok(None);
+                }
                 Err(error) => log::debug!("{target} gave no valid response: {error}"),
             },
             Err(error @ custos_net::Error::Incompatible) => return Err(error.into()),
@@ -75,7 +79,7 @@ pub(crate) async fn accept_invitation(node: &Arc<Node>, mut link: Link, invitati
     node.counters.made.fetch_add(1, Ordering::Relaxed);
     let response = link.receive(MAX_MESSAGE_BYTES, timing::WORK).await?;
     let page = Page::open(&question, response, &roster, ChainCache::default())?;
-    follow(node, link, question, page, true).await
+    follow(node, link, question, page, true).await.map(drop)
 }
 
 async fn ask_about(node: &Arc<Node>, target: &NodeId) -> Result<Question> {
@@ -88,12 +92,18 @@ async fn ask_about(node: &Arc<Node>, target: &NodeId) -> Result<Question> {
     .await
 }
 
-/// Takes page after page, up to the head of the first response.
-async fn follow(node: &Arc<Node>, mut link: Link, mut question: Question, mut page: Page, invited: bool) -> Result<()> {
+/// Takes page after page, up to the head of the first response. Gives the number of records stored.
+async fn follow(
+    node: &Arc<Node>,
+    mut link: Link,
+    mut question: Question,
+    mut page: Page,
+    invited: bool,
+) -> Result<u64> {
     let (target, goal) = (page.target().clone(), page.examination.head().header.number);
     let bound = Instant::now() + timing::audit_bound(&page.roster.fleet.parameters(&target.name));
     // An invited auditor gets the newest block first, so reaching the goal on the first page means nothing.
-    let mut may_have_skipped = invited;
+    let (mut may_have_skipped, mut records) = (invited, 0);
     loop {
         page = node.blocking(move |node| page.note_head(node, &question).map(|()| page)).await?;
         for _ in 0..page.examination.block_count() {
@@ -103,12 +113,13 @@ async fn follow(node: &Arc<Node>, mut link: Link, mut question: Question, mut pa
         let receipts;
         (receipts, page) = node.blocking(move |node| Ok((page.sign_receipts(node)?, page))).await?;
 
+        records += page.records;
         let reached = receipts.iter().flatten().map(|receipt| receipt.unchecked().blocks.last()).max();
         let has_more = reached.is_some_and(|reached| std::mem::take(&mut may_have_skipped) || reached < goal);
         if !has_more || Instant::now() >= bound {
             link.send(&Verdict { receipts, next: None }).await?;
             link.finish(timing::WORK).await;
-            return Ok(());
+            return Ok(records);
         }
         question = ask_about(node, &target).await?;
         link.send(&Verdict { receipts, next: Some(question.challenge.clone()) }).await?;
@@ -126,6 +137,7 @@ struct Page {
     lost: Option<Span>,
     /// After a fault, or with no room, the rest of the page is read and ignored.
     is_over: bool,
+    records: u64,
 }
 
 impl Page {
@@ -136,7 +148,15 @@ impl Page {
         mut cache: ChainCache,
     ) -> Result<Self> {
         let examination = Examination::open(question.challenge.unchecked(), response, &roster.fleet, &mut cache)?;
-        Ok(Self { examination, roster: Arc::clone(roster), cache, ticket: None, lost: None, is_over: false })
+        Ok(Self {
+            examination,
+            roster: Arc::clone(roster),
+            cache,
+            ticket: None,
+            lost: None,
+            is_over: false,
+            records: 0,
+        })
     }
 
     fn target(&self) -> &NodeId {
@@ -174,6 +194,7 @@ impl Page {
             Err(fault) => return self.note_fault(node, number, fault),
         };
         self.ticket.get_or_insert_with(|| replicas.ticket());
+        self.records += block.header().body.records;
         node.keep_replica(&block)
     }
 

@@ -7,7 +7,7 @@ use custos_host::manuals;
 use custos_host::terminal::{self, Outcome};
 
 use crate::folder::{DEFAULT_DIR, Folder};
-use crate::{adaptive, audit_plugin, check, daemon, feed, init, leaving, machine, recover, sources, status};
+use crate::{adaptive, audit_plugin, check, daemon, feed, init, leaving, machine, measure, recover, sources, status};
 
 /// Seals this host's logs, audits its peers and keeps copies of theirs.
 #[derive(Parser)]
@@ -56,6 +56,8 @@ enum Command {
     /// Load the full audit rules when the daemon sees a vital sign. custos-adaptive.service runs this
     Adapt(adaptive::Options),
     #[command(hide = true)]
+    Measure(measure::Options),
+    #[command(hide = true)]
     WriteManuals(manuals::Options),
 }
 
@@ -73,6 +75,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Command::Adopt => machine::adopt(&folder),
             Command::AuditPlugin => audit_plugin::run(&folder),
             Command::Adapt(options) => adaptive::run(&folder, &options),
+            Command::Measure(options) => measure::run(&options),
             Command::WriteManuals(options) => manuals::write::<Cli>(options),
             Command::Feed(options) => feed::send(&folder, options),
             Command::Status { json } => status::show(&folder, json),

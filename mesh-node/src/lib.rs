@@ -26,6 +26,7 @@ mod join;
 mod leaving;
 mod logger;
 mod machine;
+mod measure;
 mod metrics;
 mod node;
 mod open_block;

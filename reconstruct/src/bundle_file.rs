@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::bundle::{Account, Checked, MAGIC, MAX_ENTRY_BYTES, PREAMBLE_BYTES, Seal, Verifier};
+use custos_evidence::bundle::{Account, Checked, MAGIC, MAX_ENTRY_BYTES, PREAMBLE_BYTES, Scouted, Seal, Verifier};
 use custos_evidence::{Digest, Error};
 use custos_host::fleet_file::{FLEET_FILE, FleetFile};
 use custos_host::terminal::{self, Outcome};
 use indicatif::ProgressBarIter;
 
+use crate::scouts::{PARCEL_BYTES, Scouts};
 use crate::{output, verdict};
 
 /// Which fleet a file has to be from.
@@ -38,7 +39,9 @@ pub(crate) struct BundleFile {
     pub(crate) verifier: Verifier,
     path: PathBuf,
     file: BufReader<ProgressBarIter<File>>,
-    bytes: Vec<u8>,
+    scouts: Scouts,
+    /// What ended the reading ahead. It counts only when all before it has been verified.
+    end: Option<Result<Option<Error>>>,
     at_byte: u64,
 }
 
@@ -68,21 +71,36 @@ impl BundleFile {
         );
         let at_byte = if bytes.starts_with(MAGIC) { MAGIC.len() as u64 } else { 0 };
         let verifier = Verifier::begin(&bytes, fleet_id).map_err(|error| failure(path, Some(at_byte), error))?;
-        Ok(Self { verifier, path: path.into(), file, bytes, at_byte: PREAMBLE_BYTES as u64 })
+        Ok(Self {
+            verifier,
+            path: path.into(),
+            file,
+            scouts: Scouts::default(),
+            end: None,
+            at_byte: PREAMBLE_BYTES as u64,
+        })
     }
 
     pub(crate) fn next(&mut self) -> Result<Option<Checked>> {
-        if self.file.fill_buf().with_context(|| format!("cannot read {}", self.path.display()))?.is_empty() {
-            return Ok(None);
+        if !self.scouts.is_running() {
+            self.scouts = Scouts::start(|| self.verifier.scout());
         }
-        self.fill(4)?;
-        let checked = match self.bytes.first_chunk().map(|size| u32::from_be_bytes(*size) as usize) {
-            Some(size) if size > MAX_ENTRY_BYTES => Err(Error::TooLarge(MAX_ENTRY_BYTES)),
-            Some(size) if self.fill(size)? => self.verifier.entry(&self.bytes),
-            _ => Err(Error::Invalid("it ends in the middle of an entry".into())),
+        while self.scouts.wants_more() && self.end.is_none() {
+            let mut size = 0;
+            let parcel = std::iter::from_fn(|| {
+                (size < PARCEL_BYTES).then(|| self.read_entry())?.inspect(|it| size += 4 + it.len())
+            });
+            let parcel = parcel.collect();
+            self.scouts.send(parcel);
+        }
+        let Some(entry) = self.scouts.next()?.or_else(|| self.read_entry().map(Scouted::from)) else {
+            let flaw = self.end.replace(Ok(None)).transpose()?.flatten();
+            return flaw.map_or(Ok(None), |error| Err(failure(&self.path, Some(self.at_byte), error)));
         };
-        let checked = checked.map_err(|error| failure(&self.path, Some(self.at_byte), error))?;
-        self.at_byte += 4 + self.bytes.len() as u64;
+        let size = 4 + entry.size() as u64;
+        let checked =
+            self.verifier.scouted_entry(entry).map_err(|error| failure(&self.path, Some(self.at_byte), error))?;
+        self.at_byte += size;
         Ok(Some(checked))
     }
 
@@ -92,12 +110,31 @@ impl BundleFile {
         self.verifier.finish().map_err(|error| failure(&self.path, Some(self.at_byte), error))
     }
 
-    /// Says whether the file had that much.
-    fn fill(&mut self, size: usize) -> Result<bool> {
-        self.bytes.clear();
-        let read = self.file.by_ref().take(size as u64).read_to_end(&mut self.bytes);
-        Ok(read.with_context(|| format!("cannot read {}", self.path.display()))? == size)
+    fn read_entry(&mut self) -> Option<Vec<u8>> {
+        if self.end.is_some() {
+            return None;
+        }
+        match read_entry(&mut self.file).with_context(|| format!("cannot read {}", self.path.display())) {
+            Ok(Ok(Some(entry))) => return Some(entry),
+            end => self.end = Some(end.map(Result::err)),
+        }
+        None
     }
+}
+
+/// `None` at the end of the file.
+fn read_entry(file: &mut impl Read) -> io::Result<Result<Option<Vec<u8>>, Error>> {
+    let mut read = |size: usize| {
+        let mut bytes = Vec::with_capacity(size);
+        file.by_ref().take(size as u64).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let (opening, cut_short) = (read(4)?, || Error::Invalid("it ends in the middle of an entry".into()));
+    Ok(match opening.first_chunk().map(|size| u32::from_be_bytes(*size) as usize) {
+        None if opening.is_empty() => Ok(None),
+        None => Err(cut_short()),
+        Some(size) if size > MAX_ENTRY_BYTES => Err(Error::TooLarge(MAX_ENTRY_BYTES)),
+        Some(size) => Some(read(size)?).filter(|entry| entry.len() == size).map(Some).ok_or_else(cut_short),
+    })
 }
 
 pub(crate) fn open(path: &Path) -> Result<File> {

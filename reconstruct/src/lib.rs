@@ -17,6 +17,7 @@ mod init;
 mod output;
 mod prove;
 mod report;
+mod scouts;
 mod sql;
 mod summary;
 mod survey;

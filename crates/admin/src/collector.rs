@@ -15,11 +15,12 @@ use custos_host::{control, http};
 use custos_net::{Event, Link, Net, StopSignal};
 use custos_protocol::timing;
 use custos_protocol::wire::{Denial, Gossip, JoinReply, MAX_EVIDENCE_BYTES, NoteBatch, Request};
-use custos_report::{Action, AlertState, Now, Report};
+use custos_report::{Action, AlertState, Now, Report, VettedBatch};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::admission::Admission;
+use crate::caches::SharedCaches;
 use crate::config::Config;
 use crate::delivery::{self, Delivery};
 use crate::desk;
@@ -45,6 +46,7 @@ pub(crate) struct Collector {
     saved_alerts: Mutex<(Saved, bool)>,
     /// The expiries, and the ledger.
     saved_ledger: Mutex<[Saved; 2]>,
+    caches: SharedCaches,
     incoming_bytes: Semaphore,
     pub(crate) probes: Semaphore,
     pub(crate) spot_checks: Semaphore,
@@ -94,6 +96,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             report: Mutex::new(report),
             saved_alerts: Mutex::new((saved_alerts, false)),
             saved_ledger: Mutex::new([saved_expiries, saved_ledger]),
+            caches: SharedCaches::default(),
             incoming_bytes: Semaphore::new(INCOMING_BYTES),
             probes: Semaphore::new(PROBES_AT_ONCE),
             spot_checks: Semaphore::new(SPOT_CHECKS_AT_ONCE),
@@ -177,18 +180,27 @@ impl Collector {
 
     async fn take_notes(self: &Arc<Self>, sender: NodeId, mut link: Link) -> Result<()> {
         let asker = sender.clone();
-        link.reply(Ok(self.update(move |report, _, _| report.cursor(&asker)).await?)).await?;
+        // Mostly the report is free, and the question is not worth a change of threads.
+        let known = self.report.try_lock().map(|report| report.cursor(&sender));
+        let cursor = match known {
+            Some(cursor) => cursor,
+            None => self.update(move |report, _, _| report.cursor(&asker)).await?,
+        };
+        link.reply(Ok(cursor)).await?;
         let size = link.receive_size(MAX_EVIDENCE_BYTES, timing::WORK).await?;
         let _turn = self.net.turn_of(link.peer()).await;
         let _room = self.incoming_bytes.acquire_many(size as u32).await?;
         let batch: NoteBatch = decode(&link.receive_contents(size).await?)?;
-        let take = move |report: &mut Report, fleet: &Fleet, now| {
-            if let [first, ..] = report.handle_batch(&sender, batch, fleet, now).as_slice() {
+        let (collector, roster) = (Arc::clone(self), self.roster()?);
+        let take = move || {
+            let batch = VettedBatch::of(batch, &roster.fleet, &mut &collector.caches);
+            let mut report = collector.report.lock();
+            if let [first, ..] = report.handle_vetted(&sender, batch, &roster.fleet, collector.now()).as_slice() {
                 log::warn!("refused a statement from {sender}: {first}");
             }
             report.cursor(&sender)
         };
-        Ok(link.send(&self.update(take).await?).await?)
+        Ok(link.send(&tokio::task::spawn_blocking(take).await?).await?)
     }
 
     /// Apart from the report's own rounds, because it may wait for a command that holds the roster.

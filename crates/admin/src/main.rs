@@ -1,6 +1,7 @@
 //! `custos-admin`: the fleet key, the roster, the collector and its alerts.
 
 mod admission;
+mod caches;
 mod closing;
 mod collector;
 mod config;

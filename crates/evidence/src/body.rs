@@ -7,6 +7,7 @@ use chacha20::cipher::{KeyIvInit, StreamCipher};
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::{decode_prefix, encode, encoded_size};
+use crate::hashing::{Hasher, MAX_PREFIX_BYTES};
 use crate::merkle::Tree;
 use crate::{Digest, Error, Name, Span, Timestamp};
 
@@ -115,25 +116,49 @@ pub struct Summary {
 }
 
 /// One salt for each record of a block, in order.
-pub(crate) struct Salts(ChaCha20);
+pub(crate) struct Salts {
+    stream: ChaCha20,
+    ready: [Salt; 64],
+    drawn: usize,
+}
 
 impl Salts {
     pub(crate) fn new(salt_key: &SaltKey) -> Self {
         // Every block has a key of its own, so the nonce can be fixed.
-        Self(ChaCha20::new(salt_key.into(), &[0; 12].into()))
+        Self { stream: ChaCha20::new(salt_key.into(), &[0; 12].into()), ready: [Salt::default(); 64], drawn: 0 }
     }
 
     pub(crate) fn draw(&mut self) -> Salt {
-        let mut salt = Salt::default();
-        self.0.apply_keystream(&mut salt);
-        salt
+        let place = self.drawn % self.ready.len();
+        if place == 0 {
+            self.stream.write_keystream(self.ready.as_flattened_mut());
+        }
+        self.drawn += 1;
+        self.ready[place]
     }
 }
 
 /// The hash of a record's leaf.
 pub(crate) fn record_hash(salt: &Salt, source: &Name, number: u64, time: Timestamp, record: &[u8]) -> Digest {
+    let mut prefix = [0; MAX_PREFIX_BYTES];
+    let size = begin_prefix(&mut prefix, source, time);
+    finish_prefix(&mut prefix, salt, number);
+    Digest::of(&[&prefix[..size], record])
+}
+
+/// A leaf's prefix is a zero byte, the salt, the number, the time and the source. This writes what a run's records
+/// share, and gives the length of the whole.
+fn begin_prefix(prefix: &mut [u8; MAX_PREFIX_BYTES], source: &Name, time: Timestamp) -> usize {
     let source = source.as_str().as_bytes();
-    Digest::of(&[&[0], salt, &number.to_be_bytes(), &time.0.to_be_bytes(), &[source.len() as u8], source, record])
+    prefix[25..33].copy_from_slice(&time.0.to_be_bytes());
+    prefix[33] = source.len() as u8;
+    prefix[34..][..source.len()].copy_from_slice(source);
+    34 + source.len()
+}
+
+fn finish_prefix(prefix: &mut [u8; MAX_PREFIX_BYTES], salt: &Salt, number: u64) {
+    prefix[1..17].copy_from_slice(salt);
+    prefix[17..25].copy_from_slice(&number.to_be_bytes());
 }
 
 /// Hashes runs into a [`Summary`], in constant memory. The Logger and every verifier use this one.
@@ -147,9 +172,18 @@ pub struct Summarizer {
 
 impl Summarizer {
     pub fn new(salt_key: &SaltKey) -> Self {
+        Self::with(salt_key, Hasher::default())
+    }
+
+    /// Hashes one leaf at a time, whatever the CPU. It is what the other is tested and measured against.
+    pub fn portable(salt_key: &SaltKey) -> Self {
+        Self::with(salt_key, Hasher::Portable)
+    }
+
+    fn with(salt_key: &SaltKey, hasher: Hasher) -> Self {
         Self {
             salts: Salts::new(salt_key),
-            tree: Tree::default(),
+            tree: Tree::with(hasher),
             length: SALT_KEY_BYTES,
             earliest: Timestamp(u64::MAX),
             latest: Timestamp(0),
@@ -166,9 +200,14 @@ impl Summarizer {
         self.length = length;
         self.earliest = self.earliest.min(run.time);
         self.latest = self.latest.max(run.time);
-        for (number, record) in numbers.numbers().zip(run.records()) {
-            self.tree.push(record_hash(&self.salts.draw(), &run.source, number, run.time, record));
-        }
+        let (mut shared, mut records) = ([0; MAX_PREFIX_BYTES], numbers.numbers().zip(run.records()));
+        let size = begin_prefix(&mut shared, &run.source, run.time);
+        self.tree.extend(numbers.count() as usize, &mut |prefix: &mut [u8; MAX_PREFIX_BYTES]| {
+            let (number, record) = records.next()?;
+            *prefix = shared;
+            finish_prefix(prefix, &self.salts.draw(), number);
+            Some((size, record))
+        });
         Ok(numbers)
     }
 

@@ -34,6 +34,7 @@ pub mod roster;
 
 mod error;
 mod fleet;
+mod hashing;
 mod keys;
 #[cfg(feature = "simulation")]
 mod memo;

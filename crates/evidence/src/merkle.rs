@@ -3,6 +3,10 @@
 use alloc::vec::Vec;
 
 use crate::Digest;
+use crate::hashing::{GROUP, Hasher, Messages};
+
+/// So many leaves become a subtree at once. It is a power of two.
+const BUNCH: usize = 256;
 
 pub fn leaf_hash(leaf: &[u8]) -> Digest {
     Digest::of(&[&[0], leaf])
@@ -12,28 +16,67 @@ fn node_hash(left: &Digest, right: &Digest) -> Digest {
     Digest::of(&[&[1], &left.0, &right.0])
 }
 
-/// A growing tree that keeps only the roots of its complete subtrees, one for each set bit of its size.
+/// A growing tree that keeps its latest leaves, and of the others only the roots of complete subtrees.
 #[derive(Debug, Clone, Default)]
 pub struct Tree {
-    size: u64,
+    hasher: Hasher,
+    bunches: u64,
+    /// One for each set bit of `bunches`.
     subtrees: Vec<Digest>,
+    /// Fewer than a bunch.
+    loose: Vec<Digest>,
 }
 
 impl Tree {
+    pub(crate) fn with(hasher: Hasher) -> Self {
+        Self { hasher, ..Self::default() }
+    }
+
     pub fn push(&mut self, leaf_hash: Digest) {
-        let keep = self.subtrees.len() - self.size.trailing_ones() as usize;
-        let merged = self.subtrees.drain(keep..).rfold(leaf_hash, |right, left| node_hash(&left, &right));
-        self.subtrees.push(merged);
-        self.size += 1;
+        self.loose.push(leaf_hash);
+        self.tie_if_full();
+    }
+
+    /// Hashes `count` messages, and adds them as leaves.
+    pub(crate) fn extend<'a>(&mut self, mut count: usize, leaves: &mut impl Messages<'a>) {
+        while count > 0 {
+            let group = count.min(GROUP).min(BUNCH - self.loose.len());
+            self.hasher.hash(group, leaves, &mut self.loose);
+            self.tie_if_full();
+            count -= group;
+        }
     }
 
     pub fn size(&self) -> u64 {
-        self.size
+        self.bunches * BUNCH as u64 + self.loose.len() as u64
     }
 
     pub fn root(&self) -> Digest {
-        let from_the_right = self.subtrees.iter().rev().copied();
+        let from_the_right = self.root_of_loose().into_iter().chain(self.subtrees.iter().rev().copied());
         from_the_right.reduce(|right, left| node_hash(&left, &right)).unwrap_or_else(|| Digest::of(&[]))
+    }
+
+    fn tie_if_full(&mut self) {
+        if let Some(root) = (self.loose.len() == BUNCH).then(|| self.root_of_loose()).flatten() {
+            let keep = self.subtrees.len() - self.bunches.trailing_ones() as usize;
+            let merged = self.subtrees.drain(keep..).rfold(root, |right, left| node_hash(&left, &right));
+            self.subtrees.push(merged);
+            self.bunches += 1;
+            self.loose.clear();
+        }
+    }
+
+    /// Level by level. A node with no neighbour moves up as it is.
+    fn root_of_loose(&self) -> Option<Digest> {
+        let (mut level, mut above) = (self.loose.clone(), Vec::with_capacity(self.loose.len().div_ceil(2)));
+        while level.len() > 1 {
+            let (pairs, odd) = level.as_chunks();
+            self.hasher.hash_pairs(pairs, &mut above);
+            above.extend(odd);
+            level.clear();
+            core::mem::swap(&mut level, &mut above);
+        }
+        level.pop()
     }
 }
 

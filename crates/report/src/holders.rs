@@ -11,6 +11,9 @@ pub(crate) struct Holders {
     ranges: BTreeMap<u64, (u64, Holding)>,
     /// Ranges name their holders by place in this list, because there is one range for each audit ever made.
     names: Vec<NodeId>,
+    /// Those places, in the order of their names. It is made again after loading.
+    #[serde(skip)]
+    by_name: Vec<u32>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +35,12 @@ static NOBODY: Holding = Holding { holders: Vec::new(), written_off: None };
 
 impl Holders {
     pub(crate) fn add(&mut self, blocks: Span, holder: &NodeId) {
-        let index = self.index_of(holder).unwrap_or_else(|| {
+        if self.by_name.len() != self.names.len() {
+            self.by_name = (0..self.names.len() as u32).collect();
+            self.by_name.sort_unstable_by_key(|index| &self.names[*index as usize]);
+        }
+        let index = self.search(holder).unwrap_or_else(|place| {
+            self.by_name.insert(place, self.names.len() as u32);
             self.names.push(holder.clone());
             self.names.len() as u32 - 1
         });
@@ -96,7 +104,15 @@ impl Holders {
     }
 
     fn index_of(&self, holder: &NodeId) -> Option<u32> {
-        self.names.iter().position(|name| name == holder).map(|index| index as u32)
+        match self.by_name.len() == self.names.len() {
+            true => self.search(holder).ok(),
+            false => self.names.iter().position(|name| name == holder).map(|index| index as u32),
+        }
+    }
+
+    /// The holder's place in `names`, or else where it would go in `by_name`.
+    fn search(&self, holder: &NodeId) -> Result<u32, usize> {
+        self.by_name.binary_search_by(|index| self.names[*index as usize].cmp(holder)).map(|place| self.by_name[place])
     }
 
     fn change(&mut self, blocks: Span, change: impl Fn(&mut Holding)) {

@@ -1,14 +1,15 @@
 //! Checks what nodes send before any of it counts. A lying auditor can waste some work here, and no more.
 
 use custos_evidence::audit::{Accusation, Custody, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
-use custos_evidence::encoding::encoded_size;
+
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::Note;
 use custos_evidence::{Error, Fleet, NodeId, Signed};
-use custos_protocol::wire::{MAX_OBSERVATIONS, NOTES_BYTES, NoteBatch, Observation};
+use custos_protocol::wire::{NoteBatch, Observation};
 
 use crate::liveness::Liveness;
+use crate::vetting::{self, Vetted, VettedBatch, VettedReceipt};
 use crate::{Incident, Now, Report, SpotCheck};
 
 /// A host whose joining was undone never comes into the roster, and must not hold up its auditors' notes for good.
@@ -17,19 +18,26 @@ const STALL_LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
 impl Report {
     /// `sender` is the node on whose connection the batch came. Gives the reason for each item that was refused.
     pub fn handle_batch(&mut self, sender: &NodeId, batch: NoteBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
+        let vetted = VettedBatch::of(batch, fleet, &mut self.cache);
+        self.handle_vetted(sender, vetted, fleet, now)
+    }
+
+    /// As [`Report::handle_batch`], for a caller that vets on several threads.
+    pub fn handle_vetted(&mut self, sender: &NodeId, batch: VettedBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
         let mut refused = Vec::new();
         if batch.from == self.cursor(sender) {
-            if encoded_size(&batch.notes) < NOTES_BYTES {
+            if batch.is_last {
                 self.fully_heard.insert(sender.name.clone(), now.monotonic);
             }
-            refused.extend(batch.notes.into_iter().filter_map(|note| {
-                match note {
-                    Note::Receipt { receipt, last } => self.take_receipt(sender, &receipt, last, fleet, now),
-                    Note::Finding(finding) => self.take_finding(finding, Some(sender), fleet, now),
-                    Note::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
+            let mut take = |note| match note? {
+                Vetted::Verified(receipt) => self.count_receipt(sender, receipt, fleet, now),
+                Vetted::Unchecked(Note::Receipt { receipt, last }) => {
+                    self.take_receipt(sender, &receipt, last, fleet, now)
                 }
-                .err()
-            }));
+                Vetted::Unchecked(Note::Finding(finding)) => self.take_finding(finding, Some(sender), fleet, now),
+                Vetted::Unchecked(Note::Expiry(expiry)) => self.take_expiry(sender, expiry, fleet, now),
+            };
+            refused.extend(batch.notes.into_iter().filter_map(|note| take(note).err()));
             // The sender may have a newer roster. Its notes come again, by which time this one has it too.
             let is_stalled = refused.iter().any(|error| matches!(error, Error::UnknownNode(_)));
             if !is_stalled {
@@ -40,19 +48,22 @@ impl Report {
                 self.ledger.cursors.insert(sender.clone(), batch.to);
             }
         }
-        refused.extend(batch.observations.into_iter().take(MAX_OBSERVATIONS).filter_map(|observation| {
-            match observation {
-                Observation::Head(head) => self.take_head(head, false, fleet, now),
-                Observation::Milestone(header) => self.handle_header(header, fleet, now),
-                Observation::Silence(accusation) => self.take_silence(sender, &accusation, fleet, now),
-            }
-            .err()
-        }));
+        let mut take = |observation| match observation? {
+            Vetted::Verified(head) => self.count_head(head, false, fleet, now),
+            Vetted::Unchecked(Observation::Head(head)) => self.take_head(head, false, fleet, now),
+            Vetted::Unchecked(Observation::Milestone(header)) => self.handle_header(header, fleet, now),
+            Vetted::Unchecked(Observation::Silence(accusation)) => self.take_silence(sender, &accusation, fleet, now),
+        };
+        refused.extend(batch.observations.into_iter().filter_map(|observation| take(observation).err()));
         refused
     }
 
     pub fn handle_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
         signed.verify(fleet, &mut self.cache)?;
+        self.count_header(signed, fleet, now)
+    }
+
+    fn count_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
         Finding::admitted_by(&signed).try_for_each(|finding| self.take_finding(finding, None, fleet, now))?;
         self.observe(Sighting::Header(signed), fleet, now)
     }
@@ -81,7 +92,17 @@ impl Report {
         fleet: &Fleet,
         now: Now,
     ) -> Result<(), Error> {
-        let receipt = receipt.verify(fleet)?;
+        let vetted = VettedReceipt::of(receipt, last, false, fleet, &mut self.cache)?;
+        self.count_receipt(sender, vetted, fleet, now)
+    }
+
+    fn count_receipt(
+        &mut self,
+        sender: &NodeId,
+        VettedReceipt { receipt, last }: VettedReceipt,
+        fleet: &Fleet,
+        now: Now,
+    ) -> Result<(), Error> {
         if receipt.auditor.name == sender.name && receipt.auditor.generation < sender.generation {
             // It has recovered, and kept its replicas. They count once it has signed for them anew.
             return Ok(());
@@ -89,12 +110,11 @@ impl Report {
         let is_plausible = receipt.auditor == *sender
             && receipt.origin.name != sender.name
             && fleet.node(&sender.name).is_some_and(|node| node.role.audits())
-            && receipt.blocks.count() <= MAX_PAGE_BLOCKS as u64
-            && receipt.ends_with(last.unchecked());
+            && receipt.blocks.count() <= MAX_PAGE_BLOCKS as u64;
         if !is_plausible {
-            return Err(Error::Invalid("no audit by its sender could have given this receipt".into()));
+            return Err(vetting::implausible());
         }
-        self.handle_header(last, fleet, now)?;
+        last.map_or(Ok(()), |last| self.count_header(last, fleet, now))?;
         let log = self.ledger.logs.entry(receipt.origin.clone()).or_default();
         log.holders.add(receipt.blocks, sender);
         // The ranges do not join up. That is the auditor's word so far, and the block itself will show who is lying.
@@ -129,7 +149,12 @@ impl Report {
     }
 
     fn take_head(&mut self, signed: SignedHead, answers_probe: bool, fleet: &Fleet, now: Now) -> Result<(), Error> {
-        let head = signed.verify(fleet, &mut self.cache)?.clone();
+        signed.verify(fleet, &mut self.cache)?;
+        self.count_head(signed, answers_probe, fleet, now)
+    }
+
+    fn count_head(&mut self, signed: SignedHead, answers_probe: bool, fleet: &Fleet, now: Now) -> Result<(), Error> {
+        let head = signed.unchecked().clone();
         self.observe(Sighting::Head(signed), fleet, now)?;
         let node = &head.header.node;
         if self.liveness_of(node, now).take_head(head.serial, answers_probe, now.monotonic) {

@@ -10,6 +10,7 @@ mod notices;
 mod repairs;
 mod spot_checks;
 mod timeline;
+mod vetting;
 mod view;
 
 use std::collections::BTreeMap;
@@ -31,6 +32,7 @@ pub use expiries::Expiries;
 pub use notices::{MAX_SILENCES, Notices, Silence};
 pub use spot_checks::{SpotCheck, SpotCheckResult};
 pub use timeline::{TIMELINE_CELLS, timeline_span};
+pub use vetting::{Caches, VettedBatch};
 pub use view::{Glance, NodeView, RangeState, RangeView};
 
 use alerts::Incident;

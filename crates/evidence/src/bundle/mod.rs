@@ -4,19 +4,23 @@
 //! [`Verifier`] takes the entries in order, in constant memory.
 
 mod account;
+mod ahead;
 mod in_window;
 mod verdict;
 
 use alloc::boxed::Box;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount, Witness};
+pub use ahead::{Scout, Scouted};
 pub use in_window::InWindow;
 pub use verdict::Verdict;
 
+use self::ahead::Found;
 use crate::audit::{Receipt, SignedHead};
 use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use crate::block_key::ChainCache;
@@ -135,7 +139,7 @@ impl Encoder {
 pub struct Verifier {
     fleet_id: Option<Digest>,
     contents: Sha256,
-    fleet: Option<Fleet>,
+    fleet: Option<Arc<Fleet>>,
     roster_file: Vec<u8>,
     account: Account,
     seal: Option<Seal>,
@@ -160,14 +164,30 @@ impl Verifier {
         })
     }
 
+    /// `None` until the roster has come.
+    pub fn scout(&self) -> Option<Scout> {
+        Some(Scout { fleet: Arc::clone(self.fleet.as_ref()?), cache: ChainCache::default() })
+    }
+
     pub fn entry(&mut self, encoded: &[u8]) -> Result<Checked, Error> {
+        self.take(encoded, None)
+    }
+
+    /// The same as [`Verifier::entry`] gives.
+    pub fn scouted_entry(&mut self, Scouted { encoded, found }: Scouted) -> Result<Checked, Error> {
+        let is_ours = |fleet: &Arc<Fleet>| self.fleet.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, fleet));
+        self.take(&encoded, found.filter(|(fleet, _)| is_ours(fleet)).map(|(_, found)| found))
+    }
+
+    fn take(&mut self, encoded: &[u8], found: Option<Found>) -> Result<Checked, Error> {
         if self.seal.is_some() {
             return Err(Error::invalid("something follows its seal"));
         }
         let (entry, mut checked) = (decode(encoded)?, Checked::Other);
         match (&self.fleet, entry) {
             (None, Entry::Roster(roster)) => {
-                self.fleet = Some(Fleet::open(roster, &self.fleet_id.map_or_else(|| Fleet::claimed_id(roster), Ok)?)?);
+                let id = self.fleet_id.map_or_else(|| Fleet::claimed_id(roster), Ok)?;
+                self.fleet = Some(Arc::new(Fleet::open(roster, &id)?));
                 self.roster_file = roster.into();
             }
             (None, _) | (_, Entry::Roster(_)) => return Err(Error::invalid("it must open with its one roster")),
@@ -175,13 +195,18 @@ impl Verifier {
             (Some(fleet), Entry::Attestation(encoded)) => self.account.add_attestation(encoded, fleet)?,
             (Some(fleet), Entry::Block(block)) => {
                 let (node, number) = self.account.next_block()?;
-                let block = VerifiedBlock::verify(block, node, number, fleet, &mut self.cache)?;
+                // The account checks that it is the block that has to come.
+                let block = match found {
+                    Some(Found::Block(block)) => block,
+                    _ => Box::new(VerifiedBlock::verify(block, node, number, fleet, &mut self.cache)?),
+                };
                 self.account.add_block(&block)?;
-                checked = Checked::Block(Box::new(block));
+                checked = Checked::Block(block);
             }
             (Some(_), Entry::Gap { blocks, cause }) => self.account.add_gap(blocks, cause)?,
             (Some(fleet), Entry::Receipt(receipt)) => {
-                self.account.add_receipt(receipt.verify(fleet)?)?;
+                let is_signed = matches!(found, Some(Found::ReceiptIsSigned));
+                self.account.add_receipt(if is_signed { receipt.unchecked() } else { receipt.verify(fleet)? })?;
                 checked = Checked::Receipt(Box::new(receipt));
             }
             (Some(_), Entry::Inquiry(inquiry)) => self.account.set_inquiry(inquiry)?,
@@ -215,7 +240,7 @@ impl Verifier {
 
     /// The fleet and its roster file, once that entry has come.
     pub fn roster(&self) -> Option<(&Fleet, &[u8])> {
-        self.fleet.as_ref().map(|fleet| (fleet, self.roster_file.as_slice()))
+        self.fleet.as_deref().map(|fleet| (fleet, self.roster_file.as_slice()))
     }
 
     pub fn finish(self) -> Result<(Account, Seal), Error> {

@@ -40,6 +40,12 @@ proptest! {
     }
 
     #[test]
+    fn so_does_that_of_a_large_tree(size in 200..2100u32) {
+        let leaves = Vec::from_iter((0..size).map(|number| number.to_be_bytes().to_vec()));
+        prop_assert_eq!(hashes(&leaves).into_iter().collect::<Tree>().root(), reference_root(&leaves));
+    }
+
+    #[test]
     fn a_path_proves_its_own_leaf_only(leaves in leaves(), index: prop::sample::Index) {
         let (index, size, root) = (index.index(leaves.len()), leaves.len() as u64, Some(reference_root(&leaves)));
         let (leaf, path) = (leaf_hash(&leaves[index]), inclusion_path(&hashes(&leaves), index).unwrap());
@@ -105,4 +111,26 @@ fn digest(value: &Value) -> Option<Digest> {
 
 fn proof(vector: &Value) -> Option<Vec<Digest>> {
     vector["proof"].as_array().into_iter().flatten().map(digest).collect()
+}
+
+proptest! {
+    #![proptest_config(custos_testkit::seeded(200))]
+
+    #[test]
+    fn many_leaves_at_once_give_the_root_of_one_at_a_time(
+        runs in prop::collection::vec((1..=64usize, prop::collection::vec(prop_oneof![20 => 0..300usize, 1 => 0..9000usize], 1..300)), 1..6),
+        salt_key in any::<[u8; 32]>(),
+    ) {
+        use custos_evidence::body::{Run, Summarizer, push_length};
+        let (mut fastest, mut portable) = (Summarizer::new(&salt_key), Summarizer::portable(&salt_key));
+        for (name_length, sizes) in runs {
+            let (mut lengths, total) = (Vec::new(), sizes.iter().sum::<usize>());
+            sizes.iter().for_each(|size| push_length(&mut lengths, *size));
+            let data = Vec::from_iter((0..total).map(|at| salt_key[at % 32] ^ (at / 32) as u8));
+            let source = custos_testkit::name(&"s".repeat(name_length));
+            let run = Run { source, first_number: total as u64 + 1, time: custos_testkit::TIME, lengths: &lengths, data: &data };
+            prop_assert_eq!(fastest.add(&run), portable.add(&run));
+            prop_assert_eq!(fastest.summary(), portable.summary());
+        }
+    }
 }

@@ -1,0 +1,68 @@
+//! SHA-256 of many messages at once, in the fastest way that this CPU has.
+
+#[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+mod sha_ni;
+
+use alloc::vec::Vec;
+
+use crate::Digest;
+
+/// So many messages at a time keep all that is staged for them in the first-level cache.
+pub(crate) const GROUP: usize = 64;
+/// A prefix is never longer.
+pub(crate) const MAX_PREFIX_BYTES: usize = 128;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Hasher {
+    /// One at a time. An SGX enclave has only this, because it may not ask what the CPU can do.
+    Portable,
+    #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+    Interleaved(sha_ni::Detected),
+}
+
+/// Each message is a short prefix, and then bytes that are read where they lie.
+pub(crate) trait Messages<'a> {
+    /// Writes the next prefix, and gives its length and the rest.
+    fn next(&mut self, prefix: &mut [u8; MAX_PREFIX_BYTES]) -> Option<(usize, &'a [u8])>;
+}
+
+impl<'a, F: FnMut(&mut [u8; MAX_PREFIX_BYTES]) -> Option<(usize, &'a [u8])>> Messages<'a> for F {
+    fn next(&mut self, prefix: &mut [u8; MAX_PREFIX_BYTES]) -> Option<(usize, &'a [u8])> {
+        self(prefix)
+    }
+}
+
+impl Default for Hasher {
+    fn default() -> Self {
+        #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+        if let Some(detected) = sha_ni::Detected::ask_the_cpu() {
+            return Self::Interleaved(detected);
+        }
+        Self::Portable
+    }
+}
+
+impl Hasher {
+    /// Appends the digests of the next `count` messages, at most a [`GROUP`].
+    pub(crate) fn hash<'a>(self, count: usize, messages: &mut impl Messages<'a>, digests: &mut Vec<Digest>) {
+        match self {
+            Self::Portable => {
+                let mut prefix = [0; MAX_PREFIX_BYTES];
+                let mut hash_next =
+                    || messages.next(&mut prefix).map(|(size, rest)| Digest::of(&[&prefix[..size], rest]));
+                digests.extend((0..count).map_while(|_| hash_next()));
+            }
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::Interleaved(detected) => detected.hash(count, messages, digests),
+        }
+    }
+
+    /// Appends the digest of the byte 1 and each pair.
+    pub(crate) fn hash_pairs(self, pairs: &[[Digest; 2]], digests: &mut Vec<Digest>) {
+        match self {
+            Self::Portable => digests.extend(pairs.iter().map(|[left, right]| Digest::of(&[&[1], &left.0, &right.0]))),
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::Interleaved(detected) => detected.hash_pairs(pairs, digests),
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! SHA-256 (FIPS 180-4) with the SHA extensions of x86-64, two messages side by side.
+//!
+//! One message leaves the CPU waiting for each round's result. A second fills those gaps, and a third would not fit in
+//! the registers.
+
+#![allow(unsafe_code, reason = "SIMD")]
+
+use alloc::vec::Vec;
+use core::arch::x86_64::*;
+
+use super::{GROUP, MAX_PREFIX_BYTES, Messages};
+use crate::Digest;
+
+cpufeatures::new!(cpu, "sha", "sse2", "ssse3", "sse4.1");
+
+/// The first 32 bits of the fractions of the cube roots, and of the square roots, of the first primes.
+const ROUND_CONSTANTS: [u32; 64] = root_fractions(3);
+const INITIAL: [u32; 8] = root_fractions(2);
+/// A prefix filled up to a block, and a message's end with its padding.
+const STAGED_PER_MESSAGE: usize = MAX_PREFIX_BYTES / 64 + 2;
+
+type Block = [u8; 64];
+type Words = [__m128i; 4];
+/// The words A, B, E, F and C, D, G, H, as the instructions want them.
+type State = [__m128i; 2];
+
+/// Exists only if the CPU has the instructions.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Detected(());
+
+#[derive(Clone, Copy)]
+struct Step<'a> {
+    block: &'a Block,
+    ends_message: bool,
+}
+
+impl Detected {
+    pub(super) fn ask_the_cpu() -> Option<Self> {
+        cpu::get().then_some(Self(()))
+    }
+
+    pub(super) fn hash<'a>(self, count: usize, messages: &mut impl Messages<'a>, digests: &mut Vec<Digest>) {
+        let (mut staged, mut prefix) = ([[0; 64]; GROUP * STAGED_PER_MESSAGE], [0; MAX_PREFIX_BYTES]);
+        let (mut free, mut steps, mut ends) = (&mut staged[..], Vec::with_capacity(count * 8), [0; GROUP + 1]);
+        let mut taken = 0;
+        while let Some((size, rest)) = (taken < count.min(GROUP)).then(|| messages.next(&mut prefix)).flatten() {
+            plan(&prefix, size, rest, &mut free, &mut steps);
+            taken += 1;
+            ends[taken] = steps.len();
+        }
+        let half = ends[..taken].partition_point(|end| end * 2 < steps.len());
+        let (one, other) = steps.split_at(ends[half]);
+        let first = digests.len();
+        digests.resize(first + taken, Digest::default());
+        let (of_one, of_other) = digests[first..].split_at_mut(half);
+        // SAFETY: `self` shows that the CPU has these features.
+        unsafe { run([one, other], [of_one, of_other]) }
+    }
+
+    pub(super) fn hash_pairs(self, pairs: &[[Digest; 2]], digests: &mut Vec<Digest>) {
+        // SAFETY: as above.
+        unsafe { run_pairs(pairs, digests) }
+    }
+}
+
+/// Only the blocks at either end of a message are copied. `free` is all zeros.
+#[inline(always)]
+fn plan<'a>(
+    prefix: &[u8; MAX_PREFIX_BYTES],
+    size: usize,
+    rest: &'a [u8],
+    free: &mut &'a mut [Block],
+    steps: &mut Vec<Step<'a>>,
+) {
+    let (start, after) = rest.split_at((size.next_multiple_of(64) - size).min(rest.len()));
+    let (middle, end) = after.as_chunks::<64>();
+    let (head_bytes, bits) = (size + start.len(), (size + rest.len()) as u64 * 8);
+    let own;
+    (own, *free) = core::mem::take(free).split_at_mut((head_bytes + end.len() + 9).div_ceil(64));
+    let bytes = own.as_flattened_mut();
+    bytes[..size].copy_from_slice(&prefix[..size]);
+    bytes[size..head_bytes].copy_from_slice(start);
+    bytes[head_bytes..][..end.len()].copy_from_slice(end);
+    bytes[head_bytes + end.len()] = 0x80;
+    bytes.last_chunk_mut().into_iter().for_each(|last| *last = bits.to_be_bytes());
+    let (head, tail) = own.split_at(head_bytes / 64);
+    for part in [head, middle, tail] {
+        steps.extend(part.iter().map(|block| Step { block, ends_message: false }));
+    }
+    steps.last_mut().into_iter().for_each(|last| last.ends_message = true);
+}
+
+/// Where a message ends is not a branch, which the CPU would guess wrong.
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn run([one, other]: [&[Step<'_>]; 2], digests: [&mut [Digest]; 2]) {
+    let (mut states, mut places) = ([initial(); 2], [0; 2]);
+    let mut after = |lane: usize, step: &Step<'_>, state: State| {
+        digests[lane][places[lane]] = digest(state);
+        places[lane] += usize::from(step.ends_message);
+        let is_over = _mm_set1_epi32(-i32::from(step.ends_message));
+        [_mm_blendv_epi8(state[0], initial()[0], is_over), _mm_blendv_epi8(state[1], initial()[1], is_over)]
+    };
+    for (a, b) in one.iter().zip(other) {
+        let reached = compress(states, [words(a.block), words(b.block)]);
+        states = [after(0, a, reached[0]), after(1, b, reached[1])];
+    }
+    let (lane, left) = if one.len() > other.len() { (0, &one[other.len()..]) } else { (1, &other[one.len()..]) };
+    let mut state = states[lane];
+    for step in left {
+        state = after(lane, step, compress([state], [words(step.block)])[0]);
+    }
+}
+
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn run_pairs(pairs: &[[Digest; 2]], digests: &mut Vec<Digest>) {
+    let (twins, odd) = pairs.as_chunks::<2>();
+    for [one, other] in twins {
+        let (one, other) = (pair_blocks(one), pair_blocks(other));
+        let states = compress(compress([initial(); 2], [one[0], other[0]]), [one[1], other[1]]);
+        digests.extend([digest(states[0]), digest(states[1])]);
+    }
+    for pair in odd {
+        let [first, second] = pair_blocks(pair);
+        digests.push(digest(compress(compress([initial()], [first]), [second])[0]));
+    }
+}
+
+/// The byte 1, both digests and the padding.
+#[inline]
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn pair_blocks([left, right]: &[Digest; 2]) -> [Words; 2] {
+    let (left, right, zero) = (left.0.as_chunks::<16>().0, right.0.as_chunks::<16>().0, _mm_setzero_si128());
+    let [a, b, c, d] = [load(&left[0]), load(&left[1]), load(&right[0]), load(&right[1])];
+    let shifted = |later, earlier| big_endian(_mm_alignr_epi8::<15>(later, earlier));
+    [
+        [shifted(a, _mm_set1_epi8(1)), shifted(b, a), shifted(c, b), shifted(d, c)],
+        [shifted(_mm_cvtsi32_si128(0x80), d), zero, zero, _mm_set_epi32(65 * 8, 0, 0, 0)],
+    ]
+}
+
+#[inline]
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn compress<const LANES: usize>(before: [State; LANES], mut schedule: [Words; LANES]) -> [State; LANES] {
+    let mut states = before;
+    macro_rules! four_rounds_each {
+        ($($quad:literal)*) => {$(
+            let constant = |index: usize| ROUND_CONSTANTS[4 * $quad + index] as i32;
+            let constants = _mm_set_epi32(constant(3), constant(2), constant(1), constant(0));
+            for lane in 0..LANES {
+                let (words, [abef, cdgh]) = (&mut schedule[lane], &mut states[lane]);
+                let [oldest, older, old, last] = [$quad % 4, ($quad + 1) % 4, ($quad + 2) % 4, ($quad + 3) % 4];
+                if $quad >= 4 {
+                    let partial = _mm_sha256msg1_epu32(words[oldest], words[older]);
+                    let partial = _mm_add_epi32(partial, _mm_alignr_epi8::<4>(words[last], words[old]));
+                    words[oldest] = _mm_sha256msg2_epu32(partial, words[last]);
+                }
+                let input = _mm_add_epi32(words[oldest], constants);
+                *cdgh = _mm_sha256rnds2_epu32(*cdgh, *abef, input);
+                *abef = _mm_sha256rnds2_epu32(*abef, *cdgh, _mm_shuffle_epi32::<0x0e>(input));
+            }
+        )*};
+    }
+    four_rounds_each!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+    for (state, before) in states.iter_mut().zip(before) {
+        *state = [_mm_add_epi32(state[0], before[0]), _mm_add_epi32(state[1], before[1])];
+    }
+    states
+}
+
+#[inline]
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn initial() -> State {
+    let word = |index: usize| INITIAL[index] as i32;
+    [_mm_set_epi32(word(0), word(1), word(4), word(5)), _mm_set_epi32(word(2), word(3), word(6), word(7))]
+}
+
+#[inline]
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn digest([abef, cdgh]: State) -> Digest {
+    let reversed = |words| _mm_shuffle_epi8(words, _mm_set_epi64x(0x0001_0203_0405_0607, 0x0809_0a0b_0c0d_0e0f));
+    let halves = [reversed(_mm_unpackhi_epi64(cdgh, abef)), reversed(_mm_unpacklo_epi64(cdgh, abef))];
+    // SAFETY: both are 32 bytes, in which every pattern is valid.
+    Digest(unsafe { core::mem::transmute::<[__m128i; 2], [u8; 32]>(halves) })
+}
+
+#[inline]
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn words(block: &Block) -> Words {
+    let quarter = |index: usize| big_endian(load(&block.as_chunks().0[index]));
+    [quarter(0), quarter(1), quarter(2), quarter(3)]
+}
+
+#[inline]
+#[target_feature(enable = "sha,sse2,ssse3,sse4.1")]
+fn big_endian(bytes: __m128i) -> __m128i {
+    _mm_shuffle_epi8(bytes, _mm_set_epi64x(0x0c0d_0e0f_0809_0a0b, 0x0405_0607_0001_0203))
+}
+
+#[inline(always)]
+fn load(bytes: &[u8; 16]) -> __m128i {
+    // SAFETY: both are 16 bytes, in which every pattern is valid.
+    unsafe { core::mem::transmute(*bytes) }
+}
+
+const fn root_fractions<const N: usize>(degree: u32) -> [u32; N] {
+    let (mut fractions, mut found, mut candidate) = ([0; N], 0, 2u128);
+    while found < N {
+        let mut divisor = 2;
+        while candidate % divisor != 0 {
+            divisor += 1;
+        }
+        if divisor == candidate {
+            let (mut root, mut bit) = (0u128, 1 << 36);
+            while bit > 0 {
+                root += if (root + bit).pow(degree) <= candidate << (32 * degree) { bit } else { 0 };
+                bit >>= 1;
+            }
+            fractions[found] = root as u32;
+            found += 1;
+        }
+        candidate += 1;
+    }
+    fractions
+}
