@@ -1,6 +1,7 @@
 /* A program that logs, for the tests. Built with and without _FORTIFY_SOURCE, it calls all four functions.
  * usage: chatter socket|stderr MESSAGES THREADS [LETTERS] */
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -48,8 +49,12 @@ int main(int count, char **arguments)
     /* With no descriptor to spare, it cannot reach this machine's own syslog daemon. */
     if (is_apart && setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, 3}) != 0)
         return 2;
+    /* Whatever a preloaded library does must leave this error in place. */
+    dlopen("/nonexistent", RTLD_NOW);
     openlog("chatter", is_apart ? LOG_PERROR : LOG_PID, LOG_LOCAL3);
     setlogmask(LOG_UPTO(LOG_INFO));
+    if (!dlerror())
+        return 3;
     for (long thread = 0; thread < wanted; thread++)
         if (pthread_create(&threads[thread], NULL, chatter, (void *)thread) != 0)
             return 2;

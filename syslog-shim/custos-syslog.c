@@ -1,7 +1,7 @@
 /* Preloaded into a VM's programs, this puts each syslog() message in memory that the VM's host reads, and then lets
  * the C library deliver it as usual. docs/formats.md has the layout of that memory.
  *
- * It takes no lock and never waits. It is C because stable Rust cannot define a function with `...`, and so that
+ * It never waits for the host or another writer. It is C because stable Rust cannot define a function with `...`, and so that
  * nothing but libc comes into the program. */
 
 #define _GNU_SOURCE
@@ -19,7 +19,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 #include <sys/utsname.h>
 #include <syslog.h>
 #include <time.h>
@@ -65,23 +67,32 @@ static _Atomic time_t last_try;
 /* Messages that this process could neither hand over nor count in the memory, and the process that it is. */
 static _Atomic uint64_t uncounted;
 static _Atomic pid_t uncounted_by;
-static const char *_Atomic identity;
+/* A copy, since another thread may free the program's own. Its last byte stays zero. */
+static char identity[256];
 static _Atomic int usual_facility = LOG_USER;
 static _Atomic int wanted_levels = 0xff;
 static struct utsname host;
 
-static void *next_function(void *_Atomic *known, const char *name)
-{
-    if (!*known)
-        *known = dlsym(RTLD_NEXT, name);
-    return *known;
-}
+/* The C library's own. */
+static struct {
+    __typeof__(vsyslog) *_Atomic vsyslog;
+    __typeof__(__vsyslog_chk) *_Atomic vsyslog_chk;
+    __typeof__(openlog) *_Atomic openlog;
+    __typeof__(closelog) *_Atomic closelog;
+    __typeof__(setlogmask) *_Atomic setlogmask;
+} next;
 
-#define NEXT(name) \
-    ({ \
-        static void *_Atomic known; \
-        (__typeof__(name) *)next_function(&known, #name); \
-    })
+/* Normally at the start: dlsym() takes a lock, and frees the text of dlerror(), which may be what is being logged. */
+static void find_next(void)
+{
+    if (next.setlogmask)
+        return;
+    next.vsyslog = dlsym(RTLD_NEXT, "vsyslog");
+    next.vsyslog_chk = dlsym(RTLD_NEXT, "__vsyslog_chk");
+    next.openlog = dlsym(RTLD_NEXT, "openlog");
+    next.closelog = dlsym(RTLD_NEXT, "closelog");
+    next.setlogmask = dlsym(RTLD_NEXT, "setlogmask");
+}
 
 static void map_memory(void)
 {
@@ -106,6 +117,7 @@ static void map_memory(void)
 __attribute__((constructor)) static void begin(void)
 {
     int saved_errno = errno;
+    find_next();
     uname(&host);
     map_memory();
     errno = saved_errno;
@@ -182,11 +194,10 @@ static size_t write_prefix(char *text, int priority, const struct timespec *now)
 {
     struct tm utc = {0};
     gmtime_r(&now->tv_sec, &utc);
-    const char *name = identity;
     int length = snprintf(text, STACK_BYTES, "<%d>%04d-%02d-%02dT%02d:%02d:%02d.%06ldZ %s %.255s[%d]: ",
                           (priority & LOG_FACMASK) ? priority : priority | usual_facility, utc.tm_year + 1900,
                           utc.tm_mon + 1, utc.tm_mday, utc.tm_hour, utc.tm_min, utc.tm_sec, now->tv_nsec / 1000,
-                          host.nodename[0] ? host.nodename : "-", name ? name : program_invocation_short_name,
+                          host.nodename[0] ? host.nodename : "-", identity[0] ? identity : program_invocation_short_name,
                           (int)getpid());
     return length > 0 ? (size_t)length : 0;
 }
@@ -237,13 +248,12 @@ void __vsyslog_chk(int priority, int fortify, const char *format, va_list argume
         hand_over(priority & (LOG_PRIMASK | LOG_FACMASK), fortify, program_errno, format, arguments);
         pthread_setcancelstate(cancellation, NULL);
     }
-    __typeof__(vsyslog) *plain = NEXT(vsyslog);
-    __typeof__(__vsyslog_chk) *checked = NEXT(__vsyslog_chk);
+    find_next();
     errno = program_errno;
     if (fortify == NOT_FORTIFIED)
-        plain(priority, format, arguments);
+        next.vsyslog(priority, format, arguments);
     else
-        checked(priority, fortify, format, arguments);
+        next.vsyslog_chk(priority, fortify, format, arguments);
 }
 
 void __syslog_chk(int priority, int fortify, const char *format, ...)
@@ -270,44 +280,49 @@ void syslog(int priority, const char *format, ...)
 void openlog(const char *name, int options, int facility)
 {
     if (name)
-        identity = name;
+        strncpy(identity, name, sizeof identity - 1);
     if ((facility & ~LOG_FACMASK) == 0 && facility != 0)
         usual_facility = facility;
-    NEXT(openlog)(name, options, facility);
+    find_next();
+    next.openlog(name, options, facility);
 }
 
 void closelog(void)
 {
-    identity = NULL;
-    NEXT(closelog)();
+    identity[0] = 0;
+    find_next();
+    next.closelog();
 }
 
 int setlogmask(int mask)
 {
     if (mask != 0)
         wanted_levels = mask;
-    return NEXT(setlogmask)(mask);
+    find_next();
+    return next.setlogmask(mask);
 }
 
-/* If the host cannot be told, the usual log is. */
-static void tell_usual_log(const char *format, ...)
+/* Not by way of syslog(), whose lock a program that exits from a signal handler may hold. */
+static void tell_usual_log(uint64_t count)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    NEXT(vsyslog)(LOG_USER | LOG_WARNING, format, arguments);
-    va_end(arguments);
+    char text[400];
+    struct sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = _PATH_LOG};
+    int length = snprintf(text, sizeof text, "<%d>custos-syslog: messages of %.255s that did not reach the VM's host: %llu",
+                          LOG_USER | LOG_WARNING, program_invocation_short_name, (unsigned long long)count);
+    int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (sender < 0)
+        return;
+    if (length > 0 && connect(sender, (const struct sockaddr *)&address, sizeof address) == 0)
+        send(sender, text, (size_t)length, MSG_NOSIGNAL);
+    close(sender);
 }
 
 __attribute__((destructor)) static void report_uncounted(void)
 {
     uint64_t count = take_uncounted();
     struct header *header = count ? ready_memory(last_try) : NULL;
-    if (header) {
+    if (header)
         header->dropped += count;
-    } else if (count) {
-        /* The name that the program gave may be freed by now. */
-        NEXT(closelog)();
-        tell_usual_log("custos-syslog: messages of %s that did not reach the VM's host: %llu", program_invocation_short_name,
-                       (unsigned long long)count);
-    }
+    else if (count)
+        tell_usual_log(count);
 }

@@ -13,12 +13,13 @@ use crate::state::State;
 use crate::{Platform, Refusal, Reply, Request, Started, auditor};
 
 const MAX_INVITED: usize = 128;
+const MAX_INVITED_EACH: usize = 4;
 
 pub(crate) struct Node {
     logger: Logger,
     identity: SecretKey,
     fleet: Option<Arc<Fleet>>,
-    /// The oldest first.
+    /// The newest last, which goes first: older ones may be of invitations that never arrived.
     invited: VecDeque<Invited>,
 }
 
@@ -92,7 +93,7 @@ impl Node {
 
     fn due(&self, auditor: &NodeId) -> Option<Span> {
         let next = self.logger.state.watermark.next_for(auditor);
-        match self.invited.iter().find(|it| it.auditor == auditor.name && !it.was_offered && it.block > next) {
+        match self.invited.iter().rfind(|it| it.auditor == auditor.name && !it.was_offered && it.block > next) {
             Some(invited) => Span::single(invited.block),
             None => Span::new(next, self.logger.head_number()),
         }
@@ -142,7 +143,13 @@ impl Node {
         let wanted = fleet.replicas_for(&me.name).saturating_sub(holding.len());
         let auditors: Vec<Name> = auditor::draw(lacking, wanted, platform)?.into_iter().map(|id| id.name).collect();
         let invitation = Invitation { fleet: *fleet.id(), node: me.id(), block, auditors: auditors.clone() };
-        self.invited.extend(auditors.into_iter().map(|auditor| Invited { auditor, block, was_offered: false }));
+        for auditor in auditors {
+            let earlier = self.invited.iter().enumerate().filter(|(_, it)| it.auditor == auditor);
+            if let Some((oldest, _)) = earlier.rev().nth(MAX_INVITED_EACH - 1) {
+                self.invited.remove(oldest);
+            }
+            self.invited.push_back(Invited { auditor, block, was_offered: false });
+        }
         self.invited.drain(..self.invited.len().saturating_sub(MAX_INVITED));
         Ok(Signed::new(invitation, &self.identity))
     }

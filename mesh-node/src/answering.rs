@@ -32,8 +32,8 @@ pub(crate) async fn answer_challenge(node: &Arc<Node>, mut link: Link, challenge
 }
 
 /// Has the enclave draw auditors, and lets each audit this node now. They get the `urgent` block first, or else the
-/// head. Says whether all of them came.
-pub(crate) async fn invite(node: &Arc<Node>, urgent: Option<u64>) -> Result<bool> {
+/// head.
+pub(crate) async fn invite(node: &Arc<Node>, urgent: Option<u64>) -> Result<()> {
     let roster = node.enrolled().context("this node is not enrolled")?;
     ensure!(roster.fleet.active(&node.id).is_some_and(|me| me.role.logs()), "nobody keeps an auditor's log");
     let draw = move |node: &Node| {
@@ -43,10 +43,12 @@ pub(crate) async fn invite(node: &Arc<Node>, urgent: Option<u64>) -> Result<bool
     let (invitation, opening) =
         (node.blocking(draw).await?, if urgent.is_some() { Opening::Urgent } else { Opening::Invited });
     let audits = invitation.unchecked().auditors.iter().map(async |auditor| {
-        let audited = invite_one(node, &roster.fleet, &invitation, auditor, opening).await;
-        audited.inspect_err(|error| log::debug!("{auditor} did not take up an invitation: {error:#}")).is_ok()
+        if let Err(error) = invite_one(node, &roster.fleet, &invitation, auditor, opening).await {
+            log::debug!("{auditor} did not take up an invitation: {error:#}");
+        }
     });
-    Ok(!futures::future::join_all(audits).await.contains(&false))
+    futures::future::join_all(audits).await;
+    Ok(())
 }
 
 async fn invite_one(

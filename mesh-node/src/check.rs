@@ -64,6 +64,9 @@ pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
         remarks
             .push(Remark::Warning("[adaptive] needs its helper; run `systemctl enable --now custos-adaptive`".into()));
     }
+    if config.adaptive.enabled && !config.vital_signs.signs().any(|sign| config.adaptive.signs.contains(&sign)) {
+        remarks.push(Remark::Warning("[adaptive] waits for signs that are all off in [vital-signs]".into()));
+    }
     if config.adaptive.enabled && !reads_audit {
         remarks.push(Remark::Warning("[adaptive] is on, but no source seals what the rules record".into()));
     }

@@ -27,7 +27,7 @@ tcp = "127.0.0.1:5514"
 
 [vital-signs]
 keys = ["identity", "persistence"]
-patterns = ["segfault at"]
+patterns = ['segfault at']
 
 [adaptive]
 enabled = true
@@ -58,6 +58,7 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn checked(self) -> Result<Self> {
+        anyhow::ensure!(self.adaptive.run_dir.is_absolute(), "`run-dir` must be a full path, which begins with /");
         match self.sources.rival_of(self.listen) {
             Some(source) => {
                 anyhow::bail!("the source {source} has the node's own port, {}; give it another", self.listen.port())

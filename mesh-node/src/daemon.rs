@@ -267,7 +267,7 @@ fn act(node: &Arc<Node>, action: Action) {
             node.agenda_changed.notify_one();
             result.map(drop).map_err(|error| error.context(target))
         }),
-        Action::Invite => spawn_logged("an invitation", async move { answering::invite(&node, None).await.map(drop) }),
+        Action::Invite => spawn_logged("an invitation", async move { answering::invite(&node, None).await }),
         Action::Gossip(accusation) => node.net.publish(&Gossip::Unanswered(accusation)),
         Action::ReportSilence(accusation) => node.outbox.observe(Observation::Silence(accusation)),
     }

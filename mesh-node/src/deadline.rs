@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::Context;
 use custos_evidence::body::records;
 use custos_host::text;
 use serde::Deserialize;
@@ -64,9 +64,8 @@ impl TryFrom<String> for Deadline {
     type Error = anyhow::Error;
 
     fn try_from(typed: String) -> anyhow::Result<Self> {
-        let deadline = text::parse_duration(&typed)?;
-        ensure!((SHORTEST..=LONGEST).contains(&deadline), "`deadline` is from 100us to 1s");
-        Ok(Self(deadline))
+        let deadline = text::parse_duration(&typed).ok().filter(|it| (SHORTEST..=LONGEST).contains(it));
+        deadline.map(Self).context("`deadline` is from 100us to 1s, with a lower-case unit")
     }
 }
 

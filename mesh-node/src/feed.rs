@@ -113,7 +113,7 @@ pub(crate) fn receive(node: &Arc<Node>, source: &Name, wait: Wait, connection: &
     }
     let mut intake = Intake {
         node,
-        inlet: Inlet::new(Arc::clone(node)),
+        inlet: Inlet::new(Arc::clone(node), true),
         connection,
         appended: VecDeque::new(),
         progress: Progress::default(),

@@ -17,11 +17,13 @@ pub(crate) struct Inlet {
     /// When the next records arrived at the earliest, unless their batch has a time of its own.
     pub(crate) arrived: Instant,
     watcher: Watcher,
+    /// Otherwise a VM or a sender on the network could keep this host's rules up.
+    is_of_this_host: bool,
 }
 
 impl Inlet {
-    pub(crate) fn new(node: Arc<Node>) -> Self {
-        Self { node, arrived: Instant::now(), watcher: Watcher::default() }
+    pub(crate) fn new(node: Arc<Node>, is_of_this_host: bool) -> Self {
+        Self { node, is_of_this_host, arrived: Instant::now(), watcher: Watcher::default() }
     }
 
     /// Gives the last block that has any record, these included, or `None` if there was no room for all of `patience`.
@@ -39,6 +41,9 @@ impl Inlet {
         let rules = urgency.rules();
         for sighted in self.watcher.scan(&rules, records(lengths, data), hashed_at) {
             logger.timing.lock().urgent.add(Arrival { records: sighted.records, ..arrival }, logger.clock());
+            if sighted.is_suspect && self.is_of_this_host {
+                urgency.adaptive.report(sighted.sign);
+            }
             urgency.raise(&self.node, sighted, source, numbers.first() + sighted.index, block);
         }
         Ok(Some(block))

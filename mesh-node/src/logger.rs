@@ -1,6 +1,6 @@
 //! The host's half of the Logger, as the daemon's threads share it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -18,6 +18,8 @@ use crate::bookmarks::Bookmarks;
 use crate::deadline::Deadline;
 use crate::delays::Timing;
 use crate::open_block::{ClosedBlock, OpenBlock};
+
+const RECEIPTS_REMEMBERED: usize = 64;
 
 pub(crate) struct Logger {
     open: Mutex<OpenBlock>,
@@ -40,6 +42,8 @@ pub(crate) struct Marks {
     watermark_to_seal: u64,
     /// The highest block that passed the watermark as lost and not as replicated, since this start.
     pub(crate) highest_lost: u64,
+    /// The blocks of the latest receipts.
+    held: VecDeque<Span>,
     /// The last block since this start that tells of dropped records.
     pub(crate) last_drop: Option<SignedHeader>,
     /// Why the last commit has not succeeded yet.
@@ -59,6 +63,10 @@ impl Gate for Turn<'_> {
 }
 
 impl Marks {
+    pub(crate) fn has_a_copy(&self, block: u64) -> bool {
+        block <= self.watermark || self.held.iter().any(|held| held.contains(block))
+    }
+
     pub(crate) fn head(&self) -> u64 {
         self.durable.as_ref().map_or(0, |header| header.unchecked().number)
     }
@@ -244,6 +252,9 @@ impl Logger {
             let is_loss = custody == Custody::LossNoted;
             if is_loss {
                 marks.highest_lost = marks.highest_lost.max(blocks.last());
+            } else {
+                marks.held.truncate(RECEIPTS_REMEMBERED - 1);
+                marks.held.push_front(blocks);
             }
             self.timing.lock().tell(|delays| {
                 if is_loss {

@@ -45,8 +45,13 @@ impl Protection {
 
     pub(crate) fn describe(&self) -> Vec<String> {
         let seen = self.vital_signs.iter().filter(|(_, counts)| counts.records > 0);
-        let seen =
-            terminal::list(seen.map(|(sign, it)| format!("{} ({})", sign.name(), count(it.records, "record"))), 6);
+        let seen = terminal::list(
+            seen.map(|(sign, it)| {
+                let put_off = Some(it.put_off).filter(|it| *it > 0).map(|it| format!(", {it} of them put off"));
+                format!("{} ({}{})", sign.name(), count(it.records, "record"), put_off.unwrap_or_default())
+            }),
+            6,
+        );
         let none = if self.vital_signs.is_empty() { "off" } else { "none since this start" };
         let priority = if self.realtime { "" } else { " without real-time priority" };
         let late = count(self.late_records, "record");
@@ -65,12 +70,10 @@ impl Protection {
 
     pub(crate) fn expose(&self, out: &mut Exposition) {
         out.counter("late_records", "Records that reached the enclave after the deadline.", [("", self.late_records)]);
-        if let Some(adaptive) = &self.adaptive {
-            let is_full = u64::from(adaptive.rules == Some(Level::Full));
-            out.gauge("adaptive_full", "1 while the full audit rules are loaded.", [("", is_full)]);
-            let is_working = u64::from(adaptive.error.is_none());
-            out.gauge("adaptive_working", "1 unless the audit rules cannot be switched.", [("", is_working)]);
-        }
+        let AdaptiveStatus { rules, error, .. } = self.adaptive.clone().unwrap_or_default();
+        let (is_full, is_working) = (u64::from(rules == Some(Level::Full)), u64::from(error.is_none()));
+        out.gauge("adaptive_full", "1 while the full audit rules are loaded.", [("", is_full)]);
+        out.gauge("adaptive_working", "1 unless adaptive auditing is on and cannot switch.", [("", is_working)]);
         for (name, help, stages) in [
             ("delay", "From a record's arrival to each stage.", &self.delays),
             ("urgent_delay", "The same, for records that show a vital sign.", &self.urgent_delays),

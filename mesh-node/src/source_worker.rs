@@ -70,12 +70,13 @@ impl Worker {
     pub(crate) fn open(source: &Name, input: &Input, node: &Arc<Node>, around: &Arc<Surroundings>) -> Result<Opened> {
         let status =
             InputStatus { source: source.clone(), reads: input.to_string(), error: None, drops: 0, dropped_records: 0 };
+        let is_of_this_host = input.is_of_this_host();
         let (stop_by, stop_asked, is_cut_off) = Default::default();
         let (input, alarm) = (input.clone(), eventfd(0, EventfdFlags::CLOEXEC)?);
         let shared = Arc::new(Shared { input, status: Mutex::new(status), stop_by, stop_asked, alarm, is_cut_off });
         let outlet = Outlet {
             shared,
-            inlet: Inlet::new(Arc::clone(node)),
+            inlet: Inlet::new(Arc::clone(node), is_of_this_host),
             drop_warned_at: None,
             error_warned_at: None,
             warned_of: None,

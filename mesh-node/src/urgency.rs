@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -20,16 +19,19 @@ use crate::{adaptive, answering};
 const BURST: u32 = 8;
 /// An audit event is several records, which come one by one. This lets the rest into the urgent block.
 const REST_OF_THE_EVENT: Duration = Duration::from_millis(2);
-/// Each try has the enclave draw anew.
-const TRIES: u32 = 3;
-const BETWEEN_TRIES: Duration = Duration::from_millis(50);
+/// Until there is a receipt, the enclave draws anew: when the invited have all ended, or this time has passed, which
+/// doubles with each try.
+const FIRST_PATIENCE: Duration = Duration::from_millis(120);
+const TRIES: u32 = 10;
+const BETWEEN_TRIES: Duration = Duration::from_millis(10);
 
 pub(crate) struct Urgency {
     pub(crate) adaptive: adaptive::Link,
     rules: Mutex<Arc<Rules>>,
     /// Each sign has its own rate, so that a flood of one does not put off another.
     signs: Mutex<BTreeMap<Sign, (Pacer, SignCounts)>>,
-    last_invited_for: AtomicU64,
+    /// An urgent block, and the head at the time.
+    last_sent_off: Mutex<Option<(u64, u64)>>,
     runtime: Handle,
 }
 
@@ -42,8 +44,8 @@ pub(crate) struct SignCounts {
 
 impl Urgency {
     pub(crate) fn new() -> Self {
-        let (adaptive, rules, signs, last_invited_for) = Default::default();
-        Self { adaptive, rules, signs, last_invited_for, runtime: Handle::current() }
+        let (adaptive, rules, signs, last_sent_off) = Default::default();
+        Self { adaptive, rules, signs, last_sent_off, runtime: Handle::current() }
     }
 
     pub(crate) fn rules(&self) -> Arc<Rules> {
@@ -62,9 +64,6 @@ impl Urgency {
 
     /// `record` is the number of the first record that shows the sign, and `block` holds it.
     pub(crate) fn raise(&self, node: &Arc<Node>, sighted: Sighted, source: &Name, record: u64, block: u64) {
-        if sighted.is_suspect {
-            self.adaptive.report(sighted.sign);
-        }
         let (rate, now) =
             (Rate { interval: Duration::from_secs(1) / self.rules().per_second, burst: BURST }, node.clock());
         let mut signs = self.signs.lock();
@@ -90,14 +89,22 @@ async fn send_off(node: &Arc<Node>, block: u64) -> Result<()> {
     let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
     drop(timeout(timing::WORK, marks.wait_for(|marks| marks.head() >= latest)).await??);
     // Several signs can be in one block.
-    if node.urgency.last_invited_for.swap(latest, Ordering::Relaxed) == latest && block == latest {
+    let is_repeated = node.urgency.last_sent_off.lock().replace((block, latest)) == Some((block, latest));
+    if is_repeated || marks.borrow().watermark >= latest {
         return Ok(());
     }
-    for _ in 0..TRIES {
-        if marks.borrow().watermark >= latest || answering::invite(node, Some(block)).await? {
+    for attempt in 0..TRIES {
+        let inviter = Arc::clone(node);
+        let invited = tokio::spawn(async move { answering::invite(&inviter, Some(block)).await });
+        tokio::select! {
+            _ = marks.wait_for(|marks| marks.has_a_copy(block)) => break,
+            () = sleep(FIRST_PATIENCE * (1 << attempt)) => continue,
+            ended = invited => ended??,
+        }
+        sleep(BETWEEN_TRIES * attempt).await;
+        if marks.borrow().has_a_copy(block) {
             break;
         }
-        sleep(BETWEEN_TRIES).await;
     }
     Ok(())
 }

@@ -96,7 +96,13 @@ pub(crate) struct Monitor(pub(crate) Arc<Collector>);
 impl Monitored for Monitor {
     fn metrics(&self) -> Result<String> {
         let (roster, can_save) = (self.0.roster()?, self.0.can_save.load(Ordering::Relaxed));
-        Ok(metrics::render(&mut self.0.report.lock(), &self.0.delivery.notices.lock(), &roster.fleet, can_save))
+        Ok(metrics::render(
+            &mut self.0.report.lock(),
+            &self.0.delivery.notices.lock(),
+            &roster.fleet,
+            can_save,
+            self.0.net.bytes_sent_and_received(),
+        ))
     }
 
     fn page(&self, query: &str) -> Option<Result<String>> {

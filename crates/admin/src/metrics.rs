@@ -6,10 +6,18 @@ use custos_evidence::Fleet;
 use custos_host::metrics::Exposition;
 use custos_report::{AlertKind, AlertState, Notices, Report};
 
-pub(crate) fn render(report: &mut Report, notices: &Notices, fleet: &Fleet, can_save: bool) -> String {
+pub(crate) fn render(
+    report: &mut Report,
+    notices: &Notices,
+    fleet: &Fleet,
+    can_save: bool,
+    (sent, received): (u64, u64),
+) -> String {
     let mut out = Exposition::new("custos_collector");
     out.gauge("roster_version", "The version of the roster in use.", [("", fleet.roster().version)]);
     out.gauge("saving", "1 while the report can be saved.", [("", u64::from(can_save))]);
+    out.counter("sent_bytes", "Bytes sent to other members.", [("", sent)]);
+    out.counter("received_bytes", "Bytes received from other members.", [("", received)]);
     let mut open: BTreeMap<_, u64> = AlertKind::ALL.map(|kind| (kind.name(), 0)).into();
     report
         .alerts()

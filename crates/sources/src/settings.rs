@@ -101,6 +101,11 @@ impl Input {
         }
     }
 
+    /// Whether its records tell of this host, and not of a VM or a sender on the network.
+    pub fn is_of_this_host(&self) -> bool {
+        !matches!(self, Self::Vm(_) | Self::Syslog(Endpoint::Udp(_) | Endpoint::Tcp(_)))
+    }
+
     /// Whether what it gave can be read again after a crash.
     pub fn is_replayable(&self) -> bool {
         !matches!(self, Self::Syslog(_))

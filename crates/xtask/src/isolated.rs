@@ -8,7 +8,14 @@ use anyhow::{Context, Result};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 6] = [
+const BENCHMARKS: [(&str, &str); 13] = [
+    ("audit-time", "fleet::audit_time"),
+    ("enclave", "speed::enclave"),
+    ("footprint", "speed::footprint"),
+    ("growth", "growth::growth"),
+    ("hundred", "fleet::hundred"),
+    ("peers", "speed::peers"),
+    ("receipts", "collector::receipts"),
     ("case-study", "window::case_study"),
     ("deadline", "window::deadline"),
     ("flooded", "window::flooded"),
@@ -30,7 +37,9 @@ pub(crate) fn measure(name: &str) -> Result<()> {
         .iter()
         .find(|it| it.0 == name)
         .with_context(|| format!("there is no benchmark {name}; there are {names} and rules"))?;
-    tools::run(&mut isolated(&format!("benchmarks::{test}"), crate::package::binaries()?)?)
+    let peers = (name == "peers").then(crate::bench::unpack_peers).transpose()?;
+    let mut benchmark = isolated(&format!("benchmarks::{test}"), crate::package::binaries()?)?;
+    tools::run(benchmark.envs(peers.map(|root| ("CUSTOS_PEERS", root))))
 }
 
 fn isolated(name: &str, binaries: PathBuf) -> Result<Command> {

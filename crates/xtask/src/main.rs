@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask <task>`.
 
+mod bench;
 mod enclave;
 mod enclave_test;
 mod fuzz;
@@ -25,7 +26,8 @@ Usage: cargo xtask <task>
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
-  measure NAME          Run one of the benchmarks that docs/development.md lists
+  bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 20 minutes
+  measure NAME          Run one of the benchmarks that docs/performance.md lists
   fuzz [SECONDS [TARGET]]
                         Fuzz each parser, or one, for so long [default: 180]
   enclave --key FILE    Build and sign the SGX enclave with this RSA key, and print its measurement
@@ -71,6 +73,7 @@ fn run(arguments: &[OsString]) -> Result<()> {
         (Some("fuzz"), rest) if rest.len() <= 2 => fuzz::run(number(rest.first(), 180)?, rest.get(1)),
         (Some("measure"), [name]) if name == "rules" => system_test::measure_rules(),
         (Some("measure"), [name]) => isolated::measure(&name.to_string_lossy()),
+        (Some("bench"), []) => bench::run(),
         (Some("system-test"), []) => system_test::run(),
         (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),
         (Some("enclave-test"), []) => enclave_test::run(&enclave::Sdk::find()?),

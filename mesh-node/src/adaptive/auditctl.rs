@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use custos_host::terminal;
 use custos_sources::auditd::ADAPTIVE_KEY;
 
-use super::rule_file::Rule;
-use super::switchboard::Kernel;
+use super::rule_file::{Rule, is_marked};
+use super::switchboard::{Kernel, Loaded};
 
 const IMMUTABLE: &str = "the audit rules are immutable until the next boot, so they stay as they are; remove `-e 2` \
                          from /etc/audit/rules.d and reboot, or disable custos-adaptive";
@@ -35,12 +35,16 @@ impl Kernel for Auditctl {
     fn remove_full(&mut self) -> Result<()> {
         ensure_changeable()?;
         run(&["-D", "-k", ADAPTIVE_KEY])?;
-        ensure!(self.count_full()? == 0, "`auditctl -D -k {ADAPTIVE_KEY}` left some of those rules");
+        ensure!(self.count()?.full == 0, "`auditctl -D -k {ADAPTIVE_KEY}` left some of those rules");
         Ok(())
     }
 
-    fn count_full(&mut self) -> Result<usize> {
-        Ok(run(&["-l"])?.lines().filter(|line| line.contains(ADAPTIVE_KEY)).count())
+    fn count(&mut self) -> Result<Loaded> {
+        let listing = run(&["-l"])?;
+        let rules = listing.lines().filter(|line| line.starts_with('-'));
+        let (full, others): (Vec<_>, Vec<_>) =
+            rules.partition(|rule| is_marked(&Vec::from_iter(rule.split_whitespace())));
+        Ok(Loaded { full: full.len(), others: others.len() })
     }
 }
 

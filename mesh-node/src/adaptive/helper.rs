@@ -66,7 +66,7 @@ pub(crate) fn run(folder: &Folder, options: &Options) -> Result<()> {
     let _lock = Lock::try_take(&dir.join("lock"))?.context("another helper is running; stop it first")?;
     let board = Switchboard::new(kernel, options.quiet);
     let mut helper = Helper { board, reports: Reports::open(dir), daemon: None, began: Instant::now() };
-    let restored = helper.board.restore(Duration::ZERO);
+    let restored = helper.board.lower("crash");
     helper.report(restored.clone());
     if options.restore {
         return restored.and_then(|switch| switch.error).map_or(Ok(()), |error| Err(anyhow::Error::msg(error)));
@@ -82,24 +82,17 @@ pub(crate) fn run(folder: &Folder, options: &Options) -> Result<()> {
 impl Helper {
     fn serve(&mut self, events: &Receiver<Event>) {
         loop {
-            let patience = self.board.wake_at().map_or(Duration::MAX, |at| at.saturating_sub(self.began.elapsed()));
-            let switch = match events.recv_timeout(patience) {
+            match events.recv_timeout(self.board.wake_at().saturating_sub(self.began.elapsed())) {
                 Ok(Event::Stop) => break,
                 Ok(Event::Told(Told::Sign(sign))) => self.board.handle_sign(sign, self.began.elapsed()),
-                Ok(Event::Told(Told::Sealed(id))) => {
-                    self.reports.forget_up_to(id);
-                    None
-                }
-                Ok(Event::Connected(stream)) => {
-                    self.greet(stream);
-                    None
-                }
-                Err(_) => None,
-            };
-            let switch = switch.or_else(|| self.board.poll(self.began.elapsed()));
+                Ok(Event::Told(Told::Sealed(id))) => self.reports.forget_up_to(id),
+                Ok(Event::Connected(stream)) => self.greet(stream),
+                Err(_) => {}
+            }
+            let switch = self.board.poll(self.began.elapsed());
             self.report(switch);
         }
-        let (lowered, deadline) = (self.board.lower("stop", self.began.elapsed()), Instant::now() + PATIENCE);
+        let (lowered, deadline) = (self.board.lower("stop"), Instant::now() + PATIENCE);
         self.report(lowered);
         while self.daemon.is_some() && !self.reports.unsealed.is_empty() && Instant::now() < deadline {
             if let Ok(Event::Told(Told::Sealed(id))) = events.recv_timeout(deadline - Instant::now()) {

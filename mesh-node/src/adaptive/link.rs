@@ -28,8 +28,8 @@ const BETWEEN_SIGNS: Duration = Duration::from_millis(100);
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case", expecting = "a table, [adaptive]")]
 pub(crate) struct Settings {
     pub(crate) enabled: bool,
-    signs: BTreeSet<Sign>,
-    run_dir: PathBuf,
+    pub(crate) signs: BTreeSet<Sign>,
+    pub(crate) run_dir: PathBuf,
 }
 
 /// `docs/commands.md` describes each field.

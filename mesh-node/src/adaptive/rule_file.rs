@@ -18,9 +18,16 @@ pub(super) fn read(path: &Path) -> Result<Vec<Rule>> {
 
 /// With the key by which they are found and removed again.
 pub(super) fn marked(mut rules: Vec<Rule>) -> Vec<Rule> {
-    let unmarked = rules.iter_mut().filter(|rule| !rule.iter().any(|word| word.contains(ADAPTIVE_KEY)));
+    let unmarked = rules.iter_mut().filter(|rule| !is_marked(rule));
     unmarked.for_each(|rule| rule.extend(["-k".into(), ADAPTIVE_KEY.into()]));
     rules
+}
+
+/// As for `auditctl -D -k`, a part of a key is enough.
+pub(super) fn is_marked(rule: &[impl AsRef<str>]) -> bool {
+    let is_key = |flag: &str, value: &str| flag == "-k" || value.starts_with("key=");
+    rule.array_windows()
+        .any(|[flag, value]| is_key(flag.as_ref(), value.as_ref()) && value.as_ref().contains(ADAPTIVE_KEY))
 }
 
 fn parse(text: &str) -> Result<Vec<Rule>> {
@@ -55,6 +62,10 @@ mod tests {
         let full = marked(parse(include_str!("../../../deploy/audit/full.rules")).unwrap());
         assert!(!full.is_empty() && full.iter().all(|rule| rule.ends_with(&["-k".into(), ADAPTIVE_KEY.into()])));
         assert_eq!(marked(full.clone()), full);
+        assert!(
+            !is_marked(&["-w", "/etc/default/custos-adaptive", "-k", "mine"])
+                && is_marked(&["-F", "key=custos-adaptive"])
+        );
     }
 
     #[test]

@@ -8,15 +8,23 @@ use custos_sources::vitals::Sign;
 use super::Level;
 
 pub(super) const START: &str = "start";
-/// How often a failed switch is tried again, and a sign makes it look whether the full rules are still there.
+/// A sign has the rules looked at, but no more often than this. A failed switch is tried again as often.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// With no sign too, since whoever removes the baseline may leave nothing that could show one.
+const ROUTINE_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) trait Kernel {
     fn load_baseline(&mut self) -> Result<()>;
     fn load_full(&mut self) -> Result<()>;
     fn remove_full(&mut self) -> Result<()>;
-    /// How many rules of the full set are loaded.
-    fn count_full(&mut self) -> Result<usize>;
+    fn count(&mut self) -> Result<Loaded>;
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Loaded {
+    pub(super) full: usize,
+    /// The baseline's, and the operator's.
+    pub(super) others: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,66 +39,81 @@ pub(super) struct Switch {
 pub(super) struct Switchboard<K> {
     kernel: K,
     quiet: Duration,
-    /// While the full rules are loaded: when they go, and how many they are.
-    full: Option<(Duration, usize)>,
-    recheck_at: Duration,
+    /// While the full rules are wanted: until when, and the latest sign.
+    wanted: Option<(Duration, Sign)>,
+    /// As of the last look, and whether that was the whole of the full set.
+    loaded: Loaded,
+    is_complete: bool,
+    looked_at: Duration,
+    look_at: Duration,
     last_error: Option<String>,
 }
 
 impl<K: Kernel> Switchboard<K> {
     pub(super) fn new(kernel: K, quiet: Duration) -> Self {
-        Self { kernel, quiet, full: None, recheck_at: Duration::ZERO, last_error: None }
-    }
-
-    /// Removes what a run that crashed has left.
-    pub(super) fn restore(&mut self, now: Duration) -> Option<Switch> {
-        self.full = self.kernel.count_full().ok().filter(|count| *count > 0).map(|count| (now, count));
-        self.lower("crash", now)
+        let (wanted, loaded, is_complete, looked_at, last_error) = Default::default();
+        Self { kernel, quiet, wanted, loaded, is_complete, looked_at, look_at: ROUTINE_INTERVAL, last_error }
     }
 
     pub(super) fn start(&mut self) -> Switch {
         self.last_error = self.kernel.load_baseline().err().map(|error| format!("{error:#}"));
+        self.loaded = self.kernel.count().unwrap_or(self.loaded);
         Switch { level: self.level(), cause: START, error: self.last_error.clone() }
     }
 
-    pub(super) fn handle_sign(&mut self, sign: Sign, now: Duration) -> Option<Switch> {
-        self.full = self.full.map(|(_, count)| (now + self.quiet, count));
-        if now < self.recheck_at {
-            return None;
-        }
-        self.recheck_at = now + RECHECK_INTERVAL;
-        if self.full.is_some_and(|(_, count)| self.kernel.count_full().is_ok_and(|loaded| loaded >= count)) {
-            return None;
-        }
-        let loaded = self.kernel.load_full();
-        // Even a part of the set records more than none, and it has to be removed later.
-        let count = self.kernel.count_full().unwrap_or(1);
-        self.full = (count > 0).then_some((now + self.quiet, count + usize::from(loaded.is_err())));
-        self.outcome(sign.name(), loaded)
+    /// [`Switchboard::poll`] follows.
+    pub(super) fn handle_sign(&mut self, sign: Sign, now: Duration) {
+        let is_first = self.wanted.replace((now + self.quiet, sign)).is_none();
+        self.look_at = self.look_at.min(if is_first { now } else { self.looked_at + RECHECK_INTERVAL });
     }
 
-    pub(super) fn wake_at(&self) -> Option<Duration> {
-        self.full.map(|(until, _)| until)
+    pub(super) fn wake_at(&self) -> Duration {
+        self.wanted.map_or(self.look_at, |(until, _)| until.min(self.look_at))
     }
 
     pub(super) fn poll(&mut self, now: Duration) -> Option<Switch> {
-        self.wake_at().filter(|until| *until <= now).and_then(|_| self.lower("quiet", now))
+        if now < self.wake_at() {
+            return None;
+        }
+        self.wanted.take_if(|(until, _)| *until <= now);
+        let switch = self.put_in_order();
+        let has_failed = self.wanted.is_some() != (self.loaded.full > 0) || self.wanted.is_some() && !self.is_complete;
+        (self.looked_at, self.look_at) = (now, now + if has_failed { RECHECK_INTERVAL } else { ROUTINE_INTERVAL });
+        switch
     }
 
-    pub(super) fn lower(&mut self, cause: &'static str, now: Duration) -> Option<Switch> {
-        let (_, count) = self.full?;
-        let removed = self.kernel.remove_full();
-        self.full = removed.is_err().then_some((now + RECHECK_INTERVAL, count));
-        // The next sign must not wait.
-        self.recheck_at = now;
+    /// At a stop, or for what a run that crashed has left.
+    pub(super) fn lower(&mut self, cause: &'static str) -> Option<Switch> {
+        self.loaded = self.kernel.count().unwrap_or(self.loaded);
+        let removed = (self.loaded.full > 0).then(|| self.kernel.remove_full())?;
         self.outcome(cause, removed)
     }
 
+    fn put_in_order(&mut self) -> Option<Switch> {
+        let (known, found) = (self.loaded, self.kernel.count().unwrap_or(self.loaded));
+        let repaired = (found.others < known.others).then(|| self.kernel.load_baseline());
+        self.loaded = found;
+        match self.wanted {
+            Some((_, sign)) if !self.is_complete || found.full < known.full.max(1) => {
+                let loaded = self.kernel.load_full();
+                self.is_complete = loaded.is_ok();
+                self.outcome(sign.name(), loaded)
+            }
+            None if known.full.max(found.full) > 0 => {
+                let removed = self.kernel.remove_full();
+                self.outcome("quiet", removed)
+            }
+            // If nothing comes back, it was the operator's own rule that went.
+            _ => self.outcome("repair", repaired?).filter(|it| it.error.is_some() || self.loaded.others > found.others),
+        }
+    }
+
     fn level(&self) -> Level {
-        if self.full.is_some() { Level::Full } else { Level::Baseline }
+        if self.loaded.full > 0 { Level::Full } else { Level::Baseline }
     }
 
     fn outcome(&mut self, cause: &'static str, result: Result<()>) -> Option<Switch> {
+        self.loaded = self.kernel.count().unwrap_or(self.loaded);
         let error = result.err().map(|error| format!("{error:#}"));
         let is_repeated = std::mem::replace(&mut self.last_error, error.clone()) == error && error.is_some();
         (!is_repeated).then(|| Switch { level: self.level(), cause, error })
@@ -103,33 +126,33 @@ mod tests {
 
     #[derive(Default)]
     struct Rules {
-        full: usize,
+        loaded: Loaded,
         is_immutable: bool,
     }
 
     impl Rules {
-        fn set(&mut self, full: usize) -> Result<()> {
+        fn set(&mut self, loaded: Loaded) -> Result<()> {
             anyhow::ensure!(!self.is_immutable, "immutable");
-            self.full = full;
+            self.loaded = loaded;
             Ok(())
         }
     }
 
     impl Kernel for Rules {
         fn load_baseline(&mut self) -> Result<()> {
-            self.set(self.full)
+            self.set(Loaded { others: self.loaded.others.max(20), ..self.loaded })
         }
 
         fn load_full(&mut self) -> Result<()> {
-            self.set(3)
+            self.set(Loaded { full: 3, ..self.loaded })
         }
 
         fn remove_full(&mut self) -> Result<()> {
-            self.set(0)
+            self.set(Loaded { full: 0, ..self.loaded })
         }
 
-        fn count_full(&mut self) -> Result<usize> {
-            Ok(self.full)
+        fn count(&mut self) -> Result<Loaded> {
+            Ok(self.loaded)
         }
     }
 
@@ -137,30 +160,38 @@ mod tests {
         Duration::from_secs(seconds)
     }
 
+    fn sign(board: &mut Switchboard<Rules>, sign: Sign, seconds: u64) -> Option<Switch> {
+        board.handle_sign(sign, at(seconds));
+        board.poll(at(seconds))
+    }
+
     fn switch(level: Level, cause: &'static str, error: Option<&str>) -> Option<Switch> {
         Some(Switch { level, cause, error: error.map(Into::into) })
     }
 
     #[test]
-    fn signs_keep_the_rules_up_and_put_back_what_was_removed() {
-        let mut board = Switchboard::new(Rules { full: 2, ..Rules::default() }, at(60));
-        assert_eq!(board.restore(at(0)), switch(Level::Baseline, "crash", None));
-        assert_eq!(board.handle_sign(Sign::RootGain, at(1)), switch(Level::Full, "root-gain", None));
-        assert_eq!((board.handle_sign(Sign::Key, at(50)), board.poll(at(109))), (None, None));
-        board.kernel.full = 1;
-        assert_eq!(board.handle_sign(Sign::AuditConfig, at(109)), switch(Level::Full, "audit-config", None));
-        assert_eq!((board.wake_at(), board.poll(at(169))), (Some(at(169)), switch(Level::Baseline, "quiet", None)));
-        assert_eq!((board.kernel.full, board.wake_at(), board.lower("stop", at(170))), (0, None, None));
+    fn signs_keep_the_rules_up_and_what_is_removed_is_put_back() {
+        let left = Loaded { full: 2, others: 0 };
+        let mut board = Switchboard::new(Rules { loaded: left, is_immutable: false }, at(60));
+        assert_eq!((board.lower("crash"), board.start().error), (switch(Level::Baseline, "crash", None), None));
+        assert_eq!(sign(&mut board, Sign::RootGain, 1), switch(Level::Full, "root-gain", None));
+        board.kernel.loaded = Loaded::default();
+        assert_eq!((sign(&mut board, Sign::AuditConfig, 3), board.wake_at()), (None, at(6)));
+        assert_eq!(board.poll(at(6)), switch(Level::Full, "audit-config", None));
+        assert_eq!((board.kernel.loaded, board.poll(at(62))), (Loaded { full: 3, others: 20 }, None));
+        assert_eq!(board.poll(at(63)), switch(Level::Baseline, "quiet", None));
+        board.kernel.loaded.others = 0;
+        assert_eq!((board.poll(at(93)), board.lower("stop")), (switch(Level::Baseline, "repair", None), None));
     }
 
     #[test]
     fn immutable_rules_are_explained_once_in_either_state() {
-        let mut board = Switchboard::new(Rules { is_immutable: true, full: 0 }, at(60));
-        assert_eq!(board.handle_sign(Sign::Key, at(1)), switch(Level::Baseline, "key", Some("immutable")));
-        assert_eq!((board.handle_sign(Sign::Key, at(10)), board.wake_at()), (None, None));
+        let mut board = Switchboard::new(Rules { is_immutable: true, ..Rules::default() }, at(60));
+        assert_eq!(sign(&mut board, Sign::Key, 1), switch(Level::Baseline, "key", Some("immutable")));
+        assert_eq!(sign(&mut board, Sign::Key, 10), None);
         board.kernel.is_immutable = false;
-        assert_eq!(board.handle_sign(Sign::Key, at(20)), switch(Level::Full, "key", None));
+        assert_eq!(board.poll(at(15)), switch(Level::Full, "key", None));
         board.kernel.is_immutable = true;
-        assert_eq!((board.poll(at(80)), board.poll(at(90))), (switch(Level::Full, "quiet", Some("immutable")), None));
+        assert_eq!((board.poll(at(70)), board.poll(at(90))), (switch(Level::Full, "quiet", Some("immutable")), None));
     }
 }

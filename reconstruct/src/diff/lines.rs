@@ -1,5 +1,6 @@
 //! The lines of a log file, and of a source in a bundle, cut in the same way.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
@@ -15,6 +16,10 @@ use crate::bundle_file::BundleFile;
 
 /// A longer line is compared in pieces.
 const MAX_LINE_BYTES: u64 = 4 << 20;
+/// In one file, so that a short one cannot take hours.
+const MAX_UNFOLDED: u64 = 1_000_000;
+/// Programs whose lines were passed over.
+const MAX_NAMED: usize = 100;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -41,28 +46,56 @@ impl Line {
 pub(super) struct Filtered<'a, L> {
     pub(super) lines: L,
     filter: Option<Filter<'a>>,
-    pub(super) passed_over: u64,
+    /// The first time in the lines, if it has a year and a zone.
+    pub(super) began: Option<jiff::Timestamp>,
+    /// By program.
+    pub(super) passed_over: BTreeMap<String, u64>,
+    /// A folded line, and how often it is still to be given.
+    folded: (Line, u64),
+    /// What is left of [`MAX_UNFOLDED`].
+    unfoldable: u64,
 }
 
 pub(super) type Filter<'a> = Box<dyn FnMut(&Message<'_>) -> bool + 'a>;
 
 impl<'a, L: LineSource> Filtered<'a, L> {
     pub(super) fn new(lines: L, filter: Option<Filter<'a>>) -> Self {
-        Self { lines, filter, passed_over: 0 }
+        Self {
+            lines,
+            filter,
+            began: None,
+            passed_over: BTreeMap::new(),
+            folded: Default::default(),
+            unfoldable: MAX_UNFOLDED,
+        }
     }
 
     /// Gives `false` at the end.
     pub(super) fn read(&mut self, line: &mut Line) -> Result<bool> {
+        if let Some(left) = self.folded.1.checked_sub(1) {
+            (*line, self.folded.1) = (self.folded.0.clone(), left);
+            return Ok(true);
+        }
         let mut follows_a_gap = false;
         while self.lines.read(line)? {
             follows_a_gap |= line.follows_a_gap;
             let message = self.filter.as_ref().and_then(|_| Message::parse(&line.text));
-            if message.as_ref().zip(self.filter.as_mut()).is_none_or(|(message, filter)| filter(message)) {
-                let message = message.map(|it| [it.program, b": ", &line.text[it.text]].concat());
-                (line.message, line.follows_a_gap) = (message, follows_a_gap);
-                return Ok(true);
+            self.began = self.began.or_else(|| message.as_ref()?.time());
+            if let Some(message) = &message
+                && self.filter.as_mut().is_some_and(|filter| !filter(message))
+            {
+                let is_named = self.passed_over.len() < MAX_NAMED && message.program.len() < 64;
+                let program = if is_named { String::from_utf8_lossy(message.program).into() } else { "others".into() };
+                *self.passed_over.entry(program).or_default() += 1;
+                continue;
             }
-            self.passed_over += 1;
+            let repeats = message.as_ref().map_or(0, |it| it.times.saturating_sub(1)).min(self.unfoldable);
+            let message = message.map(|it| [it.program, b": ", &line.text[it.text]].concat());
+            (line.message, line.follows_a_gap) = (message, follows_a_gap);
+            if repeats > 0 {
+                (self.folded, self.unfoldable) = ((line.clone(), repeats), self.unfoldable - repeats);
+            }
+            return Ok(true);
         }
         Ok(false)
     }

@@ -11,6 +11,7 @@ mod pairing;
 mod plan;
 pub(crate) mod syslog;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -74,10 +75,13 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let mut lines = Filtered::new(SealedLines::open(bundle, fleet_id, source)?, learn);
     hash(&mut lines, &key, &mut sealed, &mut gaps, &mut sealed_dates)?;
     let (account, _) = { lines }.lines.bundle.finish()?;
-    let (mut dates, mut of_others) = (vec![None; files.len()], 0);
+    let (mut dates, mut of_others, mut began) = (vec![None; files.len()], BTreeMap::<_, u64>::new(), Vec::new());
     let hash_file = |((path, file), dates): ((&PathBuf, &File), _)| {
         let mut lines = options.file_lines(path, file, &programs)?;
-        hash(&mut lines, &key, &mut found, &mut Vec::new(), dates).inspect(|_| of_others += lines.passed_over)
+        let place = hash(&mut lines, &key, &mut found, &mut Vec::new(), dates);
+        lines.passed_over.into_iter().for_each(|(program, count)| *of_others.entry(program).or_default() += count);
+        began.extend(lines.began);
+        place
     };
     let places = paths.iter().zip(&files).zip(&mut dates).map(hash_file).collect::<Result<Vec<_>>>()?;
     let names = || account.logs.iter().flat_map(|log| log.sources.keys());
@@ -90,10 +94,19 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     );
 
     let (mut sealed, mut found) = (sealed.finish().context(NO_ROOM)?, found.finish().context(NO_ROOM)?);
+    ensure!(sealed.len() > 0 || syslog.is_none(), "{source} has no message of those facilities; change --syslog");
     let runs = align::align(&mut sealed, &mut found, &places)?;
     let mut listing = Listing::new(*json);
     listing.tally.same = runs.iter().flatten().map(|run| run.length).sum();
-    let mut texts = Texts { options, fleet_id, files: &files, programs: &programs, sealed: None, found: None };
+    let mut texts = Texts {
+        options,
+        fleet_id,
+        files: &files,
+        programs: &programs,
+        began: began.into_iter().min(),
+        sealed: None,
+        found: None,
+    };
     let stretches = plan::plan(sealed.len(), &gaps, &places, &runs);
     let is_any_left = stretches.iter().any(|it| matches!(it, Stretch::RotatedAway(_) | Stretch::InNoFile { .. }));
     // A file in which every line was rewritten must not pass for one of another time.
@@ -106,14 +119,18 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     })?;
     let (sum, differs) = listing.finish()?;
     terminal::note(sum);
-    if of_others > 0 {
-        terminal::note(format_args!(
-            "Left aside: {} of programs that have no message in {source}.",
-            terminal::count(of_others, "line")
-        ));
+    if !of_others.is_empty() {
+        let programs = terminal::list(of_others.iter().map(|(program, lines)| format!("{program} ({lines})")), 100);
+        terminal::note(terminal::one_line(&format!(
+            "Not compared, since {source} has no message of theirs: the lines of {programs}."
+        )));
     }
     if runs.iter().all(Vec::is_empty) {
-        let hint = if syslog.is_none() { " For a syslog daemon's files, add --syslog." } else { "" };
+        let hint = if syslog.is_none() {
+            " For a syslog daemon's files, add --syslog."
+        } else {
+            " Is each line TIME HOST PROGRAM: TEXT, and are those their facilities?"
+        };
         terminal::note(format_args!(
             "No line is in both. Are these the files of this source, from the time of this bundle?{hint}"
         ));
@@ -166,6 +183,8 @@ struct Texts<'a> {
     fleet_id: Digest,
     files: &'a [File],
     programs: &'a Programs,
+    /// For `--syslog`: the earliest time with which a file begins.
+    began: Option<jiff::Timestamp>,
     sealed: Option<Cursor<'a, SealedLines<'a>>>,
     found: Option<(usize, Cursor<'a, FileLines<'a>>)>,
 }
@@ -187,8 +206,12 @@ impl<'a> Texts<'a> {
             }
             Stretch::Unrelated { file } => return listing.add_outside(path(file), 1, length(file), length(file)),
             Stretch::RotatedAway(lines) => {
-                let first = self.sealed_at(lines.start + 1)?.last.clone();
-                return listing.add_rotated_away(&first, &self.sealed_at(lines.end)?.last, lines.end - lines.start);
+                let end = self.first_since_the_files_began(&lines)?;
+                if end > lines.start {
+                    let first = self.sealed_at(lines.start + 1)?.last.clone();
+                    listing.add_rotated_away(&first, &self.sealed_at(end)?.last, end - lines.start)?;
+                }
+                (end..lines.end, None, 0..0, false)
             }
         };
         let mut spot = Spot { file: file.map(path), after_line: 0, is_at_a_gap };
@@ -204,6 +227,18 @@ impl<'a> Texts<'a> {
             spot.after_line = found.as_ref().map_or(spot.after_line, |line| line.number);
             listing.add(spot, sealed.as_ref(), found.as_ref())
         })
+    }
+
+    /// Such a message was not rotated away, though no sealed line before it is in a file.
+    fn first_since_the_files_began(&mut self, lines: &Range<u64>) -> Result<u64> {
+        let Some(began) = self.began else { return Ok(lines.end) };
+        for index in lines.clone() {
+            let message = syslog::Message::parse(&self.sealed_at(index + 1)?.last.text);
+            if message.and_then(|it| it.time()).is_some_and(|time| time > began) {
+                return Ok(index);
+            }
+        }
+        Ok(lines.end)
     }
 
     /// It has to begin anew only for files that overlap.

@@ -26,6 +26,10 @@ pub(crate) struct Message<'a> {
     facility: Option<u8>,
     pub(super) program: &'a [u8],
     pub(crate) text: Range<usize>,
+    /// rsyslog folds messages that are the same.
+    pub(super) times: u64,
+    /// Its first word.
+    stamp: &'a [u8],
 }
 
 impl<'a> Message<'a> {
@@ -36,14 +40,22 @@ impl<'a> Message<'a> {
             None => (None, line),
         };
         let words_before = if rest.first()?.is_ascii_digit() { 2 } else { 4 };
+        let stamp = until(rest, b' ')?.0;
         let rest = (0..words_before).try_fold(rest, |rest, _| Some(until(rest, b' ')?.1.trim_ascii_start()))?;
         let colon = (0..rest.len()).find(|at| matches!(rest[*at..], [b':'] | [b':', b' ', ..]))?;
         let program = until(&rest[..colon], b'[').map_or(&rest[..colon], |(program, _)| program);
         // journald trims a message.
-        let text = rest[colon + 1..].trim_ascii_start();
+        let whole = rest[colon + 1..].trim_ascii_start();
+        let (times, text) = unfold(whole).unwrap_or((1, whole));
         let start = line.len() - text.len();
+        let text = if text.len() == whole.len() { text } else { text.trim_ascii_end().strip_suffix(b"]")? };
         let facility = facility.map(|facility| facility.min(31) as u8);
-        Some(Self { facility, program, text: start..start + text.trim_ascii_end().len() })
+        Some(Self { facility, program, text: start..start + text.trim_ascii_end().len(), times, stamp })
+    }
+
+    /// `None` for a time with no year and zone.
+    pub(super) fn time(&self) -> Option<jiff::Timestamp> {
+        str::from_utf8(self.stamp).ok()?.parse().ok()
     }
 }
 
@@ -81,6 +93,11 @@ impl Programs {
     }
 }
 
+fn unfold(text: &[u8]) -> Option<(u64, &[u8])> {
+    let (times, rest) = until(text.strip_prefix(b"message repeated ")?, b' ')?;
+    Some((str::from_utf8(times).ok()?.parse().ok()?, rest.strip_prefix(b"times: [")?.trim_ascii_start()))
+}
+
 fn until(bytes: &[u8], end: u8) -> Option<(&[u8], &[u8])> {
     bytes.iter().position(|byte| *byte == end).map(|at| (&bytes[..at], &bytes[at + 1..]))
 }
@@ -95,6 +112,7 @@ mod tests {
             "<86>2026-01-02T15:04:05.123456Z web-1 postfix/smtpd[12]: a: b [c] ",
             "2026-01-02T16:04:05.123999+01:00 web-1 postfix/smtpd[12]: a: b [c]",
             "Jan  2 15:04:05 web-1 postfix/smtpd:  a: b [c]",
+            "Jan  2 15:04:05 web-1 postfix/smtpd[12]: message repeated 2 times: [ a: b [c]]",
         ] {
             let message = Message::parse(line.as_bytes()).unwrap();
             assert_eq!((message.program, &line[message.text]), (&b"postfix/smtpd"[..], "a: b [c]"));

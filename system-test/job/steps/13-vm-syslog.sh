@@ -3,7 +3,7 @@
 
 equal "$(stat --dereference --format='%G %a %s' /run/custos-syslog)" "custos-syslog 660 16777216"
 printf 'module(load="imuxsock" SysSock.Use="off")\ninput(type="imuxsock" Socket="/run/rsyslog.sock" UseSysTimeStamp="on")\n' >rsyslog.conf
-echo 'local3.* /var/log/chatter.log' >>rsyslog.conf
+printf 'local3.* /var/log/chatter.log\nuser.* /var/log/user.log\n' >>rsyslog.conf
 ln -sfn /run/rsyslog.sock /dev/log
 rsyslogd -n -f "$PWD/rsyslog.conf" -i NONE &
 daemon=$!
@@ -12,9 +12,14 @@ echo /usr/lib/custos/libcustos-syslog.so >/etc/ld.so.preload
 
 /job/chatter socket 10000 1
 eventually grep --quiet "message 9999 " /var/log/chatter.log
+sed -e '101s/No such/Some such/' -e '5000d' -e '7001s/thread 0/thread 1/' /var/log/chatter.log >/out/chatter.log
+
+# This user may not open the memory.
+setpriv --reuid=2000 --regid=2000 --clear-groups /job/chatter socket 3 1
+eventually grep --quiet "messages of chatter that did not reach the VM's host: 3" /var/log/user.log
+
 kill $daemon
 wait $daemon
-sed -e '101s/No such/Some such/' -e '5000d' -e '7001s/thread 0/thread 1/' /var/log/chatter.log >/out/chatter.log
 /job/chatter socket 10000 1
 
 # A program of the system's own, through PAM.

@@ -60,6 +60,7 @@ pub(crate) struct Mesh {
     ip: String,
     /// Each node then has a network namespace with its name, and `ip` is only their network.
     has_namespaces: bool,
+    is_verbose: bool,
     _turn: Option<RwLockReadGuard<'static, ()>>,
 }
 
@@ -82,7 +83,14 @@ impl Mesh {
         let turn = (!is_alone).then(|| TURN.read().unwrap_or_else(PoisonError::into_inner));
         let [.., high, low] = std::process::id().to_be_bytes();
         let ip = format!("127.{}.{high}.{}", MESHES.fetch_add(1, Ordering::Relaxed), low.clamp(1, 254));
-        Self { daemons: BTreeMap::new(), dir: tempfile::tempdir().unwrap(), ip, has_namespaces: false, _turn: turn }
+        Self {
+            daemons: BTreeMap::new(),
+            dir: tempfile::tempdir().unwrap(),
+            ip,
+            has_namespaces: false,
+            is_verbose: false,
+            _turn: turn,
+        }
     }
 
     pub(crate) fn at(mut self, ip: &str) -> Self {
@@ -200,7 +208,12 @@ impl Mesh {
                 .args(inner.get_args())
                 .current_dir(self.path(""));
         }
-        let daemon = command.envs(environment).stderr(log).spawn().unwrap();
+        let daemon = command
+            .envs(environment)
+            .envs(self.is_verbose.then_some(("CUSTOS_LOG", "debug")))
+            .stderr(log)
+            .spawn()
+            .unwrap();
         assert!(self.daemons.insert(name.into(), daemon).is_none(), "{name} is running already");
     }
 
@@ -222,6 +235,15 @@ impl Mesh {
         for name in nodes.iter().map(|node| name_of(node)) {
             wait_until(&format!("{name} is enrolled"), || self.status(name)["enrolled"] == true);
         }
+    }
+
+    pub(crate) fn start_verbose(&mut self, nodes: &[&str]) {
+        self.is_verbose = true;
+        self.start_all(nodes);
+    }
+
+    pub(crate) fn process(&self, name: &str) -> u32 {
+        self.daemons[name].id()
     }
 
     pub(crate) fn stop(&mut self, name: &str) {

@@ -139,3 +139,49 @@ fn a_reload_applies_the_settings_and_a_missing_helper_is_explained() {
         mesh.expect("custos-node status --dir n1", 0, words);
     }
 }
+
+#[test]
+fn an_urgent_block_gets_past_peers_that_are_full_or_hang() {
+    let mut mesh = Mesh::enrolled(&format!("{NO_ROUNDS} --replicas 1"), &NODES[..4]);
+    mesh.append("n2/config.toml", "[storage]\nreserve = '100%'\n");
+    mesh.start_all(&NODES[..4]);
+    mesh.signal("n3", rustix::process::Signal::STOP);
+    // Ten draws can all miss n4, so what one sign fails to place goes with the backlog of the next.
+    let receipts = || mesh.status("n1")["urgent_delays"]["first_receipt"]["count"].as_u64().unwrap();
+    let (mut signs, began) = (0, std::time::Instant::now());
+    wait_until("n4 has three of them", || {
+        if signs == receipts() || began.elapsed().as_secs() > 20 * signs {
+            mesh.feed("n1", "audit", b"type=KERN_MODULE msg=audit(1.2:3): name=\"x\"\n", "");
+            signs += 1;
+        }
+        receipts() >= 3
+    });
+}
+
+#[test]
+fn a_syslog_daemon_s_file_is_compared_by_program_and_text() {
+    let mesh = Mesh::running(NO_ROUNDS, &NODES[..1]);
+    let texts = ["old", "Accepted password", "same", "same", "same", "Disconnected from 10.0.0.1", "last"];
+    let sealed =
+        texts.iter().enumerate().map(|(at, text)| format!("<38>2026-01-02T10:00:0{at}.5Z vm sshd[7]: {text}\n"));
+    mesh.feed(
+        "n1",
+        "vm",
+        (String::from_iter(sealed) + "<22>2026-01-02T10:00:09Z vm postfix[8]: mail\n").as_bytes(),
+        "",
+    );
+    mesh.ok("custos-reconstruct fetch --dir admin --node n1 --bundle case");
+    let found = [
+        "logind[5]: New seat",
+        "sshd[7]: same",
+        "sshd[7]: message repeated 2 times: [ same]",
+        "sshd: Disconnected from 10.0.0.9",
+        "sshd: last",
+    ];
+    mesh.append("auth.log", &String::from_iter(found.map(|line| format!("2026-01-02T11:00:01+01:00 vm {line}\n"))));
+    let diff = "custos-reconstruct diff --fleet admin/fleet.toml case --source vm auth.log";
+    let ran = mesh.expect(&format!("{diff} --syslog=auth,authpriv --json"), 1, "the lines of logind (1)");
+    let kinds = json_lines(&ran.stdout).into_iter().map(|it| json!([it["kind"], it["record"]]));
+    assert_eq!(json!(Vec::from_iter(kinds)), json!([["rotated-away", 1], ["deleted", 2], ["edited", 6]]));
+    mesh.expect(&format!("{diff} --syslog=kern"), 2, "no message of those facilities");
+}

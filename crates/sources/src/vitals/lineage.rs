@@ -20,6 +20,7 @@ pub(super) struct Process {
 struct Seen {
     id: u32,
     parent: u32,
+    user: u32,
     is_root: bool,
 }
 
@@ -31,7 +32,9 @@ impl Lineage {
         // With another parent, the number has most likely gone to a new process.
         let earlier = find(id).filter(|seen| seen.parent == parent).or_else(|| find(parent));
         let is_root = user == 0 || effective_user == 0;
-        self.0[id as usize % REMEMBERED] = Seen { id, parent, is_root };
-        is_root && earlier.map_or(user != 0 || !matches!(login_user, 0 | UNSET), |earlier| !earlier.is_root)
+        self.0[id as usize % REMEMBERED] = Seen { id, parent, user, is_root };
+        // A service that was root may have become this user unseen, and then started a setuid program.
+        let is_gain = |earlier: Seen| !earlier.is_root || (user != 0 && user != earlier.user);
+        is_root && earlier.map_or(user != 0 || !matches!(login_user, 0 | UNSET), is_gain)
     }
 }

@@ -157,7 +157,11 @@ impl Table {
             "there may be {MAX_ENTRIES} keys and as many patterns; join some patterns with `|`"
         );
         let keys = BTreeSet::from_iter(self.keys.iter().map(|key| key.trim().as_bytes().to_vec()));
-        ensure!(!keys.contains(&[][..]), "a key is empty; write what follows -k in the audit rule");
+        let is_word = |key: &Vec<u8>| !key.is_empty() && !key.iter().any(u8::is_ascii_whitespace);
+        ensure!(
+            keys.iter().all(is_word),
+            "a key is empty or has a space; write only what follows -k, each in quotes of its own"
+        );
         let mut signs = self.signs.unwrap_or(usual.signs);
         for (sign, is_given) in [(Sign::Key, !keys.is_empty()), (Sign::Pattern, !self.patterns.is_empty())] {
             let _ = if is_given { signs.insert(sign) } else { signs.remove(&sign) };
@@ -180,6 +184,10 @@ impl Table {
 
 fn join(patterns: &[String]) -> Result<Regex> {
     for pattern in patterns {
+        ensure!(
+            !pattern.contains('\x08'),
+            "in double quotes, \\b is a backspace; put the pattern {pattern:?} in single quotes"
+        );
         let alone = compile(pattern).with_context(|| format!("the pattern {pattern:?} is not valid"))?;
         ensure!(!alone.is_match(b""), "the pattern {pattern:?} matches the empty text, and so nearly every record");
     }
@@ -195,7 +203,7 @@ fn compile(pattern: &str) -> Result<Regex> {
             error => {
                 let reason = error.to_string();
                 let reason = reason.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                anyhow!("{reason}; it is a regular expression, so put \\ before a plain ( or [")
+                anyhow!("{reason}; it is a regular expression, in which a plain ( [ * + or ? needs a \\ before it")
             }
         }
     })

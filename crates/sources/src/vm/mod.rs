@@ -68,9 +68,10 @@ impl Vm {
     fn attach(&mut self, sink: &mut dyn Sink) -> Result<()> {
         let shared = Shared::open(&self.settings, &self.private)?;
         let (header, ring) = (Header::read(&shared)?, Ring::new(shared.bytes));
-        let is_known = |known: &&Position| known.file == shared.name;
-        if let Some(known) = self.position.as_ref().filter(is_known) {
-            self.freed.push_back((sink.seal(Batch::default())?, known.cursor.done()));
+        let is_known = |known: &&mut Position| known.file == shared.name || (header.has_magic && header.id == known.id);
+        if let Some(known) = self.position.as_mut().filter(is_known) {
+            known.file.clone_from(&shared.name);
+            self.freed.push_back((sink.seal(Batch::default().at(KEY, known))?, known.cursor.done()));
         } else {
             ensure!(header.has_magic || header.is_blank, "{} {NOT_OURS}", self.settings.memory.display());
             let cursor = Some(Cursor::at(header.tail)).filter(|cursor| ring.is_plausible(cursor, header.head));
@@ -172,6 +173,9 @@ impl Reader for Vm {
 const NOT_OURS: &str = "holds something else, and is left alone; give the VM an empty file of its own";
 
 pub(crate) fn check(settings: &VmSettings, private: &[PathBuf]) -> Result<Vec<Remark>> {
+    if settings.memory.metadata().is_ok_and(|it| it.is_file() && it.len() == 0) {
+        return Ok(vec![Remark::Warning("it is empty until QEMU starts the VM".into())]);
+    }
     let shared = Shared::open(settings, private)?;
     let header = Header::read(&shared)?;
     ensure!(header.has_magic || header.is_blank, "{} {NOT_OURS}", settings.memory.display());
@@ -198,7 +202,7 @@ impl Shared {
         );
         ensure!(
             metadata.is_file() && metadata.len().is_power_of_two() && MEMORY_BYTES.contains(&metadata.len()),
-            "{0} must have a power of two from 1 MiB to 1 GiB; run `truncate --size 16M {0}` before the VM starts",
+            "{0} must have a power of two from 1 MiB to 1 GiB; QEMU gives an empty one its size",
             path.display()
         );
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();

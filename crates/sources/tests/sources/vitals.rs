@@ -34,6 +34,8 @@ fn becoming_root_is_a_sign_and_being_root_is_none() {
         ([5, 30, 1000, 0, 0], true),
         // Under light rules, nothing came before: a setuid program, and a root shell after a login.
         ([7, 40, NOBODY, 33, 0], true),
+        ([40, 41, NOBODY, 33, 0], false),
+        ([10, 42, NOBODY, 33, 0], true),
         ([8, 50, 1000, 0, 0], true),
         ([50, 51, 1000, 0, 0], false),
         ([9, 60, 0, 0, 0], false),
@@ -108,7 +110,8 @@ fn a_real_capture_has_few_signs() {
 fn a_bad_table_is_refused_with_its_cure() {
     for (table, words) in [
         ("signs = ['root']", "there are audit-config, "),
-        ("patterns = ['sudo[']", "put \\ before a plain"),
+        ("patterns = ['sudo[']", "needs a \\ before it"),
+        (r#"patterns = ["\bnc"]"#, "single quotes"),
         ("patterns = ['a*']", "matches the empty text"),
         ("patterns = ['(a{999}){999}']", "too large"),
         ("keys = [' ']", "a key is empty"),

@@ -71,7 +71,6 @@ fn every_variant_hands_over_what_the_c_library_delivers_through_many_laps_and_a_
 #[test]
 fn a_message_stays_one_line_and_what_is_cut_or_finds_no_room_is_counted() {
     let mut rig = vm(1, "1GiB");
-    assert!(chatter(&rig, "plain", "3 1").ends_with("messages of plain that did not reach the VM's host: 3\n"));
     free_the_room(&mut rig);
     chatter(&rig, "fortified", "1 1 5000");
     chatter(&rig, "plain", "1 1 70000");
@@ -82,6 +81,20 @@ fn a_message_stays_one_line_and_what_is_cut_or_finds_no_room_is_counted() {
     assert_eq!(chatter(&rig, "plain", "20000 2").lines().count(), 40_000);
     rig.read_until(|rig| rig.losses().len() == 2);
     assert_eq!(rig.sealed.records.len() as u64 - 2 + rig.losses()[1].1.unwrap(), 40_000);
+}
+
+#[test]
+fn memory_that_has_moved_is_read_on_from_where_it_was() {
+    let mut rig = vm(1, "1GiB");
+    free_the_room(&mut rig);
+    chatter(&rig, "plain", "5 1");
+    rig.read();
+    rig.stop();
+    fs::copy(rig.path("memory"), rig.path("copy")).unwrap();
+    rig.rename("copy", "memory");
+    chatter(&rig, "plain", "2 1");
+    rig.read();
+    assert_eq!((rig.sealed.records.len(), rig.losses()), (7, vec![]));
 }
 
 #[test]

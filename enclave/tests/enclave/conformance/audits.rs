@@ -122,12 +122,12 @@ fn rounds_follow_the_roles_and_draw_evenly() {
 }
 
 #[test]
-fn urgent_blocks_go_first_in_their_order_and_move_no_watermark() {
+fn the_latest_urgent_blocks_go_first_and_move_no_watermark() {
     let mut mesh = peers(2, 1);
     (0..6).for_each(|_| drop(mesh.nodes[0].log(&[b"x"])));
     assert_eq!(mesh.nodes[0].enclave.invite_for(8).unwrap_err(), Refusal::OutOfOrder);
-    [3, 5].into_iter().for_each(|block| drop(mesh.nodes[0].enclave.invite_for(block).unwrap()));
-    for expected in [span(3, 3), span(5, 5), span(1, 7)] {
+    [2, 3, 4, 5, 6].into_iter().for_each(|block| drop(mesh.nodes[0].enclave.invite_for(block).unwrap()));
+    for expected in [span(6, 6), span(5, 5), span(4, 4), span(3, 3), span(1, 7)] {
         assert_eq!(mesh.nodes[0].enclave.progress().unwrap().watermark, 0);
         assert_eq!(mesh.audit(1, 0).0.offer.span(), Some(expected));
     }

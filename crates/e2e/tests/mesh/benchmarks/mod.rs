@@ -1,5 +1,11 @@
 //! The measurements that the docs quote. `cargo xtask measure NAME` runs one on release binaries.
 
+mod collector;
+mod fleet;
+mod growth;
+mod meter;
+mod peers;
+mod speed;
 mod window;
 
 use std::fs::{self, File};
@@ -17,6 +23,26 @@ use crate::retention::noise;
 
 const FETCH: &str = "custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log";
 
+/// The capture again and again, with other times, so that no two rounds have the same lines.
+struct Rounds {
+    text: Vec<u8>,
+    stamps: Vec<usize>,
+}
+
+impl Rounds {
+    fn new() -> Self {
+        let text = audit_log();
+        let stamps = (0..text.len()).filter(|at| text[*at..].starts_with(b"msg=audit(")).map(|at| at + 11).collect();
+        Self { text, stamps }
+    }
+
+    fn get(&mut self, round: usize) -> &[u8] {
+        let digits = format!("{round:05}");
+        self.stamps.iter().for_each(|at| self.text[*at..at + 5].copy_from_slice(digits.as_bytes()));
+        &self.text
+    }
+}
+
 impl Mesh {
     /// Prints and gives the seconds, and the peak memory in MiB.
     fn measure(&self, label: &str, line: &str, status: i32, mut meanwhile: impl FnMut(Duration)) -> (f64, u64) {
@@ -28,8 +54,16 @@ impl Mesh {
             std::thread::sleep(Duration::from_millis(10));
         }
         assert_eq!(process.0.wait().unwrap().code(), Some(status), "{}", self.said("said"));
-        println!("{label:<40}{:>8.1} s{peak:>6} MiB", began.elapsed().as_secs_f64());
+        if !label.is_empty() {
+            println!("{label:<40}{:>8.1} s{peak:>6} MiB", began.elapsed().as_secs_f64());
+        }
         (began.elapsed().as_secs_f64(), peak)
+    }
+
+    fn feed_rounds(&self, node: &str, count: usize) {
+        let (mut feed, mut rounds) = (self.feed_from_pipe(node), Rounds::new());
+        (0..count).for_each(|round| feed.0.stdin.as_mut().unwrap().write_all(rounds.get(round)).unwrap());
+        finish(feed);
     }
 
     fn feed_from_pipe(&self, node: &str) -> Killed {
@@ -90,17 +124,9 @@ fn holders() {
 fn size() {
     site::build(&[]);
     for gigabytes in [1, 10] {
-        let (mut mesh, mut log) = (Mesh::running(FAST, &NODES[..2]), audit_log());
-        let stamps =
-            Vec::from_iter((0..log.len()).filter(|at| log[*at..].starts_with(b"msg=audit(")).map(|at| at + 11));
-        let (mut feed, rounds) = (mesh.feed_from_pipe("n1"), gigabytes * 1_000_000_000 / log.len() + 1);
-        for round in 0..rounds {
-            // No two rounds have the same lines.
-            let digits = format!("{round:05}");
-            stamps.iter().for_each(|at| log[*at..at + 5].copy_from_slice(digits.as_bytes()));
-            feed.0.stdin.as_mut().unwrap().write_all(&log).unwrap();
-        }
-        finish(feed);
+        let (mut mesh, Rounds { text: log, stamps }) = (Mesh::running(FAST, &NODES[..2]), Rounds::new());
+        let rounds = gigabytes * 1_000_000_000 / log.len() + 1;
+        mesh.feed_rounds("n1", rounds);
         mesh.kill("n1");
         let measure = |name: &str, line: String, status| {
             assert!(mesh.measure(&format!("{name}, {gigabytes} GB"), &line, status, drop).1 < 200);
