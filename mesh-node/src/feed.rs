@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -18,6 +20,8 @@ use custos_evidence::header::Flags;
 use custos_host::control::Connection;
 use custos_host::terminal;
 use custos_sources::{Batch, Lines};
+use rustix::io::retry_on_intr;
+use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{ControlRequest, Folder};
@@ -59,13 +63,13 @@ struct Progress {
 }
 
 pub(crate) fn send(folder: &Folder, Options { source, wait, file }: Options) -> Result<()> {
-    let (input, label): (Box<dyn Read + Send>, _) = match file.filter(|path| path.as_os_str() != "-") {
+    let (input, label) = match file.filter(|path| path.as_os_str() != "-") {
         Some(path) => {
             ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
             let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            (Box::new(file), path.display().to_string())
+            (file, path.display().to_string())
         }
-        None => (Box::new(io::stdin()), "standard input".into()),
+        None => (File::from(io::stdin().as_fd().try_clone_to_owned()?), "standard input".into()),
     };
     let mut connection = folder.connect(&ControlRequest::Feed { source, wait })?;
     // The daemon accepts or refuses first, so that a refusal takes nothing from a pipe.
@@ -89,8 +93,11 @@ pub(crate) fn send(folder: &Folder, Options { source, wait, file }: Options) -> 
     }
 }
 
-fn copy(mut input: impl Read, mut connection: Connection, failures: &mpsc::Sender<io::Error>) -> io::Result<()> {
+fn copy(mut input: File, mut connection: Connection, failures: &mpsc::Sender<io::Error>) -> io::Result<()> {
     let (socket, mut piece) = (connection.stream().get_mut(), vec![0; 4 + PIECE_BYTES]);
+    if input.metadata().is_ok_and(|it| it.is_file()) {
+        hand_pages_over(&input, socket)?;
+    }
     loop {
         let size = match input.read(&mut piece[4..]) {
             Ok(size) => size,
@@ -103,6 +110,19 @@ fn copy(mut input: impl Read, mut connection: Connection, failures: &mpsc::Sende
             return socket.shutdown(Shutdown::Write);
         }
     }
+}
+
+/// Sends as much as it can without copying it. The pipe between tells each piece's length before it is sent.
+fn hand_pages_over(file: &File, socket: &mut UnixStream) -> io::Result<()> {
+    let Ok((from_pipe, into_pipe)) = io::pipe() else { return Ok(()) };
+    let _ = fcntl_setpipe_size(&into_pipe, PIECE_BYTES);
+    while let Ok(mut left @ 1..) = splice(file, None, &into_pipe, None, PIECE_BYTES, SpliceFlags::empty()) {
+        socket.write_all(&(left as u32).to_be_bytes())?;
+        while left > 0 {
+            left -= retry_on_intr(|| splice(&from_pipe, None, &*socket, None, left, SpliceFlags::empty()))?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn receive(node: &Arc<Node>, source: &Name, wait: Wait, connection: &mut Connection) -> Result<()> {
@@ -163,16 +183,14 @@ struct Intake<'a> {
 impl Intake<'_> {
     /// Gives the first and the last block that got records.
     fn take_all(&mut self, source: &Name) -> Result<Option<[u64; 2]>> {
-        let (mut lines, mut piece, mut blocks) = (Lines::default(), Vec::new(), None::<[u64; 2]>);
+        let (mut lines, mut blocks) = (Lines::default(), None::<[u64; 2]>);
         loop {
             // If the command dies, all that it had sent is sealed. So is a line whose end is long in coming.
             let is_quiet = self.is_quiet()?;
             self.inlet.arrived = Instant::now();
-            let has_more = is_quiet || (self.read_piece(&mut piece).is_ok() && !piece.is_empty());
-            if has_more && !is_quiet {
-                lines.push(&piece)
-            } else {
-                lines.finish()
+            let has_more = is_quiet || self.read_piece(&mut lines).unwrap_or(false);
+            if !has_more || is_quiet {
+                lines.finish();
             }
             if let Some((lengths, data)) = lines.records() {
                 let block = self.append(source, lengths, data)?;
@@ -198,13 +216,13 @@ impl Intake<'_> {
         Ok(is_quiet)
     }
 
-    fn read_piece(&mut self, piece: &mut Vec<u8>) -> Result<()> {
+    /// Says whether more may follow.
+    fn read_piece(&mut self, lines: &mut Lines) -> Result<bool> {
         let mut size = [0; 4];
         self.connection.stream().read_exact(&mut size)?;
         let size = u32::from_be_bytes(size) as usize;
         ensure!(size <= PIECE_BYTES, "a piece is over the limit of {PIECE_BYTES} bytes");
-        piece.resize(size, 0);
-        Ok(self.connection.stream().read_exact(piece)?)
+        Ok(size > 0 && lines.read_from(self.connection.stream(), size)? == size)
     }
 
     fn append(&mut self, source: &Name, lengths: &[u8], data: &[u8]) -> Result<u64> {

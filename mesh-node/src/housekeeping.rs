@@ -47,6 +47,7 @@ pub(crate) fn last_written(segment: &Segment) -> Timestamp {
 impl Housekeeping {
     /// Gives the time until the next sweep.
     fn sweep(&mut self, node: &Node) -> Duration {
+        custos_evidence::release_scratch();
         let Some(roster) = node.enrolled() else { return PAUSES[1] };
         let (fleet, retention) = (&roster.fleet, &roster.fleet.roster().retention);
         let span = retention.keep_ms().map(|keep_ms| Duration::from_millis(keep_ms) / SEGMENTS_PER_TERM);

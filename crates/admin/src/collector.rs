@@ -237,6 +237,7 @@ impl Collector {
                 log::warn!("cannot save the report, and will keep trying: {error:#}");
             }
             if began >= save_at {
+                custos_evidence::release_scratch();
                 save_at = Instant::now() + SAVE_INTERVAL.max(began.elapsed() * SAVE_SHARE);
             }
             tokio::time::sleep((self.roster()?.fleet.roster().parameters.period() / 5).min(Duration::from_secs(1)))

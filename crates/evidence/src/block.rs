@@ -34,6 +34,7 @@ mod compressed {
     use crate::body::{self, Run, Summarizer};
     use crate::encoding::decode_versioned;
     use crate::header::Header;
+    use crate::scratch::with_decompressed;
     use crate::{Error, Fleet, Name, NodeId, Span};
 
     const LEVEL: i32 = 1;
@@ -114,8 +115,12 @@ mod compressed {
 
     impl Block<'_> {
         fn check_body(&self, header: &Header) -> Result<Vec<(Name, Span)>, Error> {
-            let body = decompress(self.compressed_body, usize::try_from(header.body.length).unwrap_or(0))?;
-            let (salt_key, runs) = body::parse(&body)?;
+            let limit = usize::try_from(header.body.length).unwrap_or(0);
+            with_decompressed(self.compressed_body, limit, |body| Self::check_runs(body, header))
+        }
+
+        fn check_runs(body: &[u8], header: &Header) -> Result<Vec<(Name, Span)>, Error> {
+            let (salt_key, runs) = body::parse(body)?;
             let mut summarizer = Summarizer::new(salt_key);
             let mut sources = alloc::collections::BTreeMap::<Name, Span>::new();
             for run in runs {

@@ -40,6 +40,8 @@ mod keys;
 mod memo;
 mod name;
 mod roster_file;
+#[cfg(feature = "verifier")]
+mod scratch;
 mod signed;
 mod values;
 
@@ -49,5 +51,7 @@ pub use keys::{PublicKey, SecretKey, Signature};
 #[cfg(feature = "simulation")]
 pub use memo::remember_signatures;
 pub use name::{Address, Name, NodeId};
+#[cfg(feature = "verifier")]
+pub use scratch::release_scratch;
 pub use signed::{BlockSigned, BlockStatement, NodeStatement, Signed, Statement};
 pub use values::{Digest, Span, Timestamp, Window};

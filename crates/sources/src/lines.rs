@@ -1,5 +1,7 @@
 //! Cuts a byte stream into records.
 
+use std::io::{self, Read};
+
 use custos_evidence::body::{MAX_RECORD_BYTES, push_length};
 
 /// A record ends with its newline, or at the size limit. Joined, the records are the stream.
@@ -15,11 +17,16 @@ impl Lines {
     pub fn push(&mut self, input: &[u8]) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(input);
-        for newline in memchr::memchr_iter(b'\n', input) {
-            self.cut_overlong(start + newline);
-            self.cut(start + newline + 1);
-        }
-        self.cut_overlong(self.bytes.len());
+        self.cut_from(start);
+    }
+
+    /// Reads up to `size` bytes straight in, and gives how many there were. After an error, what came before it is kept.
+    pub fn read_from(&mut self, input: &mut impl Read, size: usize) -> io::Result<usize> {
+        let start = self.bytes.len();
+        self.bytes.reserve(size);
+        let read = input.take(size as u64).read_to_end(&mut self.bytes);
+        self.cut_from(start);
+        read
     }
 
     /// At the end of the stream or in a pause, what lacks a newline is a record too.
@@ -49,6 +56,16 @@ impl Lines {
     pub fn drop_records(&mut self) {
         self.bytes.drain(..std::mem::take(&mut self.whole));
         self.lengths.clear();
+    }
+
+    fn cut_from(&mut self, start: usize) {
+        let bytes = std::mem::take(&mut self.bytes);
+        for newline in memchr::memchr_iter(b'\n', &bytes[start..]) {
+            self.cut_overlong(start + newline);
+            self.cut(start + newline + 1);
+        }
+        self.cut_overlong(bytes.len());
+        self.bytes = bytes;
     }
 
     fn cut_overlong(&mut self, up_to: usize) {

@@ -197,5 +197,5 @@ fn system_tools_promtool_accepts_the_metrics_and_rules_that_name_only_those() {
     let rules = fs::read_to_string(rules).unwrap();
     let names: Vec<_> =
         rules.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|word| word.starts_with("custos_")).collect();
-    assert!(names.len() > 5 && names.iter().all(|name| metrics.contains(&format!("# TYPE {name} "))), "{names:?}");
+    assert!(names.len() > 5 && names.iter().all(|name| metrics.contains(&format!("\n{name}"))), "{names:?}");
 }

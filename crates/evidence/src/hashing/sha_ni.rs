@@ -157,6 +157,8 @@ fn compress<const LANES: usize>(before: [State; LANES], mut schedule: [Words; LA
                 let input = _mm_add_epi32(words[oldest], constants);
                 *cdgh = _mm_sha256rnds2_epu32(*cdgh, *abef, input);
                 *abef = _mm_sha256rnds2_epu32(*abef, *cdgh, _mm_shuffle_epi32::<0x0e>(input));
+                // SAFETY: it is empty. Without it the compiler puts one lane after the other again, to save registers.
+                unsafe { core::arch::asm!("/* {} */", inout(xmm_reg) *abef, options(nomem, nostack, preserves_flags)) };
             }
         )*};
     }

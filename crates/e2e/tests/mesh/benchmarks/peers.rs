@@ -44,7 +44,7 @@ impl<'a> Peers<'a> {
         let (_, said) = run_well(&mut tool("slogverify -k first.key -m new.mac sealed opened"));
         assert!(said.contains("Aggregated MAC matches"), "{said}");
         let opened = fs::read(dir.path().join("opened")).unwrap();
-        assert!(lines(&opened).map(|line| &line[18..]).eq(lines(self.text)), "slogverify gives other records");
+        assert!(lines(&opened).map(|line| &line[22..]).eq(lines(self.text)), "slogverify gives other records");
         seconds
     }
 

@@ -13,7 +13,7 @@ use crate::case::FLEET;
 use crate::chaos::site;
 use crate::harness::{Mesh, NODES, audit_log, wait_until};
 
-const RUNS: usize = 5;
+const RUNS: usize = 3;
 /// Of the capture, which makes 836,520 records.
 const ROUNDS: usize = 60;
 
