@@ -100,9 +100,16 @@ async fn answer(
         goal = if node.agenda.lock().is_declining(&auditor.name, node.clock()) { 0 } else { node.logger.head() };
     }
     node.counters.answered.fetch_add(1, Ordering::Relaxed);
+    let own_turn = Arc::clone(budgets.auditor_turns.lock().entry(auditor.name.clone()).or_default());
     loop {
         // With no room for a page in time, the head alone is still a valid answer.
-        let room = timeout(wait_for_room, pages.acquire()).await.ok();
+        let (own_turn, goes_first) = (Arc::clone(&own_turn), is_urgent && backlog_turn.is_none());
+        let make_room = async move {
+            // One page at a time for each auditor, or two of its audits would be sent the same blocks.
+            let turn = if goes_first { None } else { Some(own_turn.lock_owned().await) };
+            (turn, pages.acquire().await)
+        };
+        let (_turn, room) = if goal == 0 { (None, None) } else { timeout(wait_for_room, make_room).await.ok().unzip() };
         let limit = if room.is_some() && Instant::now() < bound { goal } else { 0 };
         let (response, blocks) = node.blocking(move |node| respond(node, challenge, limit)).await?;
         if is_reply {

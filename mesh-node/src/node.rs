@@ -31,7 +31,7 @@ const INCOMING_BYTES: usize = 2 * MAX_BLOCK_BYTES;
 /// A central auditor works through its targets so many at a time.
 const AUDITS_AT_ONCE: usize = 256;
 const REPAIRS_AT_ONCE: usize = 4;
-/// Without a limit, a run of urgent blocks would have one long backlog sent again and again.
+/// Without a limit, a run of urgent blocks behind a long backlog would use up a peer's streams.
 const URGENT_BACKLOGS: usize = 8;
 
 pub(crate) struct Node {
@@ -67,6 +67,7 @@ pub(crate) struct Budgets {
     pub(crate) repairs: Semaphore,
     incoming_bytes: Semaphore,
     pub(crate) auditor_pages: Semaphore,
+    pub(crate) auditor_turns: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<()>>>>,
     /// Apart from those, so that slow auditors cannot hold up an urgent block.
     pub(crate) urgent_pages: Semaphore,
     /// Audits that go on with the backlog after an urgent block.
@@ -111,6 +112,7 @@ impl Node {
                 repairs: Semaphore::new(REPAIRS_AT_ONCE),
                 incoming_bytes: Semaphore::new(INCOMING_BYTES),
                 auditor_pages: Semaphore::new(PAGES_IN_MEMORY),
+                auditor_turns: Mutex::default(),
                 urgent_pages: Semaphore::new(PAGES_IN_MEMORY),
                 urgent_backlogs: Semaphore::new(URGENT_BACKLOGS),
                 reader_pages: Semaphore::new(PAGES_IN_MEMORY),

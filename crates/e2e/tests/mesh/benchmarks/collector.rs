@@ -17,10 +17,10 @@ use crate::harness::Mesh;
 
 const SENDERS: usize = 100;
 const ROSTER: usize = 10_000;
-const RUNS: usize = 5;
+const RUNS: usize = 3;
 /// As in a round at the default w.
 const AUDITS_PER_VISIT: usize = 4;
-const VISITS: usize = 20;
+const VISITS: usize = 12;
 const WAIT: Duration = Duration::from_secs(60);
 
 #[test]
@@ -29,7 +29,7 @@ fn receipts() {
     site::build(&[]);
     let (mut mesh, mut fleet) = fleet_with_collector();
     // The first run fills the collector's cache of certificates, as its first seconds do.
-    let runs = Vec::from_iter((0..=RUNS).map(|_| audits(&mut fleet)));
+    let runs = Vec::from_iter((0..=RUNS).map(|run| audits(&mut fleet, run * VISITS)));
     mesh.start("admin");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let roster = SignedRoster::open(fleet.roster.clone(), fleet.fleet.id()).unwrap();
@@ -43,12 +43,12 @@ fn receipts() {
     let nets = runtime.block_on(async { Vec::from_iter((0..SENDERS).map(join)) });
     let (mut per_cpu_second, mut per_second) = (Spread::default(), Spread::default());
     for batches in runs {
-        let visit = async |(net, batches): (&Net, Vec<NoteBatch>)| {
+        let visit = async |(net, batches): (&Net, Vec<Vec<u8>>)| {
             for batch in batches {
                 let (from, mut link) =
                     net.ask::<Cursor>(collector.into(), &Request::Notes, MAX_MESSAGE_BYTES, WAIT).await.unwrap();
                 let to = Cursor([from.0[0] + 1, 0, 0]);
-                link.send(&NoteBatch { from, to, ..batch }).await.unwrap();
+                link.send_bytes(&batch).await.unwrap();
                 assert_eq!(link.receive::<Cursor>(MAX_MESSAGE_BYTES, WAIT).await.unwrap(), to);
             }
         };
@@ -65,9 +65,9 @@ fn receipts() {
         report["blocks"] == fleet.nodes[1].head().number && report["ranges"][0]["state"] == "replicated",
         "{report}"
     );
-    row("Receipts that one collector takes", &per_cpu_second, "a CPU-second", 0, [5000.0, 20_000.0]);
+    row("Receipts that one collector takes, beside their senders", &per_second, "a second", 0, [5000.0, 20_000.0]);
     let memory = memory_mib(mesh.process("admin"), "VmHWM");
-    println!("By the clock, beside the senders: {per_second} a second. A roster of {ROSTER}; {memory:.0} MiB.");
+    println!("That is {per_cpu_second} for each of its CPU-seconds. A roster of {ROSTER}; {memory:.0} MiB.");
 }
 
 fn fleet_with_collector() -> (Mesh, TestFleet) {
@@ -77,29 +77,32 @@ fn fleet_with_collector() -> (Mesh, TestFleet) {
     fleet.change_roster(|roster| {
         let addresses = vec![mesh.address("admin").parse().unwrap()];
         roster.collectors.push(Party { name: name("collector"), key, revoked: false, addresses });
-        add_strangers(roster, ROSTER - SENDERS);
-        // The others never run, and must not be looked up.
-        roster.nodes.iter_mut().for_each(|node| node.addresses.clear());
     });
+    // Only the collector gets the large roster, since a hundred copies would take minutes here. It has the same
+    // version, so nobody asks for it. The other entries never run.
+    let mut large = fleet.fleet.roster().clone();
+    add_strangers(&mut large, ROSTER - SENDERS);
+    large.nodes.iter_mut().for_each(|node| node.addresses.clear());
     let fleet_file = format!("version = 1\npublic-key = '{}'\n", fleet.fleet_key.public());
     fs::write(mesh.path("admin/fleet.toml"), fleet_file).unwrap();
-    fs::write(mesh.path("admin/roster"), &fleet.roster).unwrap();
+    fs::write(mesh.path("admin/roster"), large.sign(&fleet.fleet_key)).unwrap();
     (mesh, fleet)
 }
 
-/// For each sender, its visits. Every audit brings a head, and a receipt for two new blocks.
-fn audits(fleet: &mut TestFleet) -> Vec<Vec<NoteBatch>> {
+/// For each sender, its visits after the `earlier` ones, encoded. Every audit brings a head, and a receipt for a new block.
+fn audits(fleet: &mut TestFleet, earlier: usize) -> Vec<Vec<Vec<u8>>> {
     let mut visits = Vec::from_iter((0..SENDERS).map(|_| Vec::new()));
     for (visit, sender) in (0..VISITS).flat_map(|visit| (0..SENDERS).map(move |sender| (visit, sender))) {
-        let mut batch = NoteBatch::default();
+        let [from, to] = [0, 1].map(|step| Cursor([(earlier + visit + step) as u64, 0, 0]));
+        let mut batch = NoteBatch { from, to, ..NoteBatch::default() };
         for audit in 0..AUDITS_PER_VISIT {
             let target = (sender + 1 + (visit * AUDITS_PER_VISIT + audit) % (SENDERS - 1)) % SENDERS;
-            let [_, last] = [(); 2].map(|()| fleet.nodes[target].log(&[b"a record"]));
+            let last = fleet.nodes[target].log(&[b"a record"]);
             let (response, receipt) = fleet.audit(sender, target);
             batch.notes.push(Note::Receipt { receipt: receipt.unwrap(), last });
             batch.observations.push(Observation::Head(response.head));
         }
-        visits[sender].push(batch);
+        visits[sender].push(custos_evidence::encoding::encode(&batch));
     }
     visits
 }

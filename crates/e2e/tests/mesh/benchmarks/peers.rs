@@ -92,7 +92,9 @@ impl<'a> Peers<'a> {
         let dir = tempfile::tempdir().unwrap();
         let listening = "module(load=\"imrelp\")\ninput(type=\"imrelp\" port=\"20514\" address=\"127.0.0.1\")";
         let receiver = self.rsyslog(dir.path(), "receiver", &format!("{listening}\n{TO_FILE}"));
-        wait_until("the receiver listens", || std::net::TcpStream::connect("127.0.0.1:20514").is_ok());
+        wait_until("the receiver listens", || {
+            fs::read_to_string("/proc/net/tcp").unwrap().contains(&format!(":{:04X} 00000000:0000 0A", 20514))
+        });
         let sending = "module(load=\"omrelp\")\naction(type=\"omrelp\" target=\"127.0.0.1\" port=\"20514\" windowSize=\"1024\" template=\"raw\")";
         let sender = self.rsyslog(dir.path(), "sender", &format!("{}\n{sending}", self.reading()));
         self.wait_for_copy(dir.path(), &[sender, receiver])
@@ -111,7 +113,15 @@ impl<'a> Peers<'a> {
         );
         fs::write(dir.join(name), format!("{common}\n{}\n", work.replace("DIR", dir.to_str().unwrap()))).unwrap();
         let mut daemon = self.command(dir, "usr/sbin/rsyslogd -n -i NONE -f");
-        Killed(daemon.arg(dir.join(name)).arg("-M").arg(self.libraries.join("rsyslog/")).spawn().unwrap())
+        Killed(
+            daemon
+                .arg(dir.join(name))
+                .arg("-M")
+                .arg(self.libraries.join("rsyslog/"))
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     fn wait_for_copy(&self, dir: &Path, daemons: &[Killed]) -> f64 {
