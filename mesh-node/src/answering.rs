@@ -12,7 +12,7 @@ use custos_evidence::{Fleet, Name, Signed, Span};
 use custos_net::Link;
 use custos_protocol::timing;
 use custos_protocol::wire::{Denial, MAX_MESSAGE_BYTES, PAGE_BYTES, Request, Verdict};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::node::Node;
 
@@ -109,9 +109,12 @@ async fn answer(
             let turn = if goes_first { None } else { Some(own_turn.lock_owned().await) };
             (turn, pages.acquire().await)
         };
-        let (_turn, room) = if goal == 0 { (None, None) } else { timeout(wait_for_room, make_room).await.ok().unzip() };
+        let (mut turn, room) =
+            if goal == 0 { (None, None) } else { timeout(wait_for_room, make_room).await.ok().unzip() };
+        // If a second invitation finds the urgent block gone, the backlog must not take its place.
+        let most = if goes_first { 1 } else { MAX_PAGE_BLOCKS };
         let limit = if room.is_some() && Instant::now() < bound { goal } else { 0 };
-        let (response, blocks) = node.blocking(move |node| respond(node, challenge, limit)).await?;
+        let (response, blocks) = node.blocking(move |node| respond(node, challenge, limit, most)).await?;
         if is_reply {
             link.reply(Ok(&response)).await?
         } else {
@@ -122,8 +125,18 @@ async fn answer(
         }
         drop(room);
 
-        let Verdict { receipts, next } = link.receive(MAX_MESSAGE_BYTES, timing::WORK * 2).await?;
         let offered = response.offer.span();
+        turn.take_if(|_| offered.is_none());
+        // An auditor that has died in this audit may be back with another long before this wait is over.
+        let let_go = async {
+            sleep(parameters.timeout()).await;
+            turn = None;
+            std::future::pending().await
+        };
+        let Verdict { receipts, next } = tokio::select! {
+            verdict = link.receive(MAX_MESSAGE_BYTES, timing::WORK * 2) => verdict?,
+            never = let_go => never,
+        };
         if offered.is_some() {
             node.agenda.lock().handle_page_end(
                 &auditor.name,
@@ -170,10 +183,10 @@ fn is_bad(node: &Node, blocks: Span) -> Result<bool> {
     Ok(blocks.count() == 1 && node.store.log.read(&node.id, number)?.map_or(true, fails))
 }
 
-/// Offers what is due, up to block `limit`.
-fn respond(node: &Node, challenge: Signed<Challenge>, limit: u64) -> Result<(Response, Vec<Vec<u8>>)> {
+/// Offers what is due, up to block `limit` and in at `most` so many blocks.
+fn respond(node: &Node, challenge: Signed<Challenge>, limit: u64, most: usize) -> Result<(Response, Vec<Vec<u8>>)> {
     let due = node.logger.enclave().due(challenge.clone())?;
-    let page = due.and_then(|due| Span::new(due.first(), due.last().min(limit))).map(|due| read_page(node, due));
+    let page = due.and_then(|due| Span::new(due.first(), due.last().min(limit))).map(|due| read_page(node, due, most));
     // Trouble with the disk is no reason to call a block lost, or to stay silent.
     let page = page.transpose().inspect_err(|error| log::warn!("cannot read the log: {error:#}"));
     let (offer, blocks) = page.ok().flatten().unwrap_or((Offer::Nothing, Vec::new()));
@@ -181,9 +194,9 @@ fn respond(node: &Node, challenge: Signed<Challenge>, limit: u64) -> Result<(Res
 }
 
 /// Either the readable blocks at the beginning of `due`, or the lost ones.
-fn read_page(node: &Node, due: Span) -> Result<(Offer, Vec<Vec<u8>>)> {
+fn read_page(node: &Node, due: Span, most: usize) -> Result<(Offer, Vec<Vec<u8>>)> {
     let first = due.first();
-    let (blocks, loss) = crate::serving::read_run(&node.store.log, &node.id, due, MAX_PAGE_BLOCKS, PAGE_BYTES)?;
+    let (blocks, loss) = crate::serving::read_run(&node.store.log, &node.id, due, most, PAGE_BYTES)?;
     let Some(loss) = loss.filter(|_| blocks.is_empty()) else {
         return Ok((
             Offer::Blocks { first, digests: blocks.iter().map(|block| transfer_digest(block)).collect() },

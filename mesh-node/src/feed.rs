@@ -20,7 +20,7 @@ use custos_evidence::header::Flags;
 use custos_host::control::Connection;
 use custos_host::terminal;
 use custos_sources::{Batch, Lines};
-use rustix::io::retry_on_intr;
+
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use serde::{Deserialize, Serialize};
 
@@ -116,11 +116,11 @@ fn copy(mut input: File, mut connection: Connection, failures: &mpsc::Sender<io:
 fn hand_pages_over(file: &File, socket: &mut UnixStream) -> io::Result<()> {
     let Ok((from_pipe, into_pipe)) = io::pipe() else { return Ok(()) };
     let _ = fcntl_setpipe_size(&into_pipe, PIECE_BYTES);
-    while let Ok(mut left @ 1..) = splice(file, None, &into_pipe, None, PIECE_BYTES, SpliceFlags::empty()) {
-        socket.write_all(&(left as u32).to_be_bytes())?;
-        while left > 0 {
-            left -= retry_on_intr(|| splice(&from_pipe, None, &*socket, None, left, SpliceFlags::empty()))?;
-        }
+    while let Ok(size @ 1..) = splice(file, None, &into_pipe, None, PIECE_BYTES, SpliceFlags::empty()) {
+        socket.write_all(&(size as u32).to_be_bytes())?;
+        let left = size - splice(&from_pipe, None, &*socket, None, size, SpliceFlags::empty()).unwrap_or(0);
+        let mut rest = vec![0; left];
+        (&from_pipe).read_exact(&mut rest).and_then(|()| socket.write_all(&rest))?;
     }
     Ok(())
 }

@@ -12,12 +12,15 @@ const MAX_THREADS: usize = 32;
 /// Small entries travel together, or waking threads would cost more than their signatures.
 pub(crate) const PARCEL_BYTES: usize = 64 << 10;
 const PARCELS_EACH: usize = 2;
+/// For blocks that do not compress, this bounds the reading ahead, and not the number of cores.
+const MAX_BYTES_AHEAD: usize = 24 << 20;
 
 #[derive(Default)]
 pub(crate) struct Scouts {
     threads: Vec<Post>,
     sent: usize,
     received: usize,
+    bytes_ahead: usize,
     ready: VecDeque<Scouted>,
 }
 
@@ -46,11 +49,12 @@ impl Scouts {
     }
 
     pub(crate) fn wants_more(&self) -> bool {
-        self.sent - self.received < self.threads.len() * PARCELS_EACH
+        self.sent - self.received < self.threads.len() * PARCELS_EACH && self.bytes_ahead < MAX_BYTES_AHEAD
     }
 
     /// Only if it wants more.
     pub(crate) fn send(&mut self, parcel: Vec<Vec<u8>>) {
+        self.bytes_ahead += parcel.iter().map(Vec::len).sum::<usize>();
         let _ = self.threads[self.sent % self.threads.len()].parcels.send(parcel);
         self.sent += 1;
     }
@@ -61,6 +65,6 @@ impl Scouts {
             let results = self.threads[self.received % self.threads.len()].results.recv();
             (self.ready, self.received) = (results.context("a thread has failed")?.into(), self.received + 1);
         }
-        Ok(self.ready.pop_front())
+        Ok(self.ready.pop_front().inspect(|entry| self.bytes_ahead -= entry.size()))
     }
 }

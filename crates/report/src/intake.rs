@@ -24,7 +24,15 @@ impl Report {
 
     /// As [`Report::handle_batch`], for a caller that vets on several threads.
     pub fn handle_vetted(&mut self, sender: &NodeId, batch: VettedBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
-        let mut refused = Vec::new();
+        // Heads come first, since they stand for headers that the receipts' ranges must join up with.
+        let mut take = |observation| match observation? {
+            Vetted::Verified(head) => self.count_head(head, false, fleet, now),
+            Vetted::Unchecked(Observation::Head(head)) => self.take_head(head, false, fleet, now),
+            Vetted::Unchecked(Observation::Milestone(header)) => self.handle_header(header, fleet, now),
+            Vetted::Unchecked(Observation::Silence(accusation)) => self.take_silence(sender, &accusation, fleet, now),
+        };
+        let mut refused =
+            Vec::from_iter(batch.observations.into_iter().filter_map(|observation| take(observation).err()));
         if batch.from == self.cursor(sender) {
             if batch.is_last {
                 self.fully_heard.insert(sender.name.clone(), now.monotonic);
@@ -48,13 +56,6 @@ impl Report {
                 self.ledger.cursors.insert(sender.clone(), batch.to);
             }
         }
-        let mut take = |observation| match observation? {
-            Vetted::Verified(head) => self.count_head(head, false, fleet, now),
-            Vetted::Unchecked(Observation::Head(head)) => self.take_head(head, false, fleet, now),
-            Vetted::Unchecked(Observation::Milestone(header)) => self.handle_header(header, fleet, now),
-            Vetted::Unchecked(Observation::Silence(accusation)) => self.take_silence(sender, &accusation, fleet, now),
-        };
-        refused.extend(batch.observations.into_iter().filter_map(|observation| take(observation).err()));
         refused
     }
 

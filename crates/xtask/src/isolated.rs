@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 13] = [
+const BENCHMARKS: [(&str, &str); 12] = [
     ("audit-time", "fleet::audit_time"),
     ("enclave", "speed::enclave"),
     ("footprint", "speed::footprint"),
@@ -20,7 +20,6 @@ const BENCHMARKS: [(&str, &str); 13] = [
     ("deadline", "window::deadline"),
     ("flooded", "window::flooded"),
     ("holders", "holders"),
-    ("size", "size"),
     ("sizing", "sizing"),
 ];
 

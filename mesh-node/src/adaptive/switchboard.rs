@@ -44,6 +44,7 @@ pub(super) struct Switchboard<K> {
     /// As of the last look, and whether that was the whole of the full set.
     loaded: Loaded,
     is_complete: bool,
+    owes_baseline: bool,
     looked_at: Duration,
     look_at: Duration,
     last_error: Option<String>,
@@ -52,11 +53,21 @@ pub(super) struct Switchboard<K> {
 impl<K: Kernel> Switchboard<K> {
     pub(super) fn new(kernel: K, quiet: Duration) -> Self {
         let (wanted, loaded, is_complete, looked_at, last_error) = Default::default();
-        Self { kernel, quiet, wanted, loaded, is_complete, looked_at, look_at: ROUTINE_INTERVAL, last_error }
+        Self {
+            kernel,
+            quiet,
+            wanted,
+            loaded,
+            is_complete,
+            owes_baseline: false,
+            looked_at,
+            look_at: ROUTINE_INTERVAL,
+            last_error,
+        }
     }
 
     pub(super) fn start(&mut self) -> Switch {
-        self.last_error = self.kernel.load_baseline().err().map(|error| format!("{error:#}"));
+        self.last_error = self.load_baseline().err().map(|error| format!("{error:#}"));
         self.loaded = self.kernel.count().unwrap_or(self.loaded);
         Switch { level: self.level(), cause: START, error: self.last_error.clone() }
     }
@@ -91,21 +102,27 @@ impl<K: Kernel> Switchboard<K> {
 
     fn put_in_order(&mut self) -> Option<Switch> {
         let (known, found) = (self.loaded, self.kernel.count().unwrap_or(self.loaded));
-        let repaired = (found.others < known.others).then(|| self.kernel.load_baseline());
+        let repaired = (self.owes_baseline || found.others < known.others).then(|| self.load_baseline());
         self.loaded = found;
         match self.wanted {
             Some((_, sign)) if !self.is_complete || found.full < known.full.max(1) => {
                 let loaded = self.kernel.load_full();
                 self.is_complete = loaded.is_ok();
-                self.outcome(sign.name(), loaded)
+                self.outcome(sign.name(), loaded.and(repaired.unwrap_or(Ok(()))))
             }
             None if known.full.max(found.full) > 0 => {
                 let removed = self.kernel.remove_full();
-                self.outcome("quiet", removed)
+                self.outcome("quiet", removed.and(repaired.unwrap_or(Ok(()))))
             }
             // If nothing comes back, it was the operator's own rule that went.
             _ => self.outcome("repair", repaired?).filter(|it| it.error.is_some() || self.loaded.others > found.others),
         }
+    }
+
+    fn load_baseline(&mut self) -> Result<()> {
+        let loaded = self.kernel.load_baseline();
+        self.owes_baseline = loaded.is_err();
+        loaded
     }
 
     fn level(&self) -> Level {
@@ -182,6 +199,14 @@ mod tests {
         assert_eq!(board.poll(at(63)), switch(Level::Baseline, "quiet", None));
         board.kernel.loaded.others = 0;
         assert_eq!((board.poll(at(93)), board.lower("stop")), (switch(Level::Baseline, "repair", None), None));
+    }
+
+    #[test]
+    fn a_baseline_that_failed_to_load_is_tried_again() {
+        let mut board = Switchboard::new(Rules { is_immutable: true, ..Rules::default() }, at(60));
+        assert_eq!((board.start().error.as_deref(), board.poll(at(30))), (Some("immutable"), None));
+        board.kernel.is_immutable = false;
+        assert_eq!(board.poll(at(60)), switch(Level::Baseline, "repair", None));
     }
 
     #[test]

@@ -67,7 +67,9 @@ fn receipts() {
     );
     row("Receipts that one collector takes, beside their senders", &per_second, "a second", 0, [5000.0, 20_000.0]);
     let memory = memory_mib(mesh.process("admin"), "VmHWM");
-    println!("That is {per_cpu_second} for each of its CPU-seconds. A roster of {ROSTER}; {memory:.0} MiB.");
+    println!(
+        "That is {per_cpu_second} for each of its CPU-seconds. {SENDERS} active nodes in a roster of {ROSTER}, in bursts; {memory:.0} MiB."
+    );
 }
 
 fn fleet_with_collector() -> (Mesh, TestFleet) {

@@ -48,7 +48,7 @@ fn hundred() {
         println!("{} records, {:.0} MB of log, in {seconds} s", after.records - before.records, raw / 1e6);
         let share = |bytes: u64| 100.0 * bytes as f64 / raw;
         row(
-            "Bytes on the wire, over raw log bytes",
+            "Bytes given to TCP, over raw log bytes",
             &Spread(vec![share(after.payload - before.payload)]),
             "%",
             1,
@@ -71,6 +71,14 @@ fn hundred() {
             gaps.0.len(),
             100.0 * under,
             gaps.quantile(1.0)
+        );
+        assert!(after.records - before.records >= u64::from(RECORDS_PER_SECOND) * 99 * seconds);
+        assert!(nodes.iter().all(|node| gaps_between_challenges(&mesh.said(node), since).len() as u64 >= seconds / 10));
+        assert!(nodes.iter().all(|node| mesh.status(node)["unreplicated_blocks"].as_u64() < Some(60)));
+        let fetched = mesh.fetch("n1", "audit", 0).stdout;
+        assert!(
+            fetched.len() as f64 >= raw / 101.0
+                && fetched.iter().zip(records.concat().iter().cycle()).all(|(a, b)| a == b)
         );
         assert_eq!(mesh.alerts(), Vec::<Value>::new());
         println!("No alert.");

@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use custos_evidence::{Fleet, SecretKey};
 use custos_host::control::Connection;
 use serde_json::{Value, json};
 
+use super::Rounds;
 use super::meter::{cpu_seconds, memory_mib};
 use crate::case::FLEET;
 use crate::chaos::site;
@@ -23,7 +25,7 @@ fn growth() {
     compare("nodes in the roster", 1000, roster);
     // Else the three syncs of each block would take most of the time.
     site::run(&format!("mount -t tmpfs none {}", std::env::temp_dir().display()));
-    compare("blocks (a day has 86,400)", 8640, blocks);
+    compare("blocks, on tmpfs (a day has 86,400)", 8640, blocks);
 }
 
 fn compare(what: &str, size: usize, measure: fn(usize) -> Figures) {
@@ -73,7 +75,19 @@ fn records(count: usize) -> Figures {
         ("the node, MiB", mesh.peak("n1")),
         ("its holder, MiB", mesh.peak("n2")),
     ];
-    [own.into(), mesh.fetch_and_verify()].concat()
+    let mut figures = [own.into(), mesh.fetch_and_verify()].concat();
+
+    // An edit in each round.
+    mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log");
+    let (file, Rounds { text, stamps }) =
+        (fs::File::options().write(true).open(mesh.path("out.log")).unwrap(), Rounds::new());
+    (0..count / 13_942)
+        .for_each(|round| file.write_all_at(b"#", (round * text.len() + stamps[5000] + 60) as u64).unwrap());
+    let (seconds, peak) =
+        mesh.measure("", &format!("custos-reconstruct diff {FLEET} case --source audit out.log"), 1, drop);
+    assert!(mesh.said("said").contains(&format!(" {} edited, 0 inserted, 0 deleted", count / 13_942)));
+    figures.extend([("diff, s", seconds), ("diff, MiB", peak as f64)]);
+    figures
 }
 
 /// A block for each second of the paper's 32 records, made while the node's one peer is away.

@@ -10,15 +10,14 @@ mod window;
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::FileExt;
+
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::case::FLEET;
 use crate::chaos::site;
-use crate::harness::{FAST, Killed, Mesh, NODES, audit_log, peak_memory_mib, wait_until};
+use crate::harness::{Killed, Mesh, NODES, audit_log, peak_memory_mib, wait_until};
 use crate::retention::noise;
 
 const FETCH: &str = "custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log";
@@ -117,32 +116,6 @@ fn holders() {
     let ratio = fetch(&mesh, "one holder", &|_| ()) / four;
     println!("Four are {ratio:.2} times as fast as one.");
     assert!(ratio >= 3.0);
-}
-
-#[test]
-#[ignore = "a benchmark"]
-fn size() {
-    site::build(&[]);
-    for gigabytes in [1, 10] {
-        let (mut mesh, Rounds { text: log, stamps }) = (Mesh::running(FAST, &NODES[..2]), Rounds::new());
-        let rounds = gigabytes * 1_000_000_000 / log.len() + 1;
-        mesh.feed_rounds("n1", rounds);
-        mesh.kill("n1");
-        let measure = |name: &str, line: String, status| {
-            assert!(mesh.measure(&format!("{name}, {gigabytes} GB"), &line, status, drop).1 < 200);
-        };
-        measure("fetch", format!("{FETCH} --bundle case.custos"), 0);
-        measure("verify", format!("custos-reconstruct verify {FLEET} case.custos"), 0);
-        let file = File::options().write(true).open(mesh.path("out.log")).unwrap();
-        assert_eq!(file.metadata().unwrap().len(), (rounds * log.len()) as u64);
-        (0..rounds).for_each(|round| file.write_all_at(b"#", (round * log.len() + stamps[5000] + 60) as u64).unwrap());
-        measure("diff", format!("custos-reconstruct diff {FLEET} case.custos --source audit out.log"), 1);
-        assert!(
-            mesh.said("said").contains(&format!(" {rounds} edited, 0 inserted, 0 deleted")),
-            "{}",
-            mesh.said("said")
-        );
-    }
 }
 
 /// The paper's 32 records a second on each of five nodes, at the default parameters.

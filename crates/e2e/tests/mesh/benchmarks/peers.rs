@@ -74,7 +74,11 @@ impl<'a> Peers<'a> {
         let (verifying, said) = run_well(&mut tool(&verify));
         assert!(said.contains("PASS") && !said.contains("FAIL"), "{said}");
         let (_, header) = run_well(&mut tool("bin/journalctl --directory=out --header"));
-        assert_eq!(header.matches("Compatible flags: SEALED").count(), header.matches("File path").count(), "{header}");
+        assert_eq!(
+            header.matches("Compatible flags: SEALED").count(),
+            header.matches("File path").count().max(1),
+            "{header}"
+        );
         let read = tool("bin/journalctl --directory=out --all --output=cat").output().unwrap().stdout;
         assert!(read == self.text, "the journal gives other records");
         (sealing, verifying)

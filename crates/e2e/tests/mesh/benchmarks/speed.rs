@@ -78,9 +78,13 @@ fn alone(input: &Path, text: &[u8]) -> (f64, f64) {
 fn replicated(input: &Path, text: &[u8]) -> f64 {
     let mut mesh = Mesh::running("", &NODES[..4]);
     let seconds = feed(&mesh, input, "replicated", &["admin", "n1", "n2", "n3", "n4"]);
-    ["n1", "n2", "n3"].iter().for_each(|node| mesh.kill(node));
-    mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log");
-    assert!(fs::read(mesh.path("out.log")).unwrap() == text);
+    NODES[..4].iter().for_each(|node| mesh.kill(node));
+    for holder in &NODES[1..4] {
+        mesh.start(holder);
+        mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log");
+        assert!(fs::read(mesh.path("out.log")).unwrap() == text);
+        mesh.kill(holder);
+    }
     seconds
 }
 
@@ -89,6 +93,9 @@ fn feed(mesh: &Mesh, input: &Path, until: &str, daemons: &[&str]) -> f64 {
     let before = of_daemons();
     let (own, _) =
         run_well(mesh.command(&format!("custos-node feed --dir n1 --source audit --wait {until}")).arg(input));
+    if daemons.contains(&"admin") {
+        mesh.wait_until_settled("n1");
+    }
     own + of_daemons() - before
 }
 
