@@ -26,7 +26,7 @@ Usage: cargo xtask <task>
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
-  bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 20 minutes
+  bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes
   measure NAME          Run one of the benchmarks that docs/performance.md lists
   fuzz [SECONDS [TARGET]]
                         Fuzz each parser, or one, for so long [default: 180]

@@ -237,8 +237,10 @@ fn polling_and_false_receipts_capture_no_replicas() {
     let mut mesh = Mesh::enrolled("--period 1h --timeout 30s --replicas 1", &["n1", "n4 --role auditor"]);
     mesh.start_all(&["n1"]);
     let rogue = Rogue::new(&mesh, "n4");
-    let mut audits: Vec<_> = (0..10).map(|_| rogue.audit()).collect();
-    assert_eq!(audits.iter().map(|(_, blocks, _)| blocks.len()).collect::<Vec<_>>(), [1, 1, 1, 0, 0, 0, 0, 0, 0, 0]);
+    // An auditor gets one page at a time, so these two hang up.
+    assert_eq!([(); 2].map(|()| rogue.audit().1.len()), [1, 1]);
+    let mut audits: Vec<_> = (0..8).map(|_| rogue.audit()).collect();
+    assert_eq!(audits.iter().map(|(_, blocks, _)| blocks.len()).collect::<Vec<_>>(), [1, 0, 0, 0, 0, 0, 0, 0]);
     let (_, _, link) = audits.pop().unwrap();
     let receipt = rogue.receipt(span(1, 1), &audits[0].1[0]);
     rogue.conclude(link, receipt.clone());
