@@ -59,4 +59,3 @@ auditctl -R /usr/share/custos/audit/full.rules >/dev/null
 measure "full"
 auditctl -D >/dev/null
 auditctl -s | grep lost
-custos-node status
