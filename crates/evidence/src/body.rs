@@ -139,6 +139,7 @@ impl Salts {
 }
 
 /// The hash of a record's leaf.
+#[cfg(feature = "verifier")]
 pub(crate) fn record_hash(salt: &Salt, source: &Name, number: u64, time: Timestamp, record: &[u8]) -> Digest {
     let mut prefix = [0; MAX_PREFIX_BYTES];
     let size = begin_prefix(&mut prefix, source, time);
