@@ -45,9 +45,10 @@ impl Report {
                 Vetted::Unchecked(Note::Finding(finding)) => self.take_finding(finding, Some(sender), fleet, now),
                 Vetted::Unchecked(Note::Expiry(expiry)) => self.take_expiry(sender, expiry, fleet, now),
             };
+            let of_observations = refused.len();
             refused.extend(batch.notes.into_iter().filter_map(|note| take(note).err()));
             // The sender may have a newer roster. Its notes come again, by which time this one has it too.
-            let is_stalled = refused.iter().any(|error| matches!(error, Error::UnknownNode(_)));
+            let is_stalled = refused[of_observations..].iter().any(|error| matches!(error, Error::UnknownNode(_)));
             if !is_stalled {
                 self.stalled.remove(sender);
             }
