@@ -134,9 +134,9 @@ fn a_holder_without_room_declines_that_origin_only_and_evicts_nothing() {
         "--period 1s --fanout 2 --timeout 900ms --replicas 1",
         &["n1 --role logger", "n2 --role logger", "n3"],
     );
+    // The quota comes second, since an audit may cut this into several blocks.
+    mesh.feed("n1", "audit", &noise(2 * MIB), "--wait replicated");
     mesh.set_storage("n3", "quota = '1 MiB'");
-    let first = noise(2 * MIB);
-    mesh.feed("n1", "audit", &first, "--wait replicated");
     mesh.feed("n1", "audit", &noise(3 * MIB), "");
     mesh.feed("n2", "audit", b"another origin\n", "--wait replicated");
     mesh.wait_for_alert("under-replicated", "n1");
