@@ -54,15 +54,16 @@ fn time_trees(runs: &[Run<'_>]) -> Result<Value> {
         let summary = summarizer.summary();
         Ok((summary.records as f64 / began.elapsed().as_secs_f64(), summary))
     };
-    let (mut fastest, mut portable) = (Vec::new(), Vec::new());
+    let mut ways = Vec::from_iter(Summarizer::each_way(&[0; 32]).into_iter().map(|(name, _)| (name, Vec::new())));
     for _ in 0..TREE_RUNS {
-        let key = custos_host::random()?;
-        let (one, other) = (build(Summarizer::new(&key))?, build(Summarizer::portable(&key))?);
-        ensure!(one.1 == other.1, "the two ways of hashing disagree");
-        fastest.push(one.0);
-        portable.push(other.0);
+        let mut first = None;
+        for ((name, rates), (_, summarizer)) in ways.iter_mut().zip(Summarizer::each_way(&custos_host::random()?)) {
+            let (rate, summary) = build(summarizer)?;
+            ensure!(*first.get_or_insert(summary) == summary, "the {name} way of hashing gives another root");
+            rates.push(rate);
+        }
     }
-    Ok(json!({"fastest": fastest, "portable": portable}))
+    Ok(json!(ways))
 }
 
 /// Median microseconds. Loading the enclave and the disk are not in them.

@@ -176,9 +176,10 @@ impl Summarizer {
         Self::with(salt_key, Hasher::default())
     }
 
-    /// Hashes one leaf at a time, whatever the CPU. It is what the other is tested and measured against.
-    pub fn portable(salt_key: &SaltKey) -> Self {
-        Self::with(salt_key, Hasher::Portable)
+    /// One for each way of hashing that this CPU has, with its name. The first is that of [`Summarizer::new`]. The last
+    /// hashes one leaf at a time, and the others are tested and measured against it.
+    pub fn each_way(salt_key: &SaltKey) -> Vec<(&'static str, Self)> {
+        Hasher::all().map(|hasher| (hasher.name(), Self::with(salt_key, hasher))).collect()
     }
 
     fn with(salt_key: &SaltKey, hasher: Hasher) -> Self {

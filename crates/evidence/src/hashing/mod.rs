@@ -1,7 +1,11 @@
 //! SHA-256 of many messages at once, in the fastest way that this CPU has.
 
 #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+mod avx512;
+#[cfg(all(feature = "verifier", target_arch = "x86_64"))]
 mod sha_ni;
+#[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+mod steps;
 
 use alloc::vec::Vec;
 
@@ -17,7 +21,9 @@ pub(crate) enum Hasher {
     /// One at a time. An SGX enclave has only this, because it may not ask what the CPU can do.
     Portable,
     #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
-    Interleaved(sha_ni::Detected),
+    ShaNi(sha_ni::Detected),
+    #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+    Avx512(avx512::Detected),
 }
 
 /// Each message is a short prefix, and then bytes that are read where they lie.
@@ -34,15 +40,33 @@ impl<'a, F: FnMut(&mut [u8; MAX_PREFIX_BYTES]) -> Option<(usize, &'a [u8])>> Mes
 
 impl Default for Hasher {
     fn default() -> Self {
-        #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
-        if let Some(detected) = sha_ni::Detected::ask_the_cpu() {
-            return Self::Interleaved(detected);
-        }
-        Self::Portable
+        Self::all().next().unwrap_or(Self::Portable)
     }
 }
 
 impl Hasher {
+    /// Those that this CPU has, the preferred one first.
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        let ways = [
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            sha_ni::Detected::ask_the_cpu().map(Self::ShaNi),
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            avx512::Detected::ask_the_cpu().map(Self::Avx512),
+            Some(Self::Portable),
+        ];
+        ways.into_iter().flatten()
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::ShaNi(_) => "SHA-NI",
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::Avx512(_) => "AVX-512",
+        }
+    }
+
     /// Appends the digests of the next `count` messages, at most a [`GROUP`].
     pub(crate) fn hash<'a>(self, count: usize, messages: &mut impl Messages<'a>, digests: &mut Vec<Digest>) {
         match self {
@@ -53,7 +77,9 @@ impl Hasher {
                 digests.extend((0..count).map_while(|_| hash_next()));
             }
             #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
-            Self::Interleaved(detected) => detected.hash(count, messages, digests),
+            Self::ShaNi(detected) => detected.hash(count, messages, digests),
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::Avx512(detected) => detected.hash(count, messages, digests),
         }
     }
 
@@ -62,7 +88,9 @@ impl Hasher {
         match self {
             Self::Portable => digests.extend(pairs.iter().map(|[left, right]| Digest::of(&[&[1], &left.0, &right.0]))),
             #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
-            Self::Interleaved(detected) => detected.hash_pairs(pairs, digests),
+            Self::ShaNi(detected) => detected.hash_pairs(pairs, digests),
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::Avx512(detected) => detected.hash_pairs(pairs, digests),
         }
     }
 }

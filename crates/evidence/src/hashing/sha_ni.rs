@@ -8,18 +8,12 @@
 use alloc::vec::Vec;
 use core::arch::x86_64::*;
 
-use super::{GROUP, MAX_PREFIX_BYTES, Messages};
+use super::Messages;
+use super::steps::{Block, INITIAL, ROUND_CONSTANTS, Step, with_steps};
 use crate::Digest;
 
 cpufeatures::new!(cpu, "sha", "sse2", "ssse3", "sse4.1");
 
-/// The first 32 bits of the fractions of the cube roots, and of the square roots, of the first primes.
-const ROUND_CONSTANTS: [u32; 64] = root_fractions(3);
-const INITIAL: [u32; 8] = root_fractions(2);
-/// A prefix filled up to a block, and a message's end with its padding.
-const STAGED_PER_MESSAGE: usize = MAX_PREFIX_BYTES / 64 + 2;
-
-type Block = [u8; 64];
 type Words = [__m128i; 4];
 /// The words A, B, E, F and C, D, G, H, as the instructions want them.
 type State = [__m128i; 2];
@@ -28,66 +22,24 @@ type State = [__m128i; 2];
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Detected(());
 
-#[derive(Clone, Copy)]
-struct Step<'a> {
-    block: &'a Block,
-    ends_message: bool,
-}
-
 impl Detected {
     pub(super) fn ask_the_cpu() -> Option<Self> {
         cpu::get().then_some(Self(()))
     }
 
     pub(super) fn hash<'a>(self, count: usize, messages: &mut impl Messages<'a>, digests: &mut Vec<Digest>) {
-        let (mut staged, mut prefix) = ([[0; 64]; GROUP * STAGED_PER_MESSAGE], [0; MAX_PREFIX_BYTES]);
-        let (mut free, mut steps, mut ends) = (&mut staged[..], Vec::with_capacity(count * 8), [0; GROUP + 1]);
-        let mut taken = 0;
-        while let Some((size, rest)) = (taken < count.min(GROUP)).then(|| messages.next(&mut prefix)).flatten() {
-            plan(&prefix, size, rest, &mut free, &mut steps);
-            taken += 1;
-            ends[taken] = steps.len();
-        }
-        let half = ends[..taken].partition_point(|end| end * 2 < steps.len());
-        let (one, other) = steps.split_at(ends[half]);
-        let first = digests.len();
-        digests.resize(first + taken, Digest::default());
-        let (of_one, of_other) = digests[first..].split_at_mut(half);
-        // SAFETY: `self` shows that the CPU has these features.
-        unsafe { run([one, other], [of_one, of_other]) }
+        with_steps(count, messages, digests, |steps, bounds, digests| {
+            let half = bounds[..digests.len()].partition_point(|bound| bound * 2 < steps.len());
+            let ((one, other), (of_one, of_other)) = (steps.split_at(bounds[half]), digests.split_at_mut(half));
+            // SAFETY: `self` shows that the CPU has these features.
+            unsafe { run([one, other], [of_one, of_other]) }
+        });
     }
 
     pub(super) fn hash_pairs(self, pairs: &[[Digest; 2]], digests: &mut Vec<Digest>) {
         // SAFETY: as above.
         unsafe { run_pairs(pairs, digests) }
     }
-}
-
-/// Only the blocks at either end of a message are copied. `free` is all zeros.
-#[inline(always)]
-fn plan<'a>(
-    prefix: &[u8; MAX_PREFIX_BYTES],
-    size: usize,
-    rest: &'a [u8],
-    free: &mut &'a mut [Block],
-    steps: &mut Vec<Step<'a>>,
-) {
-    let (start, after) = rest.split_at((size.next_multiple_of(64) - size).min(rest.len()));
-    let (middle, end) = after.as_chunks::<64>();
-    let (head_bytes, bits) = (size + start.len(), (size + rest.len()) as u64 * 8);
-    let own;
-    (own, *free) = core::mem::take(free).split_at_mut((head_bytes + end.len() + 9).div_ceil(64));
-    let bytes = own.as_flattened_mut();
-    bytes[..size].copy_from_slice(&prefix[..size]);
-    bytes[size..head_bytes].copy_from_slice(start);
-    bytes[head_bytes..][..end.len()].copy_from_slice(end);
-    bytes[head_bytes + end.len()] = 0x80;
-    bytes.last_chunk_mut().into_iter().for_each(|last| *last = bits.to_be_bytes());
-    let (head, tail) = own.split_at(head_bytes / 64);
-    for part in [head, middle, tail] {
-        steps.extend(part.iter().map(|block| Step { block, ends_message: false }));
-    }
-    steps.last_mut().into_iter().for_each(|last| last.ends_message = true);
 }
 
 /// Where a message ends is not a branch, which the CPU would guess wrong.
@@ -202,25 +154,4 @@ fn big_endian(bytes: __m128i) -> __m128i {
 fn load(bytes: &[u8; 16]) -> __m128i {
     // SAFETY: both are 16 bytes, in which every pattern is valid.
     unsafe { core::mem::transmute(*bytes) }
-}
-
-const fn root_fractions<const N: usize>(degree: u32) -> [u32; N] {
-    let (mut fractions, mut found, mut candidate) = ([0; N], 0, 2u128);
-    while found < N {
-        let mut divisor = 2;
-        while candidate % divisor != 0 {
-            divisor += 1;
-        }
-        if divisor == candidate {
-            let (mut root, mut bit) = (0u128, 1 << 36);
-            while bit > 0 {
-                root += if (root + bit).pow(degree) <= candidate << (32 * degree) { bit } else { 0 };
-                bit >>= 1;
-            }
-            fractions[found] = root as u32;
-            found += 1;
-        }
-        candidate += 1;
-    }
-    fractions
 }

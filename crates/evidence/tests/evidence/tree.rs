@@ -122,15 +122,21 @@ proptest! {
         salt_key in any::<[u8; 32]>(),
     ) {
         use custos_evidence::body::{Run, Summarizer, push_length};
-        let (mut fastest, mut portable) = (Summarizer::new(&salt_key), Summarizer::portable(&salt_key));
+        let mut ways = Summarizer::each_way(&salt_key);
+        let (name, mut portable) = ways.pop().unwrap();
+        prop_assert_eq!(name, "portable");
+        #[cfg(target_arch = "x86_64")]
+        prop_assert_eq!(ways.len(), usize::from(is_x86_feature_detected!("sha")) + usize::from(is_x86_feature_detected!("avx512bw")));
         for (name_length, sizes) in runs {
             let (mut lengths, total) = (Vec::new(), sizes.iter().sum::<usize>());
             sizes.iter().for_each(|size| push_length(&mut lengths, *size));
             let data = Vec::from_iter((0..total).map(|at| salt_key[at % 32] ^ (at / 32) as u8));
             let source = custos_testkit::name(&"s".repeat(name_length));
             let run = Run { source, first_number: total as u64 + 1, time: custos_testkit::TIME, lengths: &lengths, data: &data };
-            prop_assert_eq!(fastest.add(&run), portable.add(&run));
-            prop_assert_eq!(fastest.summary(), portable.summary());
+            let expected = (portable.add(&run), portable.summary());
+            for (name, way) in &mut ways {
+                prop_assert_eq!(&(way.add(&run), way.summary()), &expected, "{}", name);
+            }
         }
     }
 }

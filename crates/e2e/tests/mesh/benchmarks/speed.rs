@@ -108,15 +108,10 @@ fn enclave() {
     let backend = std::env::var("CUSTOS_BACKEND").unwrap_or("software".into());
     let measured = mesh.ok(&format!("custos-node measure --backend {backend} audit.log")).stdout;
     let measured: Value = serde_json::from_slice(&measured).unwrap();
-    let rates = |way: &str| Spread(serde_json::from_value(measured["tree"][way].clone()).unwrap());
-    println!("Leaves a second: {} at once, {} one at a time", rates("fastest"), rates("portable"));
-    row(
-        "Building the tree, against one leaf at a time",
-        &rates("fastest").over(&rates("portable")),
-        "times",
-        2,
-        [1.8, 3.0],
-    );
+    let ways: Vec<(String, Vec<f64>)> = serde_json::from_value(measured["tree"].clone()).unwrap();
+    ways.iter().for_each(|(way, rates)| println!("Leaves a second, {way}: {}", Spread(rates.clone())));
+    let [chosen, portable] = [ways.first(), ways.last()].map(|way| Spread(way.unwrap().1.clone()));
+    row("Building the tree, against one leaf at a time", &chosen.over(&portable), "times", 2, [1.8, 3.0]);
     println!("The Logger's phases on the {} back end, in microseconds:", measured["phases"]["backend"]);
     let phases = measured["phases"].as_object().unwrap().iter().filter_map(|(phase, it)| Some((phase, it.as_f64()?)));
     phases.for_each(|(phase, micros)| println!("  {phase:<38}{micros:>10.2}"));
