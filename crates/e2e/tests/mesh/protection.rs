@@ -94,9 +94,9 @@ fn a_flood_of_one_sign_is_paced_and_puts_off_no_other() {
     assert!(feed.0.wait().unwrap().success());
     wait_until("the last of them is replicated", || {
         let status = mesh.status("n1");
-        status["urgent_delays"]["replicated"]["count"].as_u64() >= Some(alarms + 13)
+        status["urgent_delays"]["replicated"]["count"].as_u64() >= Some(alarms + 12)
     });
-    assert_eq!(mesh.status("n1")["vital_signs"]["root-gain"], json!({"records": 3, "put_off": 0}));
+    assert_eq!(mesh.status("n1")["vital_signs"]["root-gain"], json!({"records": 2, "put_off": 0}));
     let paced = mesh.events("urgent").iter().filter(|event| event["sign"] == "pattern").count() as u64;
     assert!((8..=10 + began.elapsed().as_secs()).contains(&paced), "{paced} of {alarms}");
     // The short deadline has cut each batch into turns.

@@ -15,6 +15,14 @@ const AUDIT_TRAIL_KEY: &[u8] = b"audit-trail";
 /// These open a session for root as a matter of course.
 const SCHEDULERS: [&str; 5] = ["/cron\"", "/crond\"", "/atd\"", "/systemd\"", "/systemd-executor\""];
 
+/// `setreuid` and `setresuid` on x86-64 and AArch64. They can give up the real user and keep the effective one.
+const ID_CALLS: [&str; 4] = [
+    " arch=c000003e syscall=113 ",
+    " arch=c000003e syscall=117 ",
+    " arch=c00000b7 syscall=145 ",
+    " arch=c00000b7 syscall=147 ",
+];
+
 static PARENT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(" ppid="));
 static KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(" key="));
 
@@ -52,8 +60,8 @@ pub(super) fn symptom(typed: &[u8], rules: &Rules, lineage: &mut Lineage) -> Opt
 }
 
 fn system_call(typed: &[u8], rules: &Rules, lineage: &mut Lineage) -> Option<Sign> {
-    let mut rest = &typed[PARENT.find(typed).unwrap_or(0)..];
-    if process(&mut rest).is_some_and(|it| lineage.has_become_root(&it)) && rules.has(Sign::RootGain) {
+    let (call, mut rest) = typed.split_at(PARENT.find(typed).unwrap_or(0));
+    if process(call, &mut rest).is_some_and(|it| lineage.has_become_root(&it)) && rules.has(Sign::RootGain) {
         return Some(Sign::RootGain);
     }
     let mut sign = None;
@@ -66,10 +74,14 @@ fn system_call(typed: &[u8], rules: &Rules, lineage: &mut Lineage) -> Option<Sig
 }
 
 /// The kernel has always written these fields in this order.
-fn process(rest: &mut &[u8]) -> Option<Process> {
+fn process(call: &[u8], rest: &mut &[u8]) -> Option<Process> {
     let (parent, id, login_user) = (number(rest, b" ppid=")?, number(rest, b" pid=")?, number(rest, b" auid=")?);
     let (user, _) = (number(rest, b" uid=")?, number(rest, b" gid=")?);
-    Some(Process { parent, id, login_user, user, effective_user: number(rest, b" euid=")? })
+    let effective_user = number(rest, b" euid=")?;
+    // It matters for few records, and the others are spared the search.
+    let sets_ids =
+        user != 0 && effective_user == 0 && ID_CALLS.iter().any(|it| memmem::find(call, it.as_bytes()).is_some());
+    Some(Process { parent, id, login_user, user, effective_user, sets_ids })
 }
 
 fn number<const N: usize>(rest: &mut &[u8], name: &[u8; N]) -> Option<u32> {

@@ -14,6 +14,8 @@ pub(super) struct Process {
     pub(super) login_user: u32,
     pub(super) user: u32,
     pub(super) effective_user: u32,
+    /// The call itself sets user ids, so no setuid program has brought about what the record shows.
+    pub(super) sets_ids: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -27,14 +29,14 @@ struct Seen {
 impl Lineage {
     pub(super) fn has_become_root(&mut self, process: &Process) -> bool {
         self.0.resize(REMEMBERED, Seen::default());
-        let Process { parent, id, login_user, user, effective_user } = *process;
+        let Process { parent, id, login_user, user, effective_user, sets_ids } = *process;
         let find = |id: u32| Some(self.0[id as usize % REMEMBERED]).filter(|seen| seen.id == id && id != 0);
         // With another parent, the number has most likely gone to a new process.
         let earlier = find(id).filter(|seen| seen.parent == parent).or_else(|| find(parent));
         let is_root = user == 0 || effective_user == 0;
         self.0[id as usize % REMEMBERED] = Seen { id, parent, user, is_root };
         // A service that was root may have become this user unseen, and then started a setuid program.
-        let is_gain = |earlier: Seen| !earlier.is_root || (user != 0 && user != earlier.user);
+        let is_gain = |earlier: Seen| !earlier.is_root || (user != 0 && user != earlier.user && !sets_ids);
         is_root && earlier.map_or(user != 0 || !matches!(login_user, 0 | UNSET), is_gain)
     }
 }

@@ -103,8 +103,8 @@ fn a_real_capture_has_few_signs() {
     let capture = zstd::decode_all(include_bytes!("../../../admin/data/audit-enriched.log.zst").as_slice()).unwrap();
     let sighted = Watcher::default().scan(&rules(""), capture.split_inclusive(|byte| *byte == b'\n'), Duration::ZERO);
     let counts = Vec::from_iter(sighted.iter().map(|it| (it.sign.name(), it.records)));
-    // A login shell and `su`. The third is systemd, which gives up its real user before its effective one.
-    assert_eq!(counts, [("audit-config", 10), ("root-gain", 3)]);
+    // A login shell and `su`, and not systemd, which gives up its real user before its effective one.
+    assert_eq!(counts, [("audit-config", 10), ("root-gain", 2)]);
 }
 
 #[test]
