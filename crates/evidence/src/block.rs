@@ -37,10 +37,12 @@ mod compressed {
     use crate::scratch::with_decompressed;
     use crate::{Error, Fleet, Name, NodeId, Span};
 
-    const LEVEL: i32 = 1;
+    /// A quiet host's block is a tenth smaller at a higher level, which takes it a fraction of a millisecond.
+    const SMALL_BODY_BYTES: usize = 32 << 10;
 
     pub fn compress(body: &[u8]) -> Result<Vec<u8>, Error> {
-        zstd::bulk::compress(body, LEVEL).map_err(|error| Error::invalid(format!("zstd failed: {error}")))
+        let level = if body.len() <= SMALL_BODY_BYTES { 5 } else { 1 };
+        zstd::bulk::compress(body, level).map_err(|error| Error::invalid(format!("zstd failed: {error}")))
     }
 
     /// Stops at `limit` bytes, whatever size the input claims.

@@ -6,6 +6,7 @@
 mod driver;
 mod link;
 mod membership;
+mod packing;
 mod runtime;
 mod streams;
 mod transport;

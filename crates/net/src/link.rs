@@ -11,9 +11,13 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use crate::Error;
+use crate::packing::{Memory, PACKED_SIZES};
 
 /// Once a frame has begun, this much is allowed on top of the minimum rate.
 const FRAME_SLACK: Duration = Duration::from_secs(3);
+
+/// In a frame's length, this bit says that two more bytes of length follow, and then the frame in packed form.
+const IS_PACKED: u32 = 1 << 31;
 
 /// A stream to one peer, in frames: a length as four big-endian bytes, then that many bytes.
 pub struct Link {
@@ -22,11 +26,16 @@ pub struct Link {
     pub(crate) roster_revision: (u64, u64),
     /// Counts an incoming stream against its peer's limit for as long as it lives.
     pub(crate) permit: Option<OwnedSemaphorePermit>,
+    sent: Memory,
+    received: Memory,
+    /// Of the frame whose size was received last.
+    is_packed: bool,
 }
 
 impl Link {
     pub(crate) fn new(stream: libp2p::Stream, peer: PublicKey, roster_revision: (u64, u64)) -> Self {
-        Self { stream, peer, roster_revision, permit: None }
+        let (sent, received) = Default::default();
+        Self { stream, peer, roster_revision, permit: None, sent, received, is_packed: false }
     }
 
     /// The transport key that the other end proved in the handshake.
@@ -49,8 +58,14 @@ impl Link {
 
     pub async fn send_bytes(&mut self, bytes: &[u8]) -> Result<(), Error> {
         // The length goes out with the first bytes, so that a short message is one packet.
-        let (first, rest) = bytes.split_at(bytes.len().min(8 << 10));
-        let opening = [&(bytes.len() as u32).to_be_bytes(), first].concat();
+        let (size, (first, rest)) = (bytes.len() as u32, bytes.split_at(bytes.len().min(8 << 10)));
+        let (opening, rest) = match self.sent.pack(bytes) {
+            Some(it) => {
+                ([&(size | IS_PACKED).to_be_bytes()[..], &(it.len() as u16).to_be_bytes(), &it].concat(), &[][..])
+            }
+            None => ([&size.to_be_bytes(), first].concat(), rest),
+        };
+        self.sent.remember(bytes);
         let write = async {
             self.stream.write_all(&opening).await?;
             self.stream.write_all(rest).await?;
@@ -73,13 +88,28 @@ impl Link {
     pub async fn receive_size(&mut self, limit: usize, wait: Duration) -> Result<usize, Error> {
         let mut size = [0; 4];
         within(wait, self.stream.read_exact(&mut size)).await?;
-        match u32::from_be_bytes(size) as usize {
+        self.is_packed = u32::from_be_bytes(size) & IS_PACKED != 0;
+        match (u32::from_be_bytes(size) & !IS_PACKED) as usize {
             size if size > limit => Err(Error::TooLarge { size, limit }),
+            size if self.is_packed && !PACKED_SIZES.contains(&size) => Err(Error::Malformed),
             size => Ok(size),
         }
     }
 
     pub async fn receive_contents(&mut self, size: usize) -> Result<Vec<u8>, Error> {
+        let frame = if self.is_packed {
+            let mut length = [0; 2];
+            within(FRAME_SLACK, self.stream.read_exact(&mut length)).await?;
+            let packed = self.read(u16::from_be_bytes(length).into()).await?;
+            self.received.unpack(&packed, size).ok_or(Error::Malformed)?
+        } else {
+            self.read(size).await?
+        };
+        self.received.remember(&frame);
+        Ok(frame)
+    }
+
+    async fn read(&mut self, size: usize) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; size];
         // Piece by piece, so that a peer that stalls is given up at once and not when the whole frame is due.
         for piece in bytes.chunks_mut(128 << 10) {
