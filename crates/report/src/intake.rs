@@ -1,15 +1,13 @@
 //! Checks what nodes send before any of it counts. A lying auditor can waste some work here, and no more.
 
 use custos_evidence::audit::{Accusation, Custody, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
-
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
-use custos_evidence::note::Note;
 use custos_evidence::{Error, Fleet, NodeId, Signed};
-use custos_protocol::wire::{NoteBatch, Observation};
+use custos_protocol::wire::NoteBatch;
 
 use crate::liveness::Liveness;
-use crate::vetting::{self, Vetted, VettedBatch, VettedReceipt};
+use crate::vetting::{self, VettedBatch, VettedNote, VettedObservation, VettedReceipt};
 use crate::{Incident, Now, Report, SpotCheck};
 
 /// A host whose joining was undone never comes into the roster, and must not hold up its auditors' notes for good.
@@ -26,10 +24,9 @@ impl Report {
     pub fn handle_vetted(&mut self, sender: &NodeId, batch: VettedBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
         // Heads come first, since they stand for headers that the receipts' ranges must join up with.
         let mut take = |observation| match observation? {
-            Vetted::Verified(head) => self.count_head(head, false, fleet, now),
-            Vetted::Unchecked(Observation::Head(head)) => self.take_head(head, false, fleet, now),
-            Vetted::Unchecked(Observation::Milestone(header)) => self.handle_header(header, fleet, now),
-            Vetted::Unchecked(Observation::Silence(accusation)) => self.take_silence(sender, &accusation, fleet, now),
+            VettedObservation::Head(head) => self.count_head(head, false, fleet, now),
+            VettedObservation::Milestone(header) => self.handle_header(header, fleet, now),
+            VettedObservation::Silence(accusation) => self.take_silence(sender, &accusation, fleet, now),
         };
         let mut refused =
             Vec::from_iter(batch.observations.into_iter().filter_map(|observation| take(observation).err()));
@@ -38,12 +35,9 @@ impl Report {
                 self.fully_heard.insert(sender.name.clone(), now.monotonic);
             }
             let mut take = |note| match note? {
-                Vetted::Verified(receipt) => self.count_receipt(sender, receipt, fleet, now),
-                Vetted::Unchecked(Note::Receipt { receipt, last }) => {
-                    self.take_receipt(sender, &receipt, last, fleet, now)
-                }
-                Vetted::Unchecked(Note::Finding(finding)) => self.take_finding(finding, Some(sender), fleet, now),
-                Vetted::Unchecked(Note::Expiry(expiry)) => self.take_expiry(sender, expiry, fleet, now),
+                VettedNote::Receipt(receipt) => self.count_receipt(sender, receipt, fleet, now),
+                VettedNote::Finding(finding) => self.take_finding(finding, Some(sender), fleet, now),
+                VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
             };
             let of_observations = refused.len();
             refused.extend(batch.notes.into_iter().filter_map(|note| take(note).err()));
@@ -79,8 +73,8 @@ impl Report {
         now: Now,
     ) {
         let is_to_this_probe = |head: &SignedHead| head.unchecked().answers(node, nonce);
-        let answered =
-            answer.filter(is_to_this_probe).is_some_and(|head| self.take_head(head, true, fleet, now).is_ok());
+        let head = answer.filter(|head| is_to_this_probe(head) && head.verify(fleet, &mut self.cache).is_ok());
+        let answered = head.is_some_and(|head| self.count_head(head, true, fleet, now).is_ok());
         if let Some(liveness) = self.liveness.get_mut(node) {
             liveness.end_probe(answered, &fleet.parameters(&node.name), now.monotonic);
         }
@@ -148,11 +142,6 @@ impl Report {
         self.ledger.logs.entry(proven.node.clone()).or_default().keep_evidence(incident, finding);
         self.alerts.raise_incident(incident, proven, reporter.map(|reporter| &reporter.name), now.wall);
         headers.map_or(Ok(()), |head| self.observe(head, fleet, now))
-    }
-
-    fn take_head(&mut self, signed: SignedHead, answers_probe: bool, fleet: &Fleet, now: Now) -> Result<(), Error> {
-        signed.verify(fleet, &mut self.cache)?;
-        self.count_head(signed, answers_probe, fleet, now)
     }
 
     fn count_head(&mut self, signed: SignedHead, answers_probe: bool, fleet: &Fleet, now: Now) -> Result<(), Error> {

@@ -163,9 +163,12 @@ impl Report {
         let detail = format!("it {what} its copy of block {lost} of {origin}, which it signed for");
         self.alerts.raise_replica_lost(&holder, detail, now.wall);
 
-        // A holder seldom loses one block only, so its oldest and its newest block of every log are checked next.
+        // A holder seldom loses one block only, so its oldest and its newest block of every log are checked next. Those
+        // may have been repaired already, so the block after this loss is too.
         let suspected = self.spot_checks.suspected.entry(holder.clone()).or_default();
         let is_new = suspected.is_empty();
+        let next = log.holders.held_by(&holder, Span::new(block + 1, log.head())).next();
+        suspected.extend(next.map(|run| (origin.clone(), run.first())));
         for (origin, log) in self.ledger.logs.iter().filter(|(other, _)| is_new || **other == origin) {
             let mut runs = log.holders.held_by(&holder, Span::new(1, log.end(origin, fleet)));
             let ends = runs.next().map(|oldest| [oldest.first(), runs.last().unwrap_or(oldest).first()]);

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeMap;
 
-use custos_evidence::audit::{Receipt, SignedHead};
+use custos_evidence::audit::{Accusation, Receipt, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::encoded_size;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::{Cursor, Note};
+use custos_evidence::retention::Expiry;
 use custos_evidence::{Error, Fleet, Name, Signed};
 use custos_protocol::wire::{MAX_OBSERVATIONS, NOTES_BYTES, NoteBatch, Observation};
 
@@ -22,14 +23,22 @@ pub struct VettedBatch {
     pub(crate) from: Cursor,
     pub(crate) to: Cursor,
     pub(crate) is_last: bool,
-    pub(crate) notes: Vec<Result<Vetted<VettedReceipt, Note>, Error>>,
-    pub(crate) observations: Vec<Result<Vetted<SignedHead, Observation>, Error>>,
+    pub(crate) notes: Vec<Result<VettedNote, Error>>,
+    pub(crate) observations: Vec<Result<VettedObservation, Error>>,
 }
 
-pub(crate) enum Vetted<T, Other> {
-    Verified(T),
-    /// The rare kinds, which the report checks itself.
-    Unchecked(Other),
+/// Only a receipt has been verified. The report checks the rare kinds itself.
+pub(crate) enum VettedNote {
+    Receipt(VettedReceipt),
+    Finding(Finding),
+    Expiry(Expiry),
+}
+
+/// Only a head has been verified.
+pub(crate) enum VettedObservation {
+    Head(SignedHead),
+    Milestone(SignedHeader),
+    Silence(Accusation),
 }
 
 pub(crate) struct VettedReceipt {
@@ -53,9 +62,10 @@ impl VettedBatch {
                 let header = &head.unchecked().header;
                 caches.lend(&header.node.name, |cache| head.verify(fleet, cache).map(drop))?;
                 stated.insert((header.node.name.clone(), header.number), header.clone());
-                Ok(Vetted::Verified(head))
+                Ok(VettedObservation::Head(head))
             }
-            other => Ok(Vetted::Unchecked(other)),
+            Observation::Milestone(header) => Ok(VettedObservation::Milestone(header)),
+            Observation::Silence(accusation) => Ok(VettedObservation::Silence(accusation)),
         };
         let observations = observations.into_iter().take(MAX_OBSERVATIONS).map(vet).collect();
         let vet = |note| match note {
@@ -64,9 +74,10 @@ impl VettedBatch {
                 // A finding has to stand alone, so a header that admits to one needs its own signature.
                 let is_stated = stated.get(&(header.node.name.clone(), header.number)) == Some(header)
                     && Finding::admitted_by(&last).next().is_none();
-                VettedReceipt::of(&receipt, last, is_stated, fleet, caches).map(Vetted::Verified)
+                VettedReceipt::of(&receipt, last, is_stated, fleet, caches).map(VettedNote::Receipt)
             }
-            other => Ok(Vetted::Unchecked(other)),
+            Note::Finding(finding) => Ok(VettedNote::Finding(finding)),
+            Note::Expiry(expiry) => Ok(VettedNote::Expiry(expiry)),
         };
         Self { from, to, is_last, notes: notes.into_iter().map(vet).collect(), observations }
     }
