@@ -63,7 +63,7 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
     );
     let logger = Arc::new(Logger::new(enclave, started.last_header.clone(), Bookmarks::decode(&state.positions)?)?);
 
-    let unsigned = store.log.unsigned_bodies()?;
+    let unsigned = store.log.unsigned_bodies(logger.head())?;
     if let Some((header, compressed_body)) = started.last_header.clone().zip(unsigned.get(&logger.head())) {
         store.log.finish_block(&Block { header, compressed_body })?;
     }

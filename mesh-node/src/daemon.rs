@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -58,7 +59,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let roster_dir = Some(folder.0.clone());
         let (net, events) =
             Net::start(custos_net::Config { key, listen: Some(listen), fleet_file, roster, roster_dir })?;
-        let store = Arc::new(once_there_is_room(&mut stop_signal, || Store::open(&folder.0)).await?);
+        let store = Arc::new(once_there_is_room(&mut stop_signal, || Store::open_for_writing(&folder.0)).await?);
         let Running { logger, started, start_header, thread } =
             once_there_is_room(&mut stop_signal, || committer::start(folder, &fleet_id, Arc::clone(&store))).await?;
         let node =
@@ -79,11 +80,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             .for_each(|listener| http::serve(listener, Monitor(Arc::clone(&node), Arc::clone(&sources))));
         let backend = node.logger.enclave().backend()?.name();
         log::info!("{} is running on the {backend} back end: boot {}, listening on {listen}", node.id, node.boot);
-        tokio::spawn(handle_events(Arc::clone(&node), events));
-        let agenda = tokio::spawn(follow_agenda(Arc::clone(&node), start_header));
-        tokio::spawn(note_drops(Arc::clone(&node)));
+        let agenda = tokio::spawn(join_the_mesh(Arc::clone(&node), events, start_header));
         tokio::spawn(adaptive::keep_linked(Arc::clone(&node)));
-        tokio::spawn(housekeeping::run(Arc::clone(&node)));
         tokio::spawn(Arc::clone(&sources).reload_on(hangup));
         let (logger, runtime) = (Arc::clone(&node.logger), tokio::runtime::Handle::current());
         service::ready(move || drop((runtime.block_on(runtime.spawn(async {})), logger.enclave())));
@@ -126,8 +124,19 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     })
 }
 
-/// A start may have to rebuild the index or repair the last block. On a full disk it waits, so that logging resumes
-/// with no supervisor.
+/// The node seals records meanwhile. Until it tells of its start, its last stop excuses its silence.
+async fn join_the_mesh(node: Arc<Node>, events: mpsc::Receiver<Event>, start_header: SignedHeader) {
+    if let Err(error) = node.blocking(|node| node.store.open_index()).await {
+        log::warn!("cannot open the index, and will keep trying: {error:#}");
+    }
+    node.is_opening_index.store(false, Ordering::Relaxed);
+    tokio::spawn(handle_events(Arc::clone(&node), events));
+    tokio::spawn(note_drops(Arc::clone(&node)));
+    tokio::spawn(housekeeping::run(Arc::clone(&node)));
+    follow_agenda(node, start_header).await;
+}
+
+/// A start may have to repair the last block. On a full disk it waits, so that logging resumes with no supervisor.
 async fn once_there_is_room<T>(stop_signal: &mut StopSignal, mut step: impl FnMut() -> Result<T>) -> Result<T> {
     let is_full = |cause: &io::Error| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
     let mut pause = Duration::ZERO;

@@ -56,7 +56,7 @@ pub(crate) struct Node {
     /// Why the last write to the replicas failed, if it did.
     pub(crate) replica_error: Mutex<Option<String>>,
     pub(crate) is_leaving: AtomicBool,
-
+    pub(crate) is_opening_index: AtomicBool,
     /// The last roster shown to the enclave, and whether the enclave took it.
     shown_roster: Mutex<((u64, u64), bool)>,
 }
@@ -120,7 +120,7 @@ impl Node {
             counters: Counters::default(),
             replica_error: Mutex::default(),
             is_leaving: AtomicBool::new(false),
-
+            is_opening_index: AtomicBool::new(true),
             shown_roster: Mutex::default(),
         })
     }

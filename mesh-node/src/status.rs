@@ -42,6 +42,8 @@ pub(crate) struct Status {
     pub(crate) replica_error: Option<String>,
     pub(crate) declined: Vec<Name>,
     pub(crate) cut_off: bool,
+    #[serde(default)]
+    opening_index: bool,
     pub(crate) audits_answered: u64,
     pub(crate) audits_made: u64,
     pub(crate) audits_unanswered: u64,
@@ -84,6 +86,7 @@ pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
         declined: node.room.declined(&node.store.replicas),
         // It visits each collector at least every third period.
         cut_off: fleet.is_some_and(|fleet| node.net.unanswered_for() > fleet.parameters(&node.id.name).period() * 6),
+        opening_index: node.is_opening_index.load(Ordering::Relaxed),
         audits_answered: node.counters.answered.load(Ordering::Relaxed),
         audits_made: node.counters.made.load(Ordering::Relaxed),
         audits_unanswered: node.counters.unanswered.load(Ordering::Relaxed),
@@ -144,6 +147,7 @@ fn describe(status: &Status) -> String {
     lines.extend(status.config_error.as_ref().map(|error| format!("The last reload was refused: {error}")));
     lines.extend(status.commit_error.as_ref().map(|error| format!("Cannot commit: {error}")));
     lines.extend(status.replica_error.as_ref().map(|error| format!("Cannot keep replicas: {error}")));
+    lines.extend(status.opening_index.then(|| "Index       being opened: records are sealed, and audits wait".into()));
     lines.extend(status.cut_off.then(|| format!("Fleet       {CUT_OFF}")));
     lines.extend(describe_declined(status).map(|text| format!("Storage     {text}")));
     lines.join("\n")

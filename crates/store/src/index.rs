@@ -90,10 +90,8 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn open(dir: PathBuf) -> Result<Self> {
-        let index = Self { dir, open: Mutex::new((None, 0)) };
-        index.database()?;
-        Ok(index)
+    pub(crate) fn new(dir: PathBuf) -> Self {
+        Self { dir, open: Mutex::new((None, 0)) }
     }
 
     /// The second value changes when the database is opened anew, and may then lack recent entries.

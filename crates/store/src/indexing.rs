@@ -14,12 +14,28 @@ use crate::segments::{self, Position, SegmentId};
 use crate::shelf::{as_body, as_header};
 use crate::{Item, Shelf};
 
+/// More than an hour of blocks. Later writes wait for the database.
+const MAX_EARLY_WRITES: usize = 16_384;
+
 /// A key, and what the item that it leads to counts against its origin's quota.
 pub(crate) struct Entry {
     pub(crate) key: Key,
     pub(crate) charge: Option<(Name, u64)>,
     /// A block's earliest and latest time, or a receipt's time twice.
     pub(crate) dates: Option<[Timestamp; 2]>,
+}
+
+/// What has been written before the database was open.
+pub(crate) struct Early {
+    /// Where the newest segment ended before that.
+    began: Option<Position>,
+    writes: Vec<(Vec<Entry>, SegmentId, u64)>,
+}
+
+impl From<Option<Position>> for Early {
+    fn from(began: Option<Position>) -> Self {
+        Self { began, writes: Vec::new() }
+    }
 }
 
 impl Shelf {
@@ -109,6 +125,10 @@ impl Shelf {
 
     /// Adds `entries`, and with them the mark that `segment` is indexed up to `end`.
     pub(crate) fn add_entries(&self, entries: Vec<Entry>, segment: SegmentId, end: u64) -> Result<()> {
+        if let Some(early) = self.early.lock().as_mut().filter(|early| early.writes.len() < MAX_EARLY_WRITES) {
+            early.writes.push((entries, segment, end));
+            return Ok(());
+        }
         self.apply(&self.database()?, entries, segment, end)
     }
 
@@ -126,21 +146,34 @@ impl Shelf {
     /// The database, once every segment whose size differs from its mark has been indexed again.
     pub(crate) fn database(&self) -> Result<sled::Db> {
         let mut checked = self.checked_opening.lock();
-        let (database, opening) = self.index.database()?;
-        if *checked != opening {
-            let present = segments::list(&self.dir)?;
-            for &segment in &present {
-                let bytes = self.stamp(segment).map_or(0, |(bytes, _)| bytes);
-                let mark = self.index.check(database.get(self.key(Table::Segments).segment(segment).0))?;
-                if mark.as_deref() != Some(&bytes.to_be_bytes()) {
-                    self.index_segment(&database, segment, bytes)?;
-                }
+        let opened = self.index.database().and_then(|(database, opening)| {
+            if *checked != opening {
+                self.check_segments(&database)?;
+                *checked = opening;
             }
-            self.index.check(self.forget_all_but(&database, &present))?;
-            self.usage.lock().clear();
-            *checked = opening;
+            Ok(database)
+        });
+        // The next try finds those writes in the segments.
+        opened.inspect_err(|_| *self.early.lock() = None)
+    }
+
+    fn check_segments(&self, database: &sled::Db) -> Result<()> {
+        let (present, began) = (segments::list(&self.dir)?, self.early.lock().as_ref().and_then(|early| early.began));
+        for &segment in &present {
+            let bytes = began.filter(|began| began.segment == segment).map(|began| began.offset);
+            let bytes = bytes.unwrap_or_else(|| self.stamp(segment).map_or(0, |(bytes, _)| bytes));
+            let mark = self.index.check(database.get(self.key(Table::Segments).segment(segment).0))?;
+            if mark.as_deref() != Some(&bytes.to_be_bytes()) {
+                self.index_segment(database, segment, bytes)?;
+            }
         }
-        Ok(database)
+        self.index.check(self.forget_all_but(database, &present))?;
+        let early = self.early.lock().take();
+        for (entries, segment, end) in early.into_iter().flat_map(|early| early.writes) {
+            self.apply(database, entries, segment, end)?;
+        }
+        self.usage.lock().clear();
+        Ok(())
     }
 
     /// Says whether any key was new.

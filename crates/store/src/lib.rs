@@ -37,10 +37,21 @@ pub struct Store {
 impl Store {
     /// Opens the store in a node's folder. The caller holds that folder's lock.
     pub fn open(dir: &Path) -> Result<Self> {
-        let index = Arc::new(index::Index::open(dir.join(INDEX_DIR))?);
+        let store = Self::open_for_writing(dir)?;
+        store.open_index().map(|()| store)
+    }
+
+    /// Leaves out the index, which takes longer to open the more it holds. Writes do not wait for it, and reads do.
+    pub fn open_for_writing(dir: &Path) -> Result<Self> {
+        let index = Arc::new(index::Index::new(dir.join(INDEX_DIR)));
         Ok(Self {
             log: Shelf::open(dir.join(LOG_DIR), b'L', Arc::clone(&index))?,
             replicas: Shelf::open(dir.join(REPLICAS_DIR), b'R', index)?,
         })
+    }
+
+    /// If it fails, each later use of the store tries again.
+    pub fn open_index(&self) -> Result<()> {
+        self.log.database().and(self.replicas.database()).map(drop)
     }
 }

@@ -17,7 +17,10 @@ use parking_lot::Mutex;
 
 use crate::frame::{self, Frame, Kind};
 use crate::index::{Index, Table};
+use crate::indexing::Early;
 use crate::segments::{self, Appender, PREAMBLE_BYTES, Position, SegmentId};
+
+const SHORTEST_TAIL_BYTES: u64 = 64 << 10;
 
 /// Compressed bodies that no header follows, by block number.
 pub type UnsignedBodies = BTreeMap<u64, Vec<u8>>;
@@ -27,6 +30,8 @@ pub struct Shelf {
     pub(crate) tag: u8,
     pub(crate) index: Arc<Index>,
     pub(crate) appender: Mutex<Appender>,
+    /// Until the first try to open the database has ended.
+    pub(crate) early: Mutex<Option<Early>>,
     /// The opening of the database that has been checked against the segments.
     pub(crate) checked_opening: Mutex<u64>,
     /// The size and time of each damaged segment when it was last searched.
@@ -44,11 +49,10 @@ pub struct WriteTicket(u64);
 
 impl Shelf {
     pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>) -> Result<Self> {
-        let appender = Mutex::new(Appender::open(dir.clone())?);
+        let appender = Appender::open(dir.clone())?;
+        let (early, appender) = (Mutex::new(Some(Early::from(appender.end()))), Mutex::new(appender));
         let (checked_opening, searched, awaiting_header, usage, discards) = Default::default();
-        let shelf = Self { dir, tag, index, appender, checked_opening, searched, awaiting_header, usage, discards };
-        shelf.database()?;
-        Ok(shelf)
+        Ok(Self { dir, tag, index, appender, early, checked_opening, searched, awaiting_header, usage, discards })
     }
 
     /// The first step of a commit. The body is durable when this returns.
@@ -136,23 +140,32 @@ impl Shelf {
         }
     }
 
-    /// What a crash in the middle of a commit left at the end of the log.
-    pub fn unsigned_bodies(&self) -> Result<UnsignedBodies> {
-        let (mut bodies, mut has_frames) = (UnsignedBodies::new(), false);
+    /// What a crash in the middle of a commit left at the end of the log, from block `first` on.
+    pub fn unsigned_bodies(&self, first: u64) -> Result<UnsignedBodies> {
         for segment in segments::list(&self.dir)?.into_iter().rev() {
-            segment.scan(&self.dir, PREAMBLE_BYTES, |frame| {
-                has_frames = true;
-                if let Some((number, body)) = as_body(&frame) {
-                    bodies.insert(number, body.to_vec());
-                } else if let Some(header) = as_header(&frame) {
-                    bodies.remove(&header.unchecked().number);
+            let mut offset = self.stamp(segment).map_or(0, |(bytes, _)| bytes);
+            for tail in std::iter::successors(Some(SHORTEST_TAIL_BYTES), |tail| tail.checked_mul(4)) {
+                offset = offset.saturating_sub(tail).max(PREAMBLE_BYTES);
+                let (mut bodies, mut lowest) = (UnsignedBodies::new(), None::<u64>);
+                segment.scan(&self.dir, offset, |frame| {
+                    let number = if let Some((number, body)) = as_body(&frame) {
+                        bodies.extend((number >= first).then(|| (number, body.to_vec())));
+                        number
+                    } else {
+                        let number = as_header(&frame).map_or(u64::MAX, |header| header.unchecked().number);
+                        bodies.remove(&number);
+                        number
+                    };
+                    lowest = Some(lowest.map_or(number, |lowest| lowest.min(number)));
+                })?;
+                match (lowest, offset == PREAMBLE_BYTES) {
+                    (Some(lowest), is_whole) if is_whole || lowest < first => return Ok(bodies),
+                    (_, true) => break,
+                    (_, false) => {}
                 }
-            })?;
-            if has_frames {
-                break;
             }
         }
-        Ok(bodies)
+        Ok(UnsignedBodies::new())
     }
 
     /// The size of the segments.

@@ -109,11 +109,11 @@ fn a_commit_cut_short_anywhere_leaves_earlier_blocks_and_can_be_made_again() {
     for cut in [before + 1, before + 17, body_end - 1, body_end, body_end + 20, whole.len() - 1] {
         let (_dir, store) = reopened(&segment, &whole[..cut]);
         assert_eq!(survivors(&store, node), [Ok(()), Err(Loss::Gone)]);
-        let tail = store.log.unsigned_bodies().unwrap();
+        let tail = store.log.unsigned_bodies(1).unwrap();
         assert_eq!(tail.get(&2).map(Vec::as_slice), (cut >= body_end).then_some(block.compressed_body));
         store.log.finish_block(&block).unwrap();
         assert_eq!(survivors(&store, node), [Ok(()); 2]);
-        assert!(store.log.unsigned_bodies().unwrap().is_empty());
+        assert!(store.log.unsigned_bodies(1).unwrap().is_empty());
     }
 }
 
@@ -232,4 +232,30 @@ fn a_newer_segment_or_state_is_refused_by_name() {
         errors[0].contains(".seg: it is in format version 2")
             && errors[1].contains("sealed.0: it is in format version 3")
     );
+}
+
+#[test]
+fn blocks_written_before_the_index_is_open_are_found_with_those_that_it_had_lost() {
+    let mesh = mesh_with_blocks(3);
+    let (node, dir) = (&mesh.nodes[0], tempfile::tempdir().unwrap());
+    for number in 1..=3 {
+        let store = Store::open_for_writing(dir.path()).unwrap();
+        store.log.put(&decode(node.block(number)).unwrap()).unwrap();
+        assert!(!dir.path().join("index").exists());
+        if number == 3 {
+            assert_eq!(survivors(&store, node), [Ok(()); 3]);
+        }
+    }
+}
+
+#[test]
+fn an_unsigned_body_is_found_however_long_it_is() {
+    let mesh = mesh_with_blocks(3);
+    for size in [1, 70_000, 3 << 20] {
+        let (_dir, store) = stored(&mesh.nodes[0]);
+        [4, 5].into_iter().for_each(|number| store.log.begin_block(number, &vec![7; size]).unwrap());
+        let sizes =
+            |first| Vec::from_iter(store.log.unsigned_bodies(first).unwrap().iter().map(|(n, it)| (*n, it.len())));
+        assert_eq!([sizes(4), sizes(5)], [vec![(4, size), (5, size)], vec![(5, size)]]);
+    }
 }

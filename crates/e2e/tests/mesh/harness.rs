@@ -176,7 +176,7 @@ impl Mesh {
         ran
     }
 
-    /// Starts the daemon in the folder `name`, and waits until it answers.
+    /// Starts the daemon in the folder `name`, and waits until it is ready.
     pub(crate) fn start(&mut self, name: &str) {
         self.spawn(name, None);
         self.wait_for_daemon(name);
@@ -218,6 +218,11 @@ impl Mesh {
     }
 
     pub(crate) fn wait_for_daemon(&mut self, name: &str) {
+        self.wait_for_answer(name);
+        wait_until(&format!("{name} has its index"), || !is_node(name) || self.status(name)["opening_index"] == false);
+    }
+
+    pub(crate) fn wait_for_answer(&mut self, name: &str) {
         let (program, probe) = if !is_node(name) { ("custos-admin", "alerts") } else { ("custos-node", "status") };
         wait_until(&format!("{name} answers"), || {
             assert_eq!(self.daemons.get_mut(name).unwrap().try_wait().unwrap(), None, "{name} ended");

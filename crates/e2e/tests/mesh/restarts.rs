@@ -170,3 +170,31 @@ fn a_crash_before_the_commit_point_gives_recovered_records_and_one_after_it_is_r
         fetched.stderr
     );
 }
+
+/// While a file called `slow` exists, sled does not get past opening its file.
+const SLOW_INDEX: &str = r#"
+    #define _GNU_SOURCE
+    #include <string.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    int open64(const char *path, int flags, int mode) {
+        while (strstr(path, "index/db") && access("slow", F_OK) == 0) usleep(10000);
+        return syscall(SYS_openat, -100, path, flags, mode);
+    }"#;
+
+#[test]
+fn a_start_seals_records_without_waiting_for_its_index() {
+    let mut mesh = Mesh::running(PATIENT, &NODES[..2]);
+    mesh.feed("n1", "audit", b"before\n", "");
+    mesh.stop("n1");
+    fs::write(mesh.path("slow"), "").unwrap();
+    mesh.spawn("n1", Some(SLOW_INDEX));
+    mesh.wait_for_answer("n1");
+    mesh.feed("n1", "audit", b"meanwhile\n", "");
+    mesh.expect("custos-node status --dir n1", 0, "being opened");
+    fs::remove_file(mesh.path("slow")).unwrap();
+    mesh.wait_until_settled("n1");
+    mesh.kill("n1");
+    assert_eq!(mesh.fetch("n1", "audit", 0).stdout, b"before\nmeanwhile\n");
+    assert_eq!(mesh.lasting_alerts(), [""; 0]);
+}

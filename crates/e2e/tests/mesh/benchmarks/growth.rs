@@ -59,10 +59,14 @@ impl Mesh {
         ]
     }
 
-    /// Until the node answers.
-    fn restart(&mut self, node: &str) -> f64 {
+    /// Until the node seals records, and until it has opened its index and takes part in audits.
+    fn restart(&mut self, node: &str) -> [f64; 2] {
         self.stop(node);
-        timed(|| self.start(node))
+        let start = timed(|| {
+            self.spawn(node, None);
+            self.wait_for_answer(node);
+        });
+        [start, start + timed(|| self.wait_for_daemon(node))]
     }
 }
 
@@ -103,15 +107,17 @@ fn blocks(count: usize) -> Figures {
         mesh.start("n2");
         wait_until("the backlog is gone", || mesh.status("n1")["unreplicated_blocks"] == 0);
     });
-    let (node, holder) = (mesh.peak("n1"), mesh.peak("n2"));
+    let (node, holder, holder_start) = (mesh.peak("n1"), mesh.peak("n2"), mesh.restart("n2"));
     let own = [
         ("committing them, s", commit),
         ("the node meanwhile, MiB", offline),
-        ("its start, s", start),
+        ("its start, until it seals, s", start[0]),
+        ("the same, until it audits, s", start[1]),
         ("replicating the backlog, s", catch_up),
         ("the node meanwhile, MiB", node),
         ("its holder, MiB", holder),
-        ("the holder's start, s", mesh.restart("n2")),
+        ("the holder's start, until it seals, s", holder_start[0]),
+        ("the same, until it audits, s", holder_start[1]),
     ];
     [own.into(), mesh.fetch_and_verify()].concat()
 }
