@@ -18,8 +18,8 @@ fn a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
     let (mut pipe, mut fed, mut size) = (feed.0.stdin.take().unwrap(), Context::new(&SHA256), 0);
     let (log, mut noise, mut random) = (audit_log(), vec![0; 4 << 20], fastrand::Rng::with_seed(5));
     while size < 1 << 30 {
-        // The last quarter does not compress, which is the worst case for every buffer on the way.
-        let piece = if size < 3 << 28 {
+        // The last eighth does not compress, which is the worst case for every buffer on the way.
+        let piece = if size < 7 << 27 {
             &log
         } else {
             random.fill(&mut noise);

@@ -75,8 +75,9 @@ fn deadline() {
     let mut chart = Chart {
         x_label: "Time since arrival (ms)".into(),
         y_label: "Records that have got this far (%)".into(),
-        caption: "100 000 audit records a second for 60 s, four nodes on loopback, r = 3".into(),
-        rules: vec![(1.0, "1 ms"), (100.0, "100 ms")],
+        caption: "100 000 audit records a second for 60 s, four nodes on loopback, r = 3; the goals are 1 and 100 ms"
+            .into(),
+        rules: vec![(1.0, ""), (100.0, "")],
         is_x_logarithmic: true,
         ..Chart::default()
     };
