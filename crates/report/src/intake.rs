@@ -36,7 +36,7 @@ impl Report {
             }
             let mut take = |note| match note? {
                 VettedNote::Receipt(receipt) => self.count_receipt(sender, receipt, fleet, now),
-                VettedNote::Finding(finding) => self.take_finding(finding, Some(sender), fleet, now),
+                VettedNote::Finding(finding) => self.take_finding(*finding, Some(sender), fleet, now),
                 VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
             };
             let of_observations = refused.len();

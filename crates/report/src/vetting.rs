@@ -30,7 +30,7 @@ pub struct VettedBatch {
 /// Only a receipt has been verified. The report checks the rare kinds itself.
 pub(crate) enum VettedNote {
     Receipt(VettedReceipt),
-    Finding(Finding),
+    Finding(Box<Finding>),
     Expiry(Expiry),
 }
 
@@ -76,7 +76,7 @@ impl VettedBatch {
                     && Finding::admitted_by(&last).next().is_none();
                 VettedReceipt::of(&receipt, last, is_stated, fleet, caches).map(VettedNote::Receipt)
             }
-            Note::Finding(finding) => Ok(VettedNote::Finding(finding)),
+            Note::Finding(finding) => Ok(VettedNote::Finding(Box::new(finding))),
             Note::Expiry(expiry) => Ok(VettedNote::Expiry(expiry)),
         };
         Self { from, to, is_last, notes: notes.into_iter().map(vet).collect(), observations }
