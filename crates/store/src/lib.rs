@@ -41,7 +41,8 @@ impl Store {
         store.open_index().map(|()| store)
     }
 
-    /// Leaves out the index, which takes longer to open the more it holds. Writes do not wait for it, and reads do.
+    /// Leaves out the index, which takes longer to open the more it holds. Reads wait for it, and the first
+    /// hour's writes do not.
     pub fn open_for_writing(dir: &Path) -> Result<Self> {
         let index = Arc::new(index::Index::new(dir.join(INDEX_DIR)));
         Ok(Self {

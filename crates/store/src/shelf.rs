@@ -38,6 +38,8 @@ pub struct Shelf {
     searched: Mutex<BTreeMap<SegmentId, (u64, SystemTime)>>,
     /// Where the body that awaits its header begins and ends.
     pub(crate) awaiting_header: Mutex<Option<(Position, u64)>>,
+    /// The number and place of a block that only the index refused, so that a retry does not write it again.
+    awaiting_index: Mutex<Option<(u64, (Position, u64))>>,
     /// The bytes of each origin that has been asked about.
     pub(crate) usage: Mutex<BTreeMap<Name, u64>>,
     /// Rises before the keys of a segment go, and so whenever blocks may have moved.
@@ -51,8 +53,20 @@ impl Shelf {
     pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>) -> Result<Self> {
         let appender = Appender::open(dir.clone())?;
         let (early, appender) = (Mutex::new(Some(Early::from(appender.end()))), Mutex::new(appender));
-        let (checked_opening, searched, awaiting_header, usage, discards) = Default::default();
-        Ok(Self { dir, tag, index, appender, early, checked_opening, searched, awaiting_header, usage, discards })
+        let (checked_opening, searched, awaiting_header, awaiting_index, usage, discards) = Default::default();
+        Ok(Self {
+            dir,
+            tag,
+            index,
+            appender,
+            early,
+            checked_opening,
+            searched,
+            awaiting_header,
+            awaiting_index,
+            usage,
+            discards,
+        })
     }
 
     /// The first step of a commit. The body is durable when this returns.
@@ -66,16 +80,22 @@ impl Shelf {
 
     /// The last step of a commit. It needs no sync, because the sealed state holds this header until the next one.
     pub fn finish_block(&self, block: &Block<'_>) -> Result<()> {
-        let mut appender = self.appender.lock();
+        let (mut appender, number) = (self.appender.lock(), block.header.unchecked().number);
+        let unindexed = self.awaiting_index.lock().take().filter(|(written, _)| *written == number);
+        let (body, end) = unindexed.map_or_else(|| self.append_header(&mut appender, block), |(_, place)| Ok(place))?;
+        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
+            .inspect_err(|_| *self.awaiting_index.lock() = Some((number, (body, end))))
+    }
+
+    /// If its body is no longer the last frame, the whole block is written again.
+    fn append_header(&self, appender: &mut Appender, block: &Block<'_>) -> Result<(Position, u64)> {
         appender.drop_if_replaced();
         let is_last_frame = |(body, end): &(Position, u64)| appender.end() == Some(Position { offset: *end, ..*body });
         let Some((body, _)) = self.awaiting_header.lock().take().filter(is_last_frame) else {
-            drop(appender);
-            let ticket = self.ticket();
-            return self.put(block).and_then(|()| self.sync(&ticket));
+            let place = append_block(appender, block)?;
+            return appender.sync().map(|()| place);
         };
-        let (_, end) = appender.append(&[(Kind::Header, &[&encode(&block.header)])])?;
-        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
+        Ok((body, appender.append(&[(Kind::Header, &[&encode(&block.header)])])?.1))
     }
 
     pub fn ticket(&self) -> WriteTicket {
@@ -86,10 +106,8 @@ impl Shelf {
 
     /// Adds a whole block. It is durable only after [`Shelf::sync`].
     pub fn put(&self, block: &Block<'_>) -> Result<()> {
-        let (number, header) = (block.header.unchecked().number.to_be_bytes(), encode(&block.header));
         let mut appender = self.appender.lock();
-        let (body, end) =
-            appender.append(&[(Kind::Body, &[&number, block.compressed_body]), (Kind::Header, &[&header])])?;
+        let (body, end) = append_block(&mut appender, block)?;
         self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
     }
 
@@ -238,4 +256,9 @@ pub(crate) fn as_body(frame: &Frame) -> Option<(u64, &[u8])> {
 
 pub(crate) fn as_header(frame: &Frame) -> Option<SignedHeader> {
     (frame.kind == Kind::Header).then(|| decode(&frame.payload).ok())?
+}
+
+fn append_block(appender: &mut Appender, block: &Block<'_>) -> Result<(Position, u64)> {
+    let (number, header) = (block.header.unchecked().number.to_be_bytes(), encode(&block.header));
+    appender.append(&[(Kind::Body, &[&number, block.compressed_body]), (Kind::Header, &[&header])])
 }

@@ -259,3 +259,19 @@ fn an_unsigned_body_is_found_however_long_it_is() {
         assert_eq!([sizes(4), sizes(5)], [vec![(4, size), (5, size)], vec![(5, size)]]);
     }
 }
+
+#[test]
+fn a_block_is_written_once_however_often_the_index_refuses_it() {
+    let mesh = mesh_with_blocks(1);
+    let (node, dir) = (&mesh.nodes[0], tempdir().unwrap());
+    fs::write(dir.path().join("index"), "no folder").unwrap();
+    let (store, block) = (Store::open_for_writing(dir.path()).unwrap(), decode::<Block<'_>>(node.block(1)).unwrap());
+    store.open_index().unwrap_err();
+    store.log.begin_block(1, block.compressed_body).unwrap();
+    store.log.finish_block(&block).unwrap_err();
+    let written = fs::read(only_segment(dir.path())).unwrap();
+    store.log.finish_block(&block).unwrap_err();
+    fs::remove_file(dir.path().join("index")).unwrap();
+    store.log.finish_block(&block).unwrap();
+    assert_eq!((fs::read(only_segment(dir.path())).unwrap(), survivors(&store, node)), (written, vec![Ok(())]));
+}
