@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -80,7 +79,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             .for_each(|listener| http::serve(listener, Monitor(Arc::clone(&node), Arc::clone(&sources))));
         let backend = node.logger.enclave().backend()?.name();
         log::info!("{} is running on the {backend} back end: boot {}, listening on {listen}", node.id, node.boot);
-        let agenda = tokio::spawn(join_the_mesh(Arc::clone(&node), events, start_header));
+        tokio::spawn(join_the_mesh(Arc::clone(&node), events));
+        let agenda = tokio::spawn(follow_agenda(Arc::clone(&node), start_header));
         tokio::spawn(adaptive::keep_linked(Arc::clone(&node)));
         tokio::spawn(Arc::clone(&sources).reload_on(hangup));
         let (logger, runtime) = (Arc::clone(&node.logger), tokio::runtime::Handle::current());
@@ -124,16 +124,15 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     })
 }
 
-/// The node seals records meanwhile. Until it tells of its start, its last stop excuses its silence.
-async fn join_the_mesh(node: Arc<Node>, events: mpsc::Receiver<Event>, start_header: SignedHeader) {
+/// The node seals records meanwhile.
+async fn join_the_mesh(node: Arc<Node>, events: mpsc::Receiver<Event>) {
     if let Err(error) = node.blocking(|node| node.store.open_index()).await {
         log::warn!("cannot open the index, and will keep trying: {error:#}");
     }
-    node.is_opening_index.store(false, Ordering::Relaxed);
+    let _ = node.index_tried.set(());
     tokio::spawn(handle_events(Arc::clone(&node), events));
     tokio::spawn(note_drops(Arc::clone(&node)));
-    tokio::spawn(housekeeping::run(Arc::clone(&node)));
-    follow_agenda(node, start_header).await;
+    tokio::spawn(housekeeping::run(node));
 }
 
 /// A start may have to repair the last block. On a full disk it waits, so that logging resumes with no supervisor.
@@ -199,6 +198,8 @@ fn handle_gossip(node: &Node, gossip: Gossip, ticket: GossipTicket) -> Result<()
 }
 
 async fn follow_agenda(node: Arc<Node>, start_header: SignedHeader) {
+    // Until the node tells of its start, its last stop excuses its silence.
+    node.index_tried.wait().await;
     let (mut rosters, mut marks) = (node.net.rosters(), node.logger.marks());
     let start = start_header.unchecked().number;
     let (mut unannounced, mut couriers, mut was_enrolled) = (Some(start_header), BTreeSet::new(), false);

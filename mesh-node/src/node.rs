@@ -17,7 +17,7 @@ use custos_net::{Link, Net};
 use custos_protocol::{Agenda, Buckets, Clocks, Sightings, timing};
 use custos_store::Store;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, SetOnce};
 
 use crate::courier::Outbox;
 use crate::logger::Logger;
@@ -56,7 +56,8 @@ pub(crate) struct Node {
     /// Why the last write to the replicas failed, if it did.
     pub(crate) replica_error: Mutex<Option<String>>,
     pub(crate) is_leaving: AtomicBool,
-    pub(crate) is_opening_index: AtomicBool,
+    /// Set when the first try to open the index has ended.
+    pub(crate) index_tried: SetOnce<()>,
     /// The last roster shown to the enclave, and whether the enclave took it.
     shown_roster: Mutex<((u64, u64), bool)>,
 }
@@ -120,7 +121,7 @@ impl Node {
             counters: Counters::default(),
             replica_error: Mutex::default(),
             is_leaving: AtomicBool::new(false),
-            is_opening_index: AtomicBool::new(true),
+            index_tried: SetOnce::new(),
             shown_roster: Mutex::default(),
         })
     }

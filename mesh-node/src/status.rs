@@ -86,7 +86,7 @@ pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
         declined: node.room.declined(&node.store.replicas),
         // It visits each collector at least every third period.
         cut_off: fleet.is_some_and(|fleet| node.net.unanswered_for() > fleet.parameters(&node.id.name).period() * 6),
-        opening_index: node.is_opening_index.load(Ordering::Relaxed),
+        opening_index: !node.index_tried.initialized(),
         audits_answered: node.counters.answered.load(Ordering::Relaxed),
         audits_made: node.counters.made.load(Ordering::Relaxed),
         audits_unanswered: node.counters.unanswered.load(Ordering::Relaxed),

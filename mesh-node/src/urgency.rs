@@ -88,6 +88,8 @@ impl Urgency {
 async fn send_off(node: &Arc<Node>, block: u64) -> Result<()> {
     let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
     drop(timeout(timing::WORK, marks.wait_for(|marks| marks.head() >= latest)).await??);
+    // An invitation would end the excuse of the last stop, while the node cannot answer audits yet.
+    node.index_tried.wait().await;
     // Several signs can be in one block.
     let is_repeated = node.urgency.last_sent_off.lock().replace((block, latest)) == Some((block, latest));
     if is_repeated || marks.borrow().watermark >= latest {
