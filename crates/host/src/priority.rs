@@ -17,8 +17,8 @@ use thread_priority::{
 
 const ORDINARY: ThreadSchedulePolicy = ThreadSchedulePolicy::Normal(NormalThreadSchedulePolicy::Other);
 const REAL_TIME: ThreadSchedulePolicy = ThreadSchedulePolicy::Realtime(RealtimeThreadSchedulePolicy::Fifo);
-/// A thread that has run with the priority for more than this share of one window is ordinary in the next. So no flood
-/// takes a core from the host's own work.
+/// A thread that has run with the priority for more than this share of one window is ordinary in the next. So a flood
+/// leaves every other window to the host's own work.
 const WINDOW: Duration = Duration::from_millis(100);
 const GREATEST_SHARE: f64 = 0.7;
 

@@ -17,10 +17,10 @@ const SCHEDULERS: [&str; 5] = ["/cron\"", "/crond\"", "/atd\"", "/systemd\"", "/
 
 /// `setreuid` and `setresuid` on x86-64 and AArch64. They can give up the real user and keep the effective one.
 const ID_CALLS: [&str; 4] = [
-    " arch=c000003e syscall=113 ",
-    " arch=c000003e syscall=117 ",
-    " arch=c00000b7 syscall=145 ",
-    " arch=c00000b7 syscall=147 ",
+    " arch=c000003e syscall=113 success=yes ",
+    " arch=c000003e syscall=117 success=yes ",
+    " arch=c00000b7 syscall=145 success=yes ",
+    " arch=c00000b7 syscall=147 success=yes ",
 ];
 
 static PARENT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(" ppid="));
