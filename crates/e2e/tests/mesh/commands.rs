@@ -76,6 +76,7 @@ fn public_go_libaudit_files_come_back() {
 
 #[test]
 fn any_bytes_come_back_exactly() {
+    crate::harness::run_alone();
     let mut mesh = Mesh::running(FAST, &NODES[..3]);
     let mut noise = vec![0; 3 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);

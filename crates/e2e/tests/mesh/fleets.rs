@@ -128,6 +128,7 @@ fn a_worse_fetch_keeps_the_earlier_file() {
 
 #[test]
 fn the_last_holder_is_enough_over_a_slow_link() {
+    crate::harness::run_alone();
     let mut mesh = Mesh::enrolled(FAST, &["n1 --role logger"]);
     let proxy = std::net::TcpListener::bind(mesh.address("n9")).unwrap();
     mesh.add_node(&format!("n2 --advertise {}", mesh.address("n9")));

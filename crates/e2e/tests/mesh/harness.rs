@@ -239,6 +239,8 @@ impl Mesh {
         }
         for name in nodes.iter().map(|node| name_of(node)) {
             wait_until(&format!("{name} is enrolled"), || self.status(name)["enrolled"] == true);
+            // A node that is killed before its first block has no unclean restart to admit.
+            wait_until(&format!("{name} has a block"), || self.status(name)["blocks"] != 0);
         }
     }
 

@@ -129,6 +129,7 @@ impl Rogue {
 
 #[test]
 fn a_lying_auditor_cannot_frame_an_honest_node() {
+    crate::harness::run_alone();
     let mut mesh = unreplicated_log(&WITH_ROGUE);
     mesh.start_all(&["n1"]);
     let rogue = Rogue::new(&mesh, "n4");

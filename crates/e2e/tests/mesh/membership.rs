@@ -109,7 +109,7 @@ fn copies_come_back_when_a_holder_dies_or_loses_its_disk() {
 
     let others: Vec<_> = NODES[1..].iter().filter(|node| ![&dead, &forgetful].contains(&&node.to_string())).collect();
 
-    let fetch = "custos-reconstruct fetch --dir admin --node n1 --source audit --timeout 1s";
+    let fetch = "custos-reconstruct fetch --dir admin --node n1 --source audit";
 
     wait_until("the copies are back", || {
         let held = [others[0], others[1], forgetful.as_str()].map(|node| mesh.blocks_on_disk(node, "n1"));

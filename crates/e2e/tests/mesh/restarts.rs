@@ -88,6 +88,7 @@ fn twenty_clean_restarts_raise_nothing() {
 
 #[test]
 fn twenty_kills_under_load_lose_no_acknowledged_record() {
+    crate::harness::run_alone();
     let mut mesh = Mesh::running(PATIENT, &NODES[..4]);
     let (mut random, mut acknowledged, mut batches) = (fastrand::Rng::with_seed(9), Vec::new(), 0..);
     for _ in 0..20 {

@@ -43,6 +43,7 @@ fn a_quiet_window_is_told_from_an_unknown_one() {
 
     let while_down = format!("--since {} --until {}", now(), now());
     mesh.start("n1");
+    mesh.feed("n1", "audit", b"back\n", "");
     assert!(!mesh.expect(&format!("{FETCH} {while_down}"), 0, "was not always running").stderr.contains("quiet"));
 }
 
