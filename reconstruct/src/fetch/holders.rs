@@ -158,7 +158,10 @@ impl Holders {
 
     /// The time of the first receipt for this block.
     pub(crate) fn witnessed(&self, number: u64) -> Option<Timestamp> {
-        let receipts = self.holders.values().filter_map(|holder| holder.receipts.front()).map(Signed::unchecked);
+        // They are in the order of their last blocks, and one for a backlog can reach past one for an urgent block.
+        let is_near = |receipt: &&Receipt| receipt.blocks.last().saturating_sub(number) < MAX_PAGE_BLOCKS as u64;
+        let receipts =
+            self.holders.values().flat_map(|holder| holder.receipts.iter().map(Signed::unchecked).take_while(is_near));
         receipts.filter(|receipt| receipt.blocks.contains(number)).map(|receipt| receipt.time).min()
     }
 
@@ -226,6 +229,16 @@ mod tests {
             );
         }
         holders
+    }
+
+    #[test]
+    fn a_block_is_witnessed_although_an_earlier_receipt_lacks_it() {
+        let mut mesh = TestFleet::of_peers(2, 1);
+        (1..4).for_each(|_| drop(mesh.nodes[0].log(&[b"x"])));
+        let receipts = [span(3, 3), span(2, 4)].map(|blocks| mesh.receipt(1, 0, blocks)).to_vec();
+        let mut holders = Holders::new(mesh.nodes[0].id.clone(), None);
+        holders.add(name("n1"), 1, Holdings { receipts, more_from: None, load: 0 }, &mesh.fleet);
+        assert_eq!([1, 2, 3].map(|number| holders.witnessed(number).is_some()), [false, true, true]);
     }
 
     #[test]

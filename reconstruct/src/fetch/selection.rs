@@ -49,6 +49,9 @@ impl Selection {
     pub(super) fn place(&mut self, block: &Summary, witnessed: Timestamp) -> Place {
         if Some(witnessed) > self.audits[1] {
             self.audits = [self.audits[1], Some(witnessed)];
+        } else if Some(witnessed) < self.audits[1] {
+            // The last block came late, with a backlog or a repair, so its time says nothing of this one.
+            self.audits = [self.audits[0].filter(|before| *before < witnessed), Some(witnessed)];
         }
         let (wide, audit_before) = (self.widened(), self.audits[0].unwrap_or_default());
         let is_misdated = self.is_misdated(block);
@@ -126,6 +129,17 @@ mod tests {
                 assert_eq!(selection.place(&block, at(time)), expected, "{time}");
             }
         }
+    }
+
+    #[test]
+    fn a_block_that_was_witnessed_late_hides_no_later_one() {
+        let mut selection = selection();
+        let places = [(900, 5000), (950, 951), (200, 1050)].map(|(time, witnessed)| {
+            let block =
+                Summary { records: 1, length: 1, earliest: at(time), latest: at(time), root: Default::default() };
+            selection.place(&block, at(witnessed))
+        });
+        assert_eq!(places, [Place::Before, Place::Before, Place::WithinByWitness]);
     }
 
     #[test]

@@ -22,7 +22,7 @@ fn a_window_is_found_although_the_hosts_clock_was_set_back() {
     let until = now();
     mesh.kill("n1");
     let fetched = mesh.run(&format!("{FETCH} --since {since} --until {until} --format json"));
-    let [record] = json_lines(&fetched.stdout).try_into().unwrap();
+    let [record] = json_lines(&fetched.stdout).try_into().expect(&fetched.stderr);
     assert_eq!(record["text"], "dated a month ago\n");
     assert!(record["time"].as_str() < Some(&since) && record["witnessed"].as_str() > Some(&since), "{record}");
     assert!(fetched.stderr.contains("auditors' clocks") && !fetched.stderr.contains("quiet"), "{}", fetched.stderr);
