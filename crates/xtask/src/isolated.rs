@@ -26,7 +26,7 @@ const BENCHMARKS: [(&str, &str); 12] = [
 pub(crate) fn chaos(seconds: u64, seed: u64) -> Result<()> {
     eprintln!("{seconds} s of chaos, with the seed {seed}");
     let binaries = std::env::var_os("CUSTOS_BIN_DIR").map_or(tools::target().join("debug"), Into::into);
-    let mut test = isolated("chaos::chaos", binaries)?;
+    let mut test = isolated("chaos::chaos", &["--workspace", "--bins", "--tests"], binaries)?;
     tools::run(test.env("CUSTOS_CHAOS_SECONDS", seconds.to_string()).env("CUSTOS_CHAOS_SEED", seed.to_string()))
 }
 
@@ -37,13 +37,15 @@ pub(crate) fn measure(name: &str) -> Result<()> {
         .find(|it| it.0 == name)
         .with_context(|| format!("there is no benchmark {name}; there are {names} and rules"))?;
     let peers = (name == "peers").then(crate::bench::unpack_peers).transpose()?;
-    let mut benchmark = isolated(&format!("benchmarks::{test}"), crate::package::binaries()?)?;
+    // The benchmark shares the cores with what it measures, so it is optimized too.
+    let targets = ["--release", "--package", "custos-e2e", "--tests"];
+    let mut benchmark = isolated(&format!("benchmarks::{test}"), &targets, crate::package::binaries()?)?;
     tools::run(benchmark.envs(peers.map(|root| ("CUSTOS_PEERS", root))))
 }
 
-fn isolated(name: &str, binaries: PathBuf) -> Result<Command> {
+fn isolated(name: &str, targets: &[&str], binaries: PathBuf) -> Result<Command> {
     let mut build = tools::cargo();
-    build.args(["build", "--locked", "--workspace", "--bins", "--tests", "--message-format=json-render-diagnostics"]);
+    build.args(["build", "--locked", "--message-format=json-render-diagnostics"]).args(targets);
     let messages = tools::output(build.current_dir(tools::root()).stderr(Stdio::inherit()))?;
     let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let test =

@@ -20,7 +20,8 @@ const ROSTER: usize = 10_000;
 const RUNS: usize = 3;
 /// As in a round at the default w.
 const AUDITS_PER_VISIT: usize = 4;
-const VISITS: usize = 12;
+/// The runs together last long enough for the collector to save its report.
+const VISITS: usize = 80;
 const WAIT: Duration = Duration::from_secs(60);
 
 #[test]
@@ -68,7 +69,7 @@ fn receipts() {
     row("Receipts that one collector takes, beside their senders", &per_second, "a second", 0, [5000.0, 20_000.0]);
     let memory = memory_mib(mesh.process("admin"), "VmHWM");
     println!(
-        "That is {per_cpu_second} for each of its CPU-seconds. {SENDERS} active nodes in a roster of {ROSTER}, in bursts; {memory:.0} MiB."
+        "That is {per_cpu_second} for each of its CPU-seconds. {SENDERS} active nodes in a roster of {ROSTER}; {memory:.0} MiB."
     );
 }
 
