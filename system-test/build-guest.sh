@@ -6,6 +6,10 @@
 set -euo pipefail
 guest=${1:?usage: build-guest.sh DIR}
 tree=$guest/tree
+# A guest is used again for as long as its recipe stays the same.
+cmp --silent "$0" "$guest/recipe" && exit
+[ "$(id -u)" = 0 ] || { echo "building the guest takes root" >&2 && exit 1; }
+rm -rf --one-file-system "$tree" "$guest"/{recipe,rootfs.img}
 mkdir -p "$guest"
 
 packages=linux-image-cloud-amd64,systemd,systemd-sysv,udev,dbus,kmod,zstd,procps,auditd
@@ -50,3 +54,4 @@ cp "$tree"/boot/vmlinuz-* "$guest/vmlinuz"
 cp "$tree"/boot/initrd.img-* "$guest/initrd.img"
 mke2fs -q -t ext4 -d "$tree" "$guest/rootfs.img" 3G
 rm -rf --one-file-system "$tree"
+cp "$0" "$guest/recipe"

@@ -37,12 +37,19 @@ status_is() {
 }
 
 fetch() {
-    custos-reconstruct fetch --node web-1 --timeout 30s --source "$1" --output "$2" 2>verdict || { cat verdict && false; }
+    custos-reconstruct fetch --node web-1 --timeout 30s --source "$1" --output "$2" "${@:3}" 2>verdict ||
+        { cat verdict && false; }
 }
 
-# Whether the node's log, as fetched, has this text in this source.
+# Fetches what the node has sealed in this step. The whole log is too much to ask for again and again.
+TZ=UTC printf -v step_began '%(%FT%TZ)T' -1
+fetch_recent() {
+    fetch "$1" "$2" --since "$step_began"
+}
+
+# Whether the node has sealed this text in this source, in this step.
 has_sealed() {
-    fetch "$1" sealed.tmp && grep --text --quiet --fixed-strings "$2" sealed.tmp
+    fetch_recent "$1" sealed.tmp && grep --text --quiet --fixed-strings "$2" sealed.tmp
 }
 
 # The kinds of all alerts so far that do not pass by themselves.

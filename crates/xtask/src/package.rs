@@ -152,6 +152,7 @@ impl Package {
             fs::set_permissions(self.program_in(tree), Permissions::from_mode(0o644))?;
         } else {
             copy(&program, &self.program_in(tree), 0o755)?;
+            tools::output(Command::new("strip").arg(self.program_in(tree)))?;
             tools::output(Command::new(&program).arg("write-manuals").arg(&share))?;
             gzip(&share.join("man"))?;
         }

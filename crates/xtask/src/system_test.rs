@@ -4,8 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use sha2::{Digest, Sha256};
+use anyhow::{Context, Result};
 
 use crate::vm_host::VmHost;
 use crate::{package, tools};
@@ -41,15 +40,8 @@ fn prepare_job(name: &str, source: &str) -> Result<PathBuf> {
 /// Gives the folder with what the job left in `/out`.
 fn boot(job: &Path, memory: Option<&Path>) -> Result<PathBuf> {
     let (scripts, guest, out) = (tools::root().join("system-test"), work_dir().join("guest"), work_dir().join("out"));
-    // A guest is used again for as long as its recipe stays the same.
-    let recipe = hex::encode(&Sha256::digest(fs::read(scripts.join("build-guest.sh"))?)[..8]);
-    if fs::read_to_string(guest.join("recipe")).ok().as_ref() != Some(&recipe) {
-        ensure!(tools::is_root()?, "building the guest takes root");
-        let _ = fs::remove_dir_all(&guest);
-        eprintln!("Building the guest");
-        tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest))?;
-        fs::write(guest.join("recipe"), recipe)?;
-    }
+    eprintln!("Building the guest, unless it is there");
+    tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest))?;
     let mut run = Command::new(scripts.join("run-guest.sh"));
     tools::run(run.arg(guest).arg(job).arg(&out).envs(memory.map(|memory| ("MEMORY", memory))))
         .with_context(|| format!("the guest's job failed; its console and journal are in {}", out.display()))?;

@@ -11,7 +11,7 @@ escalate() {
 }
 
 switches() {
-    fetch custos events.log
+    fetch_recent custos events.log
     jq --raw-output 'select(.event == "audit-rules") | "\(.cause):\(.rules)\(if .error then "!" else "" end)"' events.log | xargs
 }
 

@@ -6,6 +6,7 @@ status_is ".boot == $(cat boot-before) + 1"
 test ! -e /var/lib/custos/state/sealing.key
 echo the-last-entry | systemd-cat --identifier=probe
 eventually has_sealed journal MESSAGE=the-last-entry
+fetch journal sealed.tmp
 /lib/systemd/systemd-journal-remote --output=imported.journal sealed.tmp 2>/dev/null
 
 fields() {
