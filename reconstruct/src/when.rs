@@ -17,22 +17,35 @@ pub(crate) enum Edge {
 }
 
 /// The moment and the zone in which times are read.
-pub(crate) struct Calendar(ZonedDateTime);
+pub(crate) struct Calendar {
+    now: jiff::Timestamp,
+    /// A minimal host has none, and many times need none.
+    zone: Option<TimeZone>,
+}
 
 impl Calendar {
     /// With no `zone`, it is this machine's.
     pub(crate) fn new(zone: Option<&str>) -> Result<Self> {
-        let zone = match zone {
-            None => TimeZone::try_system().context("this machine's time zone cannot be read; give one with --zone"),
-            Some(name) => TimeZone::get(name.trim())
-                .ok()
-                .with_context(|| format!("there is no time zone {name:?}; write one such as Europe/Berlin or UTC")),
+        let zone = match zone.map(str::trim) {
+            None => TimeZone::try_system().ok(),
+            Some(name) if name.eq_ignore_ascii_case("UTC") => Some(TimeZone::UTC),
+            Some(name) => Some(TimeZone::get(name).ok().with_context(|| {
+                format!("there is no time zone {name:?}; write UTC, or one such as Europe/Berlin, which needs tzdata")
+            })?),
         };
-        Ok(Self(jiff::Timestamp::now().to_zoned_datetime(zone?)))
+        Ok(Self { now: jiff::Timestamp::now(), zone })
+    }
+
+    fn zone(&self) -> Result<TimeZone> {
+        self.zone.clone().context("this machine's time zone cannot be read; give one with --zone")
+    }
+
+    fn today(&self) -> Result<Date> {
+        Ok(self.now.to_zoned_datetime(self.zone()?).date())
     }
 
     pub(crate) fn now(&self) -> Timestamp {
-        from_jiff(self.0.timestamp())
+        from_jiff(self.now)
     }
 
     /// Gives the time, and how it was understood.
@@ -41,16 +54,11 @@ impl Calendar {
         let (lower, upper) = (text.to_lowercase(), text.to_uppercase());
         let exact = |time: jiff::Timestamp| (from_jiff(time), format!("{time:.0}"));
         let local = match lower.as_str() {
-            "now" => return Ok(exact(self.0.timestamp())),
-            "today" => self.edge_of(self.0.date(), edge)?,
-            "yesterday" => self.edge_of(self.0.date().yesterday()?, edge)?,
+            "now" => return Ok(exact(self.now)),
+            "today" => self.edge_of(self.today()?, edge)?,
+            "yesterday" => self.edge_of(self.today()?.yesterday()?, edge)?,
             _ if let Some((amount, _)) = text.rsplit_once(' ').filter(|_| lower.ends_with(" ago")) => {
-                let then = self
-                    .0
-                    .timestamp()
-                    .checked_sub(text::parse_duration(amount)?)
-                    .ok()
-                    .context("that is too long ago")?;
+                let then = self.now.checked_sub(text::parse_duration(amount)?).ok().context("that is too long ago")?;
                 return Ok(exact(then));
             }
             _ if !has_year_first(&text) => bail!("{}; {FORMS}", why_not(&lower)),
@@ -64,13 +72,14 @@ impl Calendar {
             }
             _ => self.at(upper.parse().ok().with_context(|| format!("{}; {FORMS}", why_not(&lower)))?)?,
         };
-        let zone = self.0.time_zone().iana_name().map_or_else(|| format!("UTC{}", local.strftime("%:z")), Into::into);
+        let zone = local.time_zone().iana_name().map_or_else(|| format!("UTC{}", local.strftime("%:z")), Into::into);
         let (time, utc) = exact(local.timestamp());
         Ok((time, format!("{utc} ({} in {zone})", local.strftime("%a %Y-%m-%d %H:%M:%S"))))
     }
 
     fn edge_of(&self, day: Date, edge: Edge) -> Result<ZonedDateTime> {
-        let beginning = |day: Date| day.to_zoned_datetime(self.0.time_zone().clone());
+        let zone = self.zone()?;
+        let beginning = |day: Date| day.to_zoned_datetime(zone.clone());
         Ok(if edge == Edge::Beginning {
             beginning(day)?
         } else {
@@ -79,7 +88,7 @@ impl Calendar {
     }
 
     fn at(&self, time: DateTime) -> Result<ZonedDateTime> {
-        let candidates = self.0.time_zone().to_ambiguous_zoned_datetime(time);
+        let candidates = self.zone()?.to_ambiguous_zoned_datetime(time);
         ensure!(
             !candidates.is_ambiguous(),
             "the clocks changed then, so that time came twice or not at all; add its offset, as in {time}+01:00"
@@ -126,7 +135,7 @@ mod tests {
 
     fn read(text: &str, edge: Edge) -> Result<String> {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
-        let calendar = Calendar("2026-10-27T10:00:00Z".parse::<jiff::Timestamp>().unwrap().to_zoned_datetime(zone));
+        let calendar = Calendar { now: "2026-10-27T10:00:00Z".parse().unwrap(), zone: Some(zone) };
         calendar.read(text, edge).map(|(time, _)| precise(time))
     }
 
@@ -144,6 +153,17 @@ mod tests {
             ("Yesterday", Edge::Beginning, "2026-10-25T23:00:00.000000Z"),
         ] {
             assert_eq!(read(text, edge).unwrap(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_machine_without_a_zone_refuses_only_the_times_that_need_one() {
+        let calendar = Calendar { now: "2026-10-27T10:00:00Z".parse().unwrap(), zone: None };
+        for text in ["2h ago", "2026-10-27T08:00:00Z", "2026-10-27 09:00 +01:00"] {
+            assert_eq!(calendar.read(text, Edge::End).unwrap().1, "2026-10-27T08:00:00Z");
+        }
+        for text in ["today", "2026-10-27", "2026-10-27 08:00"] {
+            assert!(calendar.read(text, Edge::End).unwrap_err().to_string().contains("--zone"));
         }
     }
 
