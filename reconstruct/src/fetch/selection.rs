@@ -11,14 +11,15 @@ use crate::audit_line::AuditLine;
 /// The records of one audit event arrive within this time. auditd's own tools wait as long.
 const EVENT_SPREAD: Duration = Duration::from_secs(2);
 const EVENTS_REMEMBERED: usize = 4096;
+const AUDITS_REMEMBERED: usize = 65_536;
 /// An audit takes some time, so a block's dates may lie this much and µ outside its receipts'.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Selection {
     window: Window,
     tolerance: Duration,
-    /// When the last two audits that brought new blocks were.
-    audits: [Option<Timestamp>; 2],
+    /// When the latest audits that brought new blocks were, in rising order.
+    audits: VecDeque<Timestamp>,
     /// Whether each recent audit event is in the window.
     events: HashMap<(Timestamp, u32), bool>,
     event_order: VecDeque<(Timestamp, u32)>,
@@ -47,13 +48,13 @@ impl Selection {
 
     /// Takes the blocks in order. `witnessed` is the time of the block's first receipt, or now if it has none.
     pub(super) fn place(&mut self, block: &Summary, witnessed: Timestamp) -> Place {
-        if Some(witnessed) > self.audits[1] {
-            self.audits = [self.audits[1], Some(witnessed)];
-        } else if Some(witnessed) < self.audits[1] {
-            // The last block came late, with a backlog or a repair, so its time says nothing of this one.
-            self.audits = [self.audits[0].filter(|before| *before < witnessed), Some(witnessed)];
+        // Blocks that came later than this one, with a backlog or a repair, say nothing of its time.
+        self.audits.truncate(self.audits.partition_point(|audit| *audit < witnessed));
+        if self.audits.len() == AUDITS_REMEMBERED {
+            self.audits.pop_front();
         }
-        let (wide, audit_before) = (self.widened(), self.audits[0].unwrap_or_default());
+        self.audits.push_back(witnessed);
+        let (wide, audit_before) = (self.widened(), self.audit_before().unwrap_or_default());
         let is_misdated = self.is_misdated(block);
         if is_misdated && self.window.overlaps(audit_before, witnessed) {
             Place::WithinByWitness
@@ -70,8 +71,12 @@ impl Selection {
 
     /// Whether the last block placed is dated after its first receipt, or before the audit that did not find it.
     pub(super) fn is_misdated(&self, block: &Summary) -> bool {
-        let is_early = self.audits[0].is_some_and(|before| block.earliest.plus(self.tolerance) < before);
-        is_early || self.audits[1].is_some_and(|witnessed| block.latest > witnessed.plus(self.tolerance))
+        let is_early = self.audit_before().is_some_and(|before| block.earliest.plus(self.tolerance) < before);
+        is_early || self.audits.back().is_some_and(|witnessed| block.latest > witnessed.plus(self.tolerance))
+    }
+
+    fn audit_before(&self) -> Option<Timestamp> {
+        self.audits.iter().nth_back(1).copied()
     }
 
     /// An audit event goes whole, one way or the other, as its first record does.
@@ -132,14 +137,21 @@ mod tests {
     }
 
     #[test]
-    fn a_block_that_was_witnessed_late_hides_no_later_one() {
-        let mut selection = selection();
-        let places = [(900, 5000), (950, 951), (200, 1050)].map(|(time, witnessed)| {
-            let block =
-                Summary { records: 1, length: 1, earliest: at(time), latest: at(time), root: Default::default() };
-            selection.place(&block, at(witnessed))
-        });
-        assert_eq!(places, [Place::Before, Place::Before, Place::WithinByWitness]);
+    fn blocks_that_were_witnessed_late_hide_no_later_one() {
+        let last_place = |blocks: &[(u64, u64)]| {
+            let mut selection = selection();
+            let block = |time| Summary {
+                records: 1,
+                length: 1,
+                earliest: at(time),
+                latest: at(time),
+                root: Default::default(),
+            };
+            blocks.iter().fold(None, |_, (time, witnessed)| Some(selection.place(&block(*time), at(*witnessed))))
+        };
+        assert_eq!(last_place(&[(900, 5000), (950, 951)]), Some(Place::Before));
+        assert_eq!(last_place(&[(900, 5000), (950, 951), (200, 1050)]), Some(Place::WithinByWitness));
+        assert_eq!(last_place(&[(850, 851), (900, 1051), (910, 1052), (200, 1050)]), Some(Place::WithinByWitness));
     }
 
     #[test]
