@@ -38,12 +38,19 @@ pub struct Shelf {
     searched: Mutex<BTreeMap<SegmentId, (u64, SystemTime)>>,
     /// Where the body that awaits its header begins and ends.
     pub(crate) awaiting_header: Mutex<Option<(Position, u64)>>,
-    /// The number and place of a block that only the index refused, so that a retry does not write it again.
-    awaiting_index: Mutex<Option<(u64, (Position, u64))>>,
+    awaiting_index: Mutex<Option<Unindexed>>,
     /// The bytes of each origin that has been asked about.
     pub(crate) usage: Mutex<BTreeMap<Name, u64>>,
     /// Rises before the keys of a segment go, and so whenever blocks may have moved.
     pub(crate) discards: AtomicU64,
+}
+
+/// A block that only the index refused, so that a retry does not write it again.
+struct Unindexed {
+    number: u64,
+    place: (Position, u64),
+    /// After another mishap, the place may be gone.
+    mishaps: u64,
 }
 
 /// Taken before some writes. [`Shelf::sync`] then vouches for all of them, or fails.
@@ -81,15 +88,17 @@ impl Shelf {
     /// The last step of a commit. It needs no sync, because the sealed state holds this header until the next one.
     pub fn finish_block(&self, block: &Block<'_>) -> Result<()> {
         let (mut appender, number) = (self.appender.lock(), block.header.unchecked().number);
-        let unindexed = self.awaiting_index.lock().take().filter(|(written, _)| *written == number);
-        let (body, end) = unindexed.map_or_else(|| self.append_header(&mut appender, block), |(_, place)| Ok(place))?;
+        appender.drop_if_replaced();
+        let written =
+            self.awaiting_index.lock().take().filter(|it| (it.number, it.mishaps) == (number, appender.mishaps));
+        let place @ (body, end) =
+            written.map_or_else(|| self.append_header(&mut appender, block), |it| Ok(it.place))?;
         self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
-            .inspect_err(|_| *self.awaiting_index.lock() = Some((number, (body, end))))
+            .inspect_err(|_| *self.awaiting_index.lock() = Some(Unindexed { number, place, mishaps: appender.mishaps }))
     }
 
     /// If its body is no longer the last frame, the whole block is written again.
     fn append_header(&self, appender: &mut Appender, block: &Block<'_>) -> Result<(Position, u64)> {
-        appender.drop_if_replaced();
         let is_last_frame = |(body, end): &(Position, u64)| appender.end() == Some(Position { offset: *end, ..*body });
         let Some((body, _)) = self.awaiting_header.lock().take().filter(is_last_frame) else {
             let place = append_block(appender, block)?;

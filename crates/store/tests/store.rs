@@ -275,3 +275,17 @@ fn a_block_is_written_once_however_often_the_index_refuses_it() {
     store.log.finish_block(&block).unwrap();
     assert_eq!((fs::read(only_segment(dir.path())).unwrap(), survivors(&store, node)), (written, vec![Ok(())]));
 }
+
+#[test]
+fn a_block_that_is_removed_while_the_index_refuses_it_is_written_again() {
+    let mesh = mesh_with_blocks(1);
+    let (node, dir) = (&mesh.nodes[0], tempdir().unwrap());
+    fs::write(dir.path().join("index"), "no folder").unwrap();
+    let (store, block) = (Store::open_for_writing(dir.path()).unwrap(), decode::<Block<'_>>(node.block(1)).unwrap());
+    store.open_index().unwrap_err();
+    store.log.finish_block(&block).unwrap_err();
+    fs::remove_file(only_segment(dir.path())).unwrap();
+    fs::remove_file(dir.path().join("index")).unwrap();
+    store.log.finish_block(&block).unwrap();
+    assert_eq!(survivors(&store, node), [Ok(())]);
+}
