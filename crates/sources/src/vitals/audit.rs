@@ -17,10 +17,10 @@ const SCHEDULERS: [&str; 5] = ["/cron\"", "/crond\"", "/atd\"", "/systemd\"", "/
 
 /// `setreuid` and `setresuid` on x86-64 and AArch64. They can give up the real user and keep the effective one.
 const ID_CALLS: [&str; 4] = [
-    " arch=c000003e syscall=113 success=yes ",
-    " arch=c000003e syscall=117 success=yes ",
-    " arch=c00000b7 syscall=145 success=yes ",
-    " arch=c00000b7 syscall=147 success=yes ",
+    " arch=c000003e syscall=113 ",
+    " arch=c000003e syscall=117 ",
+    " arch=c00000b7 syscall=145 ",
+    " arch=c00000b7 syscall=147 ",
 ];
 
 static PARENT: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(" ppid="));
@@ -79,8 +79,8 @@ fn process(call: &[u8], rest: &mut &[u8]) -> Option<Process> {
     let (user, _) = (number(rest, b" uid=")?, number(rest, b" gid=")?);
     let effective_user = number(rest, b" euid=")?;
     // It matters for few records, and the others are spared the search.
-    let sets_ids =
-        user != 0 && effective_user == 0 && ID_CALLS.iter().any(|it| memmem::find(call, it.as_bytes()).is_some());
+    let has = |text: &str| memmem::find(call, text.as_bytes()).is_some();
+    let sets_ids = user != 0 && effective_user == 0 && ID_CALLS.into_iter().any(has) && has(" success=yes ");
     Some(Process { parent, id, login_user, user, effective_user, sets_ids })
 }
 

@@ -44,6 +44,16 @@ fn becoming_root_is_a_sign_and_being_root_is_none() {
 }
 
 #[test]
+fn root_that_gives_up_its_real_user_has_gained_nothing() {
+    let after = |fields| {
+        let next = call([1, 10, 0, 33, 0], "(null)").replace("syscall=59", fields);
+        signs("", [call([1, 10, 0, 0, 0], "(null)"), next])[1]
+    };
+    assert_eq!(["syscall=117 success=yes", "syscall=113 per=40000 success=yes"].map(after), [None; 2]);
+    assert_eq!(["syscall=117 success=no", "syscall=59 success=yes"].map(after), [Some("root-gain"); 2]);
+}
+
+#[test]
 fn each_default_sign_is_seen_in_audit_records_and_in_text() {
     let session = |exe| format!("type=USER_START msg=audit(1.2:3): msg='op=x acct=\"root\" exe=\"{exe}\" res=success'");
     let cases = [
