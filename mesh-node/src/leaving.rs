@@ -84,6 +84,9 @@ pub(crate) fn serve(
 }
 
 async fn obstacle(node: &Arc<Node>, own_blocks: u64) -> Option<String> {
+    if !node.index_tried.initialized() {
+        return Some("the index is still being opened".into());
+    }
     if node.logger.marks().borrow().watermark < own_blocks {
         let _ = answering::invite(node, None).await;
     }

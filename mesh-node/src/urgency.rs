@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -32,6 +33,7 @@ pub(crate) struct Urgency {
     signs: Mutex<BTreeMap<Sign, (Pacer, SignCounts)>>,
     /// An urgent block, and the head at the time.
     last_sent_off: Mutex<Option<(u64, u64)>>,
+    one_awaits_the_index: AtomicBool,
     runtime: Handle,
 }
 
@@ -44,8 +46,8 @@ pub(crate) struct SignCounts {
 
 impl Urgency {
     pub(crate) fn new() -> Self {
-        let (adaptive, rules, signs, last_sent_off) = Default::default();
-        Self { adaptive, rules, signs, last_sent_off, runtime: Handle::current() }
+        let (adaptive, rules, signs, last_sent_off, one_awaits_the_index) = Default::default();
+        Self { adaptive, rules, signs, last_sent_off, one_awaits_the_index, runtime: Handle::current() }
     }
 
     pub(crate) fn rules(&self) -> Arc<Rules> {
@@ -88,7 +90,11 @@ impl Urgency {
 async fn send_off(node: &Arc<Node>, block: u64) -> Result<()> {
     let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
     drop(timeout(timing::WORK, marks.wait_for(|marks| marks.head() >= latest)).await??);
-    // An invitation would end the excuse of the last stop, while the node cannot answer audits yet.
+    // An invitation would end the excuse of the last stop, while the node cannot answer audits yet. Later signs go with
+    // the backlog behind the first, or they would all invite at once.
+    if !node.index_tried.initialized() && node.urgency.one_awaits_the_index.swap(true, Ordering::Relaxed) {
+        return Ok(());
+    }
     node.index_tried.wait().await;
     // Several signs can be in one block.
     let is_repeated = node.urgency.last_sent_off.lock().replace((block, latest)) == Some((block, latest));

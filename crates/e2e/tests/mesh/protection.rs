@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use serde_json::json;
 
@@ -101,6 +101,30 @@ fn a_flood_of_one_sign_is_paced_and_puts_off_no_other() {
     assert!((8..=10 + began.elapsed().as_secs()).contains(&paced), "{paced} of {alarms}");
     // The short deadline has cut each batch into turns.
     assert!(mesh.fetch("n1", "app", 0).stdout.ends_with(&audit_log()));
+}
+
+#[test]
+fn signs_are_committed_while_the_index_hangs_and_sent_off_when_it_opens() {
+    let mut mesh = Mesh::start_unaudited(&NODES[..2], 1, "[vital-signs]\npatterns = ['^alarm']");
+    mesh.kill("n1");
+    // The database waits for whoever opens the other end of this pipe.
+    let (settings, pipe) = (mesh.path("n1/index/conf"), mesh.path("pipe"));
+    fs::remove_file(&settings).unwrap();
+    assert!(Command::new("mkfifo").arg(&settings).status().unwrap().success());
+    mesh.spawn("n1", None);
+    mesh.wait_for_answer("n1");
+    fs::write(mesh.path("input"), "alarm\n").unwrap();
+    for _ in 0..3 {
+        mesh.expect("custos-node feed --dir n1 --source app input", 0, "");
+    }
+    let status = mesh.status("n1");
+    assert_eq!(status["opening_index"], true);
+    assert_eq!(["commit", "first_receipt"].map(|stage| status["urgent_delays"][stage]["count"].clone()), [3, 0]);
+
+    fs::rename(&settings, &pipe).unwrap();
+    let _other_end = fs::File::options().read(true).write(true).open(&pipe).unwrap();
+    wait_until("all are replicated", || mesh.status("n1")["urgent_delays"]["replicated"]["count"] == 3);
+    assert_eq!(mesh.fetch_text("app"), "alarm\n".repeat(3));
 }
 
 #[test]
