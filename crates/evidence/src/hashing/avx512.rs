@@ -5,13 +5,17 @@
 use alloc::vec::Vec;
 use core::arch::x86_64::*;
 
-use super::Messages;
 use super::steps::{Block, INITIAL, ROUND_CONSTANTS, Step, with_steps};
+use super::{GROUP, Messages};
 use crate::Digest;
 
 cpufeatures::new!(cpu, "avx512f", "avx512bw");
 
 const LANES: usize = 16;
+/// Fewer messages are hashed sooner one by one.
+pub(super) const FEWEST: usize = 5;
+/// Records lie one after the other, so the next group's are about this far on.
+const AHEAD_BYTES: usize = 16 << 10;
 /// Truth tables of three inputs.
 const XOR: i32 = 0x96;
 const CHOICE: i32 = 0xca;
@@ -45,10 +49,10 @@ impl Detected {
 #[target_feature(enable = "avx512f,avx512bw")]
 fn run(steps: &[Step<'_>], bounds: &[usize], digests: &mut [Digest]) {
     let (mut state, mut messages, mut places) = (initial(), [0; LANES], [0; LANES]);
-    let (mut waiting, mut busy, mut ended) = (0..digests.len(), 0u16, u16::MAX);
+    let (mut waiting, mut busy, mut ended) = (long_ones_first(bounds), 0u16, u16::MAX);
     loop {
         busy &= !ended;
-        for (lane, message) in lanes_in(ended).zip(&mut waiting) {
+        for (lane, message) in bits_in(ended.into()).zip(&mut waiting) {
             (messages[lane], places[lane], busy) = (message, bounds[message], busy | 1 << lane);
         }
         if busy == 0 {
@@ -61,11 +65,24 @@ fn run(steps: &[Step<'_>], bounds: &[usize], digests: &mut [Digest]) {
         ended = 0;
         for (lane, (row, place)) in rows.iter_mut().zip(&mut places).enumerate() {
             let step = steps[(*place).min(steps.len() - 1)];
+            _mm_prefetch::<_MM_HINT_T1>(step.block.as_ptr().wrapping_add(AHEAD_BYTES).cast());
             (*row, *place, ended) = (load(step.block), *place + 1, ended | u16::from(step.ends_message) << lane);
         }
         (state, ended) = (compress(state, transposed(rows)), ended & busy);
-        lanes_in(ended).for_each(|lane| digests[messages[lane]] = digest(&state, lane));
+        bits_in(ended.into()).for_each(|lane| digests[messages[lane]] = digest(&state, lane));
     }
+}
+
+/// With short messages last, the lanes run out of work at nearly the same time.
+#[inline(always)]
+fn long_ones_first(bounds: &[usize]) -> impl Iterator<Item = usize> {
+    let (count, total) = (bounds.len() - 1, bounds[bounds.len() - 1]);
+    let (mut long, mut short) = (0u64, 0u64);
+    for (message, ends) in bounds.windows(2).enumerate() {
+        let is_long = (ends[1] - ends[0]) * count > total;
+        (long, short) = (long | u64::from(is_long) << message, short | u64::from(!is_long) << message);
+    }
+    bits_in(long).chain(bits_in(short))
 }
 
 /// Each message is the byte 1 and both digests, so its words are theirs, moved on by a byte.
@@ -173,10 +190,11 @@ fn splat(word: u32) -> __m512i {
 }
 
 #[inline(always)]
-fn lanes_in(mut mask: u16) -> impl Iterator<Item = usize> {
+fn bits_in(mut mask: u64) -> impl Iterator<Item = usize> {
+    const { assert!(GROUP <= u64::BITS as usize) };
     core::iter::from_fn(move || {
-        let lane = (mask != 0).then_some(mask.trailing_zeros() as usize);
+        let bit = (mask != 0).then_some(mask.trailing_zeros() as usize);
         mask &= mask.wrapping_sub(1);
-        lane
+        bit
     })
 }

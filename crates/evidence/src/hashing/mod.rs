@@ -49,9 +49,9 @@ impl Hasher {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         let ways = [
             #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
-            sha_ni::Detected::ask_the_cpu().map(Self::ShaNi),
-            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
             avx512::Detected::ask_the_cpu().map(Self::Avx512),
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            sha_ni::Detected::ask_the_cpu().map(Self::ShaNi),
             Some(Self::Portable),
         ];
         ways.into_iter().flatten()
@@ -79,6 +79,8 @@ impl Hasher {
             #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
             Self::ShaNi(detected) => detected.hash(count, messages, digests),
             #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::Avx512(_) if count < avx512::FEWEST => Self::Portable.hash(count, messages, digests),
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
             Self::Avx512(detected) => detected.hash(count, messages, digests),
         }
     }
@@ -89,6 +91,8 @@ impl Hasher {
             Self::Portable => digests.extend(pairs.iter().map(|[left, right]| Digest::of(&[&[1], &left.0, &right.0]))),
             #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
             Self::ShaNi(detected) => detected.hash_pairs(pairs, digests),
+            #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
+            Self::Avx512(_) if pairs.len() < avx512::FEWEST => Self::Portable.hash_pairs(pairs, digests),
             #[cfg(all(feature = "verifier", target_arch = "x86_64"))]
             Self::Avx512(detected) => detected.hash_pairs(pairs, digests),
         }
