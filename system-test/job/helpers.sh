@@ -10,6 +10,7 @@ eventually() {
     until "$@" >/dev/null 2>&1; do
         if ((SECONDS > deadline)); then
             echo "gave up waiting for: $*"
+            "$@" || true
             return 1
         fi
         sleep 1

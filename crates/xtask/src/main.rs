@@ -62,7 +62,7 @@ fn run(arguments: &[OsString]) -> Result<()> {
         }
         (Some("package"), revision @ ([] | [_])) => {
             let revision = revision.first().map_or("1".into(), |revision| revision.to_string_lossy());
-            package::build(&revision, &tools::target().join("debian"))?
+            package::build(&revision, package::SMALL, &tools::target().join("debian"))?
                 .iter()
                 .for_each(|path| println!("{}", path.display()));
             Ok(())

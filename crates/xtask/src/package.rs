@@ -70,15 +70,19 @@ const PACKAGES: [Package; 4] = [
     },
 ];
 
+/// The arguments of `dpkg-deb` for packages to ship, and for those that an emulated guest unpacks.
+pub(crate) const SMALL: &[&str] = &["-Zxz", "-z2"];
+pub(crate) const UNCOMPRESSED: &[&str] = &["-Znone"];
+
 /// Builds the commands, and puts a package of each in `out`. `revision` follows the version, as in 0.1.0-1.
-pub(crate) fn build(revision: &str, out: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn build(revision: &str, compression: &[&str], out: &Path) -> Result<Vec<PathBuf>> {
     let is_valid = revision.starts_with(|it: char| it.is_ascii_digit())
         && revision.chars().all(|it| it.is_ascii_alphanumeric() || "+.~".contains(it));
     ensure!(is_valid, "{revision:?} is no Debian revision; begin with a digit, and use letters, digits, + . or ~");
     let binaries = binaries()?;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     let version = format!("{}-{revision}", env!("CARGO_PKG_VERSION"));
-    let build = |package: &Package| package.build(&binaries, &version, out).context(package.name);
+    let build = |package: &Package| package.build(&binaries, &version, compression, out).context(package.name);
     PACKAGES.iter().map(build).collect()
 }
 
@@ -97,7 +101,7 @@ pub(crate) fn binaries() -> Result<PathBuf> {
 }
 
 impl Package {
-    fn build(&self, binaries: &Path, version: &str, out: &Path) -> Result<PathBuf> {
+    fn build(&self, binaries: &Path, version: &str, compression: &[&str], out: &Path) -> Result<PathBuf> {
         let work = tempfile::tempdir()?;
         let tree = work.path().join("tree");
         self.stage(binaries, version, &tree)?;
@@ -139,7 +143,7 @@ impl Package {
         }
         let path = out.join(format!("{}_{version}_{architecture}.deb", self.name));
         tools::output(
-            Command::new("dpkg-deb").args(["--root-owner-group", "-Zxz", "-z2", "--build"]).arg(&tree).arg(&path),
+            Command::new("dpkg-deb").args(compression).args(["--root-owner-group", "--build"]).arg(&tree).arg(&path),
         )?;
         Ok(path)
     }

@@ -12,7 +12,7 @@ use crate::{package, tools};
 pub(crate) fn run() -> Result<()> {
     let job = prepare_job("job", "syslog-shim/chatter.c")?;
     // The same build under a later version, to upgrade to.
-    package::build("2", &job.join("new"))?;
+    package::build("2", package::UNCOMPRESSED, &job.join("new"))?;
     let host = VmHost::start(package::binaries()?)?;
     let out = boot(&job, Some(&host.memory()))?;
     host.check(&out)
@@ -30,7 +30,7 @@ fn prepare_job(name: &str, source: &str) -> Result<PathBuf> {
     let _ = fs::remove_dir_all(&job);
     fs::create_dir_all(work_dir())?;
     tools::run(Command::new("cp").arg("-r").arg(tools::root().join("system-test").join(name)).arg(&job))?;
-    package::build("1", &job.join("old"))?;
+    package::build("1", package::UNCOMPRESSED, &job.join("old"))?;
     let program = job.join(Path::new(source).file_stem().unwrap_or_default());
     let mut compile = Command::new("cc");
     compile.args(["-O2", "-D_FORTIFY_SOURCE=2", "-pthread", "-o"]).arg(program).arg(tools::root().join(source));

@@ -4,6 +4,13 @@
 for unit in custos-node custos-collector; do
     systemctl show --property=WatchdogTimestampMonotonic --value $unit >$unit.ping
 done
+# Enriching the records takes most of auditd's time, and the steps before have had such records.
+sed -i 's/^log_format.*/log_format = RAW/' /etc/audit/auditd.conf
+auditctl --signal HUP
+is_raw() {
+    auditctl -m "is it raw" && tail -n 1 /var/log/audit/audit.log | grep --text "is it raw" | fails grep --text ' AUID='
+}
+eventually is_raw
 before=$(custos-node status --json | jq .sources.audit)
 began=$SECONDS
 make_events 50000

@@ -30,5 +30,6 @@ echo "$(wc -l <fetched.compared) records are equal, and auditd kept back $(grep 
 awk 'function judge() { if (last != "" && last !~ /^< type=DAEMON_END /) { print "unexpected: " last; failed = 1 } }
     /^[0-9]/ { judge() } { last = $0 } /^>/ { judge() } END { judge(); exit failed }' differences
 (($(grep --text --count 'key="burst"' fetched.compared) >= 57000))
-says "/usr/bin/id --user" ausearch --input fetched.log --key known --interpret
+tail -n 5000 fetched.log >last.log
+says "/usr/bin/id --user" ausearch --input last.log --key known --interpret
 equal "$(lasting_alerts)" ""
