@@ -189,6 +189,7 @@ impl Page {
             return Ok(());
         }
         let (number, replicas) = (self.examination.next_number(), &node.store.replicas);
+        self.examination.share(&node.recent_blocks);
         let block = match self.examination.check_block(bytes, &self.roster.fleet, &mut self.cache) {
             Ok(block) => block,
             Err(fault) => return self.note_fault(node, number, fault),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use custos_evidence::audit::Sighting;
-use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use custos_evidence::block::{MAX_BLOCK_BYTES, RecentBlocks, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
@@ -44,6 +44,7 @@ pub(crate) struct Node {
     pub(crate) agenda_changed: Notify,
     pub(crate) sightings: Mutex<Sightings>,
     pub(crate) clocks: Mutex<Clocks>,
+    pub(crate) recent_blocks: Arc<RecentBlocks>,
     pub(crate) room: Room,
     pub(crate) reloaded: Notify,
     pub(crate) spot_checks: Mutex<Buckets>,
@@ -102,6 +103,7 @@ impl Node {
             agenda_changed: Notify::new(),
             sightings: Mutex::default(),
             clocks: Mutex::default(),
+            recent_blocks: Arc::default(),
             room,
             reloaded: Notify::new(),
             spot_checks: Mutex::default(),

@@ -25,11 +25,14 @@ pub fn transfer_digest(encoded_block: &[u8]) -> Digest {
 pub use compressed::{VerifiedBlock, compress, decompress};
 
 #[cfg(feature = "verifier")]
+pub use crate::recent::RecentBlocks;
+
+#[cfg(feature = "verifier")]
 mod compressed {
     use alloc::format;
     use alloc::vec::Vec;
 
-    use super::{Block, MAX_BLOCK_BYTES, MAX_BODY_BYTES, SignedHeader};
+    use super::{Block, MAX_BLOCK_BYTES, MAX_BODY_BYTES, RecentBlocks, SignedHeader};
     use crate::block_key::ChainCache;
     use crate::body::{self, Run, Summarizer};
     use crate::encoding::decode_versioned;
@@ -70,6 +73,18 @@ mod compressed {
             fleet: &Fleet,
             cache: &mut ChainCache,
         ) -> Result<Self, Error> {
+            Self::verify_with(encoded, node, number, fleet, cache, None)
+        }
+
+        /// The same, but the records of a block in `recent` are not hashed again. Its header is checked anew.
+        pub fn verify_with(
+            encoded: &[u8],
+            node: &NodeId,
+            number: u64,
+            fleet: &Fleet,
+            cache: &mut ChainCache,
+            recent: Option<&RecentBlocks>,
+        ) -> Result<Self, Error> {
             if encoded.len() > MAX_BLOCK_BYTES {
                 return Err(Error::TooLarge(MAX_BLOCK_BYTES));
             }
@@ -79,7 +94,8 @@ mod compressed {
                 return Err(Error::Misplaced);
             }
             let header = block.header.verify(fleet, cache)?;
-            let sources = block.check_body(header).map_err(|_| Error::BodyMismatch)?;
+            let check = || block.check_body(header).map_err(|_| Error::BodyMismatch);
+            let sources = recent.map_or_else(check, |recent| recent.recall_or(encoded, check))?;
             let body_offset = encoded.len() - block.compressed_body.len();
             Ok(Self { header: block.header, encoded: encoded.to_vec(), body_offset, sources })
         }

@@ -39,6 +39,8 @@ mod keys;
 #[cfg(feature = "simulation")]
 mod memo;
 mod name;
+#[cfg(feature = "verifier")]
+mod recent;
 mod roster_file;
 #[cfg(feature = "verifier")]
 mod scratch;

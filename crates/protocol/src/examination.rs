@@ -1,5 +1,7 @@
+use std::sync::Arc;
+
 use custos_evidence::audit::{Challenge, Custody, Head, Offer, Response, Sighting};
-use custos_evidence::block::{VerifiedBlock, transfer_digest};
+use custos_evidence::block::{RecentBlocks, VerifiedBlock, transfer_digest};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, is_tampering};
 use custos_evidence::header::SignedHeader;
@@ -14,6 +16,7 @@ pub struct Examination {
     response: Response,
     /// What the first good block follows, and the last good block's header.
     good: Option<(Digest, SignedHeader)>,
+    recent: Option<Arc<RecentBlocks>>,
 }
 
 #[derive(Debug)]
@@ -38,7 +41,7 @@ impl Examination {
         if head.challenge != challenge.digest() || head.header.node != challenge.target {
             return Err(Error::Invalid("it answers another challenge".into()));
         }
-        Ok(Self { response, good: None })
+        Ok(Self { response, good: None, recent: None })
     }
 
     pub fn response(&self) -> &Response {
@@ -66,6 +69,11 @@ impl Examination {
         }
     }
 
+    /// Shares what has been checked with the auditor's other examinations.
+    pub fn share(&mut self, recent: &Arc<RecentBlocks>) {
+        self.recent = Some(Arc::clone(recent));
+    }
+
     /// The number of the block that [`Examination::check_block`] expects.
     pub fn next_number(&self) -> u64 {
         let first = self.response.offer.span().map_or(0, Span::first);
@@ -86,7 +94,8 @@ impl Examination {
         if vouched != Some(&transfer_digest(bytes)) {
             return Err(BlockFault::Unproven(Error::Invalid("it is not the block that the response named".into())));
         }
-        let block = match VerifiedBlock::verify(bytes, &self.head().header.node, number, fleet, cache) {
+        let (origin, recent) = (&self.head().header.node, self.recent.as_deref());
+        let block = match VerifiedBlock::verify_with(bytes, origin, number, fleet, cache, recent) {
             Ok(block) => block,
             Err(error) if is_tampering(&error) => {
                 let finding = Finding::BadBlock { response: self.response.clone(), number, bytes: bytes.to_vec() };
