@@ -199,10 +199,10 @@ fn describe_compromise(log: &LogAccount, at: Timestamp) -> String {
 fn describe_end(log: &LogAccount, last: u64, is_partial: bool) -> String {
     match log.head.filter(|_| !log.is_closed()) {
         Some(head) if head.pending == 0 => {
-            format!("the node signed at {} that block {last} was its last", time(head.time))
+            format!("the node signed at {} that block {last} was its latest", time(head.time))
         }
         Some(head) => format!(
-            "the node signed at {} that block {last} was its last, with {} still to commit",
+            "the node signed at {} that block {last} was its latest, with {} still to commit",
             time(head.time),
             count(head.pending, "record")
         ),

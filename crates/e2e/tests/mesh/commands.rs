@@ -133,7 +133,7 @@ fn a_live_node_closes_its_bundle_and_any_change_to_that_fails() {
     mesh.feed("n1", "audit", b"first\nsecond\n", "--wait replicated");
     mesh.ok("custos-reconstruct fetch --dir admin --node N1 --bundle case.custos");
     let verify = "custos-reconstruct verify --fleet admin/fleet.toml case.custos";
-    mesh.expect(verify, 0, "that block 2 was its last");
+    mesh.expect(verify, 0, "that block 2 was its latest");
 
     mesh.ok("custos-admin init --dir other --listen 127.0.0.1:1");
     mesh.expect("custos-reconstruct verify --fleet other/fleet.toml case.custos", 1, "another fleet");
