@@ -12,7 +12,10 @@ systemctl kill --signal=KILL custos-node
 systemctl --quiet stop custos-node
 find /var/log/audit -name 'audit.log*' | sort --version-sort --reverse | xargs cat >erased.log
 rm /var/log/audit/audit.log*
-rm -r /var/lib/custos/{log,replicas,index,state,spool}
+# The plugin still runs, and would make files in the spool while `rm` empties it.
+mkdir /var/lib/custos/wiped
+mv /var/lib/custos/{log,replicas,index,state,spool} /var/lib/custos/wiped
+rm -r /var/lib/custos/wiped
 
 custos-reconstruct fetch --node web-1 --timeout 30s --source audit --output fetched.log --bundle case.custos
 custos-reconstruct verify --fleet /root/fleet.toml case.custos >/dev/null
