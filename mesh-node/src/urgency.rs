@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,6 +11,7 @@ use custos_sources::vitals::{Rules, Sighted, Sign};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::node::Node;
@@ -25,6 +25,7 @@ const REST_OF_THE_EVENT: Duration = Duration::from_millis(2);
 const FIRST_PATIENCE: Duration = Duration::from_millis(120);
 const TRIES: u32 = 10;
 const BETWEEN_TRIES: Duration = Duration::from_millis(10);
+const MAX_AWAITING_INDEX: usize = 16;
 
 pub(crate) struct Urgency {
     pub(crate) adaptive: adaptive::Link,
@@ -33,7 +34,9 @@ pub(crate) struct Urgency {
     signs: Mutex<BTreeMap<Sign, (Pacer, SignCounts)>>,
     /// An urgent block, and the head at the time.
     last_sent_off: Mutex<Option<(u64, u64)>>,
-    one_awaits_the_index: AtomicBool,
+    awaiting_index: Semaphore,
+    /// Those that have waited for the index take turns, or they would all invite at once.
+    turn: tokio::sync::Mutex<()>,
     runtime: Handle,
 }
 
@@ -46,8 +49,9 @@ pub(crate) struct SignCounts {
 
 impl Urgency {
     pub(crate) fn new() -> Self {
-        let (adaptive, rules, signs, last_sent_off, one_awaits_the_index) = Default::default();
-        Self { adaptive, rules, signs, last_sent_off, one_awaits_the_index, runtime: Handle::current() }
+        let (adaptive, rules, signs, last_sent_off, turn) = Default::default();
+        let awaiting_index = Semaphore::new(MAX_AWAITING_INDEX);
+        Self { adaptive, rules, signs, last_sent_off, awaiting_index, turn, runtime: Handle::current() }
     }
 
     pub(crate) fn rules(&self) -> Arc<Rules> {
@@ -90,12 +94,17 @@ impl Urgency {
 async fn send_off(node: &Arc<Node>, block: u64) -> Result<()> {
     let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
     drop(timeout(timing::WORK, marks.wait_for(|marks| marks.head() >= latest)).await??);
-    // An invitation would end the excuse of the last stop, while the node cannot answer audits yet. Later signs go with
-    // the backlog behind the first, or they would all invite at once.
-    if !node.index_tried.initialized() && node.urgency.one_awaits_the_index.swap(true, Ordering::Relaxed) {
+    // An invitation would end the excuse of the last stop, while the node cannot answer audits yet.
+    let turn = if node.index_tried.initialized() {
+        None
+    } else {
+        let _place = node.urgency.awaiting_index.try_acquire()?;
+        node.index_tried.wait().await;
+        Some(node.urgency.turn.lock().await)
+    };
+    if turn.is_some() && marks.borrow().has_a_copy(block) {
         return Ok(());
     }
-    node.index_tried.wait().await;
     // Several signs can be in one block.
     let is_repeated = node.urgency.last_sent_off.lock().replace((block, latest)) == Some((block, latest));
     if is_repeated || marks.borrow().watermark >= latest {

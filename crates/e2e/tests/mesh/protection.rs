@@ -4,9 +4,11 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{Killed, Mesh, NODES, audit_log, json_lines, wait_until};
+use crate::retention::noise;
 
 /// No round comes during a test, so whatever a peer holds, it was invited for.
 pub(crate) const NO_ROUNDS: &str = "--period 24h --fanout 1 --timeout 30s";
@@ -103,19 +105,37 @@ fn a_flood_of_one_sign_is_paced_and_puts_off_no_other() {
     assert!(mesh.fetch("n1", "app", 0).stdout.ends_with(&audit_log()));
 }
 
+/// While a file called `failing` exists, a block with the word `unreadable` in it cannot be read.
+const FAILING_READS: &str = r#"
+    #define _GNU_SOURCE
+    #include <errno.h>
+    #include <string.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    ssize_t pread64(int file, void *bytes, size_t size, off64_t offset) {
+        ssize_t got = syscall(SYS_pread64, file, bytes, size, offset);
+        if (got <= 0 || !memmem(bytes, got, "unreadable", 10) || access("failing", F_OK)) return got;
+        errno = EIO;
+        return -1;
+    }"#;
+
 #[test]
-fn signs_are_committed_while_the_index_hangs_and_sent_off_when_it_opens() {
+fn signs_are_committed_while_the_index_hangs_and_each_goes_before_the_backlog_when_it_opens() {
     let mut mesh = Mesh::start_unaudited(&NODES[..2], 1, "[vital-signs]\npatterns = ['^alarm']");
     mesh.kill("n1");
+    mesh.signal("n2", Signal::STOP);
     // The database waits for whoever opens the other end of this pipe.
     let (settings, pipe) = (mesh.path("n1/index/conf"), mesh.path("pipe"));
     fs::remove_file(&settings).unwrap();
     assert!(Command::new("mkfifo").arg(&settings).status().unwrap().success());
-    mesh.spawn("n1", None);
+    mesh.spawn("n1", Some(FAILING_READS));
     mesh.wait_for_answer("n1");
-    fs::write(mesh.path("input"), "alarm\n").unwrap();
-    for _ in 0..3 {
-        mesh.expect("custos-node feed --dir n1 --source app input", 0, "");
+    // In noise, the word is stored as it is.
+    let backlog = [noise(300_000), noise(1000), noise(300_001)].join(&b"unreadable"[..]);
+    let inputs = [("backlog", &backlog[..])].into_iter().chain([("app", &b"alarm\n"[..]); 3]);
+    for (source, input) in inputs {
+        fs::write(mesh.path("input"), input).unwrap();
+        mesh.expect(&format!("custos-node feed --dir n1 --source {source} input"), 0, "");
     }
     let status = mesh.status("n1");
     assert_eq!(status["opening_index"], true);
@@ -123,8 +143,12 @@ fn signs_are_committed_while_the_index_hangs_and_sent_off_when_it_opens() {
 
     fs::rename(&settings, &pipe).unwrap();
     let _other_end = fs::File::options().read(true).write(true).open(&pipe).unwrap();
-    wait_until("all are replicated", || mesh.status("n1")["urgent_delays"]["replicated"]["count"] == 3);
-    assert_eq!(mesh.fetch_text("app"), "alarm\n".repeat(3));
+    wait_until("the index is open", || mesh.status("n1")["opening_index"] == false);
+    fs::write(mesh.path("failing"), "").unwrap();
+    mesh.signal("n2", Signal::CONT);
+    wait_until("each has a copy", || mesh.status("n1")["urgent_delays"]["first_receipt"]["count"] == 3);
+    mesh.kill("n1");
+    assert_eq!(mesh.fetch("n1", "app", 1).stdout, b"alarm\n".repeat(3));
 }
 
 #[test]
@@ -139,7 +163,7 @@ fn records_reach_the_enclave_while_the_disk_and_every_peer_hang() {
         |serial| plugin.0.stdin.as_mut().unwrap().write_all(exec_event(serial, serial, 0, "/x").as_bytes()).unwrap();
     send(1);
     mesh.wait_for_records("audit", 3);
-    mesh.signal("n2", rustix::process::Signal::STOP);
+    mesh.signal("n2", Signal::STOP);
     fs::write(mesh.path("stuck"), "").unwrap();
     send(2);
     wait_until("the commit hangs", || !mesh.status("n1")["commit_error"].is_null());
@@ -169,7 +193,7 @@ fn an_urgent_block_gets_past_peers_that_are_full_or_hang() {
     let mut mesh = Mesh::enrolled(&format!("{NO_ROUNDS} --replicas 1"), &NODES[..4]);
     mesh.append("n2/config.toml", "[storage]\nreserve = '100%'\n");
     mesh.start_all(&NODES[..4]);
-    mesh.signal("n3", rustix::process::Signal::STOP);
+    mesh.signal("n3", Signal::STOP);
     // Ten draws can all miss n4, so what one sign fails to place goes with the backlog of the next.
     let receipts = || mesh.status("n1")["urgent_delays"]["first_receipt"]["count"].as_u64().unwrap();
     let (mut signs, began) = (0, std::time::Instant::now());
