@@ -94,12 +94,17 @@ impl Download {
         Ok(self.ready.pop_front())
     }
 
+    /// Asks for more, once the last piece has come.
+    pub(super) fn go_on(&mut self, blocks: Option<Span>) {
+        self.unplanned = blocks;
+    }
+
     /// Removes and gives the receipts that end at block `number` or before.
     pub(crate) fn take_receipts(&self, number: u64) -> Vec<Signed<Receipt>> {
         self.shared.holders.lock().take_receipts(number)
     }
 
-    pub(crate) fn witnessed(&self, number: u64) -> Option<Timestamp> {
+    pub(crate) fn witnessed(&self, number: u64) -> Option<(Timestamp, Span)> {
         self.shared.holders.lock().witnessed(number)
     }
 

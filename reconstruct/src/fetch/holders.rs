@@ -156,13 +156,14 @@ impl Holders {
         self.unavailable(wanted, &[]).last().min(listed_up_to)
     }
 
-    /// The time of the first receipt for this block.
-    pub(crate) fn witnessed(&self, number: u64) -> Option<Timestamp> {
+    /// The time and the blocks of the first receipt for this block.
+    pub(crate) fn witnessed(&self, number: u64) -> Option<(Timestamp, Span)> {
         // They are in the order of their last blocks, and one for a backlog can reach past one for an urgent block.
         let is_near = |receipt: &&Receipt| receipt.blocks.last().saturating_sub(number) < MAX_PAGE_BLOCKS as u64;
         let receipts =
             self.holders.values().flat_map(|holder| holder.receipts.iter().map(Signed::unchecked).take_while(is_near));
-        receipts.filter(|receipt| receipt.blocks.contains(number)).map(|receipt| receipt.time).min()
+        let first = receipts.filter(|receipt| receipt.blocks.contains(number)).min_by_key(|receipt| receipt.time)?;
+        Some((first.time, first.blocks))
     }
 
     pub(crate) fn of_block(&self, number: u64) -> Vec<Name> {

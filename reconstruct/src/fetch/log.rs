@@ -89,7 +89,8 @@ fn replaced_at(reader: &Reader, origin: &NodeId) -> Option<Timestamp> {
 impl LogFetch<'_, '_> {
     /// Of the blocks on either side of a window, it keeps only the nearest. Says whether it came to the log's end.
     async fn follow(&mut self, mut branch: Branch, blocks: Option<Span>, dated: Option<Span>) -> Result<bool> {
-        let (first, last) = blocks.map_or((1, 0), |blocks| (blocks.first(), blocks.last()));
+        let (first, located) = blocks.map_or((1, 0), |blocks| (blocks.first(), blocks.last()));
+        let mut last = located;
         let progress = output::progress_bar(last + 1 - first, "{bar:40} {human_pos}/{human_len} blocks, {eta} left");
         let mut last_before = None;
         while let Some(piece) = self.download.next().await? {
@@ -102,8 +103,16 @@ impl LogFetch<'_, '_> {
             }
             self.begin(first, last_before.take())?;
             self.add_gap_up_to(number - 1).await?;
+            let is_by_witness = fetched.place == Place::WithinByWitness;
+            // The holders name only the first pages of a misdated backlog.
+            if number == located && is_by_witness {
+                last = self.survey.highest;
+                self.download.go_on(Span::new(located + 1, last));
+                progress.set_length(last + 1 - first);
+            }
+            let is_past = (fetched.place == Place::After && dated.is_none_or(|dated| number > dated.last()))
+                || (number > located && !is_by_witness);
             // It goes on to the end of a receipt, or the last blocks would have no witness.
-            let is_past = fetched.place == Place::After && dated.is_none_or(|dated| number > dated.last());
             let is_last = is_past && (fetched.witnessed.is_none() || !fetched.receipts.is_empty());
             self.add_block(fetched)?;
             if is_last {
@@ -121,12 +130,14 @@ impl LogFetch<'_, '_> {
             Piece::Block(block) => self.on_branch(*block, branch).await,
             Piece::Gap(_) => None,
         };
-        let (witnessed, mut receipts) = (self.download.witnessed(reached), self.download.take_receipts(reached));
+        let (witnessed, page) = self.download.witnessed(reached).unzip();
+        let mut receipts = self.download.take_receipts(reached);
         let (block, mut place) = (block?, Place::Near);
         receipts.retain(|receipt| receipt.unchecked().ends_with(block.header()));
         if let Some(selection) = &mut self.sink.selection {
             place = selection.place(&block.header().body, witnessed.unwrap_or_else(custos_host::now));
             self.true_date = witnessed.filter(|_| selection.is_misdated(&block.header().body));
+            selection.pass(block.encoded().len(), page.filter(|page| page.last() == reached));
         }
         Some(Fetched { block, place, witnessed, receipts })
     }

@@ -3,8 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
+use custos_evidence::audit::MAX_PAGE_BLOCKS;
 use custos_evidence::body::Summary;
-use custos_evidence::{Timestamp, Window};
+use custos_evidence::{Span, Timestamp, Window};
+use custos_protocol::wire::PAGE_BYTES;
 
 use crate::audit_line::AuditLine;
 
@@ -20,6 +22,8 @@ pub(super) struct Selection {
     tolerance: Duration,
     /// When the latest audits that brought new blocks were, in rising order.
     audits: VecDeque<Timestamp>,
+    /// The bytes of the latest blocks, as many as a page can hold.
+    sizes: VecDeque<usize>,
     /// Whether each recent audit event is in the window.
     events: HashMap<(Timestamp, u32), bool>,
     event_order: VecDeque<(Timestamp, u32)>,
@@ -37,8 +41,8 @@ pub(super) enum Place {
 
 impl Selection {
     pub(super) fn new(window: Window, timeout: Duration) -> Self {
-        let (audits, events, event_order) = Default::default();
-        Self { window, tolerance: CLOCK_TOLERANCE + timeout, audits, events, event_order }
+        let (audits, sizes, events, event_order) = Default::default();
+        Self { window, tolerance: CLOCK_TOLERANCE + timeout, audits, sizes, events, event_order }
     }
 
     /// The window, with room for the events that straddle its edges.
@@ -73,6 +77,18 @@ impl Selection {
     pub(super) fn is_misdated(&self, block: &Summary) -> bool {
         let is_early = self.audit_before().is_some_and(|before| block.earliest.plus(self.tolerance) < before);
         is_early || self.audits.back().is_some_and(|witnessed| block.latest > witnessed.plus(self.tolerance))
+    }
+
+    /// Leaves the last block placed. `page` is what its first receipt is for, if that ends with this block.
+    pub(super) fn pass(&mut self, bytes: usize, page: Option<Span>) {
+        self.sizes.push_front(bytes);
+        self.sizes.truncate(MAX_PAGE_BLOCKS);
+        let is_full =
+            |blocks: usize| blocks >= MAX_PAGE_BLOCKS || self.sizes.iter().take(blocks).sum::<usize>() >= PAGE_BYTES;
+        // Later blocks may have been there already, with no room for them in the page.
+        if page.is_some_and(|page| is_full(page.count() as usize)) {
+            self.audits.pop_back();
+        }
     }
 
     fn audit_before(&self) -> Option<Timestamp> {
@@ -152,6 +168,24 @@ mod tests {
         assert_eq!(last_place(&[(900, 5000), (950, 951)]), Some(Place::Before));
         assert_eq!(last_place(&[(900, 5000), (950, 951), (200, 1050)]), Some(Place::WithinByWitness));
         assert_eq!(last_place(&[(850, 851), (900, 1051), (910, 1052), (200, 1050)]), Some(Place::WithinByWitness));
+    }
+
+    #[test]
+    fn a_full_page_dates_no_later_block() {
+        let place_after_a_page = |blocks: u64, bytes: usize| {
+            let mut selection = selection();
+            let block = Summary { records: 1, length: 1, earliest: at(9), latest: at(9), root: Default::default() };
+            selection.place(&block, at(900));
+            selection.pass(PAGE_BYTES - 1, Span::new(1, 1));
+            for number in 2..=blocks + 1 {
+                selection.place(&block, at(2000));
+                selection.pass(bytes, Span::new(2, number).filter(|page| page.count() == blocks));
+            }
+            selection.place(&block, at(2001))
+        };
+        let most = MAX_PAGE_BLOCKS as u64;
+        assert_eq!([place_after_a_page(most, 1), place_after_a_page(2, PAGE_BYTES / 2)], [Place::WithinByWitness; 2]);
+        assert_eq!([place_after_a_page(most - 1, 1), place_after_a_page(2, PAGE_BYTES / 2 - 1)], [Place::Before; 2]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use custos_protocol::wire::PAGE_BYTES;
 use rustix::process::Signal;
 
 use crate::case::now;
@@ -26,6 +27,26 @@ fn a_window_is_found_although_the_hosts_clock_was_set_back() {
     assert_eq!(record["text"], "dated a month ago\n");
     assert!(record["time"].as_str() < Some(&since) && record["witnessed"].as_str() > Some(&since), "{record}");
     assert!(fetched.stderr.contains("auditors' clocks") && !fetched.stderr.contains("quiet"), "{}", fetched.stderr);
+}
+
+#[test]
+fn a_window_is_found_in_a_misdated_backlog_of_several_pages() {
+    let mut mesh = Mesh::running("--period 1s --fanout 1 --timeout 900ms --replicas 1", &NODES[..2]);
+    mesh.feed("n1", "audit", b"before the window\n", "--wait replicated");
+    mesh.stop("n1");
+    mesh.stop("n2");
+    mesh.spawn("n1", Some(&clock_off_by(-30 * 86_400)));
+    mesh.wait_for_daemon("n1");
+    let (since, backlog) = (now(), noise(12 << 20));
+    // Each part fills a page.
+    backlog.chunks(PAGE_BYTES).for_each(|part| mesh.feed("n1", "audit", part, ""));
+    let until = now();
+    // To n2, the backlog comes well after the window.
+    mesh.spawn("n2", Some(&clock_off_by(60)));
+    mesh.feed("n1", "other", b"after the window\n", "--wait replicated");
+    mesh.kill("n1");
+    let fetched = mesh.run(&format!("{FETCH} --since {since} --until {until}"));
+    assert!(fetched.stdout == backlog, "{} bytes: {}", fetched.stdout.len(), fetched.stderr);
 }
 
 #[test]
