@@ -89,8 +89,11 @@ impl Shelf {
     pub fn finish_block(&self, block: &Block<'_>) -> Result<()> {
         let (mut appender, number) = (self.appender.lock(), block.header.unchecked().number);
         appender.drop_if_replaced();
-        let written =
-            self.awaiting_index.lock().take().filter(|it| (it.number, it.mishaps) == (number, appender.mishaps));
+        let written = self.awaiting_index.lock().take().filter(|it| {
+            // The appender does not watch a segment that it has closed.
+            let is_there = self.stamp(it.place.0.segment).is_some_and(|(bytes, _)| bytes >= it.place.1);
+            is_there && (it.number, it.mishaps) == (number, appender.mishaps)
+        });
         let place @ (body, end) =
             written.map_or_else(|| self.append_header(&mut appender, block), |it| Ok(it.place))?;
         self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
