@@ -125,8 +125,6 @@ proptest! {
         let mut ways = Summarizer::each_way(&salt_key);
         let (name, mut portable) = ways.pop().unwrap();
         prop_assert_eq!(name, "portable");
-        #[cfg(target_arch = "x86_64")]
-        prop_assert_eq!(ways.len(), usize::from(is_x86_feature_detected!("sha")) + usize::from(is_x86_feature_detected!("avx512bw")));
         for (name_length, sizes) in runs {
             let (mut lengths, total) = (Vec::new(), sizes.iter().sum::<usize>());
             sizes.iter().for_each(|size| push_length(&mut lengths, *size));
@@ -137,6 +135,22 @@ proptest! {
             for (name, way) in &mut ways {
                 prop_assert_eq!(&(way.add(&run), way.summary()), &expected, "{}", name);
             }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn each_way_that_this_cpu_has_is_tested_and_the_others_are_named() {
+    use std::io::Write;
+    let features = [("SHA-NI", is_x86_feature_detected!("sha")), ("AVX-512", is_x86_feature_detected!("avx512bw"))];
+    let ways = custos_evidence::body::Summarizer::each_way(&[0; 32]);
+    for (name, is_present) in features {
+        assert_eq!(ways.iter().any(|(way, _)| *way == name), is_present, "{name}");
+        if !is_present {
+            // Not `eprintln!`, which the harness hides when a test passes.
+            writeln!(std::io::stderr(), "warning: this CPU has no {name}, so that way of hashing is not tested")
+                .unwrap();
         }
     }
 }
