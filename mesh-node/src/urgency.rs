@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use custos_evidence::Name;
 use custos_protocol::{Pacer, Rate, timing};
 use custos_sources::vitals::{Rules, Sighted, Sign};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use crate::node::Node;
@@ -25,7 +24,6 @@ const REST_OF_THE_EVENT: Duration = Duration::from_millis(2);
 const FIRST_PATIENCE: Duration = Duration::from_millis(120);
 const TRIES: u32 = 10;
 const BETWEEN_TRIES: Duration = Duration::from_millis(10);
-const MAX_AWAITING_INDEX: usize = 16;
 
 pub(crate) struct Urgency {
     pub(crate) adaptive: adaptive::Link,
@@ -34,7 +32,8 @@ pub(crate) struct Urgency {
     signs: Mutex<BTreeMap<Sign, (Pacer, SignCounts)>>,
     /// An urgent block, and the head at the time.
     last_sent_off: Mutex<Option<(u64, u64)>>,
-    awaiting_index: Semaphore,
+    /// How often each sign has come before the index was open.
+    early: Mutex<BTreeMap<Sign, u32>>,
     /// Those that have waited for the index take turns, or they would all invite at once.
     turn: tokio::sync::Mutex<()>,
     runtime: Handle,
@@ -49,9 +48,8 @@ pub(crate) struct SignCounts {
 
 impl Urgency {
     pub(crate) fn new() -> Self {
-        let (adaptive, rules, signs, last_sent_off, turn) = Default::default();
-        let awaiting_index = Semaphore::new(MAX_AWAITING_INDEX);
-        Self { adaptive, rules, signs, last_sent_off, awaiting_index, turn, runtime: Handle::current() }
+        let (adaptive, rules, signs, last_sent_off, early, turn) = Default::default();
+        Self { adaptive, rules, signs, last_sent_off, early, turn, runtime: Handle::current() }
     }
 
     pub(crate) fn rules(&self) -> Arc<Rules> {
@@ -85,20 +83,23 @@ impl Urgency {
         let node = Arc::clone(node);
         self.runtime.spawn(async move {
             sleep((turn - now).max(REST_OF_THE_EVENT)).await;
-            send_off(&node, block).await.inspect_err(|error| log::debug!("an urgent block has to wait: {error:#}"))
+            send_off(&node, sighted.sign, block)
+                .await
+                .inspect_err(|error| log::debug!("an urgent block has to wait: {error:#}"))
         });
     }
 }
 
 /// If this fails, the block goes with the next audit like any other.
-async fn send_off(node: &Arc<Node>, block: u64) -> Result<()> {
+async fn send_off(node: &Arc<Node>, sign: Sign, block: u64) -> Result<()> {
     let (latest, mut marks) = (node.logger.hurry(), node.logger.marks());
     drop(timeout(timing::WORK, marks.wait_for(|marks| marks.head() >= latest)).await??);
     // An invitation would end the excuse of the last stop, while the node cannot answer audits yet.
     let turn = if node.index_tried.initialized() {
         None
     } else {
-        let _place = node.urgency.awaiting_index.try_acquire()?;
+        let earlier = *node.urgency.early.lock().entry(sign).and_modify(|it| *it = it.saturating_add(1)).or_default();
+        ensure!(earlier < BURST, "the index is not open yet");
         node.index_tried.wait().await;
         Some(node.urgency.turn.lock().await)
     };
