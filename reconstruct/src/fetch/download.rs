@@ -95,8 +95,8 @@ impl Download {
     }
 
     /// Asks for more, once the last piece has come.
-    pub(super) fn go_on(&mut self, blocks: Option<Span>) {
-        self.unplanned = blocks;
+    pub(super) fn go_on(&mut self, blocks: Span) {
+        self.unplanned = Some(blocks);
     }
 
     /// Removes and gives the receipts that end at block `number` or before.
@@ -104,7 +104,7 @@ impl Download {
         self.shared.holders.lock().take_receipts(number)
     }
 
-    pub(crate) fn witnessed(&self, number: u64) -> Option<(Timestamp, Span)> {
+    pub(crate) fn witnessed(&self, number: u64) -> Option<Timestamp> {
         self.shared.holders.lock().witnessed(number)
     }
 

@@ -156,14 +156,13 @@ impl Holders {
         self.unavailable(wanted, &[]).last().min(listed_up_to)
     }
 
-    /// The time and the blocks of the first receipt for this block.
-    pub(crate) fn witnessed(&self, number: u64) -> Option<(Timestamp, Span)> {
+    /// The time of the first receipt for this block.
+    pub(crate) fn witnessed(&self, number: u64) -> Option<Timestamp> {
         // They are in the order of their last blocks, and one for a backlog can reach past one for an urgent block.
         let is_near = |receipt: &&Receipt| receipt.blocks.last().saturating_sub(number) < MAX_PAGE_BLOCKS as u64;
         let receipts =
             self.holders.values().flat_map(|holder| holder.receipts.iter().map(Signed::unchecked).take_while(is_near));
-        let first = receipts.filter(|receipt| receipt.blocks.contains(number)).min_by_key(|receipt| receipt.time)?;
-        Some((first.time, first.blocks))
+        receipts.filter(|receipt| receipt.blocks.contains(number)).map(|receipt| receipt.time).min()
     }
 
     pub(crate) fn of_block(&self, number: u64) -> Vec<Name> {

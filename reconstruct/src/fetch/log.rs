@@ -11,7 +11,7 @@ use super::branch::Branch;
 use super::download::{Download, Piece};
 use super::holders::Holders;
 use super::locate::locate;
-use super::selection::Place;
+use super::selection::{Place, Selection};
 use super::sink::Sink;
 use super::{Options, forks, gaps};
 use crate::output;
@@ -94,26 +94,28 @@ impl LogFetch<'_, '_> {
         let progress = output::progress_bar(last + 1 - first, "{bar:40} {human_pos}/{human_len} blocks, {eta} left");
         let mut last_before = None;
         while let Some(piece) = self.download.next().await? {
-            progress.set_position(piece.last() + 1 - first);
-            let Some(fetched) = self.take(piece, &mut branch).await else { continue };
-            let number = fetched.block.header().number;
-            if !self.has_begun && fetched.place == Place::Before && dated.is_none_or(|dated| number < dated.first()) {
+            let number = piece.last();
+            progress.set_position(number + 1 - first);
+            let fetched = self.take(piece, &mut branch).await;
+            let is_over = self.sink.selection.as_ref().is_none_or(Selection::is_over);
+            // Of a backlog that came after the window, the holders' receipts locate only the first page.
+            if let Some(rest) = Span::new(located + 1, self.survey.highest).filter(|_| number == located && !is_over) {
+                last = rest.last();
+                self.download.go_on(rest);
+                progress.set_length(last + 1 - first);
+            }
+            let Some(fetched) = fetched else { continue };
+            let has_gone_past = number > located && is_over;
+            let is_before = fetched.place == Place::Before && dated.is_none_or(|dated| number < dated.first());
+            if !self.has_begun && is_before && !has_gone_past {
                 last_before = Some(fetched);
                 continue;
             }
             self.begin(first, last_before.take())?;
             self.add_gap_up_to(number - 1).await?;
-            let is_by_witness = fetched.place == Place::WithinByWitness;
-            // The holders name only the first pages of a misdated backlog.
-            if number == located && is_by_witness {
-                last = self.survey.highest;
-                self.download.go_on(Span::new(located + 1, last));
-                progress.set_length(last + 1 - first);
-            }
-            let is_past = (fetched.place == Place::After && dated.is_none_or(|dated| number > dated.last()))
-                || (number > located && !is_by_witness);
             // It goes on to the end of a receipt, or the last blocks would have no witness.
-            let is_last = is_past && (fetched.witnessed.is_none() || !fetched.receipts.is_empty());
+            let is_past = fetched.place == Place::After && dated.is_none_or(|dated| number > dated.last());
+            let is_last = (is_past || has_gone_past) && (fetched.witnessed.is_none() || !fetched.receipts.is_empty());
             self.add_block(fetched)?;
             if is_last {
                 return Ok(false);
@@ -130,14 +132,12 @@ impl LogFetch<'_, '_> {
             Piece::Block(block) => self.on_branch(*block, branch).await,
             Piece::Gap(_) => None,
         };
-        let (witnessed, page) = self.download.witnessed(reached).unzip();
-        let mut receipts = self.download.take_receipts(reached);
+        let (witnessed, mut receipts) = (self.download.witnessed(reached), self.download.take_receipts(reached));
         let (block, mut place) = (block?, Place::Near);
         receipts.retain(|receipt| receipt.unchecked().ends_with(block.header()));
         if let Some(selection) = &mut self.sink.selection {
             place = selection.place(&block.header().body, witnessed.unwrap_or_else(custos_host::now));
             self.true_date = witnessed.filter(|_| selection.is_misdated(&block.header().body));
-            selection.pass(block.encoded().len(), page.filter(|page| page.last() == reached));
         }
         Some(Fetched { block, place, witnessed, receipts })
     }

@@ -3,10 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use custos_evidence::audit::MAX_PAGE_BLOCKS;
 use custos_evidence::body::Summary;
-use custos_evidence::{Span, Timestamp, Window};
-use custos_protocol::wire::PAGE_BYTES;
+use custos_evidence::{Timestamp, Window};
 
 use crate::audit_line::AuditLine;
 
@@ -22,11 +20,18 @@ pub(super) struct Selection {
     tolerance: Duration,
     /// When the latest audits that brought new blocks were, in rising order.
     audits: VecDeque<Timestamp>,
-    /// The bytes of the latest blocks, as many as a page can hold.
-    sizes: VecDeque<usize>,
+    /// When the last block began.
+    began: Option<Began>,
     /// Whether each recent audit event is in the window.
     events: HashMap<(Timestamp, u32), bool>,
     event_order: VecDeque<(Timestamp, u32)>,
+}
+
+#[derive(Clone, Copy)]
+struct Began {
+    by_host: Timestamp,
+    /// The same, unless the block is misdated: then the last good time, and what the host's clock has run since.
+    reckoned: Timestamp,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,8 +46,8 @@ pub(super) enum Place {
 
 impl Selection {
     pub(super) fn new(window: Window, timeout: Duration) -> Self {
-        let (audits, sizes, events, event_order) = Default::default();
-        Self { window, tolerance: CLOCK_TOLERANCE + timeout, audits, sizes, events, event_order }
+        let (audits, events, event_order) = Default::default();
+        Self { window, tolerance: CLOCK_TOLERANCE + timeout, audits, began: None, events, event_order }
     }
 
     /// The window, with room for the events that straddle its edges.
@@ -60,7 +65,11 @@ impl Selection {
         self.audits.push_back(witnessed);
         let (wide, audit_before) = (self.widened(), self.audit_before().unwrap_or_default());
         let is_misdated = self.is_misdated(block);
-        if is_misdated && self.window.overlaps(audit_before, witnessed) {
+        let reckoned = if is_misdated { self.reckon(block, witnessed) } else { block.earliest };
+        self.began = Some(Began { by_host: block.earliest, reckoned });
+        // A backlog gets its receipts in pages and out of turn, so a block can be older than the audit before it.
+        let not_before = if reckoned == block.earliest { audit_before } else { audit_before.min(reckoned) };
+        if is_misdated && self.window.overlaps(not_before, witnessed) {
             Place::WithinByWitness
         } else if block.latest < wide.since
             || (is_misdated && witnessed < self.window.since && block.earliest > wide.until)
@@ -79,16 +88,18 @@ impl Selection {
         is_early || self.audits.back().is_some_and(|witnessed| block.latest > witnessed.plus(self.tolerance))
     }
 
-    /// Leaves the last block placed. `page` is what its first receipt is for, if that ends with this block.
-    pub(super) fn pass(&mut self, bytes: usize, page: Option<Span>) {
-        self.sizes.push_front(bytes);
-        self.sizes.truncate(MAX_PAGE_BLOCKS);
-        let is_full =
-            |blocks: usize| blocks >= MAX_PAGE_BLOCKS || self.sizes.iter().take(blocks).sum::<usize>() >= PAGE_BYTES;
-        // Later blocks may have been there already, with no room for them in the page.
-        if page.is_some_and(|page| is_full(page.count() as usize)) {
-            self.audits.pop_back();
-        }
+    /// Whether the last block placed began after the window.
+    pub(super) fn is_over(&self) -> bool {
+        self.began.is_some_and(|began| began.reckoned > self.widened().until)
+    }
+
+    /// When a misdated block began. A step of the host's clock counts as no time.
+    fn reckon(&self, block: &Summary, witnessed: Timestamp) -> Timestamp {
+        let Some(last) = self.began else { return block.earliest.min(witnessed) };
+        let ran_on = Timestamp(last.reckoned.0.saturating_add(block.earliest.0.saturating_sub(last.by_host.0)));
+        let reckoned = if ran_on > witnessed.plus(self.tolerance) { last.reckoned } else { ran_on };
+        // An audit within the window or before it cannot put a block past the window.
+        self.audit_before().filter(|audit| *audit <= self.window.until).map_or(reckoned, |audit| audit.max(reckoned))
     }
 
     fn audit_before(&self) -> Option<Timestamp> {
@@ -170,22 +181,35 @@ mod tests {
         assert_eq!(last_place(&[(850, 851), (900, 1051), (910, 1052), (200, 1050)]), Some(Place::WithinByWitness));
     }
 
-    #[test]
-    fn a_full_page_dates_no_later_block() {
-        let place_after_a_page = |blocks: u64, bytes: usize| {
-            let mut selection = selection();
-            let block = Summary { records: 1, length: 1, earliest: at(9), latest: at(9), root: Default::default() };
-            selection.place(&block, at(900));
-            selection.pass(PAGE_BYTES - 1, Span::new(1, 1));
-            for number in 2..=blocks + 1 {
-                selection.place(&block, at(2000));
-                selection.pass(bytes, Span::new(2, number).filter(|page| page.count() == blocks));
-            }
-            selection.place(&block, at(2001))
+    /// A block every 50 s from 895 to 1195. All but the first get their receipts from 2000 on, in the order of `turns`.
+    fn backlog(clock: impl Fn(u64) -> u64, turns: [u64; 6]) -> Vec<(Place, bool)> {
+        let (mut selection, witnessed) = (selection(), [896].into_iter().chain(turns.map(|turn| 2000 + turn)));
+        let place = |(time, witnessed)| {
+            let (earliest, latest) = (at(clock(time)), at(clock(time)));
+            let block = Summary { records: 1, length: 1, earliest, latest, root: Default::default() };
+            (selection.place(&block, at(witnessed)), selection.is_over())
         };
-        let most = MAX_PAGE_BLOCKS as u64;
-        assert_eq!([place_after_a_page(most, 1), place_after_a_page(2, PAGE_BYTES / 2)], [Place::WithinByWitness; 2]);
-        assert_eq!([place_after_a_page(most - 1, 1), place_after_a_page(2, PAGE_BYTES / 2 - 1)], [Place::Before; 2]);
+        (895..).step_by(50).zip(witnessed).map(place).collect()
+    }
+
+    #[test]
+    fn a_backlog_hides_no_block_of_the_window_in_whatever_order_it_gets_receipts() {
+        use Place::*;
+        for turns in [[0; 6], [0, 1, 2, 3, 4, 5], [0, 1, 1, 1, 1, 1], [4, 4, 0, 1, 5, 5]] {
+            for (stepped_at, step) in [900, 950, 1000].into_iter().flat_map(|at| [(at, -800), (at, 9000)]) {
+                let places = backlog(|time| if time < stepped_at { time } else { time.strict_add_signed(step) }, turns);
+                assert_eq!(places[3..5], [(WithinByWitness, false); 2], "{turns:?}, {step} s at {stepped_at}");
+                assert!(places[6].1, "{turns:?}, {step} s at {stepped_at}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_good_clock_decides_in_a_backlog_of_many_pages() {
+        use Place::*;
+        let (places, are_over): (Vec<_>, Vec<_>) = backlog(|time| time, [0, 1, 2, 3, 4, 5]).into_iter().unzip();
+        assert_eq!(places[2..], [Before, Near, Near, After, After]);
+        assert_eq!(are_over, [false, false, false, false, false, true, true]);
     }
 
     #[test]

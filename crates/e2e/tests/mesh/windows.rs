@@ -35,11 +35,18 @@ fn a_window_is_found_in_a_misdated_backlog_of_several_pages() {
     mesh.feed("n1", "audit", b"before the window\n", "--wait replicated");
     mesh.stop("n1");
     mesh.stop("n2");
+    // The first pages have good dates.
+    mesh.start("n1");
+    (0..2).for_each(|_| mesh.feed("n1", "other", &noise(PAGE_BYTES as u64), ""));
+    mesh.kill("n1");
     mesh.spawn("n1", Some(&clock_off_by(-30 * 86_400)));
     mesh.wait_for_daemon("n1");
-    let (since, backlog) = (now(), noise(12 << 20));
-    // Each part fills a page.
-    backlog.chunks(PAGE_BYTES).for_each(|part| mesh.feed("n1", "audit", part, ""));
+    let (since, backlog) = (now(), noise(8 << 20));
+    for part in backlog.chunks(PAGE_BYTES / 2) {
+        mesh.feed("n1", "audit", part, "");
+        // An urgent block gets its receipt out of turn.
+        mesh.feed("n1", "other", b"type=KERN_MODULE msg=audit(1.2:3): name=\"x\"\n", "");
+    }
     let until = now();
     // To n2, the backlog comes well after the window.
     mesh.spawn("n2", Some(&clock_off_by(60)));
