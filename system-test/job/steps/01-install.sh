@@ -7,6 +7,9 @@ echo '/dev/vdd /var/lib/custos ext4 defaults 0 0' >>/etc/fstab
 mount /var/lib/custos 2>/dev/null
 # A later step compares everything, so auditd must keep all its rotated logs.
 sed -i 's/^num_logs.*/num_logs = 99/' /etc/audit/auditd.conf
+# auditd can read the kernel's backlog faster than it writes to its plugins, and drops what its queue cannot hold.
+sed -i 's/^q_depth.*/q_depth = 60000/' /etc/audit/auditd.conf
+systemctl restart auditd
 # auditd remembers the names of users, but asks again and again for one that does not exist.
 useradd --uid 2000 --user-group burst
 echo '-a always,exit -F arch=b64 -S write -F uid=2000 -k burst' >/etc/audit/rules.d/70-burst.rules
