@@ -132,21 +132,23 @@ fn signs_are_committed_while_the_index_hangs_and_each_goes_before_the_backlog_wh
     mesh.wait_for_answer("n1");
     // In noise, the word is stored as it is.
     let backlog = [noise(300_000), noise(1000), noise(300_001)].join(&b"unreadable"[..]);
-    let inputs = [("backlog", &backlog[..])].into_iter().chain([("app", &b"alarm\n"[..]); 3]);
+    // One sign takes all of its places, which leaves those of another free.
+    let modules = [("kernel", &b"x: loading out-of-tree module taints kernel.\n"[..]); 8];
+    let inputs = [("backlog", &backlog[..])].into_iter().chain(modules).chain([("app", &b"alarm\n"[..]); 3]);
     for (source, input) in inputs {
         fs::write(mesh.path("input"), input).unwrap();
         mesh.expect(&format!("custos-node feed --dir n1 --source {source} input"), 0, "");
     }
     let status = mesh.status("n1");
     assert_eq!(status["opening_index"], true);
-    assert_eq!(["commit", "first_receipt"].map(|stage| status["urgent_delays"][stage]["count"].clone()), [3, 0]);
+    assert_eq!(["commit", "first_receipt"].map(|stage| status["urgent_delays"][stage]["count"].clone()), [11, 0]);
 
     fs::rename(&settings, &pipe).unwrap();
     let _other_end = fs::File::options().read(true).write(true).open(&pipe).unwrap();
     wait_until("the index is open", || mesh.status("n1")["opening_index"] == false);
     fs::write(mesh.path("failing"), "").unwrap();
     mesh.signal("n2", Signal::CONT);
-    wait_until("each has a copy", || mesh.status("n1")["urgent_delays"]["first_receipt"]["count"] == 3);
+    wait_until("each has a copy", || mesh.status("n1")["urgent_delays"]["first_receipt"]["count"] == 11);
     mesh.kill("n1");
     assert_eq!(mesh.fetch("n1", "app", 1).stdout, b"alarm\n".repeat(3));
 }
