@@ -25,6 +25,8 @@ if [ -n "${MEMORY:-}" ]; then
 fi
 # These defend against a real CPU's faults, and only slow an emulated one.
 faster="mitigations=off tsc=reliable"
+# At random addresses, QEMU translates a program anew each time that it starts.
+faster+=" norandmaps"
 timeout --foreground "${LIMIT:-1500}" qemu-system-x86_64 -accel tcg -cpu qemu64 -M q35 -smp 2 -m 1536 \
     -nodefaults -nic none -display none -serial "file:$out/console.log" -serial stdio \
     -kernel "$guest/vmlinuz" -initrd "$guest/initrd.img" \
