@@ -29,6 +29,7 @@ pub mod note;
 #[cfg(feature = "verifier")]
 pub mod proof;
 pub mod repair;
+pub mod replaced;
 pub mod retention;
 pub mod roster;
 

@@ -21,8 +21,9 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use custos_evidence::Timestamp;
 use custos_evidence::encoding::{Version, decode_versioned, encode};
+use custos_evidence::replaced::Replaced;
+use custos_evidence::{Name, Timestamp};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -82,6 +83,7 @@ pub struct Batch<'a> {
     /// The file or the sender that they came from.
     pub origin: Option<&'a str>,
     pub loss: Option<Loss>,
+    pub replacement: Option<Replacement>,
     /// New values for some keys. `None` removes the key.
     pub positions: Vec<(Vec<u8>, Option<Vec<u8>>)>,
 }
@@ -93,6 +95,20 @@ pub struct Loss {
     /// One of the words that `docs/sources.md` lists.
     pub cause: &'static str,
     pub detail: String,
+}
+
+/// A followed file has other text than was read of it, and no rotation explains that.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Replacement {
+    pub file: String,
+    /// Whether lines that were sealed have changed.
+    pub rewritten: bool,
+}
+
+impl Replacement {
+    pub fn event(&self, source: &Name) -> Replaced {
+        Replaced { source: source.clone(), file: self.file.clone(), rewritten: self.rewritten }
+    }
 }
 
 /// What readers need to know of the node that runs them.

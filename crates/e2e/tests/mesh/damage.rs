@@ -1,0 +1,1 @@
+//! Damaged files and exhausted resources, from which a daemon recovers by itself.

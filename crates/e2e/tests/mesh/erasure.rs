@@ -1,0 +1,1 @@
+//! What a running daemon keeps of its erased keys.

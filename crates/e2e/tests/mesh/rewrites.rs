@@ -1,0 +1,1 @@
+//! Followed files that are rotated, linked or rewritten, and what `diff` says of them.

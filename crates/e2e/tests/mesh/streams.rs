@@ -1,0 +1,1 @@
+//! journald, auditd and syslog at their edges.

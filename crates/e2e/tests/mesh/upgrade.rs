@@ -1,0 +1,1 @@
+//! A fleet of the released build, upgraded one host at a time.

@@ -1,0 +1,1 @@
+//! Reads log files that a rotation has compressed.
