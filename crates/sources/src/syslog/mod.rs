@@ -1,5 +1,6 @@
 //! Syslog over UDP, TCP and Unix sockets. A message is a record, exactly as it was sent, and ends with a newline.
 
+mod count;
 mod datagrams;
 pub(crate) mod framing;
 mod sockets;

@@ -17,8 +17,6 @@ const MAX_CONNECTIONS: usize = 1024;
 /// For unfinished messages, in all. Past it, a message is handed over in parts of the smaller size.
 const MAX_HELD_BYTES: usize = 16 << 20;
 const SMALL_PART_BYTES: usize = 8 << 10;
-/// An unfinished message waits no longer than this for its end, since a crash would lose it.
-const MESSAGE_PATIENCE: Duration = Duration::from_secs(10);
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(10);
 /// The wait before accepting again, when the process is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
@@ -38,7 +36,15 @@ struct Connection {
     sender: Option<IpAddr>,
     framer: Framer,
     has_ended: bool,
-    last_read: Instant,
+    /// When the sender's pause began. Lines that only pile up behind a doubtful count do not end it.
+    paused_at: Instant,
+}
+
+impl Connection {
+    /// When what is held has waited long enough.
+    fn due_at(&self) -> Option<Instant> {
+        self.framer.patience().map(|patience| self.paused_at + patience)
+    }
 }
 
 impl Streams {
@@ -70,7 +76,7 @@ impl Streams {
                         sender,
                         framer: Framer::default(),
                         has_ended: false,
-                        last_read: Instant::now(),
+                        paused_at: Instant::now(),
                     });
                 }
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return accepted > 0,
@@ -85,12 +91,15 @@ impl Streams {
 
     /// Takes one piece from each connection that has any.
     fn read(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
+        // Taken first, so that a wait for the sink does not count as a pause of the senders.
+        let now = Instant::now();
         let ready = waiting::readable(self.connections.iter().map(|it| it.socket.as_fd()), Duration::ZERO);
         let (mut held, mut lines) =
             (self.connections.iter().map(|it| it.framer.held_bytes()).sum::<usize>(), Lines::default());
         for (connection, _) in self.connections.iter_mut().zip(&ready).filter(|(_, is_ready)| **is_ready) {
             let (limit, before) =
                 (if held < MAX_HELD_BYTES { usize::MAX } else { SMALL_PART_BYTES }, connection.framer.held_bytes());
+            let held_lines = connection.framer.holds_lines();
             match rustix::io::read(&connection.socket, &mut self.buffer[..]) {
                 Ok(size @ 1..) => connection.framer.push(&self.buffer[..size], limit, &mut lines),
                 Err(Errno::AGAIN | Errno::INTR) => {}
@@ -99,15 +108,16 @@ impl Streams {
                     connection.has_ended = true;
                 }
             }
-            connection.last_read = Instant::now();
+            if !held_lines || !connection.framer.holds_lines() || lines.records().is_some() {
+                connection.paused_at = Instant::now();
+            }
             held = held - before + connection.framer.held_bytes();
             seal_from(connection.sender, &mut lines, sink)?;
         }
-        let is_stalled = |(it, is_ready): &(&mut Connection, &bool)| {
-            !**is_ready && it.framer.held_bytes() > 0 && it.last_read.elapsed() >= MESSAGE_PATIENCE
-        };
+        let is_stalled =
+            |(it, is_ready): &(&mut Connection, &bool)| !**is_ready && it.due_at().is_some_and(|at| at <= now);
         for (connection, _) in self.connections.iter_mut().zip(&ready).filter(is_stalled) {
-            connection.framer.hand_over_part(&mut lines);
+            connection.framer.pause(&mut lines);
             seal_from(connection.sender, &mut lines, sink)?;
         }
         self.connections.retain(|connection| !connection.has_ended);
@@ -138,8 +148,9 @@ impl Reader for Streams {
     fn wait(&mut self, alarm: BorrowedFd<'_>) {
         let is_accepting = self.accept_at <= Instant::now();
         let sockets = self.connections.iter().map(|it| it.socket.as_fd());
-        let holds_nothing = self.refused == 0 && self.connections.iter().all(|it| it.framer.held_bytes() == 0);
-        let patience = if is_accepting && holds_nothing { Duration::MAX } else { ACCEPT_PAUSE };
+        let longest = if is_accepting && self.refused == 0 { Duration::MAX } else { ACCEPT_PAUSE };
+        let due_at = self.connections.iter().filter_map(Connection::due_at).min();
+        let patience = due_at.map_or(longest, |at| at.saturating_duration_since(Instant::now()).min(longest));
         waiting::readable(sockets.chain(is_accepting.then(|| self.bound.socket.as_fd())).chain([alarm]), patience);
     }
 

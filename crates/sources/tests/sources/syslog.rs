@@ -55,7 +55,7 @@ fn a_stream_that_is_not_read_holds_its_sender_back_and_a_stalled_one_holds_up_no
     assert_eq!(rig.text(), "<13>flood\n".repeat(sent));
     rig.read_until(|rig| rig.sealed.records.len() > sent);
     rig.stop();
-    assert!(rig.text().ends_with("\n<13>never finished\n"));
+    assert!(rig.text().ends_with("\n99 <13>never finished\n"));
 }
 
 #[test]
@@ -69,4 +69,17 @@ fn connections_past_the_limit_are_refused_and_named() {
     }
     rig.read_until(|rig| rig.sealed.records.len() == 1024 && !rig.losses().is_empty());
     assert_eq!(rig.losses(), [("too-many-connections", None)]);
+}
+
+#[test]
+fn a_false_count_costs_no_byte_and_a_true_one_needs_no_next_message() {
+    let sent = include_str!("../../../e2e/cases/false-count.tcp");
+    let mut rig = listening("tcp", &address(203));
+    let mut sender = TcpStream::connect(address(203)).unwrap();
+    sender.write_all(sent.as_bytes()).unwrap();
+    rig.read_until(|rig| rig.sealed.records.len() == 5);
+    assert_eq!(rig.sealed.records, sent.split_inclusive('\n').map(str::as_bytes).collect::<Vec<_>>());
+    sender.write_all(b"13 <14>two\nlines").unwrap();
+    rig.read_until(|rig| rig.sealed.records.len() == 6);
+    assert_eq!(rig.sealed.records[5], b"<14>two\nlines\n");
 }
