@@ -3,8 +3,11 @@
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::{UnixDatagram, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 use custos_sources::auditd::{self, DEFAULT_SPOOL_BYTES, PluginHost};
@@ -15,16 +18,22 @@ use crate::folder::Folder;
 
 /// The facility `daemon`, and the severity `warning`.
 const SYSLOG_PRIORITY: u8 = 3 * 8 + 4;
+/// Where auditd writes its state when it gets SIGCONT. Newer versions have a folder of their own.
+const STATE_REPORTS: [&str; 2] = ["/run/audit/auditd.state", "/run/auditd.state"];
 
 struct Host<'a> {
     folder: &'a Folder,
     /// The last that was valid.
     limit: Mutex<u64>,
+    was_reloaded: Arc<AtomicBool>,
+    /// Set once the report exists, whether or not it could be opened.
+    state_report: OnceLock<Option<File>>,
 }
 
 pub(crate) fn run(folder: &Folder) -> Result<()> {
     // auditd sends this at each reload. The limit is read anew without it.
-    signal_hook::flag::register(SIGHUP, Default::default())?;
+    let was_reloaded = Arc::default();
+    signal_hook::flag::register(SIGHUP, Arc::clone(&was_reloaded))?;
     let (stop, signalled) = UnixStream::pair()?;
     for signal in [SIGTERM, SIGINT] {
         signal_hook::low_level::pipe::register(signal, signalled.try_clone()?)?;
@@ -32,7 +41,24 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     ensure!(!io::stdin().is_terminal(), "auditd starts this command; to seal a file, use `custos-node feed`");
     // No buffer may stand between the descriptor that is polled and the reader.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    auditd::run_plugin(input, stop.as_fd(), &Host { folder, limit: Mutex::new(DEFAULT_SPOOL_BYTES) })
+    let host = Host { folder, limit: Mutex::new(DEFAULT_SPOOL_BYTES), was_reloaded, state_report: OnceLock::new() };
+    // Only root may open the report, and the plugin is about to become another user.
+    make_empty_state_report();
+    host.state_report();
+    auditd::run_plugin(input, stop.as_fd(), &host)
+}
+
+/// auditd writes into the file that is there, and removes it when it stops. So one that is opened now shows every report.
+fn make_empty_state_report() {
+    let parent = std::fs::read(format!("/proc/{}/comm", std::os::unix::process::parent_id()));
+    let mut paths = STATE_REPORTS.iter().map(Path::new).filter(|path| path.parent().is_some_and(Path::is_dir));
+    if let Some(path) = paths.next().filter(|_| parent.is_ok_and(|name| name == b"auditd\n")) {
+        let _ = File::options().write(true).create_new(true).mode(0o640).open(path);
+    }
+}
+
+fn is_roots_alone(file: &File) -> bool {
+    file.metadata().is_ok_and(|metadata| metadata.uid() == 0 && metadata.mode() & 0o022 == 0)
 }
 
 impl PluginHost for Host<'_> {
@@ -46,6 +72,18 @@ impl PluginHost for Host<'_> {
         let mut limit = self.limit.lock();
         *limit = self.folder.config().map_or(*limit, |config| config.sources.spool_bytes());
         *limit
+    }
+
+    fn take_reload(&self) -> bool {
+        self.was_reloaded.swap(false, Ordering::Relaxed)
+    }
+
+    fn state_report(&self) -> Option<&File> {
+        if self.state_report.get().is_none() {
+            let path = STATE_REPORTS.iter().map(Path::new).find(|path| path.exists())?;
+            self.state_report.get_or_init(|| File::open(path).ok().filter(is_roots_alone));
+        }
+        self.state_report.get()?.as_ref()
     }
 
     fn warn(&self, text: &str) {

@@ -8,7 +8,8 @@ use custos_evidence::Timestamp;
 
 use crate::auditd::serials::Serials;
 use crate::auditd::spool::{self, Frame, SegmentId, Tally};
-use crate::journald::export::{self, Scanner};
+use crate::journald::cursor::Cursor;
+use crate::journald::export::Scanner;
 use crate::syslog::framing::Framer;
 use crate::vm::ring;
 use crate::{Batch, Closed, Lines, Pace, Positions, Reader, Sink};
@@ -21,20 +22,16 @@ pub fn syslog(stream: &[u8], piece: usize) -> Vec<u8> {
     lines.records().unwrap_or_default().1.into()
 }
 
-/// Gives where each entry ends, and how many lie between it and the one before.
+/// Gives where each entry ends, and its number.
 pub fn journal(stream: &[u8], piece: usize) -> Vec<(usize, Option<u64>)> {
-    let (mut scanner, mut offset, mut ends, mut last) = (Scanner::default(), 0, Vec::new(), String::new());
+    let (mut scanner, mut offset, mut ends) = (Scanner::default(), 0, Vec::new());
     for mut bytes in stream.chunks(piece) {
         while !bytes.is_empty() {
             let (size, has_ended) = scanner.scan(bytes);
             (bytes, offset) = (&bytes[size..], offset + size);
             if has_ended {
-                let cursor = scanner.take_cursor().unwrap_or_default();
-                ends.push((
-                    offset,
-                    export::entries_between(&last, &cursor).filter(|_| !export::is_same_entry(&last, &cursor)),
-                ));
-                last = cursor;
+                let cursor = scanner.take_cursor().as_deref().and_then(Cursor::parse);
+                ends.push((offset, cursor.map(|cursor| cursor.number)));
             }
         }
     }
@@ -47,7 +44,7 @@ pub fn audit(stream: &[u8], piece: usize) -> Vec<u8> {
     stream.chunks(piece).for_each(|bytes| lines.push(bytes));
     lines.finish();
     let records = lines.records().unwrap_or_default().1;
-    records.split_inclusive(|byte| *byte == b'\n').for_each(|record| serials.observe(record));
+    records.split_inclusive(|byte| *byte == b'\n').for_each(|record| serials.observe(record, Timestamp(0)));
     assert!(serials.take_opened_by(u64::MAX).iter().all(|hole| hole.count > 0));
     records.into()
 }

@@ -7,7 +7,9 @@
 //! While both run, the daemon also gets each record over a socket, and by those numbers takes whichever comes first.
 
 mod direct;
+mod overflow;
 mod plugin;
+mod position;
 mod reader;
 pub(crate) mod serials;
 pub(crate) mod spool;
@@ -23,7 +25,7 @@ pub use spool::is_plugin_running;
 use crate::Remark;
 
 /// There is one spool, so the position under this key belongs to whichever source reads it.
-pub const POSITION_KEY: &[u8] = reader::KEY;
+pub const POSITION_KEY: &[u8] = position::KEY;
 /// Marks the rules that adaptive auditing loads and removes.
 pub const ADAPTIVE_KEY: &str = "custos-adaptive";
 pub const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;

@@ -4,9 +4,11 @@
 //! does nothing but read, into a bounded backlog and on to the daemon, and another takes the waits of the disk.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,6 +18,7 @@ use custos_host::terminal::count;
 use parking_lot::{Condvar, Mutex};
 
 use super::direct::Sender;
+use super::overflow::report::ReportWatch;
 use super::spool::{Frame, SAME_TIME_MICROS};
 use super::writer::{Numbering, Writer};
 use crate::{BATCH_BYTES, Lines, waiting};
@@ -26,6 +29,7 @@ const CHUNK_OVERHEAD: usize = 128;
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const CONNECT_INTERVAL: Duration = Duration::from_millis(20);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// auditd sends SIGTERM before its last records, and then closes the input. This is for a SIGTERM from anyone else.
 const QUIET_AFTER_SIGNAL: Duration = Duration::from_secs(2);
@@ -39,6 +43,10 @@ pub trait PluginHost: Sync {
     /// The most that the spool may hold. It is asked for each segment, so a change needs no restart.
     fn limit(&self) -> u64;
     fn warn(&self, text: &str);
+    /// Whether auditd has been reloaded since the last call, which may have changed this host's `node=`.
+    fn take_reload(&self) -> bool;
+    /// The file that auditd writes its state to when it is asked to.
+    fn state_report(&self) -> Option<&File>;
 }
 
 /// Copies `input` to the spool until it ends, or falls quiet after `stop` has become readable.
@@ -49,7 +57,11 @@ pub fn run_plugin(input: impl Read + AsFd, stop: BorrowedFd<'_>, host: &dyn Plug
         let spooler = scope.spawn(move || {
             Spooler { shared, host, writer: None, numbering: None, accounted: 0, connect_at: Instant::now() }.run()
         });
-        let result = drain(input, stop, shared);
+        let (running, has_ended) = mpsc::channel();
+        let watch = ReportWatch::new();
+        scope.spawn(move || watch_state_report(watch, host, &has_ended));
+        let result = drain(input, stop, shared, host);
+        drop(running);
         shared.backlog.lock().has_ended = true;
         shared.changed.notify_one();
         anyhow::ensure!(spooler.join().unwrap_or(false), "records were lost uncounted");
@@ -57,11 +69,36 @@ pub fn run_plugin(input: impl Read + AsFd, stop: BorrowedFd<'_>, host: &dyn Plug
     })
 }
 
+/// Looks a last time when `has_ended` closes.
+fn watch_state_report(mut watch: ReportWatch, host: &dyn PluginHost, has_ended: &Receiver<()>) {
+    let mut has_warned = false;
+    loop {
+        let is_last = has_ended.recv_timeout(REPORT_INTERVAL) != Err(RecvTimeoutError::Timeout);
+        if let Err(error) = watch.look(host)
+            && !std::mem::replace(&mut has_warned, true)
+        {
+            host.warn(&format!("cannot pass on what auditd's state report says: {error:#}"));
+        }
+        if is_last {
+            return;
+        }
+    }
+}
+
 #[derive(Default)]
 struct Shared {
     backlog: Mutex<Backlog>,
     changed: Condvar,
     direct: Mutex<Option<Sender>>,
+}
+
+impl Shared {
+    fn pass_on(&self, frame: Frame<&[u8]>) {
+        // The backlog comes second, so a connection that has broken is known when the spooler wakes.
+        self.direct.lock().take_if(|direct| !direct.send(Frame { ..frame }));
+        self.backlog.lock().push(frame.bytes, frame.count, frame.time);
+        self.changed.notify_one();
+    }
 }
 
 /// The records that are not in the spool yet. When it is full, the newest are dropped: a flood must not be able to
@@ -84,6 +121,8 @@ impl Backlog {
         }
         let joins = |last: &&mut Frame<Vec<u8>>| {
             last.end() == first
+                && count > 0
+                && !last.is_reload()
                 && last.bytes.len() + bytes.len() <= BATCH_BYTES
                 && time.0.abs_diff(last.time.0) < SAME_TIME_MICROS
         };
@@ -106,7 +145,7 @@ impl Backlog {
     }
 }
 
-fn drain(mut input: impl Read + AsFd, stop: BorrowedFd<'_>, shared: &Shared) -> Result<()> {
+fn drain(mut input: impl Read + AsFd, stop: BorrowedFd<'_>, shared: &Shared, host: &dyn PluginHost) -> Result<()> {
     let (mut lines, mut piece, mut give_up_at) = (Lines::default(), vec![0; 64 << 10], None::<Instant>);
     let mut received = 0;
     loop {
@@ -129,10 +168,10 @@ fn drain(mut input: impl Read + AsFd, stop: BorrowedFd<'_>, shared: &Shared) -> 
         if let Some((_, bytes)) = lines.records() {
             let frame = Frame { first: received, count: lines.count(), time: custos_host::now(), bytes };
             received = frame.end();
-            // The backlog comes second, so a connection that has broken is known when the spooler wakes.
-            shared.direct.lock().take_if(|direct| !direct.send(Frame { ..frame }));
-            shared.backlog.lock().push(bytes, frame.count, frame.time);
-            shared.changed.notify_one();
+            if host.take_reload() {
+                shared.pass_on(Frame { count: 0, bytes: &[], ..frame });
+            }
+            shared.pass_on(frame);
             lines.drop_records();
         }
         if !matches!(read, Ok(1..)) {

@@ -8,32 +8,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use custos_evidence::Timestamp;
-use custos_host::terminal::list;
-use serde::{Deserialize, Serialize};
 
 use super::direct::Receiver;
-use super::serials::{Hole, Serials};
-use super::spool::{self, BootId, Frame, Frames, SAME_TIME_MICROS, SegmentId, TALLY_FILE, Tally};
+use super::overflow::OverflowWatch;
+use super::position::{KEY, Position};
+use super::spool::{self, Frames, SAME_TIME_MICROS, SegmentId, TALLY_FILE, Tally};
 use super::sweeper::Sweeper;
 use crate::waiting::{self, FolderWatch};
-use crate::{BATCH_BYTES, Batch, Lines, Pace, Positions, Reader, Sink, saved_position};
+use crate::{BATCH_BYTES, Batch, Lines, Pace, Positions, Reader, Sink};
 
-pub(super) const KEY: &[u8] = b"auditd";
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an overtaken serial may stay away while the spool has nothing more to give.
 const SERIAL_PATIENCE: Duration = Duration::from_secs(3);
 /// auditd takes a moment to restart its plugins.
 const PLUGIN_PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Position {
-    spool: Option<u64>,
-    /// The plugin's run that the last record came from, and the number after that record.
-    run: u64,
-    next: u64,
-    boot: BootId,
-    serials: Serials,
-}
 
 pub(crate) struct SpoolReader {
     dir: PathBuf,
@@ -47,6 +35,7 @@ pub(crate) struct SpoolReader {
     /// Whether the next record is sure to come directly.
     is_direct: bool,
     sweeper: Sweeper,
+    overflows: OverflowWatch,
     watch: FolderWatch,
     survey_at: Instant,
     awaited: Option<(u64, Instant)>,
@@ -55,12 +44,14 @@ pub(crate) struct SpoolReader {
 
 impl SpoolReader {
     pub(crate) fn open(dir: PathBuf, positions: &Positions) -> Result<Self> {
+        let position = Position::saved(positions)?;
         Ok(Self {
             direct: Receiver::new(dir.clone()),
             is_direct: false,
             sweeper: Sweeper::start(dir.clone())?,
+            overflows: OverflowWatch::start(&dir, &position.overflows)?,
             dir,
-            position: saved_position(positions, KEY)?.unwrap_or_default(),
+            position,
             segment: None,
             passed: None,
             spent: VecDeque::new(),
@@ -87,6 +78,8 @@ impl SpoolReader {
                 }
                 time = time.or(Some(frame.time));
                 position.take(&frame, &mut lines);
+            } else {
+                position.pass(run, &frame);
             }
             self.direct.advance();
         }
@@ -110,6 +103,7 @@ impl SpoolReader {
         // An error waits for the next call, so that the frames before it are not passed over.
         while let Some((frame, boot)) = frames.peek().or_else(|error| time.map(|_| None).ok_or(error))? {
             if (run, frame.end()) <= (position.run, position.next) {
+                position.pass(run, &frame);
                 frames.advance();
                 continue;
             }
@@ -202,57 +196,10 @@ impl SpoolReader {
             self.position.give_up(&holes, sink)?;
         }
         self.awaited = self.awaited.or(self.position.serials.awaited().map(|mark| (mark, Instant::now())));
+        while let Some(settled) = self.overflows.settle(&mut self.position.overflows, &mut self.position.serials) {
+            self.position.save(settled.loss, sink)?;
+        }
         Ok(())
-    }
-}
-
-impl Position {
-    fn as_segment(&self) -> SegmentId {
-        SegmentId { run: self.run, first: self.next }
-    }
-
-    /// The frame may begin with records that have come the other way.
-    fn take(&mut self, frame: &Frame<&[u8]>, lines: &mut Lines) {
-        let mut start = 0;
-        let ends = memchr::memchr_iter(b'\n', frame.bytes).map(|at| at + 1).chain([frame.bytes.len()]);
-        for (number, end) in (0..).map(|index| frame.first.saturating_add(index)).zip(ends) {
-            let record = &frame.bytes[std::mem::replace(&mut start, end)..end];
-            if number >= self.next && !record.is_empty() {
-                lines.push_whole(record);
-                self.serials.observe(record);
-            }
-        }
-        self.next = frame.end();
-    }
-
-    fn seal(&mut self, lines: &Lines, time: Option<Timestamp>, sink: &mut dyn Sink) -> Result<u64> {
-        let ticket = sink.seal(Batch { records: lines.records(), time, ..Batch::default() }.at(KEY, self))?;
-        let overdue = self.serials.take_overdue();
-        self.give_up(&overdue, sink).map(|()| ticket)
-    }
-
-    fn skip_to(&mut self, run: u64, next: u64, sink: &mut dyn Sink) -> Result<()> {
-        let dropped = next - self.next;
-        // The serials of those records are accounted for with them.
-        (self.run, self.next, self.serials) = (run, next, Serials::default());
-        let detail = "the plugin got them, but its spool or its disk was full, or they were removed from the spool";
-        Ok(sink.seal(Batch::of_loss(Some(dropped), "spool-full", detail.into()).at(KEY, self)).map(drop)?)
-    }
-
-    fn give_up(&self, holes: &[Hole], sink: &mut dyn Sink) -> Result<()> {
-        if holes.is_empty() {
-            return Ok(());
-        }
-        let serials = holes.iter().map(|hole| match hole.count {
-            1 => hole.first.to_string(),
-            count => format!("{}-{}", hole.first, hole.first.wrapping_add(count - 1)),
-        });
-        let detail = format!(
-            "the kernel or auditd never passed on the events with serial {}; each had one record or more",
-            list(serials, 20)
-        );
-        let events = holes.iter().map(|hole| u64::from(hole.count)).sum();
-        Ok(sink.seal(Batch::of_loss(Some(events), "serial-gap", detail).at(KEY, self)).map(drop)?)
     }
 }
 

@@ -92,7 +92,7 @@ pub(crate) fn preamble(boot: &BootId) -> Vec<u8> {
     [&MAGIC[..], &[VERSION], boot].concat()
 }
 
-/// Whole records that arrived together.
+/// Whole records that arrived together. A frame with none says that auditd was reloaded.
 #[derive(Debug)]
 pub(crate) struct Frame<B> {
     pub(crate) first: u64,
@@ -104,6 +104,10 @@ pub(crate) struct Frame<B> {
 impl<B: AsRef<[u8]>> Frame<B> {
     pub(crate) fn end(&self) -> u64 {
         self.first.saturating_add(self.count)
+    }
+
+    pub(crate) fn is_reload(&self) -> bool {
+        self.count == 0
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {

@@ -81,7 +81,12 @@ impl Writer {
         let Frame { first, count, time, ref bytes } = *chunk;
         let frame = Frame { first: first.wrapping_add(self.shift), count, time, bytes };
         let size = (FRAME_HEAD_BYTES + bytes.len()) as u64;
-        if self.active.as_ref().is_none_or(|it| it.length + size > it.capacity || !is_linked(&it.file)) {
+        if frame.is_reload() {
+            // It must not begin a segment, since the next one could then get the same name.
+            if self.active.is_none() {
+                return Ok(());
+            }
+        } else if self.active.as_ref().is_none_or(|it| it.length + size > it.capacity || !is_linked(&it.file)) {
             self.begin_segment(frame.first, size, limit())?;
         }
         let active = self.active.as_mut().context("there is no segment")?;

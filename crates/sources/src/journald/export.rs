@@ -75,22 +75,6 @@ impl Scanner {
     }
 }
 
-/// A part of a cursor such as `s=…;i=…;b=…;m=…;t=…;x=…`.
-fn part<'a>(cursor: &'a str, key: &str) -> Option<&'a str> {
-    cursor.split(';').find_map(|part| part.strip_prefix(key)?.strip_prefix('='))
-}
-
-/// An entry gets a new sequence and number when journald moves it from memory to disk.
-pub(crate) fn is_same_entry(one: &str, other: &str) -> bool {
-    one == other || ["b", "m", "t", "x"].iter().all(|key| part(one, key).is_some_and(|it| Some(it) == part(other, key)))
-}
-
-/// How many entries lie between two, if they are of one sequence.
-pub(crate) fn entries_between(earlier: &str, later: &str) -> Option<u64> {
-    let number = |cursor| u64::from_str_radix(part(cursor, "i")?, 16).ok();
-    (part(earlier, "s")? == part(later, "s")?).then(|| number(later)?.checked_sub(number(earlier)?)?.checked_sub(1))?
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -113,13 +97,5 @@ mod tests {
             }
             assert_eq!(ends, [(first.len(), "one".into()), (stream.len(), "two".into())]);
         }
-    }
-
-    #[test]
-    fn cursors_are_compared_by_their_parts() {
-        assert!(is_same_entry("s=a;i=1;b=2;m=3;t=4;x=5", "s=b;i=9;b=2;m=3;t=4;x=5"));
-        assert!(!is_same_entry("s=a;i=1;b=2;m=3;t=4;x=5", "s=a;i=1;b=2;m=3;t=4;x=6") && !is_same_entry("a", "b"));
-        assert_eq!(entries_between("s=a;i=f", "s=a;i=1a"), Some(10));
-        assert_eq!([entries_between("s=a;i=1", "s=b;i=9"), entries_between("s=a;i=9", "s=a;i=1")], [None, None]);
     }
 }

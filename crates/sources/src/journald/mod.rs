@@ -1,214 +1,171 @@
 //! The journal, as `journalctl` exports it. One entry is one record, and the records, joined, are an export file.
 //!
-//! Running the host's own `journalctl` needs no C library, and reads every format that the host's journald writes.
+//! Given several files, `journalctl` merges them by their clocks, and passes over whatever sorts before the last entry
+//! that it showed. Within one file it goes by the order of writing. So each file is read by itself, from a mark of its
+//! own, and no clock decides what is sealed.
 
+mod copies;
+pub(crate) mod cursor;
 pub(crate) mod export;
+mod gaps;
+mod header;
+pub(crate) mod journalctl;
+mod listing;
+mod mark;
+mod merge;
+mod progress;
+mod run;
+mod schedule;
+mod survey;
 
-use std::io::Read;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::process::CommandExt;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
-use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::body::MAX_RECORD_BYTES;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, ensure};
 
-use self::export::Scanner;
-use crate::settings::{JournalSettings, Start};
-use crate::{BATCH_BYTES, Batch, Lines, Pace, Positions, Reader, Remark, Sink, saved_position, waiting};
+use self::copies::Copies;
+use self::cursor::Id;
+use self::listing::Listing;
+use self::progress::Progress;
+use self::run::Run;
+use self::survey::{Gone, Present};
+use crate::settings::JournalSettings;
+use crate::waiting::{self, FolderWatch};
+use crate::{Pace, Positions, Reader, Remark, Sink};
 
-const KEY: &[u8] = b"journald";
-/// A few numbers go missing in any journal. So many at once may be a file that was removed under a slow reader.
-const SUSPECT_JUMP: u64 = 100;
-const MAX_COMPLAINT_BYTES: usize = 400;
-const NOT_INSTALLED: &str = "cannot run journalctl; is systemd installed?";
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Position {
-    /// With no entry read yet, those before this time are left out. In seconds.
-    since: Option<u64>,
-    /// The last entry that is sealed, at least in part.
-    cursor: Option<String>,
-    /// How much of it, if it is over the limit for a record and not finished.
-    part: Option<u64>,
-}
+/// However often the folders change, they are looked at no more often than this.
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Journal {
     settings: JournalSettings,
-    position: Position,
-    export: Option<Export>,
-    /// Why the last `journalctl` ended, until another has given an entry.
-    failure: Option<String>,
+    progress: Progress,
+    copies: Copies,
+    /// The file of which an entry is sealed only in part.
+    unfinished: Option<Id>,
+
+    present: BTreeMap<Id, Present>,
+    /// The same files, as [`Listing`] orders them.
+    order: Vec<Id>,
+    gone: BTreeMap<Id, Gone>,
+    new_at_last_survey: BTreeSet<Id>,
+    complaint: Option<String>,
+    is_cut_short: bool,
+
+    watch: FolderWatch,
+    /// What the watch has told of since the last look.
+    change: Option<Change>,
+    next_look_at: Instant,
+    survey_at: Instant,
+
+    runs: BTreeMap<Id, Run>,
+    schedule_at: Option<Instant>,
+    next_update_at: Instant,
+    hides_repeats: Option<bool>,
 }
 
-/// One run of `journalctl`.
-struct Export {
-    child: Child,
-    output: ChildStdout,
-    errors: Option<ChildStderr>,
-    complaint: Vec<u8>,
-    scanner: Scanner,
-    /// What is not sealed yet of the entry that is being read, and how much came before that.
-    entry: Vec<u8>,
-    entry_offset: u64,
-    /// How much of this entry an earlier run sealed. `None` until its cursor has been seen.
-    repeated: Option<u64>,
-    entries_seen: u64,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Change {
+    Content,
+    Names,
 }
 
 impl Journal {
     pub(crate) fn open(settings: &JournalSettings, positions: &Positions, sink: &mut dyn Sink) -> Result<Self> {
-        let since = (settings.from == Start::Now).then(|| custos_host::now().0 / 1_000_000);
-        let position = saved_position(positions, KEY)?.unwrap_or(Position { since, ..Position::default() });
-        sink.seal(Batch::default().at(KEY, &position))?;
-        Ok(Self { settings: settings.clone(), position, export: None, failure: None })
+        let progress = match Progress::saved(positions)? {
+            Some(progress) => progress,
+            None => Progress::begin(settings.from, &Listing::of(settings.directory.as_deref())?, positions, sink)?,
+        };
+        let now = Instant::now();
+        Ok(Self {
+            settings: settings.clone(),
+            copies: Copies::among(progress.marks()),
+            unfinished: progress.marks().iter().find(|(_, mark)| mark.part.is_some()).map(|(id, _)| *id),
+            progress,
+            present: BTreeMap::new(),
+            order: Vec::new(),
+            gone: BTreeMap::new(),
+            new_at_last_survey: BTreeSet::new(),
+            complaint: None,
+            is_cut_short: false,
+            watch: FolderWatch::new(),
+            change: None,
+            next_look_at: now,
+            survey_at: now,
+            runs: BTreeMap::new(),
+            schedule_at: None,
+            next_update_at: now,
+            hides_repeats: None,
+        })
     }
 
-    /// Says whether this run of `journalctl` is to go on.
-    fn take(&mut self, export: &mut Export, mut bytes: &[u8], sink: &mut dyn Sink) -> Result<bool> {
-        let (mut lines, mut goes_on) = (Lines::default(), true);
-        while !bytes.is_empty() && goes_on {
-            let (size, has_ended) =
-                export.scanner.scan(&bytes[..bytes.len().min(MAX_RECORD_BYTES - export.entry.len())]);
-            export.entry.extend_from_slice(&bytes[..size]);
-            bytes = &bytes[size..];
-            if let (None, Some(cursor)) = (export.repeated, export.scanner.cursor()) {
-                export.entries_seen += 1;
-                export.repeated = self.meet(cursor, export.entries_seen, sink)?;
-                goes_on = export.repeated.is_some();
-            }
-            if has_ended || export.entry.len() == MAX_RECORD_BYTES {
-                let cursor =
-                    if has_ended { export.scanner.take_cursor() } else { export.scanner.cursor().map(Into::into) };
-                let end = export.entry_offset + export.entry.len() as u64;
-                if export.repeated.is_some_and(|repeated| repeated < end) {
-                    lines.push_whole(&export.entry);
-                    (self.position.cursor, self.position.part) = (cursor, (!has_ended).then_some(end));
-                }
-                export.entry.clear();
-                (export.entry_offset, export.repeated) = if has_ended { (0, None) } else { (end, export.repeated) };
-            }
+    fn look_at_folders(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        let now = Instant::now();
+        let change = self.change.take_if(|_| self.next_look_at <= now);
+        if change == Some(Change::Content) {
+            self.refresh();
         }
-        if lines.records().is_some() {
-            sink.seal(Batch { records: lines.records(), ..Batch::default() }.at(KEY, &self.position))?;
+        if change == Some(Change::Names) || self.survey_at <= Instant::now() {
+            self.survey(sink)?;
+        } else if change.is_none() {
+            return Ok(());
         }
-        Ok(goes_on)
-    }
-
-    /// Gives how much of the entry is sealed already, or `None` if `journalctl` has to look for the last one again.
-    fn meet(&mut self, cursor: &str, ordinal: u64, sink: &mut dyn Sink) -> Result<Option<u64>> {
-        let Some(last) = &self.position.cursor else { return Ok(Some(0)) };
-        let between = export::entries_between(last, cursor);
-        match ordinal {
-            // Asking for the last entry itself, and not for those after it, shows whether the journal still has it.
-            1 if export::is_same_entry(last, cursor) => Ok(Some(self.position.part.unwrap_or(u64::MAX))),
-            1 if between == Some(0) && self.position.part.is_none() => Ok(Some(0)),
-            1 => {
-                let detail = "the journal no longer has the last entry that was sealed; it was vacuumed, removed, or \
-                              kept only in memory over a reboot";
-                self.position = Position::default();
-                sink.seal(Batch::of_loss(between, "journal-lost", detail.into()).at(KEY, &self.position))?;
-                Ok(Some(0))
-            }
-            _ => Ok((ordinal == 2 || between.is_none_or(|between| between < SUSPECT_JUMP)).then_some(0)),
-        }
+        // Thousands of files take a while, and must leave time for reading them.
+        self.next_look_at = Instant::now() + LOOK_INTERVAL.max(now.elapsed() * 10);
+        self.schedule_at = Some(now);
+        Ok(())
     }
 }
 
 impl Reader for Journal {
     fn step(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
-        let mut export = self.export.take().map_or_else(|| Export::start(&self.settings, &self.position), Ok)?;
-        export.hear_complaints();
-        if waiting::readable([export.output.as_fd()], Duration::ZERO) != [true] {
-            self.export = Some(export);
-            return Ok(Pace::Idle);
+        let mut is_busy = false;
+        for run in self.runs.values_mut() {
+            is_busy |= run.read();
         }
-        let mut bytes = vec![0; BATCH_BYTES];
-        let size = export.output.read(&mut bytes).context("cannot read from journalctl")?;
-        if size == 0 {
-            export.hear_complaints();
-            let reason = export.complaint().unwrap_or("it gave no reason".into());
-            bail!(self.failure.insert(format!("journalctl ended: {reason}")).clone());
+        is_busy |= self.conclude_runs(sink)?;
+        self.look_at_folders(sink)?;
+        // Before entries are taken, so that a file whose run has ended is followed by the next in the merge.
+        if self.schedule_at.is_some_and(|at| at <= Instant::now()) {
+            self.schedule()?;
         }
-        self.failure = None;
-        self.export = self.take(&mut export, &bytes[..size], sink)?.then_some(export);
-        Ok(Pace::Busy)
+        is_busy |= self.take_entries(sink)?;
+        self.progress.seal(None, sink)?;
+        Ok(if is_busy { Pace::Busy } else { Pace::Idle })
     }
 
     fn wait(&mut self, alarm: BorrowedFd<'_>) {
-        let Some(export) = &self.export else { return };
-        let pipes = [export.output.as_fd()].into_iter().chain(export.errors.as_ref().map(AsFd::as_fd));
-        waiting::readable(pipes.chain([alarm]), Duration::MAX);
-    }
-
-    fn trouble(&self) -> Option<String> {
-        self.failure.clone().or_else(|| Some(format!("journalctl says: {}", self.export.as_ref()?.complaint()?)))
-    }
-}
-
-impl Export {
-    fn start(settings: &JournalSettings, position: &Position) -> Result<Self> {
-        let mut command = journalctl(settings);
-        // Without --merge, following shows the current boot only, even with --boot=all.
-        command.args(["--output=export", "--all", "--follow", "--no-tail", "--merge"]);
-        match (&position.cursor, position.since) {
-            (Some(cursor), _) => command.arg(format!("--cursor={cursor}")),
-            (None, since) => command.args(since.map(|since| format!("--since=@{since}"))),
-        };
-        // In a group of its own, Ctrl-C does not end it before the node has had its last entries.
-        let mut child =
-            command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn().context(NOT_INSTALLED)?;
-        let (output, errors) = (child.stdout.take().context("journalctl has no output")?, child.stderr.take());
-        let (complaint, scanner, entry) = Default::default();
-        Ok(Self { child, output, errors, complaint, scanner, entry, entry_offset: 0, repeated: None, entries_seen: 0 })
-    }
-
-    fn hear_complaints(&mut self) {
-        let is_ready = |errors: &&mut ChildStderr| waiting::readable([errors.as_fd()], Duration::ZERO) == [true];
-        let Some(errors) = self.errors.as_mut().filter(is_ready) else { return };
-        let mut text = [0; 4096];
-        match errors.read(&mut text) {
-            Ok(size @ 1..) => {
-                self.complaint.extend(text[..size].iter().take(MAX_COMPLAINT_BYTES - self.complaint.len()))
-            }
-            _ => self.errors = None,
+        let timers = [self.schedule_at, self.change.map(|_| self.next_look_at)];
+        let due_at = timers.into_iter().flatten().fold(self.survey_at, Instant::min);
+        let patience = due_at.saturating_duration_since(Instant::now());
+        let pipes = self.runs.values().filter_map(Run::awaited).chain([alarm]);
+        if self.change.is_some() {
+            waiting::readable(pipes, patience);
+        } else {
+            self.change = Some(if self.watch.wait(pipes, patience) { Change::Names } else { Change::Content });
         }
     }
 
-    fn complaint(&self) -> Option<String> {
-        Some(one_line(&self.complaint)).filter(|text| !text.is_empty())
-    }
-}
-
-impl Drop for Export {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+    fn trouble(&self) -> Option<String> {
+        self.complaint.clone().or_else(|| self.present.values().find_map(|present| present.failure.clone()))
     }
 }
 
 pub(crate) fn check(settings: &JournalSettings) -> Result<Vec<Remark>> {
-    let output = journalctl(settings).args(["--lines=1", "--output=short"]).output().context(NOT_INSTALLED)?;
-    let complaint = one_line(&output.stderr);
-    ensure!(output.status.success(), "journalctl failed: {complaint}");
-    let is_volatile = settings.directory.is_none() && !Path::new("/var/log/journal").is_dir();
-    let warnings = [
-        (!complaint.is_empty()).then(|| format!("journalctl says: {complaint}")),
-        is_volatile.then(|| "there is no /var/log/journal, so each reboot loses the last entries; create it".into()),
-    ];
-    let fact = complaint.is_empty().then(|| Remark::Fact("the journal can be read".into()));
-    Ok(fact.into_iter().chain(warnings.into_iter().flatten().map(Remark::Warning)).collect())
-}
-
-fn journalctl(settings: &JournalSettings) -> Command {
-    let mut command = Command::new("journalctl");
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).stdin(Stdio::null());
-    command.arg("--no-pager").args(settings.directory.iter().flat_map(|dir| [Path::new("--directory"), dir]));
-    command
-}
-
-fn one_line(text: &[u8]) -> String {
-    String::from_utf8_lossy(text).split_whitespace().collect::<Vec<_>>().join(" ")
+    let mut command = journalctl::command();
+    command.args(settings.directory.iter().flat_map(|dir| [Path::new("--directory"), dir]));
+    let output = command.args(["--lines=1", "--output=short"]).output().context(journalctl::NOT_INSTALLED)?;
+    let said = journalctl::one_line(&output.stderr);
+    ensure!(output.status.success(), "journalctl failed: {said}");
+    let complaint = match said.is_empty() {
+        true => Listing::of(settings.directory.as_deref())?.complaint,
+        false => Some(format!("journalctl says: {said}")),
+    };
+    let mut remarks = vec![complaint.map_or(Remark::Fact("the journal can be read".into()), Remark::Warning)];
+    if settings.directory.is_none() && !Path::new("/var/log/journal").is_dir() {
+        let warning = "there is no /var/log/journal, so each reboot loses the last entries; create it";
+        remarks.push(Remark::Warning(warning.into()));
+    }
+    Ok(remarks)
 }

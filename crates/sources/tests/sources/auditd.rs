@@ -1,43 +1,70 @@
-use std::fs;
+use std::fs::{self, File};
 use std::io::Write;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use custos_sources::auditd::{PluginHost, run_plugin};
+use custos_sources::auditd::{POSITION_KEY, PluginHost, run_plugin};
 
 use crate::rig::Rig;
 
-struct Host(PathBuf, u64);
+struct Host {
+    spool: PathBuf,
+    limit: u64,
+    was_reloaded: Arc<AtomicBool>,
+    state_report: Option<File>,
+}
 
 impl PluginHost for Host {
     fn spool(&self) -> anyhow::Result<PathBuf> {
-        Ok(self.0.clone())
+        Ok(self.spool.clone())
     }
 
     fn limit(&self) -> u64 {
-        self.1
+        self.limit
     }
 
     fn warn(&self, _: &str) {}
+
+    fn take_reload(&self) -> bool {
+        self.was_reloaded.swap(false, Ordering::SeqCst)
+    }
+
+    fn state_report(&self) -> Option<&File> {
+        self.state_report.as_ref()
+    }
 }
 
 struct Plugin {
     input: UnixStream,
+    was_reloaded: Arc<AtomicBool>,
     thread: JoinHandle<()>,
 }
 
 impl Plugin {
     fn start(rig: &Rig, limit: u64) -> Self {
-        let ((input, far_end), host) = (UnixStream::pair().unwrap(), Host(rig.path("spool"), limit));
+        let (input, far_end) = UnixStream::pair().unwrap();
+        let was_reloaded = Arc::default();
+        let state_report = File::open(rig.path("auditd.state")).ok();
+        let host = Host { spool: rig.path("spool"), limit, was_reloaded: Arc::clone(&was_reloaded), state_report };
         let run = move || run_plugin(far_end, UnixStream::pair().as_ref().unwrap().0.as_fd(), &host).unwrap();
-        Self { input, thread: thread::spawn(run) }
+        Self { input, was_reloaded, thread: thread::spawn(run) }
     }
 
     fn send(mut self, serials: Range<u32>) -> Self {
         self.input.write_all(records(serials).as_bytes()).unwrap();
+        self
+    }
+
+    fn send_as(mut self, name: &str, serials: Range<u32>) -> Self {
+        for serial in serials {
+            self.input.write_all(format!("node={name} {}", records(serial..serial + 1)).as_bytes()).unwrap();
+        }
         self
     }
 
@@ -49,6 +76,8 @@ impl Plugin {
 
 const ROOMY: u64 = 256 << 20;
 const TIGHT: u64 = 1 << 20;
+/// A drop that must not come gives nothing to wait for.
+const LONGER_THAN_A_NOTICE_WAITS: Duration = Duration::from_secs(9);
 
 fn records(serials: Range<u32>) -> String {
     let padding = "x".repeat(400);
@@ -205,4 +234,89 @@ fn while_both_run_records_come_though_the_spool_takes_none_and_each_comes_once()
     plugin.end();
     rig.read();
     assert!(rig.text() == records(0..30_000) && rig.losses() == [("spool-lost", None)]);
+}
+
+#[test]
+fn a_gap_shows_under_a_name_that_this_host_has_just_got() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    Plugin::start(&rig, ROOMY).send(1..3).send_as("web-1", 3..4).send_as("web-1", 100..101).end();
+    rig.read_until(|rig| !rig.losses().is_empty());
+    assert_eq!(rig.losses(), [("serial-gap", Some(96))]);
+    assert!(rig.sealed.losses[0].detail.contains("serial 4-99 of web-1;"));
+}
+
+#[test]
+fn a_gap_right_at_a_reload_that_changes_the_name_shows_by_the_socket_and_by_the_spool() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    let mut plugin = Plugin::start(&rig, ROOMY);
+    for serial in 1..20 {
+        plugin = plugin.send(serial..serial + 1);
+        rig.read_until(|rig| rig.sealed.records.len() == serial as usize);
+    }
+    rig.commit();
+    plugin.was_reloaded.store(true, Ordering::SeqCst);
+    plugin.send_as("web-1", 100..102).end();
+    for _ in ["running", "after a crash"] {
+        rig.read_until(|rig| !rig.losses().is_empty());
+        assert_eq!((rig.sealed.records.len(), rig.losses()), (21, vec![("serial-gap", Some(80))]));
+        rig.crash();
+    }
+}
+
+#[test]
+fn a_position_of_the_first_release_goes_on_with_its_serials() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    Plugin::start(&rig, ROOMY).send(1..5).end();
+    rig.read();
+    rig.stop();
+    // The spool, the run, the next record and the boot are saved as they were, after a version and a layout.
+    let saved = &rig.sealed.positions[POSITION_KEY][2..];
+    let end_of_number = |start: usize| start + saved[start..].iter().position(|byte| *byte < 0x80).unwrap() + 1;
+    let place = &saved[..end_of_number(end_of_number(end_of_number(1))) + 16];
+    // The highest serial is 4, there is no name, 4 records were seen, and serial 2 is awaited.
+    let old = [&[1], place, &[1, 4, 0, 1, 0, 4, 1, 2, 1, 3]].concat();
+    rig.sealed.positions.insert(POSITION_KEY.into(), old);
+    Plugin::start(&rig, ROOMY).send(8..9).end();
+    rig.read_until(|rig| !rig.losses().is_empty());
+    assert_eq!((rig.text(), rig.losses()), (records(1..5) + &records(8..9), vec![("serial-gap", Some(4))]));
+}
+
+fn write_state_report(rig: &Rig, overflow: &str) {
+    let report = format!(
+        "audit version = 3.0.9\ncurrent plugin queue depth = 0\nplugin queue size = 2000\n\
+         plugin queue overflow detected = {overflow}\nplugin queueing suspended = no\n"
+    );
+    fs::write(rig.path("auditd.state"), report).unwrap();
+}
+
+#[test]
+fn an_overflow_in_the_state_report_is_one_drop_through_later_reports_and_restarts() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    write_state_report(&rig, "no");
+    let plugin = Plugin::start(&rig, ROOMY).send(1..5);
+    rig.read_until(|rig| rig.sealed.records.len() == 4);
+    write_state_report(&rig, "yes");
+    rig.read_until(|rig| !rig.losses().is_empty());
+    assert_eq!(rig.losses(), [("queue-overflow", None)]);
+    rig.stop();
+    plugin.end();
+
+    write_state_report(&rig, "yes");
+    Plugin::start(&rig, ROOMY).send(5..9).end();
+    let began = Instant::now();
+    rig.read_until(|_| began.elapsed() > LONGER_THAN_A_NOTICE_WAITS);
+    assert_eq!((rig.text(), rig.losses()), (records(1..9), vec![("queue-overflow", None)]));
+}
+
+#[test]
+fn an_overflow_that_shows_as_a_gap_is_no_second_drop() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    write_state_report(&rig, "");
+    let plugin = Plugin::start(&rig, ROOMY).send(1..5).send(50..55);
+    write_state_report(&rig, "yes");
+    plugin.end();
+    assert!(rig.path("spool/overflow").exists());
+    let began = Instant::now();
+    rig.read_until(|rig| !rig.losses().is_empty() && began.elapsed() > LONGER_THAN_A_NOTICE_WAITS);
+    assert_eq!(rig.losses(), [("serial-gap", Some(45))]);
 }

@@ -3,6 +3,7 @@
 mod auditd;
 
 mod files;
+mod journald;
 mod rig;
 mod rotations;
 mod settings;
