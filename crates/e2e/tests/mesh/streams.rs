@@ -14,10 +14,6 @@ use serde_json::Value;
 use crate::harness::{Killed, Mesh, NODES, PATIENT, json_lines, wait_until};
 
 impl Mesh {
-    fn start_plugin(&self) -> Killed {
-        Killed(self.command("custos-node audit-plugin --dir n1").stdin(Stdio::piped()).spawn().unwrap())
-    }
-
     fn wait_for_drops(&self, count: u64) {
         wait_until(&format!("there are {count} drops"), || {
             self.status("n1")["inputs"][0]["drops"].as_u64() >= Some(count)
