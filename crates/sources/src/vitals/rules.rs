@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use custos_audit_log::RECORD_MARKS;
 use custos_host::text;
 use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
@@ -31,8 +32,9 @@ const TEXTS: [(&str, Option<Sign>); 9] = [
     (":auth): authentication failure;", None),
 ];
 
-static ANY_TEXT: LazyLock<Option<Regex>> =
-    LazyLock::new(|| Regex::new(&TEXTS.map(|(text, _)| regex::escape(text)).join("|")).ok());
+static ANY_TEXT: LazyLock<Option<Regex>> = LazyLock::new(|| any_of(TEXTS.map(|(text, _)| text)));
+static ANY_TEXT_OR_RECORD: LazyLock<Option<Regex>> =
+    LazyLock::new(|| any_of(TEXTS.map(|(text, _)| text).into_iter().chain(RECORD_MARKS)));
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "&str", try_from = "String")]
@@ -180,6 +182,15 @@ impl Table {
         ensure!(rules.failures_within <= MAX_WINDOW, "`failed-logins-within` is at most 24h");
         Ok(rules)
     }
+}
+
+/// One pass over a line rules out both the texts and an audit record inside it.
+pub(super) fn may_show_a_sign(line: &[u8]) -> bool {
+    ANY_TEXT_OR_RECORD.as_ref().is_some_and(|words| words.is_match(line))
+}
+
+fn any_of<'a>(texts: impl IntoIterator<Item = &'a str>) -> Option<Regex> {
+    Regex::new(&Vec::from_iter(texts.into_iter().map(regex::escape)).join("|")).ok()
 }
 
 fn join(patterns: &[String]) -> Result<Regex> {

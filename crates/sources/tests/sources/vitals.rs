@@ -108,6 +108,58 @@ fn switches_and_a_service_s_rules_are_urgent_but_no_reason_to_switch() {
     assert_eq!(sighted, [Sighted { sign: Sign::AuditConfig, index: 1, records: 2, is_suspect: false }]);
 }
 
+fn journal_entry(transport: &str, kind: u16, message: &str) -> String {
+    format!(
+        "__CURSOR=s\n_TRANSPORT={transport}\n_SOURCE_REALTIME_TIMESTAMP=1\n_AUDIT_TYPE={kind}\n_AUDIT_ID=3\n\
+         MESSAGE={message}\n\n"
+    )
+}
+
+#[test]
+fn a_record_inside_another_line_is_urgent_but_no_reason_to_switch() {
+    let off = "op=set audit_enabled=0 old=1 auid=1000 res=1";
+    for line in [
+        include_str!("../../../e2e/cases/in-syslog.log").to_owned(),
+        format!("[   12.500000] audit: type=1305 audit(1.2:3): {off}"),
+        journal_entry("audit", 1305, &format!("CONFIG_CHANGE {off}")),
+    ] {
+        let sighted = Watcher::default().scan(&rules(""), [line.as_bytes()].into_iter(), Duration::ZERO);
+        assert_eq!(sighted, [Sighted { sign: Sign::AuditConfig, index: 0, records: 1, is_suspect: false }], "{line}");
+    }
+    let stranger = format!("<38>sshd[1]: Invalid user type=CONFIG_CHANGE msg=audit(1.2:3): {off} from 192.0.2.1");
+    let disguised = "<86>su: type=BPF msg=audit(1.2:3): pam_unix(su:session): session opened for user root".into();
+    assert_eq!(signs("", [stranger, disguised]), [None, Some("root-gain")]);
+}
+
+#[test]
+fn neither_a_forged_line_nor_another_host_can_make_a_process_seem_root_already() {
+    let (user, root) = (call([5, 30, 1000, 1000, 1000], "(null)"), call([5, 30, 1000, 0, 0], "(null)"));
+    for before in ["<14>x: ", "node=other "] {
+        assert_eq!(signs("", [&user, &format!("{before}{root}"), &root])[2], Some("root-gain"), "{before}");
+    }
+    let from_kernel = |call: &str| journal_entry("audit", 1300, &call.trim_end().replace("type=SYSCALL msg=", ""));
+    let forged = journal_entry("syslog", 1300, root.trim_end());
+    assert_eq!(signs("", [from_kernel(&user), forged, from_kernel(&root)])[2], Some("root-gain"));
+}
+
+#[test]
+fn old_records_and_unnamed_types_show_their_signs_and_only_the_real_cron_is_excused() {
+    let session = |exe: &str| {
+        format!(
+            "type=USER_START msg=audit(1.2:3): user pid=1 msg='PAM: session open acct=root : exe={exe} (addr=?, res=success)'"
+        )
+    };
+    let records = [
+        session("\"/bin/su\""),
+        session("\"/tmp/cron\""),
+        session("\"/usr/sbin/crond\""),
+        // /usr/sbin/cron (deleted)
+        session("2F7573722F7362696E2F63726F6E202864656C6574656429"),
+        "type=UNKNOWN[1330] msg=audit(1.2:3): name=\"x\"".into(),
+    ];
+    assert_eq!(signs("", records), [Some("root-gain"), Some("root-gain"), None, None, Some("module-load")]);
+}
+
 #[test]
 fn a_real_capture_has_few_signs() {
     let capture = zstd::decode_all(include_bytes!("../../../admin/data/audit-enriched.log.zst").as_slice()).unwrap();

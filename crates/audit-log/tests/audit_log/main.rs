@@ -1,0 +1,5 @@
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+mod carriers;
+mod fields;
+mod programs;
