@@ -1,6 +1,7 @@
 -- The invariants that `custos-reconstruct check` runs by default. Each query lists what breaks one, and the last
 -- comment line before it is its name. Some rest on audit rules such as baseline.rules; without them they find nothing.
--- An auid of 4294967295 is a process that no login began.
+-- An auid of 4294967295 is a process that no login began. One event excuses another only if it came the same way, since
+-- whoever may write to syslog can forge one whose carrier is 'text'.
 
 -- auditing was switched off
 SELECT time, source, number AS record, auid, exe, 'audit_enabled=0' AS detail FROM audit_events
@@ -11,7 +12,7 @@ WHERE id IN (SELECT event FROM audit_records
 SELECT time, source, number AS record, auid, exe, type AS detail FROM audit_events stop
 WHERE type IN ('DAEMON_END', 'DAEMON_ABORT') AND NOT EXISTS (SELECT 1 FROM audit_events shutdown
     WHERE shutdown.id BETWEEN stop.id - 2000 AND stop.id + 200 AND shutdown.type = 'SYSTEM_SHUTDOWN'
-        AND (shutdown.source, shutdown.host) = (stop.source, stop.host));
+        AND (shutdown.source, shutdown.host, shutdown.carrier) = (stop.source, stop.host, stop.carrier));
 
 -- a login user removed an audit rule
 SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events
@@ -21,21 +22,19 @@ WHERE auid <> 4294967295 AND id IN (SELECT event FROM audit_records
 -- a login user gained root outside sudo and su
 WITH logins AS MATERIALIZED (
     -- Session numbers begin anew at each boot. After a sudo or su, the rest of that session may be root.
-    SELECT id, json_array(generation, source, host, auid, session,
-        sum(type = 'SYSTEM_BOOT') OVER (PARTITION BY generation, source, host ORDER BY id)) AS login
+    SELECT id, json_array(generation, source, host, carrier, auid, session,
+        sum(type = 'SYSTEM_BOOT') OVER (PARTITION BY generation, source, host, carrier ORDER BY id)) AS login
     FROM audit_events
 ), root AS MATERIALIZED (
     SELECT id, login, time, source, number, auid, pid, exe, command,
         -- Programs that are meant to give root, or that run as root on a user's behalf. Add your own.
-        replace(replace(exe, '/usr/', '/'), '/sbin/', '/bin/') IN ('/bin/sudo', '/bin/su', '/bin/doas', '/bin/pkexec',
-            '/bin/sshd', '/lib/openssh/sshd-session', '/bin/login', '/bin/cron', '/bin/crond', '/bin/passwd',
-            '/bin/mount', '/bin/umount', '/bin/unix_chkpwd', '/lib/systemd/systemd', '/lib/systemd/systemd-executor')
-            AS is_meant
-    FROM logins JOIN audit_events USING (id) WHERE euid = 0 AND auid NOT IN (0, 4294967295)
+        coalesce(program, '') IN ('sudo', 'su', 'doas', 'pkexec', 'sshd', 'login', 'cron', 'passwd', 'mount', 'umount',
+            'unix_chkpwd', 'systemd') AS is_meant
+    FROM logins JOIN audit_events USING (id) WHERE euid = 0 AND auid NOT IN (0, 4294967295) AND exe NOT NULL
 ), granted AS MATERIALIZED (
     SELECT login, min(id) AS since FROM logins JOIN audit_events USING (id)
     WHERE success AND type IN ('USER_START', 'USER_CMD', 'CRED_ACQ', 'CRED_REFR')
-        AND exe IN ('/usr/bin/sudo', '/bin/sudo', '/usr/bin/su', '/bin/su', '/usr/bin/doas', '/usr/bin/pkexec')
+        AND program IN ('sudo', 'su', 'doas', 'pkexec')
     GROUP BY login
 )
 SELECT min(time) AS time, source, number AS record, auid, exe, command AS detail
@@ -49,15 +48,15 @@ WHERE auid <> 4294967295 AND id IN (SELECT event FROM audit_records WHERE type =
 
 -- a login user deleted or replaced a log
 SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events
-WHERE auid <> 4294967295 AND success AND id IN (SELECT event FROM audit_records
-    WHERE type = 'PATH' AND fields ->> 'nametype' = 'DELETE' AND fields ->> 'name' GLOB '/var/log/*')
-    AND exe NOT IN ('/usr/sbin/logrotate', '/usr/sbin/auditd');
+WHERE auid <> 4294967295 AND success AND id IN (SELECT event FROM audit_paths
+    WHERE nametype = 'DELETE' AND (path = '/var/log' OR path GLOB '/var/log/*'))
+    AND coalesce(program, '') NOT IN ('logrotate', 'auditd');
 
 -- ten or more logins failed from one address in an hour
 SELECT min(time) AS time, source, number AS record, auid, exe,
     count(*) || ' failures from ' || coalesce(fields ->> 'addr', 'this host') AS detail
 FROM audit_events WHERE type = 'USER_AUTH' AND NOT success
-GROUP BY source, fields ->> 'addr', substr(time, 1, 13) HAVING count(*) >= 10;
+GROUP BY source, carrier, fields ->> 'addr', substr(time, 1, 13) HAVING count(*) >= 10;
 
 -- a source was removed from the node's configuration
 SELECT time, source, number AS record, NULL AS auid, NULL AS exe, text ->> 'source' AS detail FROM node_events

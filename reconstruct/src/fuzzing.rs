@@ -1,16 +1,45 @@
 //! The parsers, for `crates/fuzz`. Each says whether the input was accepted.
 
-use crate::audit_line::AuditLine;
+use std::collections::HashMap;
+use std::hint::black_box;
+
+use custos_audit_log::paths::Files;
+use custos_audit_log::{Glance, Record, Socket, SystemCall, looks_like_audit, program};
+use custos_evidence::Timestamp;
+
 use crate::when::{Calendar, Edge, precise};
 
+/// The whole input as one record, and its lines as one event.
 pub fn audit_line(input: &[u8]) -> bool {
-    let Some(line) = AuditLine::parse(input) else { return false };
-    precise(line.time);
-    for field in line.fields() {
-        assert!(field.text().is_none_or(|text| text.len() <= input.len()));
-        std::hint::black_box((field.number(), field.argument()));
+    black_box(looks_like_audit(input));
+    if let Glance::SystemCall(call) = Glance::at(input) {
+        black_box(call.sets_user_ids());
+    }
+    let mut files = Files::default();
+    for (number, record) in (0..).zip(input.split(|byte| *byte == b'\n').filter_map(Record::find)) {
+        files.add(number, &record);
+    }
+    let folders = HashMap::from_iter(files.folders_sought().take(1).map(|folder| (folder, "/known".to_owned())));
+    for resolved in files.items.iter().flat_map(|item| files.resolve(item, &folders)) {
+        assert!(resolved.path.starts_with('/') && !resolved.path.contains("/../") && !resolved.path.contains("//"));
+    }
+
+    let Some(record) = Record::find(input) else { return false };
+    precise(Timestamp(record.stamp.micros));
+    black_box((record.host(), record.succeeded(), record.hides_another(), Socket::read(&record)));
+    black_box(SystemCall::read(&record).has_key(<[u8]>::is_empty));
+    for field in record.fields() {
+        let text = field.text().unwrap_or_default();
+        assert!(text.len() <= input.len());
+        assert!(field.number().is_none_or(|number| *number.to_string().as_bytes() == *text));
+        black_box((field.argument(), program(&text)));
     }
     true
+}
+
+pub fn typed_sql(input: &str) {
+    assert!(crate::sql::literals::loosen(input).len() >= input.len());
+    assert!(crate::sql::literals::doubts(input).is_ok());
 }
 
 pub fn typed_time(input: &str) -> bool {

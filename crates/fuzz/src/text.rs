@@ -58,6 +58,17 @@ pub(crate) fn audit_lines() -> Vec<Vec<u8>> {
         "node=a type=SYSCALL msg=audit(1.000:2): a0=7f exit=-2 exe=2F61 key=(null)\x1dAUID=\"root\" SADDR={ a=b }\n",
         "type=EXECVE msg=audit(1700000000.123:4): argc=2 a0=\"a\" a1_len=4 a1[0]=6120",
         "type=USER_AUTH msg=audit(1.000:2): pid=1 msg='op=PAM:x acct=\"a b\" res=failed'",
+        "type=USER_AUTH msg=audit(1.000:2): user pid=1 msg='PAM: x acct=a : exe=\"/bin/su\" (addr=::, res=success)'",
+        "type=ADD_USER msg=audit(1.000:2): pid=1 msg='op=adding user id=5 grp=612062 res=success'#035UID=\"root\"",
+        "type=SOCKADDR msg=audit(1.000:2): saddr=02000050C00002090000000000000000",
+        "<5>Dec 29 04:00:00 web kernel: [ 1.5] audit: type=1400 audit(1.000:2): avc:  denied  { read } for  pid=1",
+        "<14>1 2026-12-29T04:00:00Z web audispd 7 - [a b=\"c\"] node=a type=UNKNOWN[1330] msg=audit(1.000:2): name=61",
+        "__CURSOR=s\n_TRANSPORT=audit\n_SOURCE_REALTIME_TIMESTAMP=1\n_AUDIT_TYPE=1305\n_AUDIT_ID=2\nMESSAGE\n\x05\0\0\0\0\0\0\0A b=c\n\n",
+        "type=SYSCALL msg=audit(1.000:2): arch=c000003e syscall=264 a0=4 a2=ffffff9c ppid=1 pid=2 auid=3 key=610162\n\
+         type=CWD msg=audit(1.000:2): cwd=\"/a\"\n\
+         type=PATH msg=audit(1.000:2): name=\"/a\" inode=1 dev=0:1 mode=040755 nametype=PARENT\n\
+         type=PATH msg=audit(1.000:2): name=\"../b\" nametype=DELETE\n\
+         type=PROCTITLE msg=audit(1.000:2): proctitle=726D002D72002F61",
     ]
     .map(Vec::from)
     .into()
@@ -84,6 +95,7 @@ pub(crate) fn typed(input: &[u8]) -> bool {
     }
     let text = String::from_utf8_lossy(input);
     assert!(!Text(&text).to_string().contains(['<', '>', '"', '\'', '\x1b']));
+    custos_reconstruct::fuzzing::typed_sql(&text);
     let accepted = [
         round_trips::<Name>(&text),
         round_trips::<Address>(&text),

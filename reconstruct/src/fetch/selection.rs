@@ -3,10 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
+use custos_audit_log::{Carrier, Record, Stamp};
 use custos_evidence::body::Summary;
 use custos_evidence::{Timestamp, Window};
-
-use crate::audit_line::AuditLine;
 
 /// The records of one audit event arrive within this time. auditd's own tools wait as long.
 const EVENT_SPREAD: Duration = Duration::from_secs(2);
@@ -23,8 +22,16 @@ pub(super) struct Selection {
     /// When the last block began.
     began: Option<Began>,
     /// Whether each recent audit event is in the window.
-    events: HashMap<(Timestamp, u32), bool>,
-    event_order: VecDeque<(Timestamp, u32)>,
+    events: HashMap<Event, bool>,
+    event_order: VecDeque<Event>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Event {
+    node: Vec<u8>,
+    stamp: Stamp,
+    /// Otherwise a forged line could decide for the kernel's records.
+    carrier: Carrier,
 }
 
 #[derive(Clone, Copy)]
@@ -109,15 +116,17 @@ impl Selection {
     /// An audit event goes whole, one way or the other, as its first record does.
     pub(super) fn takes(&mut self, place: Place, arrival: Timestamp, record: &[u8]) -> bool {
         let is_in = place == Place::WithinByWitness || self.window.contains(arrival);
-        let Some(line) = AuditLine::parse(record) else { return is_in };
-        let event = (line.time, line.serial);
+        let Some(Record { node, stamp, carrier, .. }) = Record::find(record) else { return is_in };
+        let event = Event { node: node.into(), stamp, carrier };
         if self.event_order.len() > EVENTS_REMEMBERED {
             self.event_order.pop_front().map(|oldest| self.events.remove(&oldest));
         }
-        *self.events.entry(event).or_insert_with(|| {
-            self.event_order.push_back(event);
-            is_in || self.window.contains(line.time)
-        })
+        let is_event_in = *self.events.entry(event).or_insert_with_key(|event| {
+            self.event_order.push_back(event.clone());
+            is_in || self.window.contains(Timestamp(stamp.micros))
+        });
+        // Anyone can give a line of syslog an earlier event's stamp, and that must not keep it out.
+        is_event_in || (is_in && carrier == Carrier::Text)
     }
 }
 
@@ -221,5 +230,18 @@ mod tests {
         assert_eq!([takes(999, "999.000:1"), takes(1000, "999.500:2"), takes(1000, "999.000:1")], [false, true, false]);
         assert_eq!([takes(1100, "5.000:3"), takes(1101, "1101.000:4"), takes(1101, "5.000:3")], [true, false, true]);
         assert!(takes(1101, "1099.999:5") && !takes(1101, "no stamp") && takes(1100, "no stamp"));
+    }
+
+    #[test]
+    fn an_event_in_syslog_is_kept_whole_and_no_other_line_can_keep_a_record_out() {
+        let mut selection = selection();
+        let mut takes = |arrival, before: &str, serial: u32| {
+            let line = format!("{before}type=PATH msg=audit(5.000:{serial}): x");
+            selection.takes(Place::Near, at(arrival), line.as_bytes())
+        };
+        let syslog = "<14>Dec 29 04:00:00 web audisp-syslog[7]: ";
+        assert!(!takes(999, syslog, 1) && takes(1000, "", 1) && takes(1000, syslog, 1));
+        assert!(!takes(999, "node=a ", 2) && takes(1000, "node=b ", 2));
+        assert!(takes(1100, syslog, 3) && takes(1101, syslog, 3) && !takes(1101, syslog, 4));
     }
 }

@@ -3,27 +3,26 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use custos_evidence::Digest;
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::bundle::{Account, Checked};
-use custos_evidence::{Digest, Name};
 use rusqlite::limits::Limit;
 use rusqlite::{Connection, params};
-use serde_json::{Map, Value};
 
-use crate::audit_line::AuditLine;
+use super::audit::{self, Origin};
+use super::{Needs, paths, times};
 use crate::bundle_file::BundleFile;
 use crate::when::precise;
 
 const SETTINGS: &str = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536; BEGIN;";
 const NO_ROOM: &str =
     "cannot fill a temporary database, which is larger than the log; set TMPDIR to a folder with room";
-/// A record of a mebibyte could otherwise have half a million.
-const MAX_FIELDS: usize = 1024;
 
 pub(super) fn empty() -> Result<Connection> {
     // SQLite keeps a database without a name on disk, and removes it whatever becomes of this process.
     let database = Connection::open("")?;
+    times::teach(&database)?;
     database
         .execute_batch(SETTINGS)
         .and_then(|()| database.execute_batch(include_str!("schema.sql")))
@@ -33,16 +32,18 @@ pub(super) fn empty() -> Result<Connection> {
     Ok(database)
 }
 
-/// Parsing takes most of the time, so it is done only for SQL that `needs_audit`.
-pub(super) fn fill(database: &Connection, bundle: &Path, fleet_id: Digest, needs_audit: bool) -> Result<Account> {
+pub(super) fn fill(database: &Connection, bundle: &Path, fleet_id: Digest, needs: Needs) -> Result<Account> {
     let mut bundle = BundleFile::open(bundle, Some(fleet_id))?;
     while let Some(checked) = bundle.next()? {
         match checked {
-            Checked::Block(block) => add_block(database, &block, needs_audit),
+            Checked::Block(block) => add_block(database, &block, needs.audit),
             Checked::Receipt(receipt) => add_receipt(database, receipt.unchecked()),
             Checked::Other => Ok(()),
         }
         .context(NO_ROOM)?;
+    }
+    if needs.paths {
+        paths::resolve_all(database).context(NO_ROOM)?;
     }
     database.execute_batch("COMMIT; PRAGMA query_only = ON;").context(NO_ROOM)?;
     Ok(bundle.finish()?.0)
@@ -63,46 +64,12 @@ fn add_block(database: &Connection, block: &VerifiedBlock, needs_audit: bool) ->
                 time,
                 record
             ])?;
-            if let Some(line) = AuditLine::parse(record).filter(|line| needs_audit && !line.is_end_of_event()) {
-                add_audit_record(database, id, (node.generation, &run.source), &line)?;
+            if needs_audit && !run.source.is_own_source() {
+                audit::add(database, Origin { record: id, generation: node.generation, source: &run.source }, record)?;
             }
         }
         Ok(())
     })
-}
-
-/// An event's main record is its SYSCALL, or else its first.
-fn add_audit_record(
-    database: &Connection,
-    record: i64,
-    (generation, source): (u32, &Name),
-    line: &AuditLine<'_>,
-) -> Result<()> {
-    let mut upsert = database.prepare_cached(
-        "INSERT INTO _events VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8) \
-         ON CONFLICT DO UPDATE SET main = iif(?7 = 'SYSCALL', ?8, main) RETURNING id",
-    )?;
-    let host = String::from_utf8_lossy(line.host);
-    let values =
-        params![generation, source.as_str(), host, line.stamp, precise(line.time), line.serial, line.kind, record];
-    let (event, mut fields): (i64, _) = (upsert.query_one(values, |row| row.get(0))?, Map::new());
-    for field in line.fields() {
-        if let Some((position, piece, bytes)) = field.argument().filter(|_| line.kind == "EXECVE") {
-            database
-                .prepare_cached("INSERT OR IGNORE INTO _pieces VALUES (?, ?, ?, ?)")?
-                .execute(params![event, position, piece, &*bytes])?;
-        } else if fields.len() < MAX_FIELDS {
-            // A NUL parts a title's words, and 0x01 a rule's keys.
-            let text =
-                || field.text().map(|text| String::from_utf8_lossy(&text).replace('\0', " ").replace('\x01', ","));
-            // The first of a name counts, because the kernel's fields come before those that a user's program wrote.
-            fields
-                .entry(String::from_utf8_lossy(field.name))
-                .or_insert_with(|| field.number().map_or_else(|| text().into(), Value::from));
-        }
-    }
-    let mut insert = database.prepare_cached("INSERT INTO _audit VALUES (?, ?, ?, ?)")?;
-    Ok(insert.execute(params![record, event, line.kind, Value::Object(fields).to_string()]).map(drop)?)
 }
 
 fn add_receipt(database: &Connection, Receipt { auditor, origin, blocks, time, .. }: &Receipt) -> Result<()> {

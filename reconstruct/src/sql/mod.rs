@@ -1,7 +1,11 @@
 //! `custos-reconstruct query` and `check`.
 
+mod audit;
+pub(crate) mod literals;
 mod load;
+mod paths;
 mod rows;
+mod times;
 
 use std::path::PathBuf;
 
@@ -16,7 +20,8 @@ use crate::bundle_file::{self, Trust};
 use rows::{Format, Printer};
 
 const DEFAULT_CHECKS: &str = include_str!("../../checks.sql");
-const TABLES: &str = "records, audit_events, audit_records, audit_fields, audit_arguments, node_events and receipts";
+const TABLES: &str = "records, audit_events, audit_records, audit_fields, audit_arguments, audit_paths, \
+    audit_sockets, audit_decisions, audit_unparsed, node_events and receipts";
 
 #[derive(clap::Args)]
 #[command(after_help = format!("The tables are {TABLES}. `SELECT * FROM audit_events LIMIT 0` shows one's columns."))]
@@ -48,13 +53,27 @@ struct Input {
     format: Format,
 }
 
+/// One SELECT, ready to run.
+struct Select<'a> {
+    name: String,
+    columns: Vec<String>,
+    statement: Statement<'a>,
+}
+
+/// Parsing takes most of the time, so only the tables that the SQL mentions are filled.
+#[derive(Clone, Copy)]
+struct Needs {
+    audit: bool,
+    paths: bool,
+}
+
 pub(crate) fn query(QueryOptions { input, sql }: &QueryOptions) -> Result<Outcome> {
     let (database, mut printer) = (load::empty()?, Printer::new(&input.format));
     let mut statements = prepare(&database, sql)?;
     ensure!(statements.len() == 1, "give one SELECT; `check` runs a file of several");
     input.fill(&database, sql)?;
-    for (_, statement) in &mut statements {
-        printer.begin(None, columns(statement))?;
+    for Select { columns, statement, .. } in &mut statements {
+        printer.begin(None, columns.clone())?;
         for_each_row(statement, |values| printer.row(&values))?;
     }
     printer.flush().map(|()| Outcome::AllIsWell)
@@ -67,8 +86,8 @@ pub(crate) fn check(CheckOptions { input, checks }: &CheckOptions) -> Result<Out
     ensure!(!statements.is_empty(), "the file has no SELECT, so there is nothing to check");
     let is_lacking = input.fill(&database, &sql)?;
     let is_table = !input.format.json && !input.format.csv;
-    for (name, statement) in &mut statements {
-        let mut heading = Some((!is_table).then(|| "check".into()).into_iter().chain(columns(statement)).collect());
+    for Select { name, columns, statement } in &mut statements {
+        let mut heading = Some((!is_table).then(|| "check".into()).into_iter().chain(columns.clone()).collect());
         let listed = for_each_row(statement, |values| {
             if let Some(heading) = heading.take() {
                 broken += 1;
@@ -79,36 +98,46 @@ pub(crate) fn check(CheckOptions { input, checks }: &CheckOptions) -> Result<Out
         listed.with_context(|| format!("cannot check {name:?}"))?;
     }
     printer.flush()?;
-    let events: i64 = database.query_one("SELECT count(*) FROM _events", [], |row| row.get(0))?;
-    let among = needs_audit(&sql).then(|| format!(", among {}", count(events as u64, "audit event")));
-    terminal::note(format_args!(
-        "{broken} of {} broken{}.",
-        count(statements.len() as u64, "invariant"),
-        among.unwrap_or_default()
-    ));
+    let coverage = if Needs::of(&sql).audit { coverage(&database)? } else { ".".into() };
+    terminal::note(format_args!("{broken} of {} broken{coverage}", count(statements.len() as u64, "invariant")));
     Ok(Outcome::finding_if(broken > 0 || is_lacking))
+}
+
+/// How much the checks have seen, and how much they may have missed.
+fn coverage(database: &Connection) -> Result<String> {
+    let rows = |table: &str| database.query_one(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0));
+    let events: i64 = rows("_events")?;
+    let missed = match rows("_unparsed")? {
+        0 => "Every audit-like line was understood".into(),
+        1 => "1 audit-like line was not understood; the table audit_unparsed has it".into(),
+        lines => {
+            format!("{} were not understood; the table audit_unparsed has them", count(lines as u64, "audit-like line"))
+        }
+    };
+    Ok(format!(", among {}. {missed}.", count(events as u64, "audit event")))
+}
+
+impl Needs {
+    fn of(sql: &str) -> Self {
+        let sql = sql.to_ascii_lowercase();
+        Self { audit: sql.contains("audit_"), paths: sql.contains("audit_paths") }
+    }
 }
 
 impl Input {
     /// Says whether the verdict on the bundle is a finding.
     fn fill(&self, database: &Connection, sql: &str) -> Result<bool> {
-        load::fill(database, &self.bundle, self.trust.fleet_id()?, needs_audit(sql))
+        load::fill(database, &self.bundle, self.trust.fleet_id()?, Needs::of(sql))
             .inspect(bundle_file::warn_if_lacking)
             .map(|account| account.verdict().is_finding())
     }
 }
 
-/// Each statement with its name. It comes before the loading, so that a slip shows at once.
-fn prepare<'a>(database: &'a Connection, sql: &str) -> Result<Vec<(String, Statement<'a>)>> {
+/// It comes before the loading, so that a slip shows at once.
+fn prepare<'a>(database: &'a Connection, sql: &str) -> Result<Vec<Select<'a>>> {
     // SQLite would take a mistyped "column" for a text, and the statement would find nothing.
     database.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
-    let is_spaced_time =
-        |text: &str| matches!(text.as_bytes(), [b'0'..=b'9', _, _, _, b'-', _, _, b'-', _, _, b' ', b'0'..=b'9', ..]);
-    if let Some(time) = sql.split('\'').find(|text| is_spaced_time(text)) {
-        terminal::note(format_args!(
-            "Times are compared as texts in UTC, so '{time}' needs a T in the place of its space."
-        ));
-    }
+    literals::doubts(sql)?.iter().for_each(|doubt| terminal::note(format_args!("{doubt}")));
     let (mut batch, mut statements) = (Batch::new(database, sql), Vec::new());
     while let Some(statement) = batch.next().map_err(|error| explain(&error, statements.len() + 1))? {
         let text = statement.expanded_sql().unwrap_or_default();
@@ -120,7 +149,11 @@ fn prepare<'a>(database: &'a Connection, sql: &str) -> Result<Vec<(String, State
             statement.readonly() && statement.column_count() > 0,
             "{name} is not a SELECT; the records cannot be changed"
         );
-        statements.push((name, statement));
+        // A column with no name of its own is called by its expression, as that was typed.
+        let columns = statement.column_names().map(Into::into).collect();
+        // Only outside an expression, as in a PRAGMA, can SQLite refuse the loosened form.
+        let statement = database.prepare(&literals::loosen(&text)).unwrap_or(statement);
+        statements.push(Select { name, columns, statement });
     }
     Ok(statements)
 }
@@ -140,14 +173,6 @@ fn explain(error: &rusqlite::Error, statement: usize) -> anyhow::Error {
         _ => String::new(),
     };
     anyhow!("statement {statement} of the SQL is not valid: {reason}{cure}")
-}
-
-fn needs_audit(sql: &str) -> bool {
-    sql.to_ascii_lowercase().contains("audit_")
-}
-
-fn columns(statement: &Statement<'_>) -> Vec<String> {
-    statement.column_names().map(Into::into).collect()
 }
 
 fn for_each_row(statement: &mut Statement<'_>, mut take: impl FnMut(Vec<Value>) -> Result<()>) -> Result<()> {

@@ -1,5 +1,10 @@
 //! `query`, `check` and `report` on real and on hostile logs.
 
+mod audit_records;
+mod ausearch;
+mod checks;
+mod comparisons;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Read;
@@ -19,6 +24,20 @@ fn bundled(sources: &[(&str, &[u8])]) -> Mesh {
     mesh
 }
 
+fn case(name: &str) -> Vec<u8> {
+    fs::read(PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("cases").join(name)).unwrap()
+}
+
+/// The name and the content of each of go-libaudit's logs.
+fn public_logs() -> Vec<(String, Vec<u8>)> {
+    let dir = PathBuf::from(std::env::var_os("CUSTOS_PUBLIC_DATA").unwrap()).join("go-libaudit");
+    let files = files_under(&dir).into_iter().filter(|path| path.extension().is_some_and(|kind| kind == "log"));
+    let logs =
+        Vec::from_iter(files.map(|path| (path.file_stem().unwrap().display().to_string(), fs::read(path).unwrap())));
+    assert!(logs.len() >= 10);
+    logs
+}
+
 impl Mesh {
     fn query_command(&self, flags: &str, sql: &str) -> Command {
         let mut command = self.command(&format!("custos-reconstruct query {FLEET} {flags} case.custos"));
@@ -36,6 +55,12 @@ impl Mesh {
     #[track_caller]
     fn rows(&self, sql: &str) -> Vec<Value> {
         json_lines(self.query("--json", sql).as_bytes())
+    }
+
+    /// The values of one column.
+    #[track_caller]
+    fn column(&self, sql: &str) -> Value {
+        self.rows(sql).iter().map(|row| row.as_object().unwrap().values().next().unwrap().clone()).collect()
     }
 
     /// For SQL that gives `name` and `count`.
@@ -93,11 +118,7 @@ fn system_tools_count_the_same_events_by_type_executable_and_user() {
 #[test]
 #[ignore = "needs CUSTOS_PUBLIC_DATA; .ci/run runs it"]
 fn public_audit_logs_load_with_a_row_for_every_line() {
-    let dir = PathBuf::from(std::env::var_os("CUSTOS_PUBLIC_DATA").unwrap()).join("go-libaudit");
-    let files = files_under(&dir).into_iter().filter(|path| path.extension().is_some_and(|kind| kind == "log"));
-    let logs =
-        Vec::from_iter(files.map(|path| (path.file_stem().unwrap().display().to_string(), fs::read(path).unwrap())));
-    assert!(logs.len() >= 10);
+    let logs = public_logs();
     let mesh = bundled(&Vec::from_iter(logs.iter().map(|(name, log)| (name.as_str(), log.as_slice()))));
     let lines = |is_counted: fn(&str) -> bool| {
         let count = |log| String::from_utf8_lossy(log).lines().filter(|line| is_counted(line)).count() as u64;
@@ -106,7 +127,9 @@ fn public_audit_logs_load_with_a_row_for_every_line() {
     let rows = |table| mesh.counts(&format!("SELECT source AS name, count(*) AS count FROM {table} GROUP BY 1"));
     assert_eq!(rows("records"), lines(|_| true));
     assert_eq!(rows("audit_records"), lines(|line| line.contains("msg=audit(")));
-    assert_ne!(mesh.run(&format!("custos-reconstruct check {FLEET} case.custos")).status, Some(2));
+    assert_eq!(mesh.rows("SELECT text FROM audit_unparsed"), [json!({"text": "type=UNKNOWN[1329] msg=?"})]);
+    let checked = mesh.run(&format!("custos-reconstruct check {FLEET} case.custos"));
+    assert!(checked.status != Some(2) && checked.stderr.contains("1 audit-like line was not"), "{}", checked.text());
 }
 
 #[test]
@@ -179,7 +202,7 @@ fn each_shipped_invariant_finds_its_violation_and_passes_the_harmless_twin() {
     );
     fs::write(mesh.path("own.sql"), "DELETE FROM _records").unwrap();
     mesh.expect(&format!("{check} own.sql"), 2, "is not a SELECT");
-    fs::write(mesh.path("own.sql"), "SELECT 1 FROM records WHERE time > '2020-01-01 10:00' AND \"txet\" = 'x'")
+    fs::write(mesh.path("own.sql"), "SELECT 1 FROM records WHERE time LIKE '2020-01-01 10%' AND \"txet\" = 'x'")
         .unwrap();
     assert!(mesh.expect(&format!("{check} own.sql"), 2, "no such column").stderr.contains("needs a T"));
     mesh.ok(&format!("custos-reconstruct report {FLEET} case.custos.earlier-1 --output case.custos"));

@@ -1,0 +1,124 @@
+//! Fills `audit_paths`, once every record is loaded.
+//!
+//! A folder that a program has open is known only by its inode, and the event that names it may come before or after:
+//! `mkdir -p` makes a folder before what is in it, and `rm -r` removes it last. So the events are read forwards, and
+//! those that needed a folder are then read backwards, each adding the folders that it names.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use custos_audit_log::Record;
+use custos_audit_log::paths::{Basis, Files, Item, Resolved};
+use rusqlite::{Connection, OptionalExtension, params};
+
+/// The kernel's `PATH_MAX`. Without a limit, the paths of a deep tree would grow with the square of its depth.
+const MAX_FOLDER_BYTES: usize = 4096;
+
+struct Event {
+    id: i64,
+    /// Inodes of one host say nothing of another's, nor a forged line's of the kernel's.
+    trail: String,
+    files: Files,
+}
+
+/// A record that gives a folder's path.
+struct Naming {
+    record: i64,
+    nametype: Option<String>,
+    path: String,
+}
+
+pub(super) fn resolve_all(database: &Connection) -> Result<()> {
+    let all = "SELECT DISTINCT event FROM _audit WHERE type = 'PATH' ORDER BY event";
+    for_each_event(database, all, |event| {
+        if event.files.folders_sought().next().is_none() {
+            return event.resolve(database, |item, paths| event.add_paths(database, item, paths));
+        }
+        database.prepare_cached("INSERT INTO _doubtful VALUES (?)")?.execute([event.id])?;
+        event.resolve(database, |_, _| Ok(()))
+    })?;
+    for_each_event(database, "SELECT event FROM _doubtful ORDER BY event DESC", |event| {
+        event.resolve(database, |item, paths| event.add_paths(database, item, paths))
+    })
+}
+
+fn for_each_event(database: &Connection, ids: &str, mut take: impl FnMut(&Event) -> Result<()>) -> Result<()> {
+    for id in database.prepare(ids)?.query_map([], |row| row.get(0))? {
+        take(&Event::read(database, id?)?)?;
+    }
+    Ok(())
+}
+
+impl Event {
+    fn read(database: &Connection, id: i64) -> Result<Self> {
+        let trail = database
+            .prepare_cached("SELECT json_array(generation, source, host, carrier) FROM _events WHERE id = ?")?
+            .query_one([id], |row| row.get(0))?;
+        let mut select = database.prepare_cached(
+            "SELECT r.id, r.bytes FROM _audit a JOIN _records r ON r.id = a.record WHERE a.event = ? ORDER BY a.record",
+        )?;
+        let mut rows = select.query([id])?;
+        let mut files = Files::default();
+        while let Some(row) = rows.next()? {
+            if let Some(record) = Record::find(row.get_ref(1)?.as_bytes()?) {
+                files.add(row.get(0)?, &record);
+            }
+        }
+        Ok(Self { id, trail, files })
+    }
+
+    /// Gives each item's paths to `take`, and remembers those of folders.
+    fn resolve(&self, database: &Connection, mut take: impl FnMut(&Item, &[Resolved]) -> Result<()>) -> Result<()> {
+        let mut folders = HashMap::new();
+        for folder in self.files.folders_sought() {
+            folders.extend(self.nearest_path(database, folder)?.map(|path| (folder, path)));
+        }
+        for item in &self.files.items {
+            let paths = self.files.resolve(item, &folders);
+            take(item, &paths)?;
+            if let (Some(folder), [Resolved { path, basis }]) = (&item.folder, &paths[..])
+                && is_worth_remembering(item, path, *basis)
+            {
+                let mut insert = database.prepare_cached("INSERT OR REPLACE INTO _folders VALUES (?, ?, ?, ?, ?)")?;
+                insert.execute(params![self.trail, folder, item.record, item.nametype, path])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Inodes are used again, so a folder that was deleted before this event, or made after it, is another one.
+    fn nearest_path(&self, database: &Connection, folder: &str) -> Result<Option<String>> {
+        let (Some(first), Some(last)) = (self.files.items.first(), self.files.items.last()) else { return Ok(None) };
+        let nearest = |side: &str, record: i64| {
+            let sql = format!(
+                "SELECT record, nametype, path FROM _folders WHERE trail = ? AND folder = ? AND {side} LIMIT 1"
+            );
+            let naming =
+                |row: &rusqlite::Row<'_>| Ok(Naming { record: row.get(0)?, nametype: row.get(1)?, path: row.get(2)? });
+            database.prepare_cached(&sql)?.query_one(params![self.trail, folder, record], naming).optional()
+        };
+        let before = nearest("record < ? ORDER BY record DESC", first.record)?;
+        let after = nearest("record > ? ORDER BY record", last.record)?;
+        let before = before.filter(|it| it.nametype.as_deref() != Some("DELETE"));
+        let after = after.filter(|it| it.nametype.as_deref() != Some("CREATE"));
+        Ok(before.into_iter().chain(after).min_by_key(|it| it.record.abs_diff(first.record)).map(|it| it.path))
+    }
+
+    fn add_paths(&self, database: &Connection, item: &Item, paths: &[Resolved]) -> Result<()> {
+        let mut insert = database.prepare_cached("INSERT INTO audit_paths VALUES (?, ?, ?, ?, ?, ?)")?;
+        let mut add = |path: Option<&str>, basis: Option<&str>| {
+            insert.execute(params![item.record, self.id, item.nametype, item.name, path, basis]).map(drop)
+        };
+        if paths.is_empty() {
+            add(None, None)?;
+        }
+        Ok(paths.iter().try_for_each(|it| add(Some(&it.path), Some(it.basis.name())))?)
+    }
+}
+
+fn is_worth_remembering(item: &Item, path: &str, basis: Basis) -> bool {
+    // These only repeat what was remembered, and would make it seem nearer than it is.
+    let is_echo = basis == Basis::Inode && (item.is("PARENT") || item.name.is_none());
+    // Links such as /proc/self/fd/3 lead anywhere.
+    !is_echo && basis != Basis::Guess && path.len() <= MAX_FOLDER_BYTES && !path.starts_with("/proc/")
+}
