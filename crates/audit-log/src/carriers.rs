@@ -88,7 +88,7 @@ impl<'a> Record<'a> {
         host.map(|host| host.as_bytes()).filter(|host| *host != b"-").unwrap_or_default()
     }
 
-    /// Whether a further record has run into this one, as when a line's end is lost. Its fields then pass for this one's.
+    /// Whether a further record has run into this one, as when a line's end is lost. Its fields then pass for ours.
     pub fn hides_another(&self) -> bool {
         let own_words = memmem::find(self.body, b" msg='").unwrap_or(self.body.len());
         let next_line = memchr::memchr(b'\n', self.body).unwrap_or(self.body.len());

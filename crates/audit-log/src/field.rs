@@ -99,7 +99,7 @@ impl<'a> Field<'a> {
 }
 
 impl Form {
-    /// Of a value without quotes, in a record of type `kind`. Whoever writes a text that users choose puts it in quotes,
+    /// Of a value without quotes, in a record of type `kind`. A text that users choose is written in quotes,
     /// or in hex if it holds a space, a quote, a control character or anything beyond ASCII.
     pub(crate) fn of_unquoted(kind: &str, name: &[u8]) -> Self {
         let is_decision = || kind == "AVC" || kind == "USER_AVC" || kind.starts_with("APPARMOR");

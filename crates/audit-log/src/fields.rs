@@ -1,7 +1,7 @@
 //! Where a record's fields begin and end.
 //!
-//! The kernel writes `name=value` with spaces between. A program's message follows in `msg='…'`, and is as loose as its
-//! author liked. auditd may then add its own names for ids, after the byte 0x1d.
+//! The kernel writes `name=value` with spaces between. A program's message follows in `msg='…'`, and is as loose as
+//! its author liked. auditd may then add its own names for ids, after the byte 0x1d.
 
 use crate::field::{Field, Form};
 use crate::split_at_byte;

@@ -1,4 +1,4 @@
-//! The names of record types. The kernel's own log has only their numbers, and so has an auditd that is older than a type.
+//! The names of record types. The kernel's own log has only numbers, and so has an auditd that is older than a type.
 
 /// Runs of types with consecutive numbers, each after the number of its first.
 #[rustfmt::skip]

@@ -1,8 +1,8 @@
 //! The full paths of the files in an event.
 //!
 //! A PATH record has a name as the program gave it. A relative one begins at the working directory, or at a folder that
-//! the program has open, as when `rm -r` walks a tree. Of that folder the kernel tells only the inode: the PARENT record
-//! names the working directory even then. So the caller remembers which path each folder's inode had in other events.
+//! the program has open, as when `rm -r` walks a tree. Of that folder the kernel tells only the inode: the PARENT
+//! record names the working directory even then. So the caller remembers which path each inode had in other events.
 
 mod descriptors;
 
