@@ -12,7 +12,7 @@ from roster import Keys
 
 MAX_BODY = 8 * MIB
 MAX_BLOCK = 8 * MIB + 64 * KIB
-UNCLEAN, RECOVERED, DROPPED = 1, 2, 8
+UNCLEAN, RECOVERED, STOP, DROPPED, CLOSED, REWRITTEN = 1, 2, 4, 8, 16, 32
 # zstandard cannot bound one call's output, but this much input gives about 8 MiB at most.
 ZSTD_STEP = 256
 
@@ -43,6 +43,11 @@ class Header(NamedTuple):
     @property
     def id(self) -> BlockId:
         return BlockId(self.number, self.digest)
+
+
+class Block(NamedTuple):
+    header: Header
+    numbers: dict[str, Span]
 
 
 class Head(NamedTuple):
@@ -135,10 +140,12 @@ def leaf(salt: bytes, number: int, time: int, source: str, record: bytes) -> byt
     return salt + u64be(number) + u64be(time) + bytes([len(source)]) + source.encode() + record
 
 
-def summarize(body: bytes) -> Summary:
+def summarize(body: bytes) -> tuple[Summary, dict[str, Span]]:
+    """Also gives each source's record numbers."""
     r = Reader(body)
     # The library's nonce is the block counter followed by the nonce of RFC 8439.
     keystream = Cipher(algorithms.ChaCha20(r.raw(32), bytes(16)), mode=None).encryptor()
+    first_numbers: dict[str, int] = {}
     next_numbers: dict[str, int] = {}
     times: list[int] = []
 
@@ -147,6 +154,7 @@ def summarize(body: bytes) -> Summary:
             source, number, time, lengths, data = r.name(), r.integer(), r.integer(), Reader(r.blob()), Reader(r.blob())
             require(next_numbers.get(source, number) == number, "a run does not follow the one before it")
             require(not lengths.at_end(), "a run has no record")
+            first_numbers.setdefault(source, number)
             while not lengths.at_end():
                 yield leaf(keystream.update(bytes(16)), number, time, source, data.raw(lengths.integer()))
                 times.append(time)
@@ -155,15 +163,16 @@ def summarize(body: bytes) -> Summary:
             next_numbers[source] = number
 
     root = merkle_root(leaves())
-    return Summary(len(times), len(body), min(times, default=0), max(times, default=0), root)
+    numbers = {source: Span(first, next_numbers[source] - 1) for source, first in first_numbers.items()}
+    return Summary(len(times), len(body), min(times, default=0), max(times, default=0), root), numbers
 
 
-def check_block(data: bytes, keys: Keys, ignore_closing: bool = False) -> Header:
+def check_block(data: bytes, keys: Keys, ignore_closing: bool = False) -> Block:
     require(len(data) <= MAX_BLOCK, "a block is too large")
     header, compressed = decode(data, lambda r: (read_header(r, keys, ignore_closing), r.blob()))
-    summary = summarize(decompress(compressed, header.body.length))
+    summary, numbers = summarize(decompress(compressed, header.body.length))
     require(summary == header.body, f"block {header.number} does not match its header")
-    return header
+    return Block(header, numbers)
 
 
 def conflict(a: Header, b: Header) -> bool:

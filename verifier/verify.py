@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from crypto import path_leads_to, read_signed, tagged
-from encoding import KIB, MAX_NUMBER, MIB, Invalid, NodeId, Reader, decode, require
+from encoding import KIB, MAX_NUMBER, MIB, Invalid, NodeId, Reader, Span, decode, require
 from roster import check_roster_file, read_proof_keys
 from statements import (
+    CLOSED,
     DROPPED,
     RECOVERED,
+    REWRITTEN,
+    STOP,
     UNCLEAN,
     Finding,
     Header,
@@ -40,11 +43,22 @@ class Log:
     """What the entries so far have said about one generation."""
 
     node: NodeId
+    first: int
     next_number: int
     last: Header | None = None
     has_head: bool = False
     expired_up_to: int = 0
     findings: set[Finding] = field(default_factory=set)
+    last_gap: int = 0
+    # For each source, its highest record number and the last block that has any of its records.
+    reached: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def keeps_order(self, source: str, numbers: Span, block: int) -> bool:
+        is_known = source in self.reached or self.first == 1
+        highest, last_block = self.reached.get(source, (0, 0))
+        self.reached[source] = (max(highest, numbers.last), block)
+        may_skip = not is_known or self.last_gap > last_block
+        return numbers.first > highest if may_skip else numbers.first == highest + 1
 
     def account_for(self, first: int, last: int) -> None:
         require(not self.has_head, "a block or gap follows the head")
@@ -66,6 +80,7 @@ class Bundle:
         self.expiry_dates: list[tuple[str, int]] = []
         self.has_inquiry = False
         self.has_open_end = False
+        self.is_partial = False
         self.is_excerpt = False
         self.is_sealed = False
 
@@ -96,7 +111,8 @@ class Bundle:
     def take_inquiry(self, r: Reader) -> None:
         require(not self.has_inquiry and self.log is None, "an inquiry comes twice, or after a log")
         self.has_inquiry = True
-        self.is_excerpt |= r.boolean()
+        self.is_partial = r.boolean()
+        self.is_excerpt |= self.is_partial
         _window, _compromised_at = r.option(lambda r: (r.integer(), r.integer())), r.option(Reader.integer)
 
     def ends_early(self) -> bool:
@@ -104,6 +120,17 @@ class Bundle:
             return False
         closed = self.keys.of(self.log.node).closed
         return closed is not None and self.log.next_number <= closed.number
+
+    def warn_of_unknown_end(self) -> None:
+        log = self.log
+        if log is None or log.last is None or log.last.flags & CLOSED:
+            return
+        if self.keys.of(log.node).closed is not None and not self.ends_early():
+            is_known = log.last.flags & STOP != 0 and log.last.number + 1 == log.next_number
+        else:
+            is_known = log.has_head or self.is_partial
+        if not is_known:
+            print(f"The end of {log.node.name}, generation {log.node.generation}, is unknown.", file=sys.stderr)
 
     def take_log(self, r: Reader) -> None:
         node, first = r.node_id(), r.integer()
@@ -113,16 +140,20 @@ class Bundle:
             require(node.name == self.log.node.name, "the logs have different names")
             require(node.generation > self.log.node.generation, "the logs' generations do not rise")
         self.is_excerpt |= self.ends_early()
-        self.log = Log(node, first)
+        self.warn_of_unknown_end()
+        self.log = Log(node, first, first)
         self.logs += 1
         self.is_excerpt |= first > 1
 
     def take_block(self, r: Reader, log: Log) -> None:
-        header = check_block(r.blob(), self.keys)
+        header, numbers = check_block(r.blob(), self.keys)
         require(header.node == log.node, "a block is another log's")
         log.account_for(header.number, header.number)
         if log.last is not None and conflict(log.last, header):
             self.shown.add("fork")
+        for source, span in numbers.items():
+            if not log.keeps_order(source, span, header.number):
+                self.shown.add("fork")
         log.last = header
         self.blocks += 1
         self.flags |= header.flags
@@ -130,6 +161,7 @@ class Bundle:
     def take_gap(self, r: Reader, log: Log) -> None:
         gap, cause = r.span(), r.case(5)
         log.account_for(gap.first, gap.last)
+        log.last_gap = gap.last
         if cause in (LOST, TAMPERED):
             shows = "missing" if cause == LOST else "tampered"
             spans = (finding.blocks for finding in log.findings if finding.shows == shows)
@@ -190,7 +222,7 @@ class Bundle:
             return "INCOMPLETE"
         if self.is_excerpt or self.ends_early() or self.logs < len(self.keys.generations[self.log.node.name]):
             return "EXCERPT"
-        if "unclean-restart" in self.shown or self.flags & (UNCLEAN | RECOVERED):
+        if "unclean-restart" in self.shown or self.flags & (UNCLEAN | RECOVERED | REWRITTEN):
             return "VERIFIED WITH CAVEATS"
         return "VERIFIED"
 
@@ -220,6 +252,7 @@ def check_bundle(file: BinaryIO, fleet: bytes) -> str:
         bundle.take(r, digest_so_far)
         require(r.at_end(), "bytes follow an entry's value")
     require(not file.read(1), "bytes follow the seal")
+    bundle.warn_of_unknown_end()
     return bundle.verdict()
 
 

@@ -3,10 +3,11 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use custos_evidence::encoding::{decode, encode};
+use custos_evidence::encoding::{decode, encode, encode_secret};
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_evidence::{Name, Timestamp};
 use serde_bytes::Bytes;
+use zeroize::Zeroizing;
 
 use crate::{Batch, Enclave, Gate, Platform, Refusal, Reply, Request};
 
@@ -23,12 +24,12 @@ const MAX_REPLY_BYTES: usize = 4 << 20;
 pub struct Boundary<P> {
     enclave: Enclave<P>,
     /// The last reply, if it did not fit.
-    undelivered: Vec<u8>,
+    undelivered: Zeroizing<Vec<u8>>,
 }
 
 impl<P: Platform> Boundary<P> {
     pub fn new(enclave: Enclave<P>) -> Self {
-        Self { enclave, undelivered: Vec::new() }
+        Self { enclave, undelivered: Zeroizing::default() }
     }
 
     /// Runs an encoded [`Request`], and gives the size of the encoded result. If that is more than `reply` holds,
@@ -36,8 +37,10 @@ impl<P: Platform> Boundary<P> {
     pub fn exchange(&mut self, request: &[u8], reply: &mut [u8]) -> usize {
         let mut result = core::mem::take(&mut self.undelivered);
         if !request.is_empty() {
-            let request = check_size(request).and_then(|()| Ok(decode(request)?));
-            result = encode(&request.and_then(|request| self.enclave.call(request)));
+            result = match check_size(request).and_then(|()| Ok(decode(request)?)) {
+                Ok(request) => self.enclave.call_without_trace(request),
+                Err(refusal) => encode_secret(&Err::<Reply, _>(refusal)),
+            };
         }
         let size = result.len();
         match reply.get_mut(..size) {
@@ -53,16 +56,33 @@ pub struct Remote<F>(pub F);
 
 impl<F: FnMut(&[u8], &mut [u8]) -> Result<usize, Refusal>> Gate for Remote<F> {
     fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
-        let (request, mut reply) = (encode(&request), vec![0; USUAL_REPLY_BYTES]);
-        // The bridge copies a request into the enclave's heap before the core can refuse it.
-        check_size(&request)?;
-        let mut size = self.0(&request, &mut reply)?;
-        if (USUAL_REPLY_BYTES + 1..=MAX_REPLY_BYTES).contains(&size) {
-            reply.resize(size, 0);
-            size = self.0(&[], &mut reply)?;
+        if request.is_free_of_secrets() {
+            return self.exchange(&encode(&request), &mut Vec::new());
         }
-        let result = reply.get(..size).and_then(|reply| decode(reply).ok());
-        result.unwrap_or_else(|| Err(Refusal::Platform("the enclave's reply cannot be read".into())))
+        // A sealed state may go in or come out.
+        self.exchange(&encode_secret(&request), &mut Zeroizing::default())
+    }
+}
+
+impl<F: FnMut(&[u8], &mut [u8]) -> Result<usize, Refusal>> Remote<F> {
+    /// The encoded reply is left in `room`, and nowhere else.
+    fn exchange(&mut self, request: &[u8], room: &mut Vec<u8>) -> Result<Reply, Refusal> {
+        // The bridge copies a request into the enclave's heap before the core can refuse it.
+        check_size(request)?;
+        *room = vec![0; USUAL_REPLY_BYTES];
+        let mut size = self.0(request, room)?;
+        if (USUAL_REPLY_BYTES + 1..=MAX_REPLY_BYTES).contains(&size) {
+            *room = vec![0; size];
+            size = self.0(&[], room)?;
+        }
+        Reply::decode(room.get(..size).unwrap_or_default())
+    }
+}
+
+impl Reply {
+    /// Reads what [`Enclave::call_without_trace`] gives.
+    pub fn decode(encoded: &[u8]) -> Result<Self, Refusal> {
+        decode(encoded).unwrap_or_else(|_| Err(Refusal::Platform("the enclave's reply cannot be read".into())))
     }
 }
 

@@ -12,6 +12,8 @@ use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, Span, Ti
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
 
+use crate::Sealed;
+
 /// Declares each call once, and derives its [`Request`], its [`Reply`] and its typed method of [`Gate`].
 macro_rules! calls {
     ($($(#[$doc:meta])* $variant:ident = $method:ident($($argument:ident: $type:ty),*) -> $reply:ty;)*) => {
@@ -58,13 +60,13 @@ calls! {
     SetRoster = set_roster(roster: &'a Bytes) -> ();
     /// Hashes records into the open block, and gives the numbers that they got.
     Append = append(batch: Batch<'a>) -> Span;
-    /// Signs the open block, and opens the next. The host may ask for `STOP`, `CLOSED` and `DROPPED`, and in a start block
-    /// for `RECOVERED`.
+    /// Signs the open block, and opens the next. The host may ask for `STOP`, `CLOSED`, `DROPPED` and `REWRITTEN`, and
+    /// in a start block for `RECOVERED`.
     Commit = commit(flags: Flags) -> Committed;
     /// Says that the committed block and its state are durable. Its key is erased, and it becomes the head.
     Confirm = confirm() -> ();
     /// Seals the state again, to keep the receipts that came since the last commit.
-    Reseal = reseal() -> ByteBuf;
+    Reseal = reseal() -> Sealed;
     Progress = progress() -> Progress;
     /// The blocks that this challenge's auditor should get.
     Due = due(challenge: Signed<Challenge>) -> Option<Span>;
@@ -99,7 +101,7 @@ pub struct Identity {
 pub struct Created {
     pub enrolment: Signed<Enrolment>,
     pub report: Option<ByteBuf>,
-    pub sealed: ByteBuf,
+    pub sealed: Sealed,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -128,7 +130,7 @@ pub struct Committed {
     /// Must not leave the host before `sealed` is durable.
     pub header: SignedHeader,
     pub salt_key: SaltKey,
-    pub sealed: ByteBuf,
+    pub sealed: Sealed,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

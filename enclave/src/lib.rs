@@ -13,13 +13,16 @@ mod calls;
 mod logger;
 mod node;
 mod platform;
+mod sealed;
 mod state;
+mod traces;
 mod watermark;
 
 pub use boundary::{Boundary, HEAP_BYTES, Remote};
 pub use calls::{Batch, Committed, Created, Gate, Identity, Progress, Refusal, Reply, Request, Started};
 pub use logger::MAX_SOURCES;
 pub use platform::Platform;
+pub use sealed::Sealed;
 pub use watermark::Watermark;
 
 use node::Node;

@@ -7,11 +7,10 @@ use custos_evidence::block_key::Groundwork;
 use custos_evidence::body::{Run, SaltKey, Summarizer};
 use custos_evidence::header::{Boot, Flags, Header};
 use custos_evidence::{BlockSigned, Digest, Name, Span, Statement, Timestamp};
-use serde_bytes::ByteBuf;
 
 use crate::platform::random;
 use crate::state::{Chain, State};
-use crate::{Batch, Committed, Platform, Progress, Refusal, Started};
+use crate::{Batch, Committed, Platform, Progress, Refusal, Sealed, Started};
 
 pub const MAX_SOURCES: usize = 1024;
 
@@ -105,7 +104,8 @@ impl Logger {
                 .with(Flags::RECOVERED, is_start && asked.has(Flags::RECOVERED))
                 .with(Flags::STOP, asked.has(Flags::STOP))
                 .with(Flags::CLOSED, asked.has(Flags::CLOSED) && asked.has(Flags::STOP))
-                .with(Flags::DROPPED, asked.has(Flags::DROPPED)),
+                .with(Flags::DROPPED, asked.has(Flags::DROPPED))
+                .with(Flags::REWRITTEN, asked.has(Flags::REWRITTEN)),
             previous: self.state.chain.last().map(Header::digest).unwrap_or_default(),
             body: self.open.summarizer.summary(),
         };
@@ -132,7 +132,7 @@ impl Logger {
         Ok(())
     }
 
-    pub(crate) fn reseal(&self, platform: &mut impl Platform) -> Result<ByteBuf, Refusal> {
+    pub(crate) fn reseal(&self, platform: &mut impl Platform) -> Result<Sealed, Refusal> {
         if self.unconfirmed.is_some() {
             return Err(Refusal::OutOfOrder);
         }

@@ -13,7 +13,7 @@ use serde_bytes::{ByteBuf, Bytes};
 use zeroize::Zeroizing;
 
 use crate::platform::random;
-use crate::{Created, Identity, Platform, Refusal, Watermark};
+use crate::{Created, Identity, Platform, Refusal, Sealed, Watermark};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct State {
@@ -37,8 +37,8 @@ pub(crate) struct Chain {
 }
 
 impl State {
-    pub(crate) fn seal(&self, platform: &mut impl Platform) -> Result<ByteBuf, Refusal> {
-        platform.seal(&encode_secret(self)).map(ByteBuf::from)
+    pub(crate) fn seal(&self, platform: &mut impl Platform) -> Result<Sealed, Refusal> {
+        platform.seal(&encode_secret(self)).map(Sealed)
     }
 
     pub(crate) fn unseal(sealed: &[u8], platform: &mut impl Platform) -> Result<Self, Refusal> {

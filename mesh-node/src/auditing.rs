@@ -8,6 +8,7 @@ use custos_enclave::Gate;
 use custos_evidence::audit::{Accusation, Challenge, Custody, Invitation, Offer, Receipt, Response, Sighting};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
+use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
 use custos_evidence::{NodeId, Signed, Span};
 use custos_host::fleet_file::SignedRoster;
@@ -135,6 +136,8 @@ struct Page {
     ticket: Option<custos_store::WriteTicket>,
     /// Blocks that a stored finding accounts for.
     lost: Option<Span>,
+    /// The headers of good blocks that are flagged rewritten.
+    rewritten: Vec<SignedHeader>,
     /// After a fault, or with no room, the rest of the page is read and ignored.
     is_over: bool,
     records: u64,
@@ -154,6 +157,7 @@ impl Page {
             cache,
             ticket: None,
             lost: None,
+            rewritten: Vec::new(),
             is_over: false,
             records: 0,
         })
@@ -196,6 +200,9 @@ impl Page {
         };
         self.ticket.get_or_insert_with(|| replicas.ticket());
         self.records += block.header().body.records;
+        if block.header().flags.has(Flags::REWRITTEN) {
+            self.rewritten.push(block.signed_header().clone());
+        }
         node.keep_replica(&block)
     }
 
@@ -221,6 +228,7 @@ impl Page {
         let mut held = None;
         if let Some(((blocks, custody, last), ticket)) = self.examination.held().zip(self.ticket.as_ref()) {
             node.store.replicas.sync(ticket)?;
+            self.rewritten.iter().filter(|it| *it != last).try_for_each(|header| node.keep_receipt_for(header))?;
             let receipt = sign(blocks, custody)?;
             node.keep_note(&Note::Receipt { receipt: receipt.clone(), last: last.clone() })?;
             held = Some(receipt);

@@ -56,6 +56,7 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
         Err(Refusal::CannotUnseal) => bail!(lost()),
         started => started?,
     };
+    drop(sealed);
     ensure!(
         started.fleet == *fleet,
         "{FLEET_FILE} in {} is another fleet's; put back the one that `init` used",
@@ -120,6 +121,7 @@ impl Committer {
             let (logger, log) = (&self.logger, &self.store.log);
             until_done(logger, || log.begin_block(block.header.unchecked().number, &compressed));
             until_done(logger, || self.state.replace(&committed.sealed));
+            drop(committed.sealed);
             until_done(logger, || log.finish_block(&block));
             let is_last = block.header.unchecked().flags.has(Flags::STOP);
             logger.confirm(block.header)?;

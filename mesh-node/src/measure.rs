@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use custos_enclave::{Batch, Enclave, Gate, Identity};
+use custos_enclave::{Batch, Gate, Identity};
 use custos_evidence::body::{FULL_BODY_BYTES, Run, Summarizer, Summary};
 use custos_evidence::header::Flags;
 use custos_evidence::roster::Role;
@@ -13,8 +13,7 @@ use custos_host::{files, terminal};
 use custos_sources::Lines;
 use serde_json::{Value, json};
 
-use crate::backend::{Kind, Maker};
-use crate::software::Software;
+use crate::backend::{Kind, Maker, Vault};
 
 const MAX_INPUT_BYTES: usize = 64 << 20;
 const PIECE_BYTES: usize = 128 << 10;
@@ -71,7 +70,7 @@ fn time_phases(backend: Kind, run: &Run<'_>) -> Result<Value> {
     let sealing_key = custos_host::random()?;
 
     let load = || match backend.prepare()? {
-        Maker::Software(_) => anyhow::Ok(Box::new(Enclave::new(Software::new(&sealing_key)?)) as Box<dyn Gate + Send>),
+        Maker::Software(_) => anyhow::Ok(Box::new(Vault::new(&sealing_key)?) as Box<dyn Gate + Send>),
         Maker::Sgx(enclave) => Ok(enclave),
     };
     let (node, records) = (NodeId { name: run.source.clone(), generation: 1 }, run.numbers()?.count());

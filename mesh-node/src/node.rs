@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::Result;
-use custos_evidence::audit::Sighting;
+use anyhow::{Context, Result};
+use custos_enclave::Gate;
+use custos_evidence::audit::{Custody, Sighting};
 use custos_evidence::block::{MAX_BLOCK_BYTES, RecentBlocks, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
+use custos_evidence::header::SignedHeader;
 use custos_evidence::note::Note;
-use custos_evidence::{Name, NodeId};
+use custos_evidence::{Name, NodeId, Span, Statement};
 use custos_host::fleet_file::SignedRoster;
 use custos_net::{Link, Net};
 use custos_protocol::{Agenda, Buckets, Clocks, Sightings, timing};
@@ -204,6 +206,16 @@ impl Node {
         }
         Finding::admitted_by(header).try_for_each(|finding| self.keep_note(&Note::Finding(finding)))?;
         self.watch_replicas(replicas.put(&block.as_block()))
+    }
+
+    /// Signs for a durable block on its own. Collectors get the last header of each receipt with the notes, so this
+    /// is how one that is flagged rewritten reaches them all, whatever their release, and again after a lost report.
+    pub(crate) fn keep_receipt_for(&self, last: &SignedHeader) -> Result<()> {
+        let header = last.unchecked();
+        let blocks = Span::single(header.number).context("there is no such block")?;
+        let custody = Custody::Held { before: header.previous, last: header.digest() };
+        let receipt = self.logger.enclave().sign_receipt(header.clone(), blocks, custody, custos_host::now())?;
+        self.keep_note(&Note::Receipt { receipt, last: last.clone() })
     }
 
     /// It may block.

@@ -80,7 +80,8 @@ impl OpenBlock {
         let is_modest = self.shares.get(source).is_none_or(|share| share.bytes < FAIR_SHARE_BYTES);
         let has_room = taken < FULL_BODY_BYTES || (is_modest && taken + size_of(batch) <= CROWDED_BODY_BYTES);
         let is_in_the_way = self.unfinished.contains_key(source) || (self.is_closing && turns > 1);
-        (is_in_the_way || (!has_room && (batch.records.is_some() || batch.loss.is_some()))) && !self.is_stopping
+        let needs_room = batch.records.is_some() || batch.loss.is_some() || batch.replacement.is_some();
+        (is_in_the_way || (needs_room && !has_room)) && !self.is_stopping
     }
 
     /// One turn of a batch. [`OpenBlock::end_batch`] follows the last, unless one fails.
@@ -122,6 +123,10 @@ impl OpenBlock {
                 &json!(Dropped { source: source.clone(), records: loss.records, cause, detail }),
                 Flags::DROPPED,
             )?;
+        }
+        if let Some(replacement) = &batch.replacement {
+            let flags = Flags::NONE.with(Flags::REWRITTEN, replacement.rewritten);
+            self.add_event(&json!(replacement.event(source)), flags)?;
         }
         self.shares.entry(source.clone()).or_default().bytes += self.body.len() - before;
         self.bookmarks.advance(source, &batch.positions);

@@ -8,7 +8,7 @@ use custos_enclave::Gate;
 use custos_evidence::audit::{Custody, MAX_PAGE_BLOCKS};
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::block_key::ChainCache;
-use custos_evidence::header::SignedHeader;
+use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
 use custos_evidence::repair::RepairOrder;
 use custos_evidence::{Digest, Signed, Span, Statement};
@@ -68,7 +68,7 @@ async fn copy_page(
     let source = roster.fleet.active(&repair.from).context("it has left the roster")?;
     let request = Request::Copy { order: order.clone(), blocks: wanted };
     let (page, mut link) = node.net.ask::<Page>(source.into(), &request, MAX_MESSAGE_BYTES, timing::WORK).await?;
-    let mut held = Held { ends: None, cache: ChainCache::default() };
+    let mut held = Held { ends: None, rewritten: Vec::new(), cache: ChainCache::default() };
     let ticket = node.blocking(|node| Ok(node.store.replicas.ticket())).await?;
     for number in wanted.numbers().take((page.count as usize).min(MAX_PAGE_BLOCKS)) {
         let (bytes, _room) = node.receive_block(&mut link).await?;
@@ -90,6 +90,7 @@ async fn copy_page(
     };
     node.blocking(move |node| {
         node.store.replicas.sync(&ticket)?;
+        held.rewritten.iter().filter(|it| **it != last).try_for_each(|header| node.keep_receipt_for(header))?;
         let header = last.unchecked().clone();
         let (number, custody) = (header.number, Custody::Held { before, last: header.digest() });
         let blocks = Span::new(wanted.first(), number).context("no block is held")?;
@@ -103,6 +104,8 @@ async fn copy_page(
 struct Held {
     /// What the first block follows, and the last block's header.
     ends: Option<(Digest, SignedHeader)>,
+    /// The headers that are flagged rewritten.
+    rewritten: Vec<SignedHeader>,
     cache: ChainCache,
 }
 
@@ -114,6 +117,9 @@ impl Held {
             return Ok(false);
         }
         node.keep_replica(block)?;
+        if block.header().flags.has(Flags::REWRITTEN) {
+            self.rewritten.push(block.signed_header().clone());
+        }
         let before = self.ends.as_ref().map_or(block.header().previous, |(before, _)| *before);
         self.ends = Some((before, block.signed_header().clone()));
         Ok(true)

@@ -5,7 +5,7 @@
 use anyhow::{Result, anyhow};
 use custos_enclave::{Platform, Refusal};
 use custos_evidence::roster::Backend;
-use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, MAX_TAG_LEN, NONCE_LEN, Nonce, UnboundKey};
 use zeroize::Zeroizing;
 
 const PURPOSE: &[u8] = b"custos/sealed-state";
@@ -29,11 +29,18 @@ impl Platform for Software {
         custos_host::fill_random(bytes).map_err(|error| Refusal::Platform(error.to_string()))
     }
 
+    fn clear_registers(&self) {
+        crate::backend::registers::clear();
+    }
+
     /// Gives the nonce, the ciphertext and the tag.
     fn seal(&mut self, secret: &[u8]) -> Result<Vec<u8>, Refusal> {
         let mut nonce = [0; NONCE_LEN];
         self.fill_random(&mut nonce)?;
-        let mut sealed = [&nonce, secret].concat();
+        // A buffer that had to grow for the tag would leave a copy behind.
+        let mut sealed = Vec::with_capacity(NONCE_LEN + secret.len() + MAX_TAG_LEN);
+        sealed.extend(nonce);
+        sealed.extend(secret);
         let tag = self
             .0
             .seal_in_place_separate_tag(

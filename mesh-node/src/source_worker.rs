@@ -61,6 +61,7 @@ struct Outlet {
     shared: Arc<Shared>,
     inlet: Inlet,
     drop_warned_at: Option<Instant>,
+    rewriting_warned_at: Option<Instant>,
     error_warned_at: Option<Instant>,
     warned_of: Option<String>,
 }
@@ -78,6 +79,7 @@ impl Worker {
             shared,
             inlet: Inlet::new(Arc::clone(node), is_of_this_host),
             drop_warned_at: None,
+            rewriting_warned_at: None,
             error_warned_at: None,
             warned_of: None,
         };
@@ -226,6 +228,13 @@ impl Outlet {
             log::warn!("{}: {amount}: {}", status.source, loss.detail);
         }
     }
+
+    fn note_rewriting(&mut self, batch: &Batch<'_>) {
+        let Some(replacement) = batch.replacement.as_ref().filter(|it| it.rewritten) else { return };
+        if is_time_to_warn(&mut self.rewriting_warned_at) {
+            log::warn!("{}: lines that were sealed have changed in {}", self.shared.source(), replacement.file);
+        }
+    }
 }
 
 impl Sink for Outlet {
@@ -238,6 +247,7 @@ impl Sink for Outlet {
             match appended.ok_or(Closed)? {
                 Ok(Some(block)) => {
                     self.note_loss(&batch);
+                    self.note_rewriting(&batch);
                     return Ok(block);
                 }
                 Ok(None) => {}

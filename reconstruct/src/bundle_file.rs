@@ -162,7 +162,7 @@ pub(crate) fn as_finding(result: Result<Outcome>) -> Result<Outcome> {
 
 /// For commands that work on a bundle's records, whose user must not take those for all that there were.
 pub(crate) fn warn_if_lacking(account: &Account) {
-    if account.verdict().is_finding() {
+    if account.verdict().is_finding() || account.has_unknown_end() {
         let gaps = if account.has_gaps() { " Records are absent, so this result may be incomplete." } else { "" };
         terminal::note(format_args!("{}{gaps} `verify` has the details.", verdict::headline(account)));
     }

@@ -34,7 +34,7 @@ async fn export(reader: &Reader, Options { access, output }: &Options) -> Result
     for generation in 1..=latest {
         let origin = NodeId { name: name.clone(), generation };
         let mut survey = reader.survey(&origin, true).await?;
-        survey.report_absences();
+        survey.absences().iter().for_each(terminal::note);
         ensure!(
             !survey.answered.is_empty() || reader.has_collector(&survey),
             "no auditor or collector answered; check that this host can reach them"

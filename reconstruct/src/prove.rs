@@ -2,19 +2,20 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
-use custos_evidence::bundle::Checked;
+use custos_evidence::bundle::{Checked, LogAccount};
 use custos_evidence::header::Header;
 use custos_evidence::key_list::Keys;
 use custos_evidence::proof::{Inclusion, Proof};
-use custos_evidence::{Name, Signed, Statement};
+use custos_evidence::{Name, NodeId, Signed, Statement, Timestamp};
 use custos_host::fleet_file::FleetFile;
-use custos_host::terminal::{self, Outcome, count, list};
+use custos_host::terminal::{self, Outcome, count, list, time};
 
 use crate::bundle_file::BundleFile;
 use crate::output::{self, Output};
 use crate::verdict;
+use crate::when::{Calendar, Edge};
 
 /// Each witness and each header on the way to its receipt adds some hundred bytes.
 const MAX_WITNESSES: usize = 3;
@@ -36,6 +37,12 @@ pub(crate) struct Options {
     /// The fleet's public file. Without it, the bundle's word is taken for its fleet
     #[arg(long, value_name = "FILE")]
     fleet: Option<PathBuf>,
+    /// Say whether a peer had signed for the record before this time [default: the one that `fetch` was given]
+    #[arg(long, value_name = "TIME")]
+    compromised_at: Option<String>,
+    /// The zone of that time if it names none, such as Europe/Berlin or UTC [default: this machine's]
+    #[arg(long, requires = "compromised_at")]
+    zone: Option<String>,
     /// Where to write the proof
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
@@ -46,34 +53,29 @@ struct Found {
     later: Vec<Header>,
     receipts: Vec<Signed<Receipt>>,
     is_chain_open: bool,
+    around: Surroundings,
 }
 
-pub(crate) fn run(Options { bundle: path, source, record, generation, fleet, output }: &Options) -> Result<Outcome> {
+/// What the bundle shows of the record, and its proof does not.
+#[derive(Clone, Copy, Default)]
+struct Surroundings {
+    /// The bundle has an earlier block of its log with records of its source.
+    follows_its_source: bool,
+    /// The earliest receipt for its block or a later one of that log.
+    witnessed: Option<Timestamp>,
+    /// A later block that has another record under its number.
+    reused_in: Option<u64>,
+}
+
+pub(crate) fn run(options: &Options) -> Result<Outcome> {
+    let Options { bundle: path, source, record, fleet, output, .. } = options;
     output::ensure_distinct([path.as_path(), output])?;
+    let compromised_at = options.compromised_at()?;
     let fleet_id = fleet.as_deref().map(FleetFile::read).transpose()?.map(|file| file.id());
-    let (mut bundle, mut file, mut found) = (BundleFile::open(path, fleet_id)?, Output::create(output)?, None::<Found>);
-    while let Some(checked) = bundle.next()? {
-        let Checked::Block(block) = &checked else {
-            found.iter_mut().for_each(|found| found.follow(&checked));
-            continue;
-        };
-        let has_it = block.sources().iter().any(|(name, numbers)| name == source && numbers.contains(*record));
-        if has_it && generation.is_none_or(|wanted| wanted == block.header().node.generation) {
-            ensure!(
-                found.is_none(),
-                "several generations have a record {record} of {source}; choose one with --generation"
-            );
-            let inclusion = Inclusion::find(block, source, *record)?;
-            found = inclusion.map(|inclusion| Found {
-                inclusion,
-                later: Vec::new(),
-                receipts: Vec::new(),
-                is_chain_open: true,
-            });
-        } else {
-            found.iter_mut().for_each(|found| found.follow(&checked));
-        }
-    }
+    let (mut bundle, mut file) = (BundleFile::open(path, fleet_id)?, Output::create(output)?);
+    let found = find(&mut bundle, options)?;
+    let Surroundings { witnessed, reused_in, follows_its_source } =
+        found.as_ref().map(|it| it.around).unwrap_or_default();
     let made = found.zip(bundle.verifier.roster()).map(|(found, (fleet, roster_file))| {
         let Found { inclusion, mut later, receipts, .. } = found;
         let (header, reach) =
@@ -91,13 +93,89 @@ pub(crate) fn run(Options { bundle: path, source, record, generation, fleet, out
     };
     let (proof, provenance) = Proof::open(&bytes, &fleet_id).context("the proof would not verify")?;
     file.write(&bytes).and_then(|()| file.finish(false))?;
-    terminal::note(verdict::describe_proof(&proof, provenance, &fleet_id));
+    let compromised_at = compromised_at.or(account.inquiry.and_then(|inquiry| inquiry.compromised_at));
+    let takeover = compromised_at.map(|at| match witnessed.filter(|witnessed| *witnessed < at) {
+        Some(_) => format!("A peer had signed for it before the compromise at {}.", time(at)),
+        None => format!(
+            "It counts as after the compromise at {}: no peer had signed for it by then, so an intruder may have shaped it.",
+            time(at)
+        ),
+    });
+    terminal::note(verdict::describe_proof(&proof, provenance, &fleet_id, takeover.as_deref()));
     terminal::note(format_args!("The proof has {}, and shows no other record.", count(bytes.len() as u64, "byte")));
+    if let Some(block) = reused_in {
+        terminal::note(format_args!(
+            "The node used this number again in block {block}, which is a finding. This is the record that came first."
+        ));
+    }
+    let is_excerpt = |log: &LogAccount| log.node == proof.inclusion.header.unchecked().node && log.first > 1;
+    if !follows_its_source && account.logs.iter().any(is_excerpt) {
+        terminal::note(format_args!(
+            "The bundle has no earlier block of {source}, so it cannot show that this number was not used before."
+        ));
+    }
+    if account.has_misconduct() {
+        terminal::note("The bundle has findings against the node; `verify` lists them.");
+    }
     Ok(Outcome::AllIsWell)
 }
 
+impl Options {
+    fn compromised_at(&self) -> Result<Option<Timestamp>> {
+        let Some(typed) = &self.compromised_at else { return Ok(None) };
+        let (time, _) = Calendar::new(self.zone.as_deref())?
+            .read(typed, Edge::Beginning)
+            .with_context(|| format!("cannot use {typed:?} as --compromised-at"))?;
+        Ok(Some(time))
+    }
+}
+
+/// Reads to the end of the bundle. A number counts only where the log first passes it.
+fn find(bundle: &mut BundleFile, Options { source, record, generation, .. }: &Options) -> Result<Option<Found>> {
+    let mut found = None::<Found>;
+    // The generation and the source's highest number in it so far.
+    let mut reached = None::<(u32, u64)>;
+    while let Some(checked) = bundle.next()? {
+        found.iter_mut().for_each(|found| found.follow(&checked));
+        let Checked::Block(block) = &checked else { continue };
+        let (header, its_generation) = (block.header(), block.header().node.generation);
+        let numbers = block.sources().iter().find(|(name, _)| name == source).map(|(_, numbers)| numbers);
+        let Some(numbers) = numbers else { continue };
+        let before = reached.filter(|(generation, _)| *generation == its_generation).map(|(_, highest)| highest);
+        reached = Some((its_generation, before.unwrap_or(0).max(numbers.last())));
+        if !numbers.contains(*record) || generation.is_some_and(|wanted| wanted != its_generation) {
+            continue;
+        }
+        match &mut found {
+            Some(first) if first.node() == &header.node => _ = first.around.reused_in.get_or_insert(header.number),
+            _ if before >= Some(*record) => bail!(
+                "record {record} of {source} in block {} comes after higher numbers, so it is forged. The real one is \
+                 in an earlier block, which this bundle lacks; fetch more of the log",
+                header.number
+            ),
+            Some(_) => bail!("several generations have a record {record} of {source}; choose one with --generation"),
+            None => found = Inclusion::find(block, source, *record)?.map(|it| Found::new(it, before.is_some())),
+        }
+    }
+    Ok(found)
+}
+
 impl Found {
+    fn new(inclusion: Inclusion, follows_its_source: bool) -> Self {
+        let around = Surroundings { follows_its_source, ..Surroundings::default() };
+        Self { inclusion, later: Vec::new(), receipts: Vec::new(), is_chain_open: true, around }
+    }
+
+    fn node(&self) -> &NodeId {
+        &self.inclusion.header.unchecked().node
+    }
+
     fn follow(&mut self, checked: &Checked) {
+        if let Checked::Receipt(receipt) = checked
+            && receipt.unchecked().origin == *self.node()
+        {
+            self.around.witnessed = self.around.witnessed.into_iter().chain([receipt.unchecked().time]).min();
+        }
         let last = self.later.last().unwrap_or(self.inclusion.header.unchecked());
         self.is_chain_open &= self.receipts.len() < MAX_WITNESSES;
         // The first witness is worth a larger proof, and no receipt covers more than a page.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use base64::Engine;
 use custos_evidence::Digest;
-use custos_evidence::bundle::{Account, LogAccount, Seal, Verdict};
+use custos_evidence::bundle::{Account, End, LogAccount, Seal, Verdict};
 use custos_evidence::proof::{Inclusion, Proof, Provenance};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -37,7 +37,7 @@ pub(crate) fn of_bundle(account: &Account, fleet: &Digest, seal: Option<&Seal>) 
         "since": inquiry.window.map(|window| precise(window.since)),
         "until": inquiry.window.map(|window| precise(window.until)),
         "compromised_at": inquiry.compromised_at.map(precise),
-        "logs": Vec::from_iter(account.logs.iter().map(of_log)),
+        "logs": Vec::from_iter(account.logs.iter().map(|log| of_log(log, account.end_of(log)))),
     }))?)
 }
 
@@ -51,7 +51,7 @@ pub(crate) fn of_proof(proof: &Proof, provenance: Provenance, fleet: &Digest) ->
         "node": header.node.name,
         "generation": header.node.generation,
         "backend": provenance.backend,
-    "by_delegate": provenance.is_by_delegate,
+        "by_delegate": provenance.is_by_delegate,
         "block": header.number,
         "source": source,
         "number": number,
@@ -66,7 +66,7 @@ pub(crate) fn of_failure(failed: &Failed) -> String {
         .to_string()
 }
 
-fn of_log(log: &LogAccount) -> Value {
+fn of_log(log: &LogAccount, end: End) -> Value {
     let gaps = log.gaps.iter().map(|gap| {
         let records = gap.records.iter().map(|(source, it)| json!({"source": source, "first": it.first(), "last": it.last()}));
         json!({"cause": gap.cause, "blocks": gap.blocks, "records": Vec::from_iter(records), "after": gap.after.map(precise), "before": gap.before.map(precise)})
@@ -96,14 +96,15 @@ fn of_log(log: &LogAccount) -> Value {
         "node": log.node.name,
         "generation": log.node.generation,
         "backend": log.backend,
-    "attested": log.attested.is_some(),
-    "by_delegate": log.is_by_delegate,
-    "recovered": log.recovered,
-    "unplaced": Vec::from_iter(unplaced),
-    "known_until": log.known_until().map(precise),
+        "attested": log.attested.is_some(),
+        "by_delegate": log.is_by_delegate,
+        "recovered": log.recovered,
+        "unplaced": Vec::from_iter(unplaced),
+        "known_until": log.known_until().map(precise),
         "blocks": log.span(),
         "earliest": log.times.map(|(earliest, _)| precise(earliest)),
         "latest": log.times.map(|(_, latest)| precise(latest)),
+        "end": end,
         "head": log.head.map(|head| precise(head.time)),
         "sources": Vec::from_iter(sources),
         "witnesses": Vec::from_iter(witnesses),

@@ -239,22 +239,23 @@ impl Survey {
         self.answered.iter().cloned().chain(itself)
     }
 
-    pub(crate) fn report_absences(&self) {
+    /// A sentence for each kind of thing that the survey lacks.
+    pub(crate) fn absences(&self) -> Vec<String> {
+        let mut absences = Vec::new();
         if let [(name, error)] = self.silent.as_slice() {
-            terminal::note(format_args!("No answer from {name}: {error}."));
+            absences.push(format!("No answer from {name}: {error}."));
         } else if let Some((name, error)) = self.silent.first() {
             let names = terminal::list(self.silent.iter().map(|(name, _)| name), 20);
-            terminal::note(format_args!("No answer from {names}. For {name}, {error}."));
+            absences.push(format!("No answer from {names}. For {name}, {error}."));
         }
         for (name, error) in &self.silent_collectors {
-            terminal::note(format_args!("No answer from {name}, so only what the nodes know is used: {error}."));
+            absences.push(format!("No answer from {name}, so only what the nodes know is used: {error}."));
         }
         if self.omitted_findings > 0 {
-            terminal::note(format_args!(
-                "Too large to include: {}.",
-                terminal::count(self.omitted_findings, "further finding")
-            ));
+            let omitted = terminal::count(self.omitted_findings, "further finding");
+            absences.push(format!("Too large to include: {omitted}."));
         }
+        absences
     }
 
     fn see(&mut self, verified: Sighting) {

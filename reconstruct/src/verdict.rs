@@ -1,7 +1,9 @@
 //! Says in plain words what an account proves, and what it does not.
 
+use std::time::Duration;
+
 use custos_evidence::attestation::Attested;
-use custos_evidence::bundle::{Account, Gap, GapCause, Inquiry, LogAccount, Seal, SealedDrop, Verdict};
+use custos_evidence::bundle::{Account, End, Gap, GapCause, LogAccount, Seal, SealedDrop, Verdict};
 use custos_evidence::finding::Kind;
 use custos_evidence::header::Flags;
 use custos_evidence::proof::{Inclusion, Proof, Provenance};
@@ -11,30 +13,37 @@ use custos_host::terminal::{count, list, one_line, time};
 
 const BY_DELEGATE: &str = "with a join token: the fleet key has signed the delegate, and not yet this node";
 const RECOVERED: &str = "holds records found unsigned after a crash; they rest on the host's word only";
+/// Far longer than a block waits for its first audit at the default parameters.
+const LATE_WITNESS: Duration = Duration::from_secs(600);
 const NO_WITNESS: &str = "none: no auditor's receipt is here, so only the node's own key vouches for";
 
 /// A label and a sentence.
 pub(crate) type Line = (&'static str, String);
 
 pub(crate) fn describe(account: &Account) -> String {
-    let inquiry = account.inquiry.unwrap_or_default();
-    let logs = account.logs.iter().map(|log| indented(title(log), lines(log, &inquiry)));
-    [headline(account).to_owned()]
-        .into_iter()
-        .chain(describe_window(account))
-        .chain(logs)
-        .collect::<Vec<_>>()
-        .join("\n")
+    let logs = account.logs.iter().map(|log| indented(title(log), lines(account, log)));
+    [headline(account)].into_iter().chain(describe_window(account)).chain(logs).collect::<Vec<_>>().join("\n")
 }
 
-pub(crate) fn headline(account: &Account) -> &'static str {
+/// The first line, which has to be enough for whoever reads no other.
+pub(crate) fn headline(account: &Account) -> String {
+    let remarks = [
+        Some(describe_verdict(account)),
+        account.has_rewritten_source().then_some("A file that it follows was rewritten after its lines were sealed."),
+        (account.has_unknown_end() && !account.is_empty())
+            .then_some("The end is unknown: the node may have logged more than is here."),
+    ];
+    Vec::from_iter(remarks.into_iter().flatten()).join(" ")
+}
+
+fn describe_verdict(account: &Account) -> &'static str {
     let has_window = account.inquiry.is_some_and(|inquiry| inquiry.window.is_some());
     match account.verdict() {
         Verdict::Findings if account.is_empty() => {
             "FINDINGS: the node's own signature shows that it altered, lost or forked blocks."
         }
         Verdict::Findings => {
-            "FINDINGS: the blocks here are genuine, and the node's own signature shows that it altered, lost or forked others."
+            "FINDINGS: the node signed every block here, and its own signature shows that it altered, lost or forked a part of its log."
         }
         Verdict::Expired => {
             "EXPIRED: older blocks were past the fleet's retention. Any block here is genuine, and no other is absent."
@@ -53,6 +62,9 @@ pub(crate) fn headline(account: &Account) -> &'static str {
             "EXCERPT: the blocks for the window are genuine, and none is absent from the first here to the last."
         }
         Verdict::Excerpt => "EXCERPT: the blocks here are genuine, but other blocks or key generations are left out.",
+        Verdict::VerifiedWithCaveats if account.has_rewritten_source() => {
+            "VERIFIED WITH CAVEATS: every block is genuine."
+        }
         Verdict::VerifiedWithCaveats => {
             "VERIFIED WITH CAVEATS: every block is genuine, but the node did not always stop cleanly."
         }
@@ -96,7 +108,8 @@ pub(crate) fn describe_seal(seal: &Seal, fleet: &Digest) -> String {
     format!("Fetched by {} at {}, from fleet {fleet}.", seal.reader, time(seal.time))
 }
 
-pub(crate) fn describe_proof(proof: &Proof, provenance: Provenance, fleet: &Digest) -> String {
+/// `warning` is what the maker of the proof knows besides.
+pub(crate) fn describe_proof(proof: &Proof, provenance: Provenance, fleet: &Digest, warning: Option<&str>) -> String {
     let Inclusion { header, source, number, time: arrival, record, .. } = &proof.inclusion;
     let (header, receipts) = (header.unchecked(), proof.receipts.iter().map(|receipt| receipt.unchecked()));
     let witnesses = list(receipts.map(|it| format!("{} at {}", it.auditor.name, time(it.time))), 8);
@@ -116,8 +129,16 @@ pub(crate) fn describe_proof(proof: &Proof, provenance: Provenance, fleet: &Dige
     ];
     lines.extend(provenance.is_by_delegate.then(|| ("Enrolled", BY_DELEGATE.into())));
     lines.extend(header.flags.has(Flags::RECOVERED).then(|| ("Caveat", format!("its block {RECOVERED}"))));
+    let first_witnessed = proof.receipts.iter().map(|receipt| receipt.unchecked().time).min();
+    if let Some(witnessed) = first_witnessed.filter(|witnessed| *witnessed > arrival.plus(LATE_WITNESS)) {
+        lines.push((
+            "Date",
+            format!("no witness had it before {}, so an earlier date is the node's word only", time(witnessed)),
+        ));
+    }
     let word = if proof.has_caveats() { "VERIFIED WITH CAVEATS" } else { "VERIFIED" };
-    indented(format!("{word}: {} sealed this as record {number} of {source}.", header.node), lines)
+    let warning = warning.map(|warning| format!(" {warning}")).unwrap_or_default();
+    indented(format!("{word}: {} sealed this as record {number} of {source}.{warning}", header.node), lines)
 }
 
 pub(crate) fn title(log: &LogAccount) -> String {
@@ -134,7 +155,8 @@ fn indented(title: String, lines: Vec<Line>) -> String {
     [title].into_iter().chain(lines.into_iter().map(|(label, line)| format!("\n  {label:<11}{line}"))).collect()
 }
 
-pub(crate) fn lines(log: &LogAccount, inquiry: &Inquiry) -> Vec<Line> {
+pub(crate) fn lines(account: &Account, log: &LogAccount) -> Vec<Line> {
+    let inquiry = account.inquiry.unwrap_or_default();
     let mut lines = Vec::new();
     let mut line = |label, text| lines.push((label, text));
     for (source, present) in log.sources.iter().filter(|(source, _)| !source.is_own_source()) {
@@ -171,11 +193,11 @@ pub(crate) fn lines(log: &LogAccount, inquiry: &Inquiry) -> Vec<Line> {
     }
     log.drops.iter().for_each(|drop| line("Dropped", describe_drop(drop)));
     for finding in log.findings.values().filter(|finding| finding.kind != Kind::RecordsDropped) {
-        let label = if finding.kind == Kind::UncleanRestart { "Caveat" } else { "Finding" };
+        let label = if finding.kind.is_misconduct() { "Finding" } else { "Caveat" };
         line(label, format!("{}, block {}: {}", finding.kind.name(), finding.blocks, finding.detail));
     }
     log.recovered.iter().for_each(|block| line("Caveat", format!("block {block} {RECOVERED}")));
-    log.span().into_iter().for_each(|span| line("End", describe_end(log, span.last(), inquiry.is_partial)));
+    log.span().into_iter().for_each(|span| line("End", describe_end(log, span.last(), account.end_of(log))));
     lines
 }
 
@@ -196,7 +218,7 @@ fn describe_compromise(log: &LogAccount, at: Timestamp) -> String {
     )
 }
 
-fn describe_end(log: &LogAccount, last: u64, is_partial: bool) -> String {
+fn describe_end(log: &LogAccount, last: u64, end: End) -> String {
     match log.head.filter(|_| !log.is_closed()) {
         Some(head) if head.pending == 0 => {
             format!("the node signed at {} that block {last} was its latest", time(head.time))
@@ -206,9 +228,14 @@ fn describe_end(log: &LogAccount, last: u64, is_partial: bool) -> String {
             time(head.time),
             count(head.pending, "record")
         ),
-        None if log.has_left() => format!("the node signed that it left the fleet with block {last}"),
-        None if log.is_closed() => format!("the administrator closed the log at block {last}, and no later one counts"),
-        None if is_partial && !log.has_open_end => format!("nothing after block {last} is here"),
+        None if end == End::Left => format!("the node signed that it left the fleet with block {last}"),
+        None if end == End::Closed => {
+            format!("the node stopped, the administrator closed the log at block {last}, and no later one counts")
+        }
+        None if log.is_closed() => format!(
+            "the administrator closed the log at block {last}, and no later one counts. Whether the node wrote more is unknown"
+        ),
+        None if end == End::NotAsked => format!("nothing after block {last} is here"),
         None => format!("open: whether the node wrote anything after block {last} is unknown"),
     }
 }

@@ -46,7 +46,7 @@ fn check(path: &Path, fleet_id: Digest, as_json: bool) -> Result<(String, Outcom
         let text = if as_json {
             summary::of_proof(&proof, provenance, &fleet_id)?
         } else {
-            verdict::describe_proof(&proof, provenance, &fleet_id)
+            verdict::describe_proof(&proof, provenance, &fleet_id, None)
         };
         return Ok((text, Outcome::AllIsWell));
     }

@@ -61,9 +61,7 @@ impl BlockKey {
         if !above.later_certificates.is_empty() {
             let parent = take_child(&mut above.later_seeds.clone());
             let first_position = (self.period / CHILDREN + 1) * CHILDREN;
-            let mut brood = groundwork.take_or_begin(&parent, LEVELS - 1, first_position);
-            brood.certify(1);
-            groundwork.0 = Some(brood);
+            groundwork.children_of(&parent, LEVELS - 1, first_position).certify(1);
         }
     }
 
@@ -76,7 +74,7 @@ impl BlockKey {
 
     fn descend_from(&mut self, depth: usize, mut parent: Seed, groundwork: &mut Groundwork) {
         for depth in depth..LEVELS {
-            self.levels[depth] = groundwork.take_or_begin(&parent, depth, position(self.period, depth)).finish();
+            self.levels[depth] = groundwork.finish(&parent, depth, position(self.period, depth));
             parent = self.levels[depth].step();
         }
         self.leaf = parent;
@@ -162,20 +160,28 @@ impl Level {
 }
 
 /// Certificates for later periods, made ahead. It holds nothing that the key it was prepared with cannot give.
-#[derive(Default)]
-pub struct Groundwork(Option<Brood>);
+///
+/// It is never an empty `Option`, because emptying one leaves its secrets where they were.
+pub struct Groundwork(Brood);
+
+impl Default for Groundwork {
+    fn default() -> Self {
+        Self(Brood::begin(&Seed::default(), 0, 0))
+    }
+}
 
 impl Groundwork {
-    fn take_or_begin(&mut self, parent: &Seed, depth: usize, first_position: u64) -> Brood {
-        let first_seeds = derive("custos/block-key/children", parent);
-        self.0.take().filter(|brood| brood.first_seeds == first_seeds).unwrap_or_else(|| Brood {
-            certifier: signing_key(parent),
-            depth,
-            first_position,
-            seeds: first_seeds.clone(),
-            first_seeds,
-            certificates: Vec::new(),
-        })
+    fn children_of(&mut self, parent: &Seed, depth: usize, first_position: u64) -> &mut Brood {
+        if self.0.first_seeds != first_seeds(parent) {
+            self.0 = Brood::begin(parent, depth, first_position);
+        }
+        &mut self.0
+    }
+
+    /// Overwrites the parent's key, which could certify any of these periods anew.
+    fn finish(&mut self, parent: &Seed, depth: usize, first_position: u64) -> Level {
+        self.children_of(parent, depth, first_position);
+        core::mem::take(self).0.finish()
     }
 }
 
@@ -190,6 +196,17 @@ struct Brood {
 }
 
 impl Brood {
+    fn begin(parent: &Seed, depth: usize, first_position: u64) -> Self {
+        Self {
+            certifier: signing_key(parent),
+            depth,
+            first_position,
+            first_seeds: first_seeds(parent),
+            seeds: first_seeds(parent),
+            certificates: Vec::new(),
+        }
+    }
+
     fn certify(&mut self, count: u64) {
         let done = self.certificates.len() as u64;
         for index in done..CHILDREN.min(done + count) {
@@ -213,6 +230,10 @@ fn position(period: u64, depth: usize) -> u64 {
 
 fn certificate_text(depth: usize, position: u64, key: &PublicKey) -> Vec<u8> {
     [b"custos/block-key\0".as_slice(), &[depth as u8], &position.to_be_bytes(), &key.0].concat()
+}
+
+fn first_seeds(parent: &Seed) -> Seed {
+    derive("custos/block-key/children", parent)
 }
 
 fn take_child(seeds: &mut Seed) -> Seed {

@@ -41,6 +41,7 @@ pub enum Kind {
     Fork,
     UncleanRestart,
     RecordsDropped,
+    SourceRewritten,
 }
 
 impl Kind {
@@ -51,12 +52,13 @@ impl Kind {
             Self::Fork => "fork",
             Self::UncleanRestart => "unclean-restart",
             Self::RecordsDropped => "records-dropped",
+            Self::SourceRewritten => "source-rewritten",
         }
     }
 
-    /// An honest node crashes and drops records too, and says so itself.
+    /// The other kinds are what an honest node says of itself and its sources.
     pub fn is_misconduct(self) -> bool {
-        !matches!(self, Self::UncleanRestart | Self::RecordsDropped)
+        matches!(self, Self::Tampered | Self::Missing | Self::Fork)
     }
 }
 
@@ -173,6 +175,14 @@ pub(crate) fn unclean_start(header: &Header) -> Option<Proven> {
     let detail =
         format!("boot {} followed no clean stop; records that were not yet committed may be lost", header.boot.number);
     Some(Proven { kind: Kind::UncleanRestart, node: header.node.clone(), blocks, detail, time: header.body.latest })
+}
+
+/// What a verified header admits of a followed file. It is no [`Finding`], since members that cannot decode one of a new
+/// kind would refuse all notes and evidence that came with it. The header itself is the proof.
+pub fn source_rewritten(header: &Header) -> Option<Proven> {
+    let blocks = Span::single(header.number).filter(|_| header.flags.has(Flags::REWRITTEN))?;
+    let detail = "lines that it had sealed were changed in a file; `fetch` names the file, and `diff` the lines".into();
+    Some(Proven { kind: Kind::SourceRewritten, node: header.node.clone(), blocks, detail, time: header.body.latest })
 }
 
 fn does_not_show() -> Error {

@@ -101,6 +101,8 @@ impl Flags {
     pub const DROPPED: Self = Self(1 << 3);
     /// A stop block after which the generation never starts again.
     pub const CLOSED: Self = Self(1 << 4);
+    /// Holds the node's own word that lines which it had sealed were changed in a file that it follows.
+    pub const REWRITTEN: Self = Self(1 << 5);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0

@@ -1,6 +1,7 @@
 //! How long blocks are kept, and the proof that some have had their time.
 
 use alloc::vec::Vec;
+use core::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -48,8 +49,18 @@ impl Retention {
         self.terms.last()?.cutoff(now)
     }
 
+    /// How far dates may disagree before one counts against another: an eighth of the latest term that ends.
+    pub fn slack(&self) -> Option<Duration> {
+        self.terms.iter().rev().find_map(|term| term.keep_ms).map(|keep_ms| Duration::from_millis(keep_ms) / 8)
+    }
+
+    /// Whether no term has let `node`'s blocks of this date expire. A date far ahead is a wrong clock's, and says nothing.
+    pub fn is_young(&self, node: &Name, date: Timestamp, now: Timestamp) -> bool {
+        Some(date) > self.latest_cutoff(node, now) && date <= now.plus(self.slack().unwrap_or_default())
+    }
+
     /// What `node` logged before this could be deleted under some term, at some time up to `now`.
-    fn latest_cutoff(&self, node: &Name, now: Timestamp) -> Option<Timestamp> {
+    pub fn latest_cutoff(&self, node: &Name, now: Timestamp) -> Option<Timestamp> {
         let until = |change: Option<Timestamp>, limit: Timestamp| {
             change.map_or(limit, |at| limit.min(Timestamp(at.0.saturating_add(NOTICE_MICROS))))
         };

@@ -17,8 +17,16 @@ const MMAP_THRESHOLD: &str = "MALLOC_MMAP_THRESHOLD_";
 pub fn prepare_daemon() {
     prepare_for_transfers();
     umask(Mode::from_raw_mode(0o077));
-    // A core file would keep keys that are meant to be erased.
+    forbid_core_dumps();
+}
+
+/// A core file would keep keys that are meant to be erased.
+pub fn forbid_core_dumps() {
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+    // The kernel ignores that limit when it pipes cores to a program. With this filter they hold no memory.
+    if let Err(error) = std::fs::write("/proc/self/coredump_filter", "0") {
+        log::debug!("cannot keep memory out of piped core dumps: {error}");
+    }
 }
 
 /// Allows a connection to every peer, and has freed blocks go back to the kernel.

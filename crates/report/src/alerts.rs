@@ -24,10 +24,11 @@ pub enum AlertKind {
     ReplicaLost,
     UnderReplicated,
     RecordsDropped,
+    SourceRewritten,
 }
 
 impl AlertKind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Tampered,
         Self::Missing,
         Self::Fork,
@@ -36,6 +37,7 @@ impl AlertKind {
         Self::ReplicaLost,
         Self::UnderReplicated,
         Self::RecordsDropped,
+        Self::SourceRewritten,
     ];
 
     pub fn name(self) -> &'static str {
@@ -48,6 +50,7 @@ impl AlertKind {
             Self::ReplicaLost => "replica-lost",
             Self::UnderReplicated => "under-replicated",
             Self::RecordsDropped => "records-dropped",
+            Self::SourceRewritten => "source-rewritten",
         }
     }
 }
@@ -159,6 +162,7 @@ impl Alerts {
             Kind::Missing => self.open_or_join(&node, AlertKind::Missing, detail, now),
             Kind::Fork => self.open_or_join(&node, AlertKind::Fork, detail, now),
             Kind::RecordsDropped => self.open_or_join(&node, AlertKind::RecordsDropped, detail, now),
+            Kind::SourceRewritten => self.open_or_join(&node, AlertKind::SourceRewritten, detail, now),
         });
         if known.is_none() {
             let incidents = self.incidents.entry(node).or_default();

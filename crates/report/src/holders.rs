@@ -33,6 +33,12 @@ pub(crate) enum Fate {
 
 static NOBODY: Holding = Holding { holders: Vec::new(), written_off: None };
 
+impl Holding {
+    pub(crate) fn is_expired(&self) -> bool {
+        self.written_off == Some(Fate::Expired)
+    }
+}
+
 impl Holders {
     pub(crate) fn add(&mut self, blocks: Span, holder: &NodeId) {
         if self.by_name.len() != self.names.len() {
@@ -61,19 +67,14 @@ impl Holders {
         self.change(blocks, |holding| holding.written_off = holding.written_off.or(Some(fate)));
     }
 
-    /// The last expired block. All before it have expired too.
+    /// The block up to which all have expired. Later ones may have too.
     pub(crate) fn expired(&self) -> u64 {
-        self.ranges
-            .get(&1)
-            .filter(|(_, holding)| holding.written_off == Some(Fate::Expired))
-            .map_or(0, |(last, _)| *last)
+        self.ranges.get(&1).filter(|(_, holding)| holding.is_expired()).map_or(0, |(last, _)| *last)
     }
 
-    /// Forgets who held the blocks up to `last`, which is what keeps the report from growing for good.
-    pub(crate) fn expire(&mut self, last: u64) {
-        self.split_before(last + 1);
-        self.ranges = self.ranges.split_off(&(last + 1));
-        self.ranges.insert(1, (last, Holding { holders: Vec::new(), written_off: Some(Fate::Expired) }));
+    /// Forgets who held the blocks, which is what keeps the report from growing for good.
+    pub(crate) fn expire(&mut self, blocks: Span) {
+        self.change(blocks, |holding| *holding = Holding { holders: Vec::new(), written_off: Some(Fate::Expired) });
     }
 
     /// Covers all of `blocks`, in order, those that nobody holds included.
@@ -122,7 +123,9 @@ impl Holders {
         let pieces: Vec<(Span, Holding)> =
             self.within(blocks).map(|(range, holding)| (range, holding.clone())).collect();
         for (range, mut holding) in pieces {
-            change(&mut holding);
+            if !holding.is_expired() {
+                change(&mut holding);
+            }
             self.ranges.insert(range.first(), (range.last(), holding));
             self.join_before(range.first());
         }

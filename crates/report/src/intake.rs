@@ -1,7 +1,7 @@
 //! Checks what nodes send before any of it counts. A lying auditor can waste some work here, and no more.
 
 use custos_evidence::audit::{Accusation, Custody, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
-use custos_evidence::finding::Finding;
+use custos_evidence::finding::{self, Finding};
 use custos_evidence::header::SignedHeader;
 use custos_evidence::{Error, Fleet, NodeId, Signed};
 use custos_protocol::wire::NoteBatch;
@@ -111,6 +111,7 @@ impl Report {
             return Err(vetting::implausible());
         }
         last.map_or(Ok(()), |last| self.count_header(last, fleet, now))?;
+        self.watch_receipt(&receipt, fleet, now);
         let log = self.ledger.logs.entry(receipt.origin.clone()).or_default();
         log.holders.add(receipt.blocks, sender);
         // The ranges do not join up. That is the auditor's word so far, and the block itself will show who is lying.
@@ -156,6 +157,7 @@ impl Report {
                 log.last_audit = Some(now.wall);
                 self.liveness_of(node, now).audits.add(fleet, now.monotonic);
             }
+            self.watch_head(&head, fleet, now);
         }
         Ok(())
     }
@@ -180,6 +182,10 @@ impl Report {
 
     pub(crate) fn observe(&mut self, verified: Sighting, fleet: &Fleet, now: Now) -> Result<(), Error> {
         let node = verified.unchecked().node.clone();
+        self.watch_header(verified.unchecked(), fleet, now);
+        if let Some(proven) = finding::source_rewritten(verified.unchecked()) {
+            self.alerts.raise_incident(Incident::Blocks(proven.kind, proven.blocks), proven, None, now.wall);
+        }
         let log = self.ledger.logs.entry(node.clone()).or_default();
         let fork = log.observe(verified);
         let highest = log.highest().map(|highest| highest.unchecked().clone());

@@ -78,6 +78,11 @@ impl Log {
         self.head().saturating_sub(self.settled)
     }
 
+    /// Every block up to this one has had its copies, or has been reported as short of them.
+    pub(crate) fn accounted_up_to(&self) -> u64 {
+        self.settled.max(self.reported_up_to.unwrap_or(0))
+    }
+
     pub(crate) fn watermark(&self) -> u64 {
         self.watermark
     }

@@ -152,6 +152,11 @@ impl Repairs {
         self.sweeps.entry(origin.clone()).and_modify(|sweep| sweep.sound = sweep.sound.min(first - 1));
     }
 
+    /// Whether every auditor has reported at some time since the start, or has been waited for long enough.
+    pub(crate) fn has_stopped_waiting(&self) -> bool {
+        !self.limits.is_empty()
+    }
+
     /// After a change of the roster, which may have raised r.
     pub(crate) fn look_at_everything(&mut self) {
         self.sweeps.values_mut().for_each(|sweep| (sweep.sound, sweep.passed, sweep.rests_until) = Default::default());

@@ -115,8 +115,9 @@ fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> 
     let all = Span::new(log.holders.expired() + 1, log.end(origin, fleet))?;
     let newest = if random.bool() { 0 } else { all.last().saturating_sub(NEWEST_BLOCKS) + 1 };
     let lowest = all.first().max(newest);
-    let block = random.u64(lowest..=all.last());
-    let (_, holding) = log.holders.within(Span::single(block)?).next()?;
+    let from_there = Span::new(random.u64(lowest..=all.last()), all.last())?;
+    let (blocks, holding) = log.holders.within(from_there).find(|(_, holding)| !holding.is_expired())?;
+    let block = blocks.first();
     let holder =
         random.choice(log.holders.names(holding).filter(|it| fleet.active(it).is_some()).collect::<Vec<_>>())?;
     Some(SpotCheck { holder: holder.clone(), origin: (*origin).clone(), block })

@@ -170,7 +170,7 @@ fn replacing_the_state_erases_the_one_before() {
     state.replace(b"newest").unwrap();
     let on_disk = ["sealed.0", "sealed.1"].map(|slot| fs::read(dir.path().join(slot)).unwrap()).concat();
     assert!(!on_disk.windows(3).any(|window| window == b"key" || window == b"one"));
-    assert_eq!(StateFile::open(dir.path()).unwrap().unwrap().1, b"newest");
+    assert_eq!(*StateFile::open(dir.path()).unwrap().unwrap().1, b"newest");
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn a_state_cut_short_anywhere_gives_the_old_state_or_the_new() {
     fs::write(slot(1), &old).unwrap();
     for cut in 0..=new.len() {
         fs::write(slot(0), &new[..cut]).unwrap();
-        assert_eq!(StateFile::open(dir.path()).unwrap().unwrap().1, if cut == new.len() { b"new" } else { b"old" });
+        assert_eq!(*StateFile::open(dir.path()).unwrap().unwrap().1, if cut == new.len() { b"new" } else { b"old" });
     }
 }
 
@@ -195,11 +195,11 @@ fn a_state_of_version_1_opens_and_gains_positions() {
     slot.extend(crc32fast::hash(&slot).to_be_bytes());
     fs::write(dir.path().join("sealed.1"), slot).unwrap();
     let (mut state, sealed) = StateFile::open(dir.path()).unwrap().unwrap();
-    assert_eq!((sealed, state.positions.len()), (b"old".to_vec(), 0));
+    assert_eq!((sealed.to_vec(), state.positions.len()), (b"old".to_vec(), 0));
     state.positions = b"here".to_vec();
     state.replace(b"new").unwrap();
     let (state, sealed) = StateFile::open(dir.path()).unwrap().unwrap();
-    assert_eq!((sealed, state.positions), (b"new".to_vec(), b"here".to_vec()));
+    assert_eq!((sealed.to_vec(), state.positions), (b"new".to_vec(), b"here".to_vec()));
 }
 
 #[test]

@@ -2,6 +2,9 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+pub mod memory;
+pub mod seeds;
+
 use custos_enclave::{Batch, Boundary, Enclave, Gate, Identity, Platform, Refusal, Remote, Started};
 use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response};
 use custos_evidence::block::{Block, compress, transfer_digest};
@@ -91,6 +94,8 @@ pub struct TestNode {
     pub sealed: Vec<u8>,
     /// Encoded, block 1 first.
     pub blocks: Vec<Vec<u8>>,
+    /// What its clock says, which stands still.
+    pub time: Timestamp,
     roster: Vec<u8>,
     open_runs: Vec<u8>,
     random: fastrand::Rng,
@@ -119,8 +124,8 @@ impl TestNode {
         let (source, data, mut lengths) = (name(source), records.concat(), Vec::new());
         records.iter().for_each(|record| push_length(&mut lengths, record.len()));
         let (lengths, data) = (lengths.as_slice(), data.as_slice());
-        let numbers = self.enclave.append(Batch { source: source.clone(), time: TIME, lengths, data }).unwrap();
-        Run { source, first_number: numbers.first(), time: TIME, lengths, data }.append_to(&mut self.open_runs);
+        let numbers = self.enclave.append(Batch { source: source.clone(), time: self.time, lengths, data }).unwrap();
+        Run { source, first_number: numbers.first(), time: self.time, lengths, data }.append_to(&mut self.open_runs);
         numbers
     }
 
@@ -128,7 +133,7 @@ impl TestNode {
         let committed = self.enclave.commit(flags).unwrap();
         let body = compress(&[committed.salt_key.as_slice(), &std::mem::take(&mut self.open_runs)].concat()).unwrap();
         self.blocks.push(encode(&Block { header: committed.header.clone(), compressed_body: &body }));
-        self.sealed = committed.sealed.into_vec();
+        self.sealed = committed.sealed.to_vec();
         self.enclave.confirm().unwrap();
         committed.header
     }
@@ -137,6 +142,14 @@ impl TestNode {
     pub fn log(&mut self, records: &[&[u8]]) -> SignedHeader {
         self.append("audit", records);
         self.commit(Flags::NONE)
+    }
+
+    /// Starts again from a state in which an intruder has set the count of `source`'s records.
+    pub fn renumber(&mut self, source: &str, records: u64) {
+        let mut state = seeds::OpenState::decode(&self.sealed[size_of::<Digest>()..]);
+        state.sources.insert(name(source), records);
+        self.sealed = TestPlatform(self.random.fork()).seal(&encode(&state)).unwrap();
+        self.boot();
     }
 
     pub fn block(&self, number: u64) -> &[u8] {
@@ -157,7 +170,7 @@ impl TestNode {
             first: due.first(),
             digests: due.numbers().map(|number| transfer_digest(self.block(number))).collect(),
         });
-        self.enclave.respond(challenge.clone(), offer, TIME).unwrap()
+        self.enclave.respond(challenge.clone(), offer, self.time).unwrap()
     }
 }
 
@@ -191,12 +204,13 @@ impl TestFleet {
             let created = enclave.create(identity, None).unwrap();
             // On hardware the suite tests the enclave, not its quote.
             roster.admit(&created.enrolment, TIME, |_| Ok(Digest::default())).unwrap();
-            let sealed = created.sealed.into_vec();
+            let sealed = created.sealed.to_vec();
             nodes.push(TestNode {
                 id,
                 enclave,
                 sealed,
                 blocks: vec![],
+                time: TIME,
                 roster: vec![],
                 open_runs: vec![],
                 random,
@@ -236,7 +250,8 @@ impl TestFleet {
             last: origin.header(blocks.last()).unchecked().digest(),
         };
         let head = origin.head();
-        self.nodes[auditor].enclave.sign_receipt(head, blocks, custody, TIME).unwrap()
+        let auditor = &mut self.nodes[auditor];
+        auditor.enclave.sign_receipt(head, blocks, custody, auditor.time).unwrap()
     }
 
     /// One whole audit in which both sides are honest.

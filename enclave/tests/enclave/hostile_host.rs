@@ -225,10 +225,10 @@ impl Host {
         self.requests.push(request);
         match decode::<Result<Reply, Refusal>>(&reply).unwrap() {
             Ok(Reply::Commit(committed)) => {
-                self.states.push(committed.sealed.into_vec());
+                self.states.push(committed.sealed.to_vec());
                 self.see(committed.header.unchecked());
             }
-            Ok(Reply::Reseal(sealed)) => self.states.push(sealed.into_vec()),
+            Ok(Reply::Reseal(sealed)) => self.states.push(sealed.to_vec()),
             Ok(Reply::Respond(response)) => self.see(&response.head.unchecked().header),
             Ok(Reply::SignHead(head)) => {
                 self.see(&head.unchecked().header);

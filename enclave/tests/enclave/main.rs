@@ -1,6 +1,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 #![allow(clippy::duplicate_mod, reason = "one suite runs both ways")]
 
+mod erasure;
 mod hostile_host;
 mod watermark;
 

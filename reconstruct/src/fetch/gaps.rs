@@ -21,7 +21,7 @@ pub(super) fn explain(
         let cause = match kind {
             Kind::Tampered => GapCause::Tampered,
             Kind::Missing => GapCause::Lost,
-            Kind::Fork | Kind::UncleanRestart | Kind::RecordsDropped => continue,
+            Kind::Fork | Kind::UncleanRestart | Kind::RecordsDropped | Kind::SourceRewritten => continue,
         };
         if let Some(proven) = Span::new(next, gap.last()).and_then(|rest| rest.overlap(blocks)) {
             parts.extend(without_finding(next, proven.first() - 1).chain([(proven, cause)]));

@@ -188,9 +188,16 @@ impl LogFetch<'_, '_> {
             expiry.into_iter().try_for_each(|expiry| self.sink.case.add_expiry(expiry))?;
         }
         let is_anyone_offline = !self.survey.silent.is_empty() || self.download.has_lost_a_holder();
-        let parts =
-            gaps::explain(gap, self.survey.findings.keys().copied(), self.expired.unwrap_or(0), is_anyone_offline);
+        let expired = self.expired.filter(|_| !self.follows_a_young_block()).unwrap_or(0);
+        let parts = gaps::explain(gap, self.survey.findings.keys().copied(), expired, is_anyone_offline);
         parts.into_iter().try_for_each(|(blocks, cause)| self.sink.case.add_gap(blocks, cause))
+    }
+
+    /// What follows a block that is still to be kept cannot have expired, whatever date a later block was given.
+    fn follows_a_young_block(&self) -> bool {
+        let (retention, now) = (&self.reader.fleet().roster().retention, custos_host::now());
+        let last = self.sink.case.account.logs.last().and_then(|log| log.last_header());
+        last.is_some_and(|last| retention.is_young(&self.origin.name, last.body.latest, now))
     }
 
     /// Adds the node's latest word that nothing follows, and says so if the window or the range reaches past that.

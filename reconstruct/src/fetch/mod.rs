@@ -16,7 +16,7 @@ mod sink;
 use anyhow::{Result, ensure};
 use custos_evidence::NodeId;
 use custos_evidence::bundle::Inquiry;
-use custos_host::terminal::Outcome;
+use custos_host::terminal::{self, Outcome};
 
 pub(crate) use options::Options;
 use sink::Sink;
@@ -25,10 +25,14 @@ use crate::survey::Reader;
 
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let inquiry = options.inquiry()?;
-    options.access.run(async |reader| fetch(reader, options, inquiry).await)
+    let mut absences = Vec::new();
+    let outcome = options.access.run(async |reader| fetch(reader, options, inquiry, &mut absences).await);
+    // They follow the verdict, so that its first line is the first.
+    absences.iter().for_each(terminal::note);
+    outcome
 }
 
-async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry) -> Result<Outcome> {
+async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry, absences: &mut Vec<String>) -> Result<Outcome> {
     let NodeId { name, generation: latest } = options.access.node(reader)?;
     ensure!(options.generation <= Some(latest), "the latest generation of {name} is {latest}");
     let only = options.generation.or(options.blocks.map(|_| latest));
@@ -38,7 +42,8 @@ async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry) -> Result<O
         let origin = NodeId { name: name.clone(), generation };
         let survey = reader.survey(&origin, true).await?;
         anyone_answered |= survey.head.is_some() || !survey.answered.is_empty();
-        survey.report_absences();
+        let news = Vec::from_iter(survey.absences().into_iter().filter(|absence| !absences.contains(absence)));
+        absences.extend(news);
         log::fetch(reader, origin, survey, options, &mut sink, &mut progress).await?;
     }
     ensure!(anyone_answered, "no node answered; check that they are running and that this host can reach them");

@@ -105,6 +105,7 @@ impl<'a> Sink<'a> {
         summary.iter_mut().try_for_each(|file| {
             file.write((summary::of_bundle(&account, reader.fleet().id(), None)? + "\n").as_bytes())
         })?;
+        terminal::note(verdict::describe(&account));
         let is_finding = account.verdict().is_finding();
         let may_be_worse = is_finding || account.is_excerpt();
         let files =
@@ -114,7 +115,6 @@ impl<'a> Sink<'a> {
         )?;
         self.resume.iter().for_each(|resume| resume.remove());
 
-        terminal::note(verdict::describe(&account));
         if self.misdated_blocks > 0 {
             terminal::note(format_args!(
                 "Taken whole by its auditors' clocks: {} whose own dates do not fit, as after a clock step or a time offline.",

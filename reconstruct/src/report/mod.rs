@@ -45,7 +45,8 @@ pub(crate) fn run(Options { trust, bundle, output, no_records }: &Options) -> Re
 
 fn render(account: &Account, seal: &Seal, fleet_id: &Digest, gathered: &Gathered, bundle: &str) -> Result<String> {
     let node = account.logs.first().map_or("no node", |log| log.node.name.as_str());
-    let (word, meaning) = verdict::headline(account).split_once(": ").unwrap_or_default();
+    let headline = verdict::headline(account);
+    let (word, meaning) = headline.split_once(": ").unwrap_or_default();
     let mut out = format!(
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>\
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
@@ -65,7 +66,7 @@ fn render(account: &Account, seal: &Seal, fleet_id: &Digest, gathered: &Gathered
     }
     for log in &account.logs {
         write!(out, "<h2>{}</h2><table>", Text(verdict::title(log)))?;
-        for (label, text) in verdict::lines(log, &account.inquiry.unwrap_or_default()) {
+        for (label, text) in verdict::lines(account, log) {
             let class = if matches!(label, "Gap" | "Finding" | "Dropped" | "Absent") { "bad" } else { "" };
             write!(out, "<tr><th class='{class}'>{label}<td>{}", Text(text))?;
         }

@@ -97,7 +97,7 @@ impl Scene<'_> {
                     index == *taken || (liar.and(*dead).is_some() && fleet.replicas_for(&node.name) < 3)
                 }
                 AlertKind::ReplicaLost => index == *liar,
-                AlertKind::RecordsDropped => false,
+                AlertKind::RecordsDropped | AlertKind::SourceRewritten => false,
                 AlertKind::Unresponsive => {
                     self.cast.has_bad_links || index.is_some_and(|it| self.cast.were_down.contains(&it))
                 }
@@ -138,7 +138,7 @@ impl Scene<'_> {
             require!(is_old, Always, "promise 3: block {} of {} expired early", header.unchecked().number, host.id);
         }
         let reported =
-            self.states(host).into_iter().find(|(_, state)| *state == RangeState::Expired).map(|(it, _)| it.last());
+            self.states(host).into_iter().rfind(|(_, state)| *state == RangeState::Expired).map(|(it, _)| it.last());
         let is_true = reported <= expired().map(|(header, _)| header.unchecked().number).max();
         require!(is_true, Always, "promise 5: the report calls blocks of {} expired that are not", host.id);
         Ok(())

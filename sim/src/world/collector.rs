@@ -34,15 +34,18 @@ impl Collector {
 
     pub(crate) fn start(&mut self) -> Option<()> {
         let saved = self.saved.as_ref().map(|(ledger, alerts)| decode(ledger).ok().zip(decode(alerts).ok()));
-        let ((ledger, expiries), alerts) = saved.unwrap_or_else(|| Some(Default::default()))?;
+        let ((ledger, expiries, watches), alerts) = saved.unwrap_or_else(|| Some(Default::default()))?;
         self.runs += 1;
-        *self.report.get_or_insert(Report::new(ledger, alerts, self.runs)).expiries() = expiries;
+        let report = self.report.get_or_insert(Report::new(ledger, alerts, self.runs));
+        *report.expiries() = expiries;
+        report.expiries().watches = watches;
         Some(())
     }
 
     pub(crate) fn save(&mut self) -> Option<()> {
         let report = self.report.as_mut()?;
-        self.saved = Some(([encode(report.ledger()), encode(report.expiries())].concat(), encode(report.alerts())));
+        let ledger = [encode(report.ledger()), encode(report.expiries()), encode(&report.expiries().watches)];
+        self.saved = Some((ledger.concat(), encode(report.alerts())));
         Some(())
     }
 

@@ -135,7 +135,7 @@ impl Host {
         let is_new_boot = |it: &&Written| it.header.unchecked().boot != header.unchecked().boot;
         let follows_a_crash =
             before.filter(is_new_boot).is_some_and(|it| !it.header.unchecked().flags.has(Flags::STOP));
-        (self.own.sealed, self.last_block) = (sealed.into_vec(), header.unchecked().number);
+        (self.own.sealed, self.last_block) = (sealed.to_vec(), header.unchecked().number);
         self.own.log.insert(header.unchecked().number, encoded.clone());
         self.truth.push(Written { header: header.clone(), encoded, at, follows_a_crash });
         Some(header)
@@ -255,7 +255,7 @@ impl World {
         self.deliver_notes(index);
         self.after(seconds(2), move |world| {
             let host = world.hosts.get_mut(index)?;
-            host.own.sealed = host.daemon.take_if(|daemon| daemon.is_stopping)?.enclave.reseal().ok()?.into_vec();
+            host.own.sealed = host.daemon.take_if(|daemon| daemon.is_stopping)?.enclave.reseal().ok()?.to_vec();
             Some(())
         });
         Some(())

@@ -83,7 +83,7 @@ pub(super) fn closed_at(alert: &Alert) -> Option<Timestamp> {
 
 /// Whether it may be an intruder's work.
 pub(super) fn is_grave(kind: AlertKind) -> bool {
-    matches!(kind, AlertKind::Tampered | AlertKind::Missing | AlertKind::Fork)
+    matches!(kind, AlertKind::Tampered | AlertKind::Missing | AlertKind::Fork | AlertKind::SourceRewritten)
 }
 
 pub(super) fn class_of(kind: AlertKind) -> &'static str {

@@ -86,17 +86,20 @@ pub(crate) struct StolenState {
     watermark: Watermark,
     pub(crate) key: BlockKey,
     pub(crate) last_header: Option<SignedHeader>,
-    sources: BTreeMap<Name, u64>,
+    pub(crate) sources: BTreeMap<Name, u64>,
 }
 
 impl StolenState {
     const PURPOSE: &[u8] = b"custos/sealed-state";
 
     pub(crate) fn take(dir: &Path) -> Self {
-        let (_, mut sealed) = StateFile::open(&dir.join("state")).unwrap().unwrap();
-        let (nonce, secret) = sealed.split_first_chunk_mut().unwrap();
-        let nonce = Nonce::assume_unique_for_key(*nonce);
-        decode(sealing_key(dir).open_in_place(nonce, Aad::from(Self::PURPOSE), secret).unwrap()).unwrap()
+        decode(&Self::unseal(dir, &StateFile::open(&dir.join("state")).unwrap().unwrap().1)).unwrap()
+    }
+
+    pub(crate) fn unseal(dir: &Path, sealed: &[u8]) -> Vec<u8> {
+        let (nonce, secret) = sealed.split_first_chunk().unwrap();
+        let (nonce, mut secret) = (Nonce::assume_unique_for_key(*nonce), secret.to_vec());
+        sealing_key(dir).open_in_place(nonce, Aad::from(Self::PURPOSE), &mut secret).unwrap().to_vec()
     }
 
     pub(crate) fn put_back(&self, dir: &Path) {

@@ -30,5 +30,6 @@ mod sources;
 mod streams;
 mod system_tools;
 mod upgrade;
+mod verdicts;
 mod volume;
 mod windows;

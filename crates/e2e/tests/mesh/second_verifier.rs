@@ -104,3 +104,12 @@ fn system_tools_verify_in_python_what_earlier_builds_wrote() {
         assert_eq!(verdicts(&mesh, &files), Vec::from_iter(ours));
     }
 }
+
+#[test]
+#[ignore = "needs Python with verifier/requirements.txt; .ci/run runs it"]
+fn system_tools_find_in_python_a_record_number_that_is_used_twice() {
+    let mesh = crate::verdicts::with_a_second_record_42();
+    mesh.expect("custos-reconstruct fetch --dir admin --node n1 --blocks 3-6 --bundle later", 1, "");
+    mesh.ok("custos-reconstruct fetch --dir admin --node n1 --blocks 1-5 --bundle earlier");
+    assert_eq!(verdicts(&mesh, &["case", "later", "earlier"].map(String::from)), ["FINDINGS", "FINDINGS", "EXCERPT"]);
+}

@@ -2,15 +2,18 @@
 
 use alloc::collections::BTreeMap;
 use alloc::format;
+use alloc::string::String;
 use alloc::vec::Vec;
 
+use super::numbering::{Numbering, Step};
 use super::{GapCause, InWindow, Inquiry};
 use crate::attestation::{Attestation, Attested};
 use crate::audit::{Head, Receipt};
 use crate::block::VerifiedBlock;
 use crate::dropped::Dropped;
-use crate::finding::{Kind, Proven, unclean_start};
+use crate::finding::{Kind, Proven, source_rewritten, unclean_start};
 use crate::header::{BlockId, Flags, Header};
+use crate::replaced::Replaced;
 use crate::retention::Expiry;
 use crate::roster::{Backend, Generation};
 use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
@@ -61,7 +64,7 @@ pub struct LogAccount {
     closed_at: Option<BlockId>,
     next: u64,
     last_header: Option<Header>,
-    gaps_before_source: BTreeMap<Name, usize>,
+    numbering: Numbering,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -136,7 +139,7 @@ impl Account {
             closed_at: closed,
             next: first,
             last_header: None,
-            gaps_before_source: BTreeMap::new(),
+            numbering: Numbering::new(first == 1),
         });
         Ok(())
     }
@@ -173,7 +176,10 @@ impl Account {
         for gap in log.gaps.iter_mut().rev().take_while(|gap| gap.before.is_none()) {
             gap.before = Some(header.body.earliest);
         }
-        block.sources().iter().for_each(|(source, numbers)| log.add_records(source, *numbers));
+        block.sources().iter().for_each(|(source, numbers)| log.add_records(header, source, *numbers));
+        if let Some(finding) = source_rewritten(header) {
+            log.add_rewriting(finding, block)?;
+        }
         unclean_start(header).into_iter().for_each(|finding| log.add_finding(finding));
         if header.flags.has(Flags::RECOVERED) {
             log.recovered.push(header.number);
@@ -358,19 +364,40 @@ impl LogAccount {
         Ok(())
     }
 
-    fn add_records(&mut self, source: &Name, numbers: Span) {
+    /// The finding names the files, as far as the block's events do.
+    fn add_rewriting(&mut self, mut finding: Proven, block: &VerifiedBlock) -> Result<(), Error> {
+        let mut files = Vec::new();
+        block.for_each_run(|run| {
+            let events = run.records().take_while(|_| run.source.is_own_source()).filter_map(Replaced::parse);
+            files.extend(events.filter(|it| it.rewritten).map(|it| format!("{:?} ({})", it.file, it.source)));
+            Ok::<_, Error>(())
+        })?;
+        if !files.is_empty() {
+            finding.detail =
+                format!("lines that it had sealed were changed in {}; `diff` shows which", files.join(", "));
+        }
+        self.add_finding(finding);
+        Ok(())
+    }
+
+    fn add_records(&mut self, header: &Header, source: &Name, numbers: Span) {
         let known = self.sources.get(source).copied();
-        let expected = known.map(|known| known.numbers.last() + 1).or((self.first == 1).then_some(1));
-        let first_gap_since = self.gaps_before_source.insert(source.clone(), self.gaps.len()).unwrap_or(0);
-        let absent = expected.and_then(|expected| Span::new(expected, numbers.first() - 1));
-        match (absent, self.gaps.get_mut(first_gap_since..)) {
-            (Some(absent), Some([gap])) => gap.records.push((source.clone(), absent)),
-            (Some(absent), Some([first, .., last])) => {
-                self.unplaced.extend(
-                    Span::new(first.blocks.first(), last.blocks.last()).map(|blocks| (source.clone(), absent, blocks)),
-                );
+        match self.numbering.follow(source, numbers, self.gaps.len()) {
+            Step::InOrder => {}
+            Step::Absent { records, first_gap } => match self.gaps.get_mut(first_gap..) {
+                Some([gap]) => gap.records.push((source.clone(), records)),
+                Some([first, .., last]) => {
+                    self.unplaced.push((source.clone(), records, first.blocks.hull(last.blocks)))
+                }
+                _ => {}
+            },
+            Step::Reused(records) => self.add_misnumbering(
+                header,
+                format!("it numbered {source} record {records} a second time; the earlier one counts"),
+            ),
+            Step::Skipped(records) => {
+                self.add_misnumbering(header, format!("it left out the numbers of {source} record {records}"));
             }
-            _ => {}
         }
         let known = known.unwrap_or(SourceAccount { records: 0, numbers });
         let (first, last) = (known.numbers.first().min(numbers.first()), known.numbers.last().max(numbers.last()));
@@ -379,5 +406,15 @@ impl LogAccount {
             numbers: Span::new(first, last).unwrap_or(numbers),
         };
         self.sources.insert(source.clone(), account);
+    }
+
+    /// Two records with one number are two histories, as two such blocks are.
+    fn add_misnumbering(&mut self, header: &Header, detail: String) {
+        let Some(blocks) = Span::single(header.number) else { return };
+        let finding = Proven { kind: Kind::Fork, node: self.node.clone(), blocks, detail, time: header.body.latest };
+        self.findings
+            .entry((blocks, Kind::Fork))
+            .and_modify(|known| known.detail = format!("{}; {}", known.detail, finding.detail))
+            .or_insert(finding);
     }
 }

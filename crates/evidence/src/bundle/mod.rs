@@ -6,6 +6,7 @@
 mod account;
 mod ahead;
 mod in_window;
+mod numbering;
 mod verdict;
 
 use alloc::boxed::Box;
@@ -18,7 +19,7 @@ use sha2::{Digest as _, Sha256};
 pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount, Witness};
 pub use ahead::{Scout, Scouted};
 pub use in_window::InWindow;
-pub use verdict::Verdict;
+pub use verdict::{End, Verdict};
 
 use self::ahead::Found;
 use crate::audit::{Receipt, SignedHead};

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::{Account, GapCause, LogAccount};
 use crate::finding::Kind;
+use crate::header::Flags;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -23,7 +24,50 @@ impl Verdict {
     }
 }
 
+/// What is known of whether a log went on after its last block here.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum End {
+    /// The node signed that this block was its latest.
+    Signed,
+    /// The node signed that it left the fleet with this block.
+    Left,
+    /// The node stopped cleanly with this block, and the roster accepts no later one.
+    Closed,
+    /// The reader asked for only a part, which ends before that question arises.
+    NotAsked,
+    /// Closing a log in the roster does not change this: the administrator knows only what the peers had heard.
+    Unknown,
+}
+
 impl Account {
+    pub fn end_of(&self, log: &LogAccount) -> End {
+        let is_last = |number| log.span().is_some_and(|span| span.last() == number);
+        let has_stopped = log.last_header().is_some_and(|last| is_last(last.number) && last.flags.has(Flags::STOP));
+        let is_partial = self.inquiry.is_some_and(|inquiry| inquiry.is_partial);
+        if log.has_left() {
+            End::Left
+        } else if log.is_closed() && has_stopped {
+            End::Closed
+        } else if log.has_open_end || log.is_closed() {
+            End::Unknown
+        } else if log.head.is_some() {
+            End::Signed
+        } else if is_partial {
+            End::NotAsked
+        } else {
+            End::Unknown
+        }
+    }
+
+    pub fn has_unknown_end(&self) -> bool {
+        self.logs.iter().any(|log| self.end_of(log) == End::Unknown)
+    }
+
+    pub fn has_rewritten_source(&self) -> bool {
+        self.logs.iter().flat_map(|log| log.findings.keys()).any(|(_, kind)| *kind == Kind::SourceRewritten)
+    }
+
     pub fn verdict(&self) -> Verdict {
         let is_only_expired =
             |log: &LogAccount| !log.has_open_end && log.gaps.iter().all(|gap| gap.cause == GapCause::Expired);
@@ -40,7 +84,7 @@ impl Account {
             Verdict::Incomplete
         } else if self.is_excerpt() {
             Verdict::Excerpt
-        } else if self.logs.iter().any(has_caveat) {
+        } else if self.logs.iter().any(has_caveat) || self.has_rewritten_source() {
             Verdict::VerifiedWithCaveats
         } else {
             Verdict::Verified

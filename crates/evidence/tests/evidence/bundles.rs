@@ -1,4 +1,4 @@
-use custos_evidence::bundle::{Account, Encoder, Entry, GapCause, PREAMBLE_BYTES, Verifier};
+use custos_evidence::bundle::{Account, Encoder, End, Entry, GapCause, PREAMBLE_BYTES, Verdict, Verifier};
 use custos_evidence::retention::{Expiry, Hold, Retention, Term};
 use custos_evidence::{Error, SecretKey, Timestamp};
 use custos_testkit::{TIME, TestFleet, name, span};
@@ -146,4 +146,50 @@ fn a_gap_is_expired_only_if_some_term_let_it_expire() {
             && check(&mesh, &entries(3)).is_err()
             && check(&mesh, &entries(2)[1..]).is_err()
     );
+}
+
+/// Records 1 to 8 are in blocks 2 to 5. Block 7 has one more, numbered as the intruder likes.
+fn with_record_numbered(number: u64) -> TestFleet {
+    let mut mesh = mesh_with_five_blocks();
+    mesh.nodes[0].renumber("audit", number - 1);
+    mesh.nodes[0].log(&[b"forged\n"]);
+    mesh
+}
+
+#[test]
+fn a_number_that_is_used_twice_or_left_out_is_a_finding() {
+    // Each case has the forged record's number, a block that is absent, and what the finding says.
+    for (number, absent, finding) in [
+        (9, None, None),
+        (11, Some(6), None),
+        (3, None, Some("audit record 3 a second time")),
+        (8, Some(6), Some("audit record 8 a second time")),
+        (3, Some(3), Some("audit record 3 a second time")),
+        (11, None, Some("left out the numbers of audit record 9-10")),
+        (11, Some(3), Some("left out the numbers of audit record 9-10")),
+    ] {
+        let mesh = with_record_numbered(number);
+        let entry = |block| match Some(block) == absent {
+            true => Entry::Gap { blocks: span(block, block), cause: GapCause::NoCopy },
+            false => Entry::Block(mesh.nodes[0].block(block)),
+        };
+        let account = check(&mesh, &Vec::from_iter((1..=7).map(entry))).unwrap();
+        assert_eq!(account.verdict() == Verdict::Findings, finding.is_some(), "{number}, {absent:?}: {account:?}");
+        let is_named = |words| account.logs[0].findings.values().any(|it| it.detail.contains(words));
+        assert!(finding.is_none_or(is_named), "{account:?}");
+    }
+}
+
+#[test]
+fn closing_a_log_in_the_roster_makes_its_end_known_only_after_a_clean_stop() {
+    let mut mesh = mesh_with_five_blocks();
+    mesh.nodes[0].stop();
+    for (last, is_closed, end) in [(6, false, End::Unknown), (5, true, End::Unknown), (6, true, End::Closed)] {
+        let mut roster = mesh.fleet.roster().clone();
+        roster.nodes[0].generations[0].closed = is_closed.then(|| mesh.nodes[0].header(last).unchecked().id());
+        mesh.roster = roster.sign(&mesh.fleet_key);
+        let account =
+            check(&mesh, &Vec::from_iter((1..=last).map(|it| Entry::Block(mesh.nodes[0].block(it))))).unwrap();
+        assert_eq!((account.verdict(), account.end_of(&account.logs[0])), (Verdict::Verified, end));
+    }
 }

@@ -14,7 +14,7 @@ use custos_evidence::finding::Finding;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::repair::Repair;
 use custos_evidence::retention::{Expiry, Term};
-use custos_evidence::{Name, Timestamp};
+use custos_evidence::{Name, Span, Timestamp};
 use custos_protocol::wire::{NoteBatch, Observation};
 use custos_report::{Action, AlertKind, AlertState, Notices, Now, RangeState, Report, SpotCheck, SpotCheckResult};
 use custos_testkit::{TIME, TestFleet, name, span};

@@ -43,3 +43,18 @@ fn a_note_about_an_unknown_node_comes_again_and_a_head_of_one_holds_up_nothing()
     assert!(!moves_on(vec![note], vec![]));
     assert!(moves_on(vec![], vec![Observation::Head(response.head)]));
 }
+
+#[test]
+fn a_rewritten_file_is_one_alert_however_its_header_comes() {
+    let mut world = World::settled(3, 2);
+    world.mesh.nodes[0].append("custos", &[b"replaced\n"]);
+    let header = world.mesh.nodes[0].commit(custos_evidence::header::Flags::REWRITTEN);
+    world.audit(1);
+    assert_eq!(world.alerts(), [(AlertKind::SourceRewritten, true)]);
+    let now = world.now().wall;
+    world.report.alerts().acknowledge(&[1], now).unwrap();
+    world.audit(2);
+    world.send(0, vec![], vec![Observation::Milestone(header)]);
+    assert_eq!(world.alerts(), [(AlertKind::SourceRewritten, false)]);
+    assert!(world.report.dossier(&world.mesh.nodes[0].id).findings.is_empty(), "released readers could not decode one");
+}

@@ -1,15 +1,18 @@
 //! Where a node's enclave core runs. The choice is made once, at `init`, and nothing ever falls back to another.
 
+pub(crate) mod registers;
+mod vault;
+
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use custos_enclave::{Created, Enclave, Gate, Identity, Refusal, Reply, Request};
+use custos_enclave::{Created, Gate, Identity, Refusal, Reply, Request};
 use custos_host::{files, text};
 
+pub(crate) use self::vault::Vault;
 use crate::folder::Folder;
 use crate::sealing_key::{self, SealingKey};
-use crate::software::Software;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Kind {
@@ -40,6 +43,7 @@ impl Kind {
 
     /// Fails for want of SGX before anything is written.
     pub(crate) fn prepare(self) -> Result<Maker> {
+        custos_host::process::forbid_core_dumps();
         Ok(match self {
             Self::Software => Maker::Software(sealing_key::from_credential()?),
             Self::Sgx => Maker::Sgx(sgx::load()?),
@@ -53,8 +57,7 @@ impl Maker {
         let (name, made) = match self {
             Self::Software(given) => {
                 let key = given.map_or_else(|| files::read_or_create_secret(&folder.sealing_key()), Ok)?;
-                let platform = Software::new(&key)?;
-                ("software\n", (Enclave::new(platform).create(identity, None)?, None))
+                ("software\n", (Vault::new(&key)?.create(identity, None)?, None))
             }
             Self::Sgx(mut enclave) => ("sgx\n", sgx::create(enclave.as_mut(), identity)?),
         };
@@ -68,7 +71,7 @@ pub(crate) static VERSION: LazyLock<String> =
 
 pub(crate) fn load(folder: &Folder) -> Result<Box<dyn Gate + Send>> {
     Ok(match Kind::of(folder)? {
-        Kind::Software => Box::new(Enclave::new(Software::new(&*sealing_key::load(folder)?)?)),
+        Kind::Software => Box::new(Vault::new(&*sealing_key::load(folder)?)?),
         Kind::Sgx => {
             Box::new(RestartsIfLost(sgx::load().with_context(|| format!("{} holds an sgx node", folder.0.display()))?))
         }

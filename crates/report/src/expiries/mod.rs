@@ -1,0 +1,186 @@
+//! Which blocks have expired, and who keeps the proof.
+//!
+//! A host that has been taken can backdate a block, and a colluder can sign that all up to it are past the retention.
+//! So an expiry speaks only for its sender's own copies, and is refused if the collector knows the blocks to be younger.
+
+mod settling;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use custos_evidence::audit::{Head, Receipt};
+use custos_evidence::encoding::Version;
+use custos_evidence::header::Header;
+use custos_evidence::retention::Expiry;
+use custos_evidence::{Error, Fleet, NodeId, Span, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use self::settling::Settling;
+pub use self::watch::Watches;
+use crate::repairs::Presence;
+use crate::{Action, Now, Report, SpotCheck};
+
+const HANDED_ON_AT_ONCE: usize = 16;
+
+/// Save it before the ledger.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Expiries {
+    version: Version,
+    /// For each log, the nodes whose proofs reach as far as the report has let it expire, or further.
+    proofs: BTreeMap<NodeId, BTreeMap<NodeId, Expiry>>,
+    /// Saved in a file of its own.
+    #[serde(skip)]
+    pub watches: Watches,
+    /// The logs in which more may be ready to expire.
+    #[serde(skip)]
+    changed: BTreeSet<NodeId>,
+    /// The roster and the holders that all other logs were last settled with.
+    #[serde(skip)]
+    settled_with: Option<((u64, u64), BTreeSet<NodeId>)>,
+    /// Each log's highest expired block.
+    #[serde(skip)]
+    levels: BTreeMap<NodeId, u64>,
+}
+
+impl Report {
+    pub(crate) fn take_expiry(
+        &mut self,
+        holder: &NodeId,
+        expiry: Expiry,
+        fleet: &Fleet,
+        now: Now,
+    ) -> Result<(), Error> {
+        let origin = expiry.verify(fleet, self.latest_time(now), &mut self.cache)?.origin.clone();
+        if origin.name == holder.name || !fleet.node(&holder.name).is_some_and(|node| node.role.audits()) {
+            return Err(Error::Invalid("the expiry is not from an auditor of that log".into()));
+        }
+        self.handle_header(expiry.last.clone(), fleet, now)?;
+        let watch = self.expiries.watches.of(&origin);
+        if let Some(young) = watch.backdated_by(&expiry, &fleet.roster().retention) {
+            // If it has deleted copies that are still to be kept, that is a loss.
+            let held = self.ledger.logs.get(&origin).and_then(|log| log.holders.held_by(holder, Some(young)).next());
+            if let Some(held) = held {
+                self.spot_checks.prefer(SpotCheck { holder: holder.clone(), origin, block: held.first() });
+            }
+            return Err(Error::Invalid(format!("the expiry dates block {young} before the log had come that far")));
+        }
+        watch.take_word(holder, &expiry);
+        let proofs = self.expiries.proofs.entry(origin.clone()).or_default();
+        if proofs.get(holder).is_none_or(|known| known.last_block() < expiry.last_block()) {
+            proofs.insert(holder.clone(), expiry);
+        }
+        // A host that has recovered brings the notes of its earlier keys, and must not count twice.
+        proofs.retain(|other, _| other.name != holder.name || other == holder);
+        self.expiries.changed.insert(origin);
+        Ok(())
+    }
+
+    /// `head` is verified, and no replay.
+    pub(crate) fn watch_head(&mut self, head: &Head, fleet: &Fleet, now: Now) {
+        self.expiries.watches.of(&head.header.node).take_head(head, &fleet.roster().retention, now.wall);
+    }
+
+    /// `header` is verified.
+    pub(crate) fn watch_header(&mut self, header: &Header, fleet: &Fleet, now: Now) {
+        let time = self.latest_time(now);
+        self.expiries.watches.of(&header.node).take_header(header, &fleet.roster().retention, time);
+    }
+
+    /// `receipt` is verified, and from its signer.
+    pub(crate) fn watch_receipt(&mut self, receipt: &Receipt, fleet: &Fleet, now: Now) {
+        if Some(receipt.time) <= cutoff_in_force(&receipt.origin, fleet, self.latest_time(now)) {
+            self.expiries.watches.of(&receipt.origin).take_outdated_receipt(receipt);
+            self.expiries.changed.insert(receipt.origin.clone());
+        }
+    }
+
+    /// Gives orders to keep the proof, where too few of those who had it are left.
+    pub(crate) fn poll_expiries(&mut self, presence: &Presence, fleet: &Fleet, now: Now) -> Vec<Action> {
+        // Until then a range may have holders whose receipts are still to come.
+        let has_heard_all = presence.counted.iter().all(|node| self.fully_heard.contains_key(&node.name));
+        if !has_heard_all && !self.repairs.has_stopped_waiting() {
+            return Vec::new();
+        }
+        let conditions = Some((fleet.revision(), &presence.counted | &presence.leaving));
+        if self.expiries.settled_with != conditions {
+            self.expiries.settled_with = conditions;
+            self.expiries.changed.extend(self.expiries.proofs.keys().cloned());
+        }
+        for origin in std::mem::take(&mut self.expiries.changed) {
+            self.settle(&origin, presence, fleet, now);
+            self.withdraw_overtaken(&origin, fleet, now);
+        }
+        self.hand_on_proofs(presence, fleet)
+    }
+
+    /// Whether `node` keeps a proof of this log's expiry that too few others do.
+    pub(crate) fn needs_expiry_of(&self, node: &NodeId, origin: &NodeId, presence: &Presence, fleet: &Fleet) -> bool {
+        let proofs = self.expiries.proofs.get(origin).filter(|proofs| proofs.contains_key(node));
+        // With no level yet, it is not known whether the proof is needed.
+        self.expiries.levels.get(origin) != Some(&0)
+            && proofs.is_some_and(|it| lacks_keepers(origin, it, presence, fleet))
+    }
+
+    fn settle(&mut self, origin: &NodeId, presence: &Presence, fleet: &Fleet, now: Now) {
+        let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.latest_time(now));
+        let Expiries { proofs, watches, changed, levels, .. } = &mut self.expiries;
+        let (Some(proofs), Some(log)) = (proofs.get_mut(origin), self.ledger.logs.get_mut(origin)) else { return };
+        let watch = watches.of(origin);
+        proofs.iter().for_each(|(holder, expiry)| watch.take_word(holder, expiry));
+        watch.account_for(log.accounted_up_to());
+        let is_reviewed = fleet.active(origin).is_some_and(|node| node.role.logs());
+        let copies = if is_reviewed { fleet.replicas_for(&origin.name) } else { 0 };
+        let proven = proofs.values().map(Expiry::last_block).max().unwrap_or(0);
+        let settled = Settling { watch, presence, copies, cutoff }.expire(&mut log.holders, proven);
+        proofs.retain(|_, expiry| expiry.last_block() >= settled.level);
+        watch.forget_words_below(log.holders.expired());
+        levels.insert(origin.clone(), settled.level);
+        if settled.is_waiting {
+            changed.insert(origin.clone());
+        }
+    }
+
+    /// Under a hold or a longer term the others keep their copies, so the deleted ones have to be made again.
+    fn withdraw_overtaken(&mut self, origin: &NodeId, fleet: &Fleet, now: Now) {
+        let cutoff = cutoff_in_force(origin, fleet, self.latest_time(now));
+        let Some(log) = self.ledger.logs.get_mut(origin) else { return };
+        for (holder, word) in self.expiries.watches.of(origin).words().filter(|(_, word)| Some(word.date) > cutoff) {
+            let Some(blocks) = Span::new(log.holders.expired() + 1, word.block) else { continue };
+            if self.withdrawn.insert((origin.clone(), holder.clone()), blocks.last()) != Some(blocks.last()) {
+                log.drop_holder(blocks, holder);
+                self.repairs.look_again(origin, blocks.first());
+            }
+        }
+    }
+
+    fn hand_on_proofs(&mut self, presence: &Presence, fleet: &Fleet) -> Vec<Action> {
+        let Expiries { proofs, levels, .. } = &self.expiries;
+        let wanting = proofs.iter().filter(|(origin, proofs)| {
+            levels.get(origin).is_some_and(|level| *level > 0) && lacks_keepers(origin, proofs, presence, fleet)
+        });
+        let orders = wanting.filter_map(|(origin, proofs)| {
+            let expiry = proofs.values().min_by_key(|expiry| expiry.last_block())?;
+            let is_free = |node: &&NodeId| {
+                presence.reachable.contains(node) && node.name != origin.name && !proofs.contains_key(node)
+            };
+            let to = self.spot_checks.random.choice(presence.counted.iter().filter(is_free).collect::<Vec<_>>())?;
+            Some(Action::HandOn(to.clone(), Box::new(expiry.clone())))
+        });
+        orders.take(HANDED_ON_AT_ONCE).collect()
+    }
+
+    /// A slow clock here must not make a holder that deleted its copies on time look as if it had lost them.
+    fn latest_time(&self, now: Now) -> Timestamp {
+        self.clocks.of_peers(now.monotonic).map_or(now.wall, |theirs| theirs.max(now.wall))
+    }
+}
+
+/// Holders may delete what is older than this today. `None` under a hold, or if blocks are kept for good.
+fn cutoff_in_force(origin: &NodeId, fleet: &Fleet, now: Timestamp) -> Option<Timestamp> {
+    let retention = &fleet.roster().retention;
+    retention.cutoff(now).filter(|_| retention.hold_on(&origin.name).is_none())
+}
+
+fn lacks_keepers(origin: &NodeId, proofs: &BTreeMap<NodeId, Expiry>, presence: &Presence, fleet: &Fleet) -> bool {
+    proofs.keys().filter(|keeper| presence.counted.contains(keeper)).count() < presence.wanted(origin, fleet)
+}

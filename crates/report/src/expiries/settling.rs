@@ -1,0 +1,74 @@
+//! The rule by which a range of blocks becomes expired in the report.
+
+use custos_evidence::{Span, Timestamp};
+
+use super::watch::Watch;
+use crate::holders::{Fate, Holders, Holding};
+use crate::repairs::Presence;
+
+pub(super) struct Settling<'a> {
+    pub(super) watch: &'a Watch,
+    pub(super) presence: &'a Presence,
+    /// A range with fewer holders is about to raise an alert, which an expiry must not forestall.
+    pub(super) copies: usize,
+    pub(super) cutoff: Option<Timestamp>,
+}
+
+pub(super) struct Settled {
+    /// The highest expired block.
+    pub(super) level: u64,
+    /// More may expire as time passes, with no further word.
+    pub(super) is_waiting: bool,
+}
+
+/// How far into a range blocks may expire.
+struct Reach {
+    now: u64,
+    eventually: u64,
+}
+
+impl Settling<'_> {
+    /// Some proof shows that the blocks up to `proven` are dated before the retention.
+    pub(super) fn expire(&self, holders: &mut Holders, proven: u64) -> Settled {
+        let mut settled = Settled { level: holders.expired(), is_waiting: false };
+        let mut due = Vec::new();
+        for (blocks, holding) in Span::new(settled.level + 1, proven).into_iter().flat_map(|it| holders.within(it)) {
+            let reach = self.reach(holders, holding);
+            let expired = Span::new(blocks.first(), blocks.last().min(reach.now));
+            settled.level = expired.map_or(settled.level, Span::last);
+            settled.is_waiting |= reach.now < reach.eventually.min(blocks.last()) && reach.eventually >= blocks.first();
+            due.extend(expired);
+        }
+        due.into_iter().for_each(|blocks| holders.expire(blocks));
+        settled
+    }
+
+    fn reach(&self, holders: &Holders, holding: &Holding) -> Reach {
+        let unwatched = self.watch.unwatched_up_to();
+        match (holders.names(holding).count(), holding.written_off) {
+            (0, Some(Fate::Expired)) => Reach { now: Span::MAX, eventually: Span::MAX },
+            // What is known to be lost stays lost.
+            (0, Some(_)) => Reach { now: 0, eventually: 0 },
+            // A block that nobody holds has nobody to let it expire, unless its receipts were gone before they could
+            // come here. Even then it cannot be older than a block before it.
+            (0, None) => {
+                let before_young = self.watch.first_young(self.cutoff).map_or(Span::MAX, |young| young - 1);
+                Reach { now: unwatched.min(before_young), eventually: unwatched }
+            }
+            (count, written_off) => {
+                let given_up = self.given_up(holders, holding);
+                let is_settled = count >= self.copies || written_off.is_some();
+                let limit = if is_settled { Span::MAX } else { unwatched.max(self.watch.accounted_up_to()) };
+                Reach { now: given_up.min(limit), eventually: given_up }
+            }
+        }
+    }
+
+    /// By every holder that still counts. If none does, the word of one that has gone is enough.
+    fn given_up(&self, holders: &Holders, holding: &Holding) -> u64 {
+        let Presence { counted, leaving, .. } = self.presence;
+        let present = holders.names(holding).filter(|holder| counted.contains(holder) || leaving.contains(holder));
+        let by_any = || holders.names(holding).map(|holder| self.watch.given_up_by(holder)).max();
+        present.map(|holder| self.watch.given_up_by(holder)).min().or_else(by_any).unwrap_or(0)
+    }
+}
