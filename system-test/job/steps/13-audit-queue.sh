@@ -11,8 +11,9 @@ mkdir /var/lib/custos/wiped
 find /var/lib/custos -mindepth 1 -maxdepth 1 -not -name wiped -not -name lost+found -exec mv -t /var/lib/custos/wiped {} +
 rm -r /var/lib/custos/wiped
 custos-node init --fleet /root/fleet.toml 2>/dev/null
-systemctl start custos-node
 auditctl -m "before the overflow"
+eventually compgen -G '/var/lib/custos/spool/*.spool'
+systemctl start custos-node
 eventually status_is '.sources.audit > 0'
 
 plugin=$(plugin_pid)

@@ -172,6 +172,8 @@ impl Run {
             self.scanned += size;
             if is_last || self.piece_bytes.len() == MAX_RECORD_BYTES {
                 match self.scanner.cursor().and_then(Cursor::parse) {
+                    // Another file has been copied over this one.
+                    Some(cursor) if cursor.sequence != self.file.header.sequence => self.abandon(),
                     Some(cursor) => self.piece = Some(Piece { cursor, offset: self.piece_offset, is_last }),
                     None => {
                         self.lacks_a_cursor = true;

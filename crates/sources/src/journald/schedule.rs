@@ -13,7 +13,7 @@ use super::journalctl::{self, Failure};
 use super::listing::{Kind, Listed};
 use super::mark::{Place, ReadThrough};
 use super::run::{Purpose, Run};
-use super::{Journal, gaps};
+use super::{Change, Journal, gaps};
 use crate::Sink;
 
 /// Runs that end by themselves, and runs that follow.
@@ -60,7 +60,8 @@ impl Journal {
             self.schedule_at = Some(Instant::now());
             // What journalctl says of a file that was moved or removed under it counts for nothing.
             if run.is_abandoned() || run.file.header.read_again(&run.file.path).is_none() {
-                self.survey_at = Instant::now();
+                self.change = Some(Change::Names);
+                self.present.entry(id).and_modify(|present| present.retry_at = Some(self.next_look_at));
                 continue;
             }
             match run.outcome() {
@@ -149,7 +150,9 @@ impl Journal {
     fn note_failure(&mut self, id: Id, run: &Run, failure: Failure, sink: &mut dyn Sink) -> Result<()> {
         let Some(present) = self.present.get_mut(&id) else { return Ok(()) };
         let complaint = format!("journalctl cannot read {}: {}", run.file.path.display(), failure.reason);
-        present.failures += u32::from(failure.is_refusal);
+        // A file that is still being copied in is refused too.
+        let is_still = run.file.header.read_again(&run.file.path) == Some(run.file.header);
+        present.failures = if failure.is_refusal && is_still { present.failures + 1 } else { 0 };
         present.retry_at = Some(Instant::now() + RETRY_INTERVAL);
         present.failure = Some(complaint.clone());
         if present.failures < ATTEMPTS {

@@ -164,7 +164,8 @@ impl Serials {
         let Some(own_name) = &self.own_name else { return false };
         let Some(highest) = self.counts.get(own_name).and_then(|count| count.highest) else { return false };
         let ahead = distance(highest, head.serial);
-        let goes_on = ahead == 1 || (ahead > 1 && known.is_some()) || self.hole_with(own_name, head.serial).is_some();
+        let was_overtaken = self.reloaded_at.is_some() && self.hole_with(own_name, head.serial).is_some();
+        let goes_on = ahead == 1 || (ahead > 1 && known.is_some()) || was_overtaken;
         let is_alone = || self.counts.iter().all(|(name, count)| name == own_name || count.is_former_name);
         let is_expected = self.reloaded_at.is_some() || head.name.is_empty();
         goes_on || (is_expected && ahead >= 0 && !self.is_listening && is_alone())

@@ -90,7 +90,7 @@ fn a_host_that_gains_loses_or_changes_its_name_shows_its_gaps_and_no_others() {
         ("a:1 a:2 run b:START b:4", ""),
         ("1 2 a:3 a:4 5 a:6", ""),
         ("1 2 a:3 a:4 9", ":5+4"),
-        ("1 2 4 a:3 a:5", ""),
+        ("1 2 4 reload a:3 a:5", ""),
     ] {
         assert_eq!(holes_after(script), holes, "{script}");
     }
@@ -101,6 +101,7 @@ fn other_hosts_show_their_gaps_and_raise_nothing_false() {
     for (script, holes) in [
         ("1 a:700 b:50 2 a:702 b:51 4", "a:701+1 :3+1"),
         ("1 2 a:700 a:701", ""),
+        ("1 5 a:2 a:3 a:4", ":2+3"),
         ("1 2 reload ACCEPT a:700", ""),
         ("1 reload later 2 a:700", ""),
         ("1 a:50 reload b:700 2", ""),

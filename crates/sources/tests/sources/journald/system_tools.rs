@@ -233,6 +233,22 @@ fn entries_that_move_to_another_file_are_sealed_once_and_a_mere_likeness_hides_n
 
 #[test]
 #[ignore = "needs journalctl and systemd-journal-remote"]
+fn a_file_that_is_copied_over_by_a_longer_one_goes_on() {
+    let (mut rig, system) = journal();
+    let (mut boot, mut export) = (Boot::new(1, 0), String::new());
+    for (records, word) in (1..).zip(["a", "b", "c"]) {
+        export += &boot.says(word);
+        let draft = tempfile::tempdir().unwrap();
+        write(&draft.path().join("new.journal"), &export);
+        fs::create_dir_all(system.parent().unwrap()).unwrap();
+        fs::copy(draft.path().join("new.journal"), &system).unwrap();
+        read_all(&mut rig, records);
+    }
+    assert_eq!((messages(&rig.text()).as_str(), rig.losses()), ("a b c", vec![]));
+}
+
+#[test]
+#[ignore = "needs journalctl and systemd-journal-remote"]
 fn a_file_that_is_put_back_cut_or_damaged_is_a_drop_and_holds_up_no_other() {
     let (mut rig, system) = journal();
     let mut boot = Boot::new(1, 0);
