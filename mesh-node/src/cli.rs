@@ -7,7 +7,9 @@ use custos_host::manuals;
 use custos_host::terminal::{self, Outcome};
 
 use crate::folder::{DEFAULT_DIR, Folder};
-use crate::{adaptive, audit_plugin, check, daemon, feed, init, leaving, machine, measure, recover, sources, status};
+use crate::{
+    adaptive, audit_plugin, check, daemon, feed, init, leaving, machine, measure, move_key, recover, sources, status,
+};
 
 /// Seals this host's logs, audits its peers and keeps copies of theirs.
 #[derive(Parser)]
@@ -51,6 +53,8 @@ enum Command {
     },
     /// Let the node sign again after its folder was moved to this machine. Never use it on a copy
     Adopt,
+    /// Bind the sealing key to this host's TPM. It restarts the node, and removes the key's file if all went well
+    MoveKey(move_key::Options),
     /// Spool the audit records on standard input for the daemon. auditd starts this itself
     AuditPlugin,
     /// Load the full audit rules when the daemon sees a vital sign. custos-adaptive.service runs this
@@ -73,6 +77,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Command::Leave => leaving::ask(&folder),
             Command::Recover { generation } => recover::run(&folder, generation),
             Command::Adopt => machine::adopt(&folder),
+            Command::MoveKey(options) => move_key::run(&folder, &options),
             Command::AuditPlugin => audit_plugin::run(&folder),
             Command::Adapt(options) => adaptive::run(&folder, &options),
             Command::Measure(options) => measure::run(&options),

@@ -31,7 +31,10 @@ use crate::metrics::Monitor;
 use crate::node::Node;
 use crate::room::Room;
 use crate::sources::Sources;
-use crate::{adaptive, answering, auditing, courier, feed, housekeeping, leaving, machine, repairing, serving, status};
+use crate::stuck_index::IndexWatch;
+use crate::{
+    adaptive, answering, auditing, courier, feed, housekeeping, leaving, machine, move_key, repairing, serving, status,
+};
 
 const LAST_COMMIT_WAIT: Duration = Duration::from_secs(20);
 
@@ -43,7 +46,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     // The lock comes first, because systemd starts the daemon while `init` is writing its last file.
     let lock = control::lock_folder(&folder.0)?;
     machine::check(folder)?;
-    custos_net::run(async {
+    let index_watch = Arc::new(IndexWatch::default());
+    let ended = custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
         let hangup = signal(SignalKind::hangup())?;
         let config = folder.config()?;
@@ -59,6 +63,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let (net, events) =
             Net::start(custos_net::Config { key, listen: Some(listen), fleet_file, roster, roster_dir })?;
         let store = Arc::new(once_there_is_room(&mut stop_signal, || Store::open_for_writing(&folder.0)).await?);
+        index_watch.start(&store)?;
         let Running { logger, started, start_header, thread } =
             once_there_is_room(&mut stop_signal, || committer::start(folder, &fleet_id, Arc::clone(&store))).await?;
         let node =
@@ -70,6 +75,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let (runtime, (close, mut closings)) = (tokio::runtime::Handle::current(), mpsc::channel(1));
         let _listening = control::serve(&folder.0, &lock, move |request, connection| match request {
             ControlRequest::Status => connection.reply(&status::gather(&for_commands, &sources_for_commands)?),
+            ControlRequest::KeyInUse => connection.reply(&move_key::KeyInUse::of_this_process()?),
             ControlRequest::Leave => leaving::serve(&for_commands, &runtime, &close, connection),
             ControlRequest::Reload => connection.reply(&sources_for_commands.reload()?),
             ControlRequest::Feed { source, wait } => feed::receive(&for_commands, &source, wait, connection),
@@ -88,6 +94,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let closing = tokio::select! {
             () = stop_signal.wait() => None,
             closing = closings.recv() => closing,
+            () = index_watch.wait_until_stuck() => None,
         };
         service::stopping();
         // Until the sources have handed over their last records, the node answers and audits as usual.
@@ -115,13 +122,18 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         }
         let mut state = thread.join().map_err(|_| anyhow!("the committer failed"))?;
         state.replace(&node.logger.enclave().reseal()?)?;
+        if let Err(error) = node.store.close_index() {
+            log::debug!("the index gets no checksum: {error:#}");
+        }
         if let Some(closing) = closing.filter(|_| unreplicated == 0) {
             let (command, has_answered) = tokio::sync::oneshot::channel();
             let _ = closing.send((last, command));
             let _ = has_answered.await;
         }
         Ok(())
-    })
+    });
+    index_watch.start_again_if_needed();
+    ended
 }
 
 /// The node seals records meanwhile.

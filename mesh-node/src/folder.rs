@@ -26,6 +26,7 @@ pub(crate) enum ControlRequest {
     Status,
     Reload,
     Leave,
+    KeyInUse,
     Feed { source: Name, wait: Wait },
 }
 

@@ -28,6 +28,7 @@ mod logger;
 mod machine;
 mod measure;
 mod metrics;
+mod move_key;
 mod node;
 mod open_block;
 mod protection;
@@ -41,6 +42,7 @@ mod source_worker;
 mod sources;
 mod status;
 mod storage;
+mod stuck_index;
 mod trimming;
 mod urgency;
 

@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 
 use crate::folder::Folder;
 
-const CREDENTIAL: &str = "custos-sealing-key";
+pub(crate) const CREDENTIAL: &str = "custos-sealing-key";
 const MIN_RANDOM_BYTES: usize = 32;
 const MAX_CREDENTIAL_BYTES: usize = 4096;
 
@@ -47,7 +47,7 @@ pub(crate) fn load(folder: &Folder) -> Result<SealingKey> {
     log::info!("the sealing key is the credential {CREDENTIAL}");
     if files::read_secret(&path).is_ok_and(|on_disk| on_disk == key) {
         log::warn!(
-            "{} holds the same key; remove it with `shred -u`, or the credential protects nothing",
+            "{} holds the same key; until `custos-node move-key` has removed it, the credential protects nothing",
             path.display()
         );
     }

@@ -1,6 +1,7 @@
 //! The collector as the fleet's delegate: the tokens that it has issued, and the hosts that come with them.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,10 +13,10 @@ use custos_host::fleet_file::SignedRoster;
 use custos_host::{files, terminal, text};
 use custos_net::Net;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::folder::{Folder, ROSTER_LOCK_FILE};
-use crate::{delegate, history};
+use crate::{delegate, history, saved};
 
 const TOKENS_FILE: &str = "tokens.json";
 const MAX_TOKENS: usize = 10_000;
@@ -48,14 +49,31 @@ pub(crate) struct Admission {
     seen: Option<Arc<SignedRoster>>,
 }
 
+impl Tokens {
+    /// Damage withdraws every token, which is safe, and must not keep the collector from its alerts.
+    fn read(path: &Path) -> Result<Self> {
+        let none = Self { version: 1, issued: 0, grants: BTreeMap::new() };
+        if !path.exists() {
+            return Ok(none);
+        }
+        let json = files::read_limited(path, MAX_TOKENS_BYTES).and_then(|it| Ok(serde_json::from_slice::<Value>(&it)?));
+        let is_newer = json.as_ref().is_ok_and(|json| json["version"].as_u64() > Some(1));
+        match json.and_then(|json| Ok(serde_json::from_value(json)?)) {
+            Ok(tokens) => Ok(tokens),
+            Err(error) if is_newer => {
+                Err(error.context(format!("cannot read {}; removing it withdraws every token", path.display())))
+            }
+            Err(error) => {
+                saved::set_aside(path, &format!("every token is withdrawn: {error:#}"));
+                Ok(none)
+            }
+        }
+    }
+}
+
 impl Admission {
     pub(crate) fn open(folder: Folder, net: Net, key: SecretKey) -> Result<Self> {
-        let (path, mut tokens) =
-            (folder.0.join(TOKENS_FILE), Tokens { version: 1, issued: 0, grants: BTreeMap::new() });
-        if path.exists() {
-            tokens = serde_json::from_slice(&files::read_limited(&path, MAX_TOKENS_BYTES)?)
-                .with_context(|| format!("cannot read {}; removing it withdraws every token", path.display()))?;
-        }
+        let tokens = Tokens::read(&folder.0.join(TOKENS_FILE))?;
         let admission = Self { folder, seen: net.roster(), net, key, tokens };
         admission.let_guests_in();
         Ok(admission)

@@ -9,7 +9,7 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::{Fleet, Member, NodeId, SecretKey};
 use custos_host::enrol_file::ENROL_FILE;
 use custos_host::files::read_key;
-use custos_host::fleet_file::SignedRoster;
+use custos_host::fleet_file::{FleetFile, SignedRoster};
 use custos_host::service;
 use custos_host::{control, http};
 use custos_net::{Event, Link, Net, StopSignal};
@@ -30,6 +30,8 @@ use crate::saved::Saved;
 const INCOMING_BYTES: usize = 64 << 20;
 const PROBES_AT_ONCE: usize = 256;
 const SPOT_CHECKS_AT_ONCE: usize = 8;
+/// Nodes call every few periods, and any of them has the roster.
+const WAIT_FOR_ROSTER: Duration = Duration::from_secs(80);
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 /// As the ledger grows it is saved less often, so that saving takes at most one part in this many of the time.
 const SAVE_SHARE: u32 = 50;
@@ -61,15 +63,10 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
         let (key, fleet_file) = (read_key(&dir.join(COLLECTOR_KEY_FILE))?, folder.fleet_file()?);
-        // A further collector gets its first roster from the others.
-        let has_joined = dir.join(ENROL_FILE).exists();
-        let roster =
-            if has_joined { SignedRoster::read_if_there(dir, &fleet_file.id())? } else { Some(folder.roster()?) };
-        let (saved_ledger, saved_alerts) = (Saved::new(dir, "ledger"), Saved::new(dir, "alerts"));
-        let mut report =
-            Report::new(saved_ledger.load()?, saved_alerts.load()?, u64::from_le_bytes(custos_host::random()?));
-        let saved_expiries = Saved::new(dir, "expiries");
-        *report.expiries() = saved_expiries.load()?;
+        let (roster, roster_error) = match read_roster(folder, &fleet_file) {
+            Ok(roster) => (roster, None),
+            Err(error) => (None, Some(error)),
+        };
         let (fleet_id, http, Config { listen, notify, .. }) = (fleet_file.id(), config.bind_http()?, config);
         let config = custos_net::Config {
             key: key.clone(),
@@ -79,6 +76,15 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             roster_dir: Some(dir.clone()),
         };
         let (net, events) = Net::start(config)?;
+        if let Some(error) = roster_error {
+            log::warn!("waiting for a node to bring the roster: {error:#}");
+            let mut rosters = net.rosters();
+            tokio::select! {
+                _ = rosters.wait_for(Option::is_some) => {}
+                () = tokio::time::sleep(WAIT_FOR_ROSTER) => return Err(error),
+                () = stop_signal.wait() => return Ok(()),
+            }
+        }
         let is_listed =
             |roster: Arc<SignedRoster>| matches!(roster.fleet.member(&key.public()), Some(Member::Collector(_)));
         ensure!(
@@ -86,6 +92,10 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             "no roster that can be had lists {} as a collector's key; is it enrolled, and is another collector running?",
             dir.join(COLLECTOR_KEY_FILE).display()
         );
+        let [saved_alerts, saved_expiries, saved_ledger] =
+            ["alerts", "expiries", "ledger"].map(|it| Saved::new(dir, it));
+        let roster = net.roster().context("there is no roster")?;
+        let mut report = restore_report(&saved_alerts, &saved_expiries, &saved_ledger, &roster.fleet)?;
         let collector = Arc::new(Collector {
             folder: Folder(dir.clone()),
             admission: Mutex::new(Admission::open(Folder(dir.clone()), net.clone(), key.clone())?),
@@ -94,7 +104,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             delivery: Delivery::start(dir, fleet_id, notify, report.alerts())?,
             can_save: AtomicBool::new(true),
             report: Mutex::new(report),
-            saved_alerts: Mutex::new((saved_alerts, false)),
+            saved_alerts: Mutex::new((saved_alerts, true)),
             saved_ledger: Mutex::new([saved_expiries, saved_ledger]),
             caches: SharedCaches::default(),
             incoming_bytes: Semaphore::new(INCOMING_BYTES),
@@ -126,6 +136,30 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         service::stopping();
         collector.save_alerts().and(collector.save_ledger())
     })
+}
+
+fn read_roster(folder: &Folder, fleet_file: &FleetFile) -> Result<Option<SignedRoster>> {
+    // A further collector gets its first roster from the others.
+    let has_joined = folder.0.join(ENROL_FILE).exists();
+    if has_joined { SignedRoster::read_if_there(&folder.0, &fleet_file.id()) } else { folder.roster().map(Some) }
+}
+
+/// The ledger says how far each node's notes have been read. So if what those notes gave is lost, they are read again.
+fn restore_report(alerts: &Saved, expiries: &Saved, saved_ledger: &Saved, fleet: &Fleet) -> Result<Report> {
+    let (alerts, expiries, ledger) = (alerts.load()?, expiries.load()?, saved_ledger.load()?);
+    let mut report = Report::new(ledger.value, alerts.value, u64::from_le_bytes(custos_host::random()?));
+    *report.expiries() = expiries.value;
+    if !alerts.is_latest {
+        report.raise_findings_again(fleet, custos_host::now());
+    }
+    if !alerts.is_latest || !expiries.is_latest {
+        report.ask_for_all_notes_again();
+        // Before the lost file is written anew, or after a crash nothing would show that notes are owed.
+        if saved_ledger.store(encode(report.ledger())).is_err() {
+            saved_ledger.remove();
+        }
+    }
+    Ok(report)
 }
 
 impl Collector {

@@ -1,7 +1,7 @@
-//! Takes each notice to each destination, in order, until it has arrived.
+//! Takes each notice to each destination, in order, until it has arrived or is refused for good.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -12,10 +12,13 @@ use custos_evidence::{Digest, Name};
 use custos_report::{Alert, AlertState, Alerts, Notices};
 use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
+use serde_json::json;
 
 use crate::destination::Destination;
+use crate::history;
 use crate::saved::Saved;
 use crate::show::AlertJson;
+use crate::webhook::Refusal;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(60);
@@ -23,9 +26,26 @@ const LAST_RETRY: Duration = Duration::from_secs(60);
 pub(crate) struct Delivery {
     pub(crate) notices: Mutex<Notices>,
     pub(crate) failing: Mutex<BTreeSet<Name>>,
+    /// How many notices each destination has refused for good since the start.
+    pub(crate) given_up: Mutex<BTreeMap<Name, u64>>,
     has_news: Condvar,
     /// It says if a save is owed.
     saved: Mutex<(Saved, bool)>,
+}
+
+/// Serves one destination.
+struct Sender {
+    delivery: Arc<Delivery>,
+    name: Name,
+    destination: Destination,
+    fleet: Digest,
+    admin_dir: PathBuf,
+    /// Zero unless the last try failed.
+    pause: Duration,
+    /// How many later notices have been tried, to learn whether the destination refuses them all.
+    tries_ahead: u64,
+    /// A later notice that was taken while an earlier one was refused.
+    taken_ahead: Option<u64>,
 }
 
 /// `docs/operations.md` describes the fields.
@@ -46,17 +66,27 @@ impl Delivery {
         alerts: &Alerts,
     ) -> Result<Arc<Self>> {
         let saved = Saved::new(dir, "notices");
-        let mut notices: Notices = saved.load()?;
+        let mut notices: Notices = saved.load()?.value;
         notices.set_destinations(destinations.keys().cloned(), alerts);
         let delivery = Arc::new(Self {
             notices: Mutex::new(notices),
             failing: Mutex::default(),
+            given_up: Mutex::new(destinations.keys().map(|name| (name.clone(), 0)).collect()),
             has_news: Condvar::new(),
-            saved: Mutex::new((saved, false)),
+            saved: Mutex::new((saved, true)),
         });
         for (name, destination) in destinations {
-            let delivery = Arc::clone(&delivery);
-            thread::Builder::new().name("delivery".into()).spawn(move || delivery.serve(&name, &destination, fleet))?;
+            let sender = Sender {
+                delivery: Arc::clone(&delivery),
+                name,
+                destination,
+                fleet,
+                admin_dir: dir.into(),
+                pause: Duration::ZERO,
+                tries_ahead: 0,
+                taken_ahead: None,
+            };
+            thread::Builder::new().name("delivery".into()).spawn(move || sender.run())?;
         }
         Ok(delivery)
     }
@@ -76,36 +106,87 @@ impl Delivery {
         drop(notices);
         encoded.map_or(Ok(()), |encoded| saved.store(encoded)).inspect(|()| *is_owed = false)
     }
+}
 
-    fn serve(&self, name: &Name, destination: &Destination, fleet: Digest) {
-        let mut pause = Duration::ZERO;
+impl Sender {
+    fn run(mut self) {
         loop {
-            let mut notices = self.notices.lock();
-            self.has_news.wait_while(&mut notices, |notices| notices.next_for(name).is_none());
-            let Some((number, alert)) = notices.next_for(name).map(|(number, alert)| (number, alert.clone())) else {
-                continue;
-            };
+            let mut notices = self.delivery.notices.lock();
+            self.delivery.has_news.wait_while(&mut notices, |notices| notices.next_for(&self.name).is_none());
+            let next = notices.next_for(&self.name).map(|(number, alert)| (number, alert.clone()));
             drop(notices);
-            let (is_raised, text) = (alert.state == AlertState::Open, format!("Custos {}", headline(&alert)));
-            let json = serde_json::to_string(&NoticeJson { version: 1, fleet, text, alert: alert.into() });
-            match json.map_err(Into::into).and_then(|json| destination.send(&json, is_raised)) {
-                Ok(()) => {
-                    self.notices.lock().mark_delivered(name, number);
-                    if !std::mem::take(&mut pause).is_zero() {
-                        self.failing.lock().remove(name);
-                        log::info!("notifying {name} again");
-                    }
-                }
-                Err(error) => {
-                    if pause.is_zero() {
-                        self.failing.lock().insert(name.clone());
-                        log::warn!("cannot notify {name}, and will keep trying: {error:#}");
-                    }
-                    pause = (pause * 2).clamp(FIRST_RETRY, LAST_RETRY);
-                    thread::sleep(pause);
-                }
+            if let Some((number, alert)) = next {
+                self.try_to_deliver(number, &alert);
             }
         }
+    }
+
+    fn try_to_deliver(&mut self, number: u64, alert: &Alert) {
+        let has_arrived = self.taken_ahead == Some(number);
+        let sent = if has_arrived { Ok(()) } else { self.send(alert) };
+        let Err(error) = sent else { return self.note_arrival(number) };
+        match error.downcast_ref::<Refusal>() {
+            Some(refusal) if !refusal.may_hold_for_every_notice() || self.taken_ahead > Some(number) => {
+                self.give_up(number, alert, refusal);
+            }
+            Some(_) => {
+                self.taken_ahead = self.try_a_later_one();
+                if self.taken_ahead.is_none() {
+                    self.wait_after(&error);
+                }
+            }
+            None => self.wait_after(&error),
+        }
+    }
+
+    fn send(&self, alert: &Alert) -> Result<()> {
+        let text = format!("Custos {}", headline(alert));
+        let json =
+            serde_json::to_string(&NoticeJson { version: 1, fleet: self.fleet, text, alert: alert.clone().into() })?;
+        self.destination.send(&json, alert.state == AlertState::Open)
+    }
+
+    /// Gives its number if the destination takes it.
+    fn try_a_later_one(&mut self) -> Option<u64> {
+        let notices = self.delivery.notices.lock();
+        let (number, alert) =
+            notices.later_for(&self.name, self.tries_ahead).map(|(number, it)| (number, it.clone()))?;
+        drop(notices);
+        self.tries_ahead += 1;
+        self.send(&alert).is_ok().then_some(number)
+    }
+
+    fn note_arrival(&mut self, number: u64) {
+        self.delivery.notices.lock().mark_delivered(&self.name, number);
+        // If a notice that went ahead is still to come, it is sent again, so that the last word is the right one.
+        self.taken_ahead = None;
+        self.tries_ahead = 0;
+        self.pause = Duration::ZERO;
+        if self.delivery.failing.lock().remove(&self.name) {
+            log::info!("notifying {} again", self.name);
+        }
+    }
+
+    fn give_up(&mut self, number: u64, alert: &Alert, refusal: &Refusal) {
+        log::warn!("{} is not told of {}: {refusal}", self.name, headline(alert));
+        let what =
+            json!({"destination": self.name, "reason": refusal.to_string(), "alert": AlertJson::from(alert.clone())});
+        if let Err(error) = history::record(&self.admin_dir, "give-up", "collector", what) {
+            log::warn!("the history lacks that notice: {}", error.root_cause());
+        }
+        *self.delivery.given_up.lock().entry(self.name.clone()).or_default() += 1;
+        self.delivery.failing.lock().insert(self.name.clone());
+        self.delivery.notices.lock().mark_delivered(&self.name, number);
+        self.pause = Duration::ZERO;
+    }
+
+    fn wait_after(&mut self, error: &anyhow::Error) {
+        if self.pause.is_zero() {
+            self.delivery.failing.lock().insert(self.name.clone());
+            log::warn!("cannot notify {}, and will keep trying: {error:#}", self.name);
+        }
+        self.pause = (self.pause * 2).clamp(FIRST_RETRY, LAST_RETRY);
+        thread::sleep(self.pause);
     }
 }
 

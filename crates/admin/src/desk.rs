@@ -98,7 +98,7 @@ impl Monitored for Monitor {
         let (roster, can_save) = (self.0.roster()?, self.0.can_save.load(Ordering::Relaxed));
         Ok(metrics::render(
             &mut self.0.report.lock(),
-            &self.0.delivery.notices.lock(),
+            &self.0.delivery,
             &roster.fleet,
             can_save,
             self.0.net.bytes_sent_and_received(),

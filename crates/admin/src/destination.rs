@@ -7,15 +7,15 @@ use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::Address;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
-use ureq::http::{HeaderName, HeaderValue, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
+
+use crate::webhook;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The facility `authpriv`, with the severity `warning` or `notice`.
@@ -24,7 +24,7 @@ const PRIORITIES: [u8; 2] = [10 * 8 + 4, 10 * 8 + 5];
 #[derive(Deserialize)]
 #[serde(try_from = "Table")]
 pub(crate) enum Destination {
-    Webhook(Uri, Vec<(HeaderName, HeaderValue)>),
+    Webhook(Uri, HeaderMap),
     LocalSyslog(PathBuf),
     UdpSyslog(Address),
     TcpSyslog(Address),
@@ -57,12 +57,13 @@ impl TryFrom<Table> for Destination {
                     .context("`webhook` must be an http:// or https:// address")?;
                 let header = |(name, value): (&String, &String)| {
                     name.trim()
-                        .parse()
+                        .parse::<HeaderName>()
                         .ok()
-                        .zip(value.trim().parse().ok())
+                        .zip(value.trim().parse::<HeaderValue>().ok())
                         .with_context(|| format!("{name:?} is no valid header"))
                 };
-                Ok(Self::Webhook(url, headers.iter().map(header).collect::<Result<_>>()?))
+                let headers = headers.iter().map(header).collect::<Result<HeaderMap>>()?;
+                Ok(Self::Webhook(url, headers))
             }
             (None, Some(to), None) => match to.trim().split_once("://") {
                 Some((scheme, address)) if scheme.eq_ignore_ascii_case("udp") => Ok(Self::UdpSyslog(address.parse()?)),
@@ -87,7 +88,7 @@ impl Destination {
             format!("<{priority}>1 {time} {host} custos - alert - {json}\n")
         };
         match self {
-            Self::Webhook(url, headers) => post(url, headers, json),
+            Self::Webhook(url, headers) => webhook::post(url, headers, json, PATIENCE),
             Self::LocalSyslog(path) => {
                 let socket = UnixDatagram::unbound()?;
                 socket.set_write_timeout(Some(PATIENCE))?;
@@ -110,29 +111,6 @@ impl Destination {
             }
         }
     }
-}
-
-fn post(url: &Uri, headers: &[(HeaderName, HeaderValue)], json: &str) -> Result<()> {
-    #[allow(deprecated, reason = "the other provider adds a second, large C library for post-quantum key exchange")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-    // A redirect would turn the POST into a GET, and pass for a delivery.
-    let config = ureq::Agent::config_builder().tls_config(tls.build()).timeout_global(Some(PATIENCE)).max_redirects(0);
-    let request = config.http_status_as_error(false).build().new_agent().post(url).content_type("application/json");
-    let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
-    let status = request
-        .send(json)
-        .map_err(|error| {
-            let cure = if error.to_string().contains("certificate") {
-                "; its certificate must come from a CA that this host trusts, or that SSL_CERT_FILE holds"
-            } else {
-                ""
-            };
-            anyhow!("the webhook cannot be reached: {error}{cure}")
-        })?
-        .status();
-    ensure!(status.is_success(), "the webhook answered {status}");
-    Ok(())
 }
 
 fn run(command: &mut Command, json: &str) -> Result<()> {

@@ -17,6 +17,7 @@ mod history;
 mod init;
 mod metrics;
 mod page;
+mod proxy;
 mod retention;
 mod revoke;
 mod rotate_key;
@@ -27,6 +28,7 @@ mod show;
 mod signing;
 mod silence;
 mod token;
+mod webhook;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

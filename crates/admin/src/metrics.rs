@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use custos_evidence::Fleet;
 use custos_host::metrics::Exposition;
-use custos_report::{AlertKind, AlertState, Notices, Report};
+use custos_report::{AlertKind, AlertState, Report};
+
+use crate::delivery::Delivery;
 
 pub(crate) fn render(
     report: &mut Report,
-    notices: &Notices,
+    delivery: &Delivery,
     fleet: &Fleet,
     can_save: bool,
     (sent, received): (u64, u64),
@@ -25,8 +27,12 @@ pub(crate) fn render(
         .filter(|it| it.state == AlertState::Open)
         .for_each(|it| *open.entry(it.kind.name()).or_default() += 1);
     out.labelled_by("kind").gauge("open_alerts", "Alerts that are neither resolved nor acknowledged.", open);
+    let notices = delivery.notices.lock();
     let backlogs = notices.backlogs().map(|(name, count)| (name.as_str(), count));
     out.labelled_by("destination").gauge("undelivered_notices", "Notices that a destination has yet to get.", backlogs);
+    let given_up = delivery.given_up.lock().clone();
+    let given_up = given_up.iter().map(|(name, count)| (name.as_str(), *count));
+    out.counter("refused_notices", "Notices that were given up, because a destination refused them.", given_up);
 
     let nodes: Vec<_> = fleet.active_nodes().map(|node| (node.name.as_str(), report.glance(node))).collect();
     out.labelled_by("node");

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -14,11 +15,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::descriptors::COMMANDS;
 use crate::files::Lock;
 
 const SOCKET_FILE: &str = "control.sock";
 pub const LOCK_FILE: &str = "daemon.lock";
-const MAX_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const MAX_REPLY_BYTES: u64 = 1 << 30;
 /// A script may run a command right after it has started the daemon.
@@ -66,12 +67,13 @@ pub fn serve<T: DeserializeOwned>(
                 continue;
             };
             let mut connection = Connection(BufReader::new(stream));
-            if Arc::strong_count(&handle) > MAX_CONNECTIONS {
-                connection.refuse(&anyhow!("the daemon is serving {MAX_CONNECTIONS} commands already; try again"));
+            let Some(place) = COMMANDS.admit(connection.0.get_ref()) else {
+                connection.refuse(&too_busy());
                 continue;
-            }
+            };
             let handle = Arc::clone(&handle);
             let _ = thread::Builder::new().spawn(move || {
+                let _place = place;
                 if let Err(error) = connection.read_request().and_then(|request| handle(request, &mut connection)) {
                     connection.refuse(&error);
                 }
@@ -79,6 +81,13 @@ pub fn serve<T: DeserializeOwned>(
         }
     });
     Ok(Listening(path))
+}
+
+fn too_busy() -> anyhow::Error {
+    match COMMANDS.size() {
+        most if COMMANDS.taken() >= most => anyhow!("the daemon is serving {most} commands already; try again"),
+        _ => anyhow!("the daemon is short of file descriptors; try again, or raise its limit on open files"),
+    }
 }
 
 /// Removes the socket when dropped.
@@ -120,7 +129,12 @@ impl Connection {
             thread::sleep(Duration::from_millis(20));
         };
         let mut connection = Self(BufReader::new(stream));
-        connection.write_line(&Opening { version: 1, request })?;
+        if let Err(error) = connection.write_line(&Opening { version: 1, request }) {
+            // A daemon that is too busy says so and hangs up, without waiting for the request.
+            let _ = connection.0.get_ref().shutdown(Shutdown::Write);
+            let refusal = connection.read_line::<Result<(), String>>(MAX_REQUEST_BYTES).ok().and_then(Result::err);
+            return Err(refusal.map_or(error, anyhow::Error::msg));
+        }
         Ok(connection)
     }
 

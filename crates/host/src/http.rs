@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-const MAX_CONNECTIONS: usize = 32;
+use crate::{descriptors, listen};
+
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -29,9 +30,8 @@ pub trait Monitored: Send + Sync + 'static {
 
 /// Call it before anything is committed, so that a port in use costs no unclean start.
 pub fn bind(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
-    let bind = |address| {
-        TcpListener::bind(address).with_context(|| format!("cannot listen on {address}; choose another `http`"))
-    };
+    let bind =
+        |address| listen::tcp(address).with_context(|| format!("cannot listen on {address}; choose another `http`"));
     address.map(bind).transpose()
 }
 
@@ -39,20 +39,23 @@ pub fn serve(listener: TcpListener, daemon: impl Monitored) {
     let daemon = Arc::new(daemon);
     thread::spawn(move || {
         for stream in listener.incoming() {
-            match (stream, Arc::clone(&daemon)) {
-                (Ok(stream), daemon) if Arc::strong_count(&daemon) <= MAX_CONNECTIONS + 1 => {
-                    let _ = thread::Builder::new().spawn(move || answer(stream, &*daemon));
-                }
-                (Ok(_), _) => {}
+            let Ok(stream) = stream else {
                 // Out of descriptors, most likely. Trying again at once would spin.
-                (Err(_), _) => thread::sleep(Duration::from_millis(100)),
-            }
+                thread::sleep(Duration::from_millis(100));
+                continue;
+            };
+            let Some(place) = descriptors::MONITORS.admit(&stream) else { continue };
+            let daemon = Arc::clone(&daemon);
+            let _ = thread::Builder::new().spawn(move || {
+                let _place = place;
+                answer(stream, &*daemon)
+            });
         }
     });
 }
 
 fn answer(mut stream: TcpStream, daemon: &dyn Monitored) -> std::io::Result<()> {
-    let (request, is_loopback) = (read_request(&mut stream), stream.local_addr()?.ip().is_loopback());
+    let (request, is_loopback) = (read_request(&mut stream), stream.local_addr()?.ip().to_canonical().is_loopback());
     let routed = request
         .as_ref()
         .map_or(Ok(("400 Bad Request", PLAIN, "That is no request.\n".into())), |it| route(it, is_loopback, daemon));

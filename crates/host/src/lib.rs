@@ -3,6 +3,7 @@
 pub mod chart;
 pub mod config;
 pub mod control;
+pub mod descriptors;
 pub mod enrol_file;
 pub mod files;
 pub mod fleet_file;
@@ -10,6 +11,7 @@ pub mod histogram;
 pub mod html;
 pub mod http;
 pub mod joining;
+pub mod listen;
 pub mod manuals;
 pub mod metrics;
 pub mod priority;

@@ -22,7 +22,6 @@ use crate::streams::{StreamReply, Streams};
 use crate::{Error, Event, Link, Net, transport};
 
 const IDLE_CONNECTION: Duration = Duration::from_secs(30);
-const MAX_HANDSHAKES: u32 = 512;
 const MAX_CONNECTIONS_PER_PEER: u32 = 16;
 const MAX_STREAMS_PER_PEER: usize = 64;
 const REQUEST_WAIT: Duration = Duration::from_secs(10);
@@ -80,9 +79,7 @@ pub(crate) fn spawn(
     net: Net,
     commands: mpsc::UnboundedReceiver<Command>,
 ) -> Result<mpsc::Receiver<Event>> {
-    let limits = ConnectionLimits::default()
-        .with_max_pending_incoming(Some(MAX_HANDSHAKES))
-        .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
+    let limits = ConnectionLimits::default().with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
     let behaviour = Behaviour {
         limits: connection_limits::Behaviour::new(limits),
         streams: Streams::new(Arc::clone(&net.membership)),
@@ -93,7 +90,9 @@ pub(crate) fn spawn(
     let mut swarm = Swarm::new(transport, behaviour, me, config);
     if let Some(address) = listen {
         transport::ensure_free(address)?;
-        swarm.listen_on(transport::multiaddr(address)).with_context(|| format!("cannot listen on {address}"))?;
+        for address in transport::listeners_for(address) {
+            swarm.listen_on(transport::multiaddr(address)).with_context(|| format!("cannot listen on {address}"))?;
+        }
     }
     let (events, event_queue) = mpsc::channel(EVENT_QUEUE);
     let driver = Driver { swarm, net, events, stream_permits: HashMap::new(), unsent_gossip: VecDeque::new() };

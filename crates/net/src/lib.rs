@@ -4,6 +4,7 @@
 //! newer one exists.
 
 mod driver;
+mod handshakes;
 mod link;
 mod membership;
 mod packing;

@@ -1,7 +1,7 @@
 //! TCP, Noise and yamux, with every byte counted.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,12 +10,16 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use custos_evidence::{PublicKey, SecretKey};
-use futures::{AsyncRead, AsyncWrite};
+use custos_host::descriptors::{self, Place};
+use futures::{AsyncRead, AsyncWrite, future};
+use libp2p::core::ConnectedPoint;
 use libp2p::core::muxing::StreamMuxerBox;
 use libp2p::core::transport::Boxed;
 use libp2p::core::upgrade::Version;
 use libp2p::multiaddr::Protocol;
 use libp2p::{Multiaddr, PeerId, Transport, identity, noise, tcp, yamux};
+
+use crate::handshakes::LimitedHandshakes;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_STREAMS_PER_CONNECTION: usize = 256;
@@ -31,17 +35,23 @@ pub(crate) fn build(key: &SecretKey, traffic: Arc<Traffic>) -> Result<(PeerId, B
     let mut muxer = yamux::Config::default();
     muxer.set_max_num_streams(MAX_STREAMS_PER_CONNECTION);
     let transport = tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))
-        .map(move |stream, _| Counted { stream, traffic })
+        .and_then(move |stream, end| future::ready(Counted::admit(stream, &end, traffic)))
         .upgrade(Version::V1Lazy)
         .authenticate(noise::Config::new(&keypair)?)
         .multiplex(muxer)
         .timeout(HANDSHAKE_TIMEOUT);
-    Ok((keypair.public().to_peer_id(), transport.boxed()))
+    Ok((keypair.public().to_peer_id(), LimitedHandshakes::new(transport.boxed()).boxed()))
+}
+
+/// libp2p keeps IPv4 away from its IPv6 sockets, so `[::]` takes a second one.
+pub(crate) fn listeners_for(address: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+    let for_ipv4 = SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port()));
+    [address].into_iter().chain((address.ip() == Ipv6Addr::UNSPECIFIED).then_some(for_ipv4))
 }
 
 /// libp2p listens with `SO_REUSEPORT`, so a second daemon would share a port without a word. A plain bind does not.
 pub(crate) fn ensure_free(address: SocketAddr) -> Result<()> {
-    let cure = match TcpListener::bind(address).map_err(|error| (error.kind(), error)) {
+    let cure = match custos_host::listen::tcp(address).map_err(|error| (error.kind(), error)) {
         Ok(_) => return Ok(()),
         Err((io::ErrorKind::AddrInUse, _)) => "the port is already in use; stop what is using it, or".to_owned(),
         Err((io::ErrorKind::AddrNotAvailable, _)) => "this host does not have that address;".to_owned(),
@@ -67,6 +77,16 @@ pub(crate) fn key_of(peer: &PeerId) -> Option<PublicKey> {
 struct Counted {
     stream: tcp::tokio::TcpStream,
     traffic: Arc<Traffic>,
+    /// A connection that this member made needs none.
+    _place: Option<Place>,
+}
+
+impl Counted {
+    fn admit(stream: tcp::tokio::TcpStream, end: &ConnectedPoint, traffic: Arc<Traffic>) -> io::Result<Self> {
+        let take_place = || descriptors::PEERS.admit(&stream.0).ok_or_else(|| io::Error::other("too many connections"));
+        let place = end.is_listener().then(take_place).transpose()?;
+        Ok(Self { stream, traffic, _place: place })
+    }
 }
 
 fn count(counter: &AtomicU64, poll: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
@@ -78,14 +98,14 @@ fn count(counter: &AtomicU64, poll: Poll<io::Result<usize>>) -> Poll<io::Result<
 
 impl AsyncRead for Counted {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        let Self { stream, traffic } = self.get_mut();
+        let Self { stream, traffic, .. } = self.get_mut();
         count(&traffic.received, Pin::new(stream).poll_read(context, buffer))
     }
 }
 
 impl AsyncWrite for Counted {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
-        let Self { stream, traffic } = self.get_mut();
+        let Self { stream, traffic, .. } = self.get_mut();
         count(&traffic.sent, Pin::new(stream).poll_write(context, buffer))
     }
 

@@ -120,6 +120,20 @@ impl Report {
         &mut self.alerts
     }
 
+    /// After a loss of the alerts: raises each finding that the ledger has evidence of, unless it has its alert.
+    pub fn raise_findings_again(&mut self, fleet: &Fleet, now: Timestamp) {
+        for finding in self.ledger.logs.values().flat_map(Log::evidence) {
+            let Ok(proven) = finding.verify(fleet, &mut self.cache) else { continue };
+            let incident = finding.forked_boots().map_or(Incident::Blocks(proven.kind, proven.blocks), Incident::Fork);
+            self.alerts.raise_incident(incident, proven, None, now);
+        }
+    }
+
+    /// Nothing counts twice when it comes again.
+    pub fn ask_for_all_notes_again(&mut self) {
+        self.ledger.cursors.clear();
+    }
+
     pub fn cursor(&self, node: &NodeId) -> Cursor {
         self.ledger.cursors.get(node).copied().unwrap_or_default()
     }

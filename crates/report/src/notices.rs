@@ -93,6 +93,13 @@ impl Notices {
         Some((number, self.queue.get(number.checked_sub(self.first)? as usize)?))
     }
 
+    /// One of the notices behind the destination's next. Counting `turn` up goes round all of them.
+    pub fn later_for(&self, destination: &Name, turn: u64) -> Option<(u64, &Alert)> {
+        let second = self.cursors.get(destination)? + 1;
+        let number = second + turn.checked_rem(self.end().checked_sub(second)?)?;
+        Some((number, self.queue.get(number.checked_sub(self.first)? as usize)?))
+    }
+
     pub fn mark_delivered(&mut self, destination: &Name, number: u64) {
         self.cursors.entry(destination.clone()).and_modify(|cursor| *cursor = (*cursor).max(number + 1));
         self.is_unsaved = true;

@@ -1,21 +1,25 @@
 //! Keeping a shelf's part of the index in step with its segments.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use custos_evidence::block::Block;
 use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::{Name, NodeId, Timestamp, Window};
 
 use crate::frame::{Frame, Kind};
-use crate::index::{self, Key, Table};
+use crate::index::{self, Change, Database, Key, Row, Table};
 use crate::segments::{self, Position, SegmentId};
 use crate::shelf::{as_body, as_header};
 use crate::{Item, Shelf};
 
 /// More than an hour of blocks. Later writes wait for the database.
-const MAX_EARLY_WRITES: usize = 16_384;
+const MAX_WAITING_WRITES: usize = 16_384;
+/// How many keys are read, or removed, at a time.
+const KEYS_AT_ONCE: usize = 1024;
 
 /// A key, and what the item that it leads to counts against its origin's quota.
 pub(crate) struct Entry {
@@ -25,15 +29,22 @@ pub(crate) struct Entry {
     pub(crate) dates: Option<[Timestamp; 2]>,
 }
 
-/// What has been written before the database was open.
-pub(crate) struct Early {
-    /// Where the newest segment ended before that.
+/// What has been written to the segments while the database was not ready.
+#[derive(Default)]
+pub(crate) struct Backlog {
+    /// Until the first opening: where the newest segment ended at the start.
     began: Option<Position>,
-    writes: Vec<(Vec<Entry>, SegmentId, u64)>,
+    writes: Vec<Write>,
 }
 
-impl From<Option<Position>> for Early {
-    fn from(began: Option<Position>) -> Self {
+struct Write {
+    entries: Vec<Entry>,
+    segment: SegmentId,
+    end: u64,
+}
+
+impl Backlog {
+    pub(crate) fn after(began: Option<Position>) -> Self {
         Self { began, writes: Vec::new() }
     }
 }
@@ -41,18 +52,18 @@ impl From<Option<Position>> for Early {
 impl Shelf {
     /// The bytes that all generations of `origin` take here, with the notes about them.
     pub fn usage(&self, origin: &Name) -> Result<u64> {
-        let database = self.database()?;
-        let mut usage = self.usage.lock();
-        if let Some(bytes) = usage.get(origin) {
-            return Ok(*bytes);
-        }
-        let tables = [Table::Blocks, Table::Receipts, Table::Findings, Table::Expiries].into_iter();
-        let values = tables.flat_map(|table| database.scan_prefix(self.key(table).name(origin).0).values());
-
-        let sizes = values.map(|value| Ok(value?.first_chunk().map_or(0, |size| u64::from_be_bytes(*size))));
-        let bytes = self.index.check(sizes.sum())?;
-        usage.insert(origin.clone(), bytes);
-        Ok(bytes)
+        self.with_database(|database| {
+            let mut usage = self.usage.lock();
+            if let Some(bytes) = usage.get(origin) {
+                return Ok(*bytes);
+            }
+            let tables = [Table::Blocks, Table::Receipts, Table::Findings, Table::Expiries].into_iter();
+            let rows = tables.flat_map(|table| database.rows_under(&self.key(table).name(origin).0));
+            let sizes = rows.map(|row| Ok(row?.value.first_chunk().map_or(0, |size| u64::from_be_bytes(*size))));
+            let bytes = sizes.sum::<Result<u64>>()?;
+            usage.insert(origin.clone(), bytes);
+            Ok(bytes)
+        })
     }
 
     /// Gives each block's number with its earliest and latest time, in order. It reads the index only.
@@ -67,7 +78,7 @@ impl Shelf {
 
     /// The lowest block whose latest record is dated in the window.
     pub fn first_block_dated(&self, origin: &NodeId, window: Window) -> Result<Option<u64>> {
-        let mut dates = self.dates(&self.key(Table::Blocks).node(origin))?;
+        let mut dates = self.dates(self.key(Table::Blocks).node(origin));
         Ok(dates
             .find(|it| it.as_ref().map_or(true, |(_, [_, latest])| window.contains(*latest)))
             .transpose()?
@@ -77,23 +88,39 @@ impl Shelf {
     /// The highest block below `number` that the index lists.
     pub fn listed_below(&self, origin: &NodeId, number: u64) -> Result<Option<u64>> {
         let prefix = self.key(Table::Blocks).node(origin);
-        let last = self.database()?.range(prefix.0.clone()..prefix.number(number).0).keys().next_back();
-        Ok(self.index.check(last.transpose())?.and_then(|key| index::parse(&key)).map(|(number, _)| number))
+        let last = self.with_database(|it| it.last_key(prefix.0.clone()..prefix.clone().number(number).0))?;
+        Ok(last.and_then(|key| index::parse(&key)).map(|(number, _)| number))
     }
 
     fn visit_dates(&self, prefix: &Key, mut visit: impl FnMut(u64, [Timestamp; 2])) -> Result<()> {
-        self.dates(prefix)?.try_for_each(|entry| entry.map(|(number, dates)| visit(number, dates)))
+        self.dates(prefix.clone()).try_for_each(|entry| entry.map(|(number, dates)| visit(number, dates)))
     }
 
-    fn dates(&self, prefix: &Key) -> Result<impl Iterator<Item = Result<(u64, [Timestamp; 2])>> + use<'_>> {
-        let parse = |(key, value): (sled::IVec, sled::IVec)| {
+    fn dates(&self, prefix: Key) -> impl Iterator<Item = Result<(u64, [Timestamp; 2])>> {
+        let parse = |Row { key, value }| {
             let [_, earliest, latest] = value.as_chunks().0 else { return None };
             Some((index::parse(&key)?.0, [earliest, latest].map(|time| Timestamp(u64::from_be_bytes(*time)))))
         };
-        Ok(self
-            .database()?
-            .scan_prefix(&prefix.0)
-            .filter_map(move |entry| self.index.check(entry).map(parse).transpose()))
+        self.rows_under(prefix).filter_map(move |row| row.map(parse).transpose())
+    }
+
+    /// It reads a page at a time, so that it can go on after a rebuild.
+    fn rows_under(&self, prefix: Key) -> impl Iterator<Item = Result<Row>> {
+        let mut next_start = Some(prefix.clone());
+        let pages = std::iter::from_fn(move || match self.page(&prefix, &next_start.take()?, KEYS_AT_ONCE) {
+            Ok(rows) => {
+                // No key lies between a key and the same with a zero byte after it.
+                next_start = rows.get(KEYS_AT_ONCE - 1).map(|last| Key([&last.key[..], &[0]].concat()));
+                Some(Vec::from_iter(rows.into_iter().map(Ok)))
+            }
+            Err(error) => Some(vec![Err(error)]),
+        });
+        pages.flatten()
+    }
+
+    fn page(&self, prefix: &Key, start: &Key, limit: usize) -> Result<Vec<Row>> {
+        let is_within = |row: &Result<Row>| row.as_ref().map_or(true, |row| row.key.starts_with(&prefix.0));
+        self.with_database(|database| database.rows(start.0.clone()..).take_while(is_within).take(limit).collect())
     }
 
     pub(crate) fn key(&self, table: Table) -> Key {
@@ -112,78 +139,115 @@ impl Shelf {
 
     /// Up to `limit` keys under `prefix`, beginning at `start`.
     pub(crate) fn find(&self, prefix: &Key, start: &Key, limit: usize) -> Result<Vec<(u64, Position)>> {
-        let keys = self.database()?.range(start.0.as_slice()..).keys();
-        let within = keys.take_while(|key| key.as_ref().map_or(true, |key| key.starts_with(&prefix.0))).take(limit);
-        let keys = self.index.check(within.collect::<sled::Result<Vec<_>>>())?;
-        Ok(keys.iter().filter_map(|key| index::parse(key)).collect())
+        Ok(self.page(prefix, start, limit)?.iter().filter_map(|row| index::parse(&row.key)).collect())
     }
 
     pub(crate) fn find_last(&self, prefix: &Key) -> Result<Option<(u64, Position)>> {
-        let last = self.database()?.scan_prefix(&prefix.0).keys().next_back();
-        Ok(self.index.check(last.transpose())?.and_then(|key| index::parse(&key)))
+        let last = self.with_database(|database| database.last_key_under(&prefix.0))?;
+        Ok(last.and_then(|key| index::parse(&key)))
     }
 
     /// Adds `entries`, and with them the mark that `segment` is indexed up to `end`.
-    pub(crate) fn add_entries(&self, entries: Vec<Entry>, segment: SegmentId, end: u64) -> Result<()> {
-        if let Some(early) = self.early.lock().as_mut().filter(|early| early.writes.len() < MAX_EARLY_WRITES) {
-            early.writes.push((entries, segment, end));
-            return Ok(());
+    ///
+    /// No trouble of the index fails a write to the segments. Whatever it misses, its next opening finds there.
+    pub(crate) fn add_entries(&self, entries: Vec<Entry>, segment: SegmentId, end: u64) {
+        if self.index.is_stuck() {
+            return;
         }
-        self.apply(&self.database()?, entries, segment, end)
+        let mut backlog = self.backlog.lock();
+        let write = Write { entries, segment, end };
+        let ready = self.checked_database().filter(|_| backlog.writes.is_empty());
+        if ready.is_some_and(|database| self.apply(&database, &write).is_ok()) {
+            return;
+        }
+        backlog.writes.push(write);
+        let is_full = backlog.writes.len() >= MAX_WAITING_WRITES;
+        drop(backlog);
+        if is_full {
+            let _ = self.database();
+        }
     }
 
     pub(crate) fn remove_entries(&self, entries: Vec<Entry>, segment: SegmentId) -> Result<()> {
-        let (database, mut batch) = (self.database()?, sled::Batch::default());
+        let database = self.database()?;
+        let mut change = Change::from([(self.key(Table::Segments).segment(segment).0, None)]);
         let mut usage = self.usage.lock();
         for Entry { key, charge, .. } in entries {
-            batch.remove(key.0);
-            charge.map(|(origin, size)| usage.entry(origin).and_modify(|sum| *sum = sum.saturating_sub(size)));
+            // An opening since the segment's removal has dropped its keys already.
+            if let Some((origin, size)) = charge
+                && database.get(&key.0)?.is_some()
+            {
+                usage.entry(origin).and_modify(|sum| *sum = sum.saturating_sub(size));
+            }
+            change.insert(key.0, None);
         }
-        batch.remove(self.key(Table::Segments).segment(segment).0);
-        self.index.check(database.apply_batch(batch))
+        database.change(change)
     }
 
-    /// The database, once every segment whose size differs from its mark has been indexed again.
-    pub(crate) fn database(&self) -> Result<sled::Db> {
-        let mut checked = self.checked_opening.lock();
-        let opened = self.index.database().and_then(|(database, opening)| {
-            if *checked != opening {
-                self.check_segments(&database)?;
-                *checked = opening;
+    /// If the database fails meanwhile, `work` is done again on a new one.
+    pub(crate) fn with_database<T>(&self, mut work: impl FnMut(&Database) -> Result<T>) -> Result<T> {
+        let database = self.database()?;
+        let result = work(&database);
+        if result.is_ok() || !database.has_failed() {
+            return result;
+        }
+        drop(database);
+        work(&*self.database()?)
+    }
+
+    /// The database, with an entry for all that has been written to the segments.
+    pub(crate) fn database(&self) -> Result<Arc<Database>> {
+        // A thread that is stuck in the database may hold any of the locks below.
+        ensure!(!self.index.is_stuck(), "the index is damaged, and is rebuilt at the next start");
+        let _one_at_a_time = self.checking.lock();
+        let caught_up = self.index.open().and_then(|database| match self.catch_up(&database) {
+            Err(_) if database.has_failed() => {
+                drop(database);
+                self.index.open().and_then(|database| self.catch_up(&database).map(|()| database))
             }
-            Ok(database)
+            result => result.map(|()| database),
         });
         // The next try finds those writes in the segments.
-        opened.inspect_err(|_| *self.early.lock() = None)
+        caught_up.inspect_err(|_| *self.backlog.lock() = Backlog::default())
     }
 
-    fn check_segments(&self, database: &sled::Db) -> Result<()> {
-        let (present, began) = (segments::list(&self.dir)?, self.early.lock().as_ref().and_then(|early| early.began));
+    fn checked_database(&self) -> Option<Arc<Database>> {
+        self.index.current().filter(|database| database.opening == self.checked_opening.load(Ordering::SeqCst))
+    }
+
+    fn catch_up(&self, database: &Database) -> Result<()> {
+        if self.checked_opening.load(Ordering::SeqCst) != database.opening {
+            self.check_segments(database)?;
+            self.usage.lock().clear();
+        }
+        let mut backlog = self.backlog.lock();
+        for write in std::mem::take(&mut *backlog).writes {
+            self.apply(database, &write)?;
+        }
+        self.checked_opening.store(database.opening, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Indexes every segment again whose size differs from its mark.
+    fn check_segments(&self, database: &Database) -> Result<()> {
+        let present = segments::list(&self.dir)?;
+        let began = self.backlog.lock().began;
         for &segment in &present {
             let bytes = began.filter(|began| began.segment == segment).map(|began| began.offset);
             let bytes = bytes.unwrap_or_else(|| self.stamp(segment).map_or(0, |(bytes, _)| bytes));
-            let mark = self.index.check(database.get(self.key(Table::Segments).segment(segment).0))?;
+            let mark = database.get(&self.key(Table::Segments).segment(segment).0)?;
             if mark.as_deref() != Some(&bytes.to_be_bytes()) {
                 self.index_segment(database, segment, bytes)?;
             }
         }
-        self.index.check(self.forget_all_but(database, &present))?;
-        let early = self.early.lock().take();
-        for (entries, segment, end) in early.into_iter().flat_map(|early| early.writes) {
-            self.apply(database, entries, segment, end)?;
-        }
-        self.usage.lock().clear();
-        Ok(())
+        self.forget_all_but(database, &present)
     }
 
     /// Says whether any key was new.
-    pub(crate) fn index_segment(&self, database: &sled::Db, segment: SegmentId, bytes: u64) -> Result<bool> {
+    pub(crate) fn index_segment(&self, database: &Database, segment: SegmentId, bytes: u64) -> Result<bool> {
         let mut entries = Vec::new();
         self.scan(segment, |_, found| entries.extend(found))?;
-        entries.retain(|entry| !database.contains_key(&entry.key.0).unwrap_or(false));
-        let found_more = !entries.is_empty();
-        self.apply(database, entries, segment, bytes)?;
-        Ok(found_more)
+        self.apply(database, &Write { entries, segment, end: bytes })
     }
 
     /// Visits every intact item with its entries. Says whether every intact note could be decoded.
@@ -213,32 +277,46 @@ impl Shelf {
         Ok(is_understood)
     }
 
-    fn apply(&self, database: &sled::Db, entries: Vec<Entry>, segment: SegmentId, end: u64) -> Result<()> {
-        let (mut batch, mut usage) = (sled::Batch::default(), self.usage.lock());
+    /// Says whether any key was new. A scan may have found them first.
+    fn apply(&self, database: &Database, Write { entries, segment, end }: &Write) -> Result<bool> {
+        let mut change = Change::new();
+        let mut usage = self.usage.lock();
         for Entry { key, charge, dates } in entries {
-            let words = charge.iter().map(|(_, size)| *size).chain(dates.into_iter().flatten().map(|time| time.0));
-            batch.insert(key.0, words.flat_map(u64::to_be_bytes).collect::<Vec<_>>());
-            charge.map(|(origin, size)| usage.entry(origin).and_modify(|sum| *sum += size));
+            if database.get(&key.0)?.is_some() {
+                continue;
+            }
+            let words = charge.iter().map(|(_, size)| *size).chain(dates.iter().flatten().map(|time| time.0));
+            change.insert(key.0.clone(), Some(words.flat_map(u64::to_be_bytes).collect()));
+            if let Some((origin, size)) = charge {
+                usage.entry(origin.clone()).and_modify(|sum| *sum += size);
+            }
         }
-        batch.insert(self.key(Table::Segments).segment(segment).0, &end.to_be_bytes());
-        self.index.check(database.apply_batch(batch))
+        let has_new_keys = !change.is_empty();
+        change.insert(self.key(Table::Segments).segment(*segment).0, Some(end.to_be_bytes().into()));
+        database.change(change).map(|()| has_new_keys)
     }
 
     /// The keys of a segment that is gone would count against quotas for good.
-    fn forget_all_but(&self, database: &sled::Db, present: &[SegmentId]) -> sled::Result<()> {
-        let (marks, mut gone) = (self.key(Table::Segments), BTreeSet::new());
-        for mark in database.scan_prefix(&marks.0).keys() {
-            gone.extend(index::parse_mark(&mark?).filter(|segment| present.binary_search(segment).is_err()));
+    fn forget_all_but(&self, database: &Database, present: &[SegmentId]) -> Result<()> {
+        let marks = self.key(Table::Segments);
+        let mut gone = BTreeSet::new();
+        for mark in database.rows_under(&marks.0) {
+            gone.extend(index::parse_mark(&mark?.key).filter(|segment| present.binary_search(segment).is_err()));
         }
         if gone.is_empty() {
             return Ok(());
         }
-        for key in database.scan_prefix([self.tag]).keys() {
-            let key = key?;
+        let mut removals = Change::new();
+        for row in database.rows_under(&[self.tag]) {
+            let key = row?.key;
             if !key.starts_with(&marks.0) && index::parse(&key).is_some_and(|(_, at)| gone.contains(&at.segment)) {
-                database.remove(key)?;
+                removals.insert(key.to_vec(), None);
+            }
+            if removals.len() >= KEYS_AT_ONCE {
+                database.change(std::mem::take(&mut removals))?;
             }
         }
-        gone.into_iter().try_for_each(|segment| database.remove(marks.clone().segment(segment).0).map(drop))
+        removals.extend(gone.into_iter().map(|segment| (marks.clone().segment(segment).0, None)));
+        database.change(removals)
     }
 }

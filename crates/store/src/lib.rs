@@ -16,6 +16,7 @@ mod state_file;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -54,5 +55,18 @@ impl Store {
     /// If it fails, each later use of the store tries again.
     pub fn open_index(&self) -> Result<()> {
         self.log.database().and(self.replicas.database()).map(drop)
+    }
+
+    /// Lets the next start see whether anything has changed the index meanwhile. Nothing can be read after this.
+    pub fn close_index(&self) -> Result<()> {
+        self.log.index.close()
+    }
+
+    /// If the database panics, or takes longer than `patience` over one call, the index is removed and `on_stuck` is
+    /// called on a thread of its own. From then on writes go on and reads fail, and only a new process can rebuild it.
+    ///
+    /// Call it once in a process, because it wraps the panic hook.
+    pub fn watch_index(&self, patience: Duration, on_stuck: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.log.index.watch(patience, on_stuck)
     }
 }

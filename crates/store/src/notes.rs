@@ -22,14 +22,16 @@ impl Shelf {
         let mut appender = self.appender.lock();
         let (position, end) = appender.append(&[(Kind::Note, &[&encode(note)])])?;
         appender.sync()?;
-        self.add_entries(self.note_entries(note, position, end), position.segment, end)
+        self.add_entries(self.note_entries(note, position, end), position.segment, end);
+        Ok(())
     }
 
     /// For a note that is durable elsewhere, and so may be read before it is synced here.
     pub(crate) fn copy_note(&self, note: &Note) -> Result<()> {
         let mut appender = self.appender.lock();
         let (position, end) = appender.append(&[(Kind::Note, &[&encode(note)])])?;
-        self.add_entries(self.note_entries(note, position, end), position.segment, end)
+        self.add_entries(self.note_entries(note, position, end), position.segment, end);
+        Ok(())
     }
 
     /// The highest expiry of `origin` that is kept here.

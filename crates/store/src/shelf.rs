@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 use crate::frame::{self, Frame, Kind};
 use crate::index::{Index, Table};
-use crate::indexing::Early;
+use crate::indexing::Backlog;
 use crate::segments::{self, Appender, PREAMBLE_BYTES, Position, SegmentId};
 
 const SHORTEST_TAIL_BYTES: u64 = 64 << 10;
@@ -30,27 +30,19 @@ pub struct Shelf {
     pub(crate) tag: u8,
     pub(crate) index: Arc<Index>,
     pub(crate) appender: Mutex<Appender>,
-    /// Until the first try to open the database has ended.
-    pub(crate) early: Mutex<Option<Early>>,
-    /// The opening of the database that has been checked against the segments.
-    pub(crate) checked_opening: Mutex<u64>,
+    pub(crate) backlog: Mutex<Backlog>,
+    /// Held while the database is checked against the segments.
+    pub(crate) checking: Mutex<()>,
+    /// The opening of the database for which that has been done.
+    pub(crate) checked_opening: AtomicU64,
     /// The size and time of each damaged segment when it was last searched.
     searched: Mutex<BTreeMap<SegmentId, (u64, SystemTime)>>,
     /// Where the body that awaits its header begins and ends.
     pub(crate) awaiting_header: Mutex<Option<(Position, u64)>>,
-    awaiting_index: Mutex<Option<Unindexed>>,
     /// The bytes of each origin that has been asked about.
     pub(crate) usage: Mutex<BTreeMap<Name, u64>>,
     /// Rises before the keys of a segment go, and so whenever blocks may have moved.
     pub(crate) discards: AtomicU64,
-}
-
-/// A block that only the index refused, so that a retry does not write it again.
-struct Unindexed {
-    number: u64,
-    place: (Position, u64),
-    /// After another mishap, the place may be gone.
-    mishaps: u64,
 }
 
 /// Taken before some writes. [`Shelf::sync`] then vouches for all of them, or fails.
@@ -59,20 +51,18 @@ pub struct WriteTicket(u64);
 impl Shelf {
     pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>) -> Result<Self> {
         let appender = Appender::open(dir.clone())?;
-        let (early, appender) = (Mutex::new(Some(Early::from(appender.end()))), Mutex::new(appender));
-        let (checked_opening, searched, awaiting_header, awaiting_index, usage, discards) = Default::default();
         Ok(Self {
             dir,
             tag,
             index,
-            appender,
-            early,
-            checked_opening,
-            searched,
-            awaiting_header,
-            awaiting_index,
-            usage,
-            discards,
+            backlog: Mutex::new(Backlog::after(appender.end())),
+            appender: Mutex::new(appender),
+            checking: Mutex::default(),
+            checked_opening: AtomicU64::default(),
+            searched: Mutex::default(),
+            awaiting_header: Mutex::default(),
+            usage: Mutex::default(),
+            discards: AtomicU64::default(),
         })
     }
 
@@ -87,17 +77,11 @@ impl Shelf {
 
     /// The last step of a commit. It needs no sync, because the sealed state holds this header until the next one.
     pub fn finish_block(&self, block: &Block<'_>) -> Result<()> {
-        let (mut appender, number) = (self.appender.lock(), block.header.unchecked().number);
+        let mut appender = self.appender.lock();
         appender.drop_if_replaced();
-        let written = self.awaiting_index.lock().take().filter(|it| {
-            // The appender does not watch a segment that it has closed.
-            let is_there = self.stamp(it.place.0.segment).is_some_and(|(bytes, _)| bytes >= it.place.1);
-            is_there && (it.number, it.mishaps) == (number, appender.mishaps)
-        });
-        let place @ (body, end) =
-            written.map_or_else(|| self.append_header(&mut appender, block), |it| Ok(it.place))?;
-        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
-            .inspect_err(|_| *self.awaiting_index.lock() = Some(Unindexed { number, place, mishaps: appender.mishaps }))
+        let (body, end) = self.append_header(&mut appender, block)?;
+        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end);
+        Ok(())
     }
 
     /// If its body is no longer the last frame, the whole block is written again.
@@ -120,7 +104,8 @@ impl Shelf {
     pub fn put(&self, block: &Block<'_>) -> Result<()> {
         let mut appender = self.appender.lock();
         let (body, end) = append_block(&mut appender, block)?;
-        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end)
+        self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end);
+        Ok(())
     }
 
     pub fn sync(&self, ticket: &WriteTicket) -> Result<()> {
@@ -241,7 +226,7 @@ impl Shelf {
         if searched.get(&segment) == Some(&stamp) {
             return Ok(false);
         }
-        let found_more = self.index_segment(&self.database()?, segment, stamp.0)?;
+        let found_more = self.with_database(|database| self.index_segment(database, segment, stamp.0))?;
         searched.insert(segment, stamp);
         Ok(found_more)
     }

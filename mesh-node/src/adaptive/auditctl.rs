@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use custos_host::terminal;
 use custos_sources::auditd::ADAPTIVE_KEY;
 
-use super::rule_file::{Rule, is_marked};
+use super::rule_file::{self, Rule, is_marked};
+use super::suppression;
 use super::switchboard::{Kernel, Loaded};
 
 const IMMUTABLE: &str = "the audit rules are immutable until the next boot, so they stay as they are; remove `-e 2` \
@@ -46,6 +47,21 @@ impl Kernel for Auditctl {
             rules.partition(|rule| is_marked(&Vec::from_iter(rule.split_whitespace())));
         Ok(Loaded { full: full.len(), others: others.len() })
     }
+
+    fn hindrance(&mut self) -> Result<Option<String>> {
+        if run(&["-s"])?.lines().any(|line| line == "enabled 0") {
+            return Ok(Some(DISABLED.into()));
+        }
+        let listing = run(&["-l"])?;
+        Ok(suppression::find(&listing, &self.full).map(|rule| {
+            let rule: String = rule.chars().take(200).collect();
+            format!(
+                "the host's rule `{rule}` keeps the full rules from recording; take it out of /etc/audit/rules.d and \
+                 run `augenrules --load`. Processes that began under a `never,task` rule stay unaudited until they are \
+                 restarted"
+            )
+        }))
+    }
 }
 
 /// Says whether auditing is on.
@@ -59,7 +75,8 @@ fn ensure_changeable() -> Result<bool> {
 }
 
 fn add(rule: &Rule) -> Result<()> {
-    let added = run(&Vec::from_iter(rule.iter().map(String::as_str)));
+    let words = rule_file::for_any_auditctl(rule);
+    let added = run(&Vec::from_iter(words.iter().map(String::as_str)));
     added.map(drop).or_else(|error| if error.to_string().contains("Rule exists") { Ok(()) } else { Err(error) })
 }
 

@@ -16,6 +16,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
+use super::switchboard::{CHECK, START};
 use super::{DEFAULT_RUN_DIR, Level, MAX_LINE_BYTES, Report, SOCKET_FILE, Told};
 use crate::node::Node;
 
@@ -142,7 +143,7 @@ async fn seal_reports(
         let block = if is_new { node.logger.record_event(&event, Flags::NONE)? } else { node.logger.hurry() };
         {
             let mut status = node.urgency.adaptive.status.lock();
-            status.switches += u64::from(is_new && error.is_none() && cause != super::switchboard::START);
+            status.switches += u64::from(is_new && error.is_none() && ![START, CHECK].contains(&cause.as_str()));
             (status.rules, status.error) = (Some(rules), error);
         }
         if let Some(id) = id {

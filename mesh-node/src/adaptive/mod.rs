@@ -8,6 +8,7 @@ mod helper;
 mod link;
 mod reports;
 mod rule_file;
+mod suppression;
 mod switchboard;
 
 use custos_sources::vitals::Sign;

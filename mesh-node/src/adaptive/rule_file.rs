@@ -9,6 +9,9 @@ use custos_sources::auditd::ADAPTIVE_KEY;
 /// Each is one run of auditctl, and a switch should be quick.
 const MAX_RULES: usize = 500;
 
+/// auditctl knows these by name since 3.0 and 3.0.1. Like all calls from 424 on, they have one number on x86 and ARM.
+const NEWER_CALLS: [(&str, &str); 2] = [("clone3", "435"), ("openat2", "437")];
+
 /// The arguments that make auditctl add it.
 pub(super) type Rule = Vec<String>;
 
@@ -28,6 +31,16 @@ pub(super) fn is_marked(rule: &[impl AsRef<str>]) -> bool {
     let is_key = |flag: &str, value: &str| flag == "-k" || value.starts_with("key=");
     rule.array_windows()
         .any(|[flag, value]| is_key(flag.as_ref(), value.as_ref()) && value.as_ref().contains(ADAPTIVE_KEY))
+}
+
+/// With numbers for the system calls whose names would make an older auditctl refuse the whole rule.
+pub(super) fn for_any_auditctl(rule: &Rule) -> Rule {
+    let mut words = rule.clone();
+    for (at, [_, calls]) in rule.array_windows().enumerate().filter(|(_, [flag, _])| flag == "-S") {
+        let calls = calls.split(',').map(|call| NEWER_CALLS.iter().find(|it| it.0 == call).map_or(call, |it| it.1));
+        words[at + 1] = Vec::from_iter(calls).join(",");
+    }
+    words
 }
 
 fn parse(text: &str) -> Result<Vec<Rule>> {
@@ -66,6 +79,21 @@ mod tests {
             !is_marked(&["-w", "/etc/default/custos-adaptive", "-k", "mine"])
                 && is_marked(&["-F", "key=custos-adaptive"])
         );
+    }
+
+    #[test]
+    fn the_shipped_files_have_the_newer_calls_in_a_form_that_an_older_auditctl_takes() {
+        let calls = |text| {
+            let words = parse(text).unwrap().iter().flat_map(for_any_auditctl).collect::<Vec<_>>();
+            Vec::from_iter(words.iter().flat_map(|word| word.split(',')).map(String::from))
+        };
+        assert!(calls(include_str!("../../../deploy/audit/baseline.rules")).contains(&"kexec_file_load".into()));
+        let full = calls(include_str!("../../../deploy/audit/full.rules"));
+        assert!(
+            NEWER_CALLS.iter().all(|&(name, number)| full.contains(&number.into()) && !full.contains(&name.into()))
+        );
+        let keyed = &parse("-a always,exit -S open,openat2 -k openat2").unwrap()[0];
+        assert_eq!(for_any_auditctl(keyed).join(" "), "-a always,exit -S open,437 -k openat2");
     }
 
     #[test]

@@ -8,6 +8,8 @@ use custos_sources::vitals::Sign;
 use super::Level;
 
 pub(super) const START: &str = "start";
+/// Nothing was switched, but a hindrance has come or gone.
+pub(super) const CHECK: &str = "check";
 /// A sign has the rules looked at, but no more often than this. A failed switch is tried again as often.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// With no sign too, since whoever removes the baseline may leave nothing that could show one.
@@ -18,6 +20,8 @@ pub(super) trait Kernel {
     fn load_full(&mut self) -> Result<()>;
     fn remove_full(&mut self) -> Result<()>;
     fn count(&mut self) -> Result<Loaded>;
+    /// What keeps the full rules from recording, whether or not they are loaded.
+    fn hindrance(&mut self) -> Result<Option<String>>;
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -29,7 +33,7 @@ pub(super) struct Loaded {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Switch {
-    /// What is loaded now.
+    /// What is in force now.
     pub(super) level: Level,
     pub(super) cause: &'static str,
     pub(super) error: Option<String>,
@@ -48,6 +52,7 @@ pub(super) struct Switchboard<K> {
     looked_at: Duration,
     look_at: Duration,
     last_error: Option<String>,
+    hindrance: Option<String>,
 }
 
 impl<K: Kernel> Switchboard<K> {
@@ -63,11 +68,13 @@ impl<K: Kernel> Switchboard<K> {
             looked_at,
             look_at: ROUTINE_INTERVAL,
             last_error,
+            hindrance: None,
         }
     }
 
     pub(super) fn start(&mut self) -> Switch {
-        self.last_error = self.load_baseline().err().map(|error| format!("{error:#}"));
+        self.look_for_hindrance();
+        self.last_error = self.load_baseline().err().map(|error| format!("{error:#}")).or(self.hindrance.clone());
         self.loaded = self.kernel.count().unwrap_or(self.loaded);
         Switch { level: self.level(), cause: START, error: self.last_error.clone() }
     }
@@ -87,7 +94,8 @@ impl<K: Kernel> Switchboard<K> {
             return None;
         }
         self.wanted.take_if(|(until, _)| *until <= now);
-        let switch = self.put_in_order();
+        let has_changed = self.look_for_hindrance();
+        let switch = self.put_in_order().or_else(|| has_changed.then(|| self.recheck())?);
         let has_failed = self.wanted.is_some() != (self.loaded.full > 0) || self.wanted.is_some() && !self.is_complete;
         (self.looked_at, self.look_at) = (now, now + if has_failed { RECHECK_INTERVAL } else { ROUTINE_INTERVAL });
         switch
@@ -119,6 +127,18 @@ impl<K: Kernel> Switchboard<K> {
         }
     }
 
+    /// Says whether one has come or gone.
+    fn look_for_hindrance(&mut self) -> bool {
+        let found = self.kernel.hindrance().unwrap_or(self.hindrance.clone());
+        std::mem::replace(&mut self.hindrance, found) != self.hindrance
+    }
+
+    /// A switch that keeps failing has been reported, and this must not clear that.
+    fn recheck(&mut self) -> Option<Switch> {
+        let is_failing = self.owes_baseline || self.wanted.is_some() && !self.is_complete;
+        if is_failing { None } else { self.outcome(CHECK, Ok(())) }
+    }
+
     fn load_baseline(&mut self) -> Result<()> {
         let loaded = self.kernel.load_baseline();
         self.owes_baseline = loaded.is_err();
@@ -126,12 +146,12 @@ impl<K: Kernel> Switchboard<K> {
     }
 
     fn level(&self) -> Level {
-        if self.loaded.full > 0 { Level::Full } else { Level::Baseline }
+        if self.loaded.full > 0 && self.hindrance.is_none() { Level::Full } else { Level::Baseline }
     }
 
     fn outcome(&mut self, cause: &'static str, result: Result<()>) -> Option<Switch> {
         self.loaded = self.kernel.count().unwrap_or(self.loaded);
-        let error = result.err().map(|error| format!("{error:#}"));
+        let error = result.err().map(|error| format!("{error:#}")).or(self.hindrance.clone());
         let is_repeated = std::mem::replace(&mut self.last_error, error.clone()) == error && error.is_some();
         (!is_repeated).then(|| Switch { level: self.level(), cause, error })
     }
@@ -145,6 +165,7 @@ mod tests {
     struct Rules {
         loaded: Loaded,
         is_immutable: bool,
+        hindrance: Option<&'static str>,
     }
 
     impl Rules {
@@ -171,6 +192,10 @@ mod tests {
         fn count(&mut self) -> Result<Loaded> {
             Ok(self.loaded)
         }
+
+        fn hindrance(&mut self) -> Result<Option<String>> {
+            Ok(self.hindrance.map(Into::into))
+        }
     }
 
     fn at(seconds: u64) -> Duration {
@@ -189,7 +214,7 @@ mod tests {
     #[test]
     fn signs_keep_the_rules_up_and_what_is_removed_is_put_back() {
         let left = Loaded { full: 2, others: 0 };
-        let mut board = Switchboard::new(Rules { loaded: left, is_immutable: false }, at(60));
+        let mut board = Switchboard::new(Rules { loaded: left, ..Rules::default() }, at(60));
         assert_eq!((board.lower("crash"), board.start().error), (switch(Level::Baseline, "crash", None), None));
         assert_eq!(sign(&mut board, Sign::RootGain, 1), switch(Level::Full, "root-gain", None));
         board.kernel.loaded = Loaded::default();
@@ -199,6 +224,18 @@ mod tests {
         assert_eq!(board.poll(at(63)), switch(Level::Baseline, "quiet", None));
         board.kernel.loaded.others = 0;
         assert_eq!((board.poll(at(93)), board.lower("stop")), (switch(Level::Baseline, "repair", None), None));
+    }
+
+    #[test]
+    fn rules_that_record_nothing_are_never_called_full() {
+        let mut board = Switchboard::new(Rules { hindrance: Some("never"), ..Rules::default() }, at(600));
+        assert_eq!(Some(board.start()), switch(Level::Baseline, START, Some("never")));
+        assert_eq!(sign(&mut board, Sign::Key, 1), None);
+        board.kernel.hindrance = None;
+        assert_eq!(board.poll(at(31)), switch(Level::Full, CHECK, None));
+        board.kernel.hindrance = Some("never");
+        assert_eq!(board.poll(at(61)), switch(Level::Baseline, CHECK, Some("never")));
+        assert_eq!(board.poll(at(91)), None);
     }
 
     #[test]

@@ -1,15 +1,24 @@
 # shellcheck shell=bash
 # The sealing key moves into the TPM, and a node on another machine id does not sign.
 
-mkdir -p /etc/credstore.encrypted
+key=/var/lib/custos/state/sealing.key
 credential=/etc/credstore.encrypted/custos-sealing-key
+mkdir -p /etc/credstore.encrypted
 head -c 32 /dev/urandom | systemd-creds encrypt --with-key=tpm2 --name=custos-sealing-key - $credential
+says "is in the way" custos-node move-key
 fails systemctl restart custos-node 2>/dev/null
 eventually sh -c 'journalctl --unit=custos-node | grep "does not open this node"'
 rm $credential
-systemd-creds encrypt --with-key=tpm2 /var/lib/custos/state/sealing.key $credential
 systemctl restart custos-node
-shred -u /var/lib/custos/state/sealing.key
+
+# The unit does not look there, so the node comes back without a credential.
+says "gives the node no credential" custos-node move-key --credstore /root/elsewhere
+test -s $key
+fails test -e /root/elsewhere/custos-sealing-key
+
+custos-node move-key
+fails test -e $key
+says "a credential already" custos-node move-key
 
 systemd-run --quiet --pipe --same-dir --property=LoadCredentialEncrypted=custos-sealing-key \
     custos-node init --dir spare --name spare --fleet /root/fleet.toml </dev/null 2>/dev/null

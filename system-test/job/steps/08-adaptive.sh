@@ -22,8 +22,11 @@ has_switches() {
 install -m 4755 /bin/true /usr/local/bin/setuid-true
 auditctl -a always,exit -F arch=b64 -S execve -F uid=2000 -k operators-own
 auditctl -l >rules-before
+says kexec_file_load cat rules-before
 # The shipped set audits every read, which this emulated machine cannot afford for long. The benchmark loads it.
 { grep execve /usr/share/custos/audit/full.rules && echo '-w /srv/secret -p r -k secret'; } >/etc/audit/full.rules
+# Its long rule is loaded for a user who runs nothing.
+sed -n '/^-a.*openat2/s/$/ -F uid=2999/p' /usr/share/custos/audit/full.rules >>/etc/audit/full.rules
 touch /srv/secret
 echo 'FLAGS="--quiet 8s --full /etc/audit/full.rules"' >/etc/default/custos-adaptive
 printf '[adaptive]\nenabled = true\nsigns = ["root-gain"]\n' >>/var/lib/custos/config.toml
@@ -44,6 +47,7 @@ sed -i 's/8s/1h/' /etc/default/custos-adaptive
 systemctl restart custos-adaptive
 escalate
 eventually status_is '.adaptive.rules == "full"'
+says clone3,openat2 auditctl -l
 /bin/echo under-the-full-rules >/dev/null
 eventually has_sealed audit 'a1="under-the-full-rules"'
 systemctl kill --signal=KILL custos-adaptive
@@ -52,9 +56,17 @@ eventually has_switches "$so_far"
 fails has_full_rules
 equal "$(auditctl -l)" "$(cat rules-before)"
 
-auditctl -e 2 >/dev/null
-systemctl restart custos-adaptive
+systemctl stop custos-adaptive
+auditctl -a never,task
+systemctl start custos-adaptive
 eventually has_switches "$so_far start:baseline!"
+says 'keeps the full rules from recording' custos-node status
+systemctl stop custos-adaptive
+auditctl -d never,task
+
+auditctl -e 2 >/dev/null
+systemctl start custos-adaptive
+eventually has_switches "$so_far start:baseline! start:baseline!"
 says 'immutable until the next boot' custos-node status
 sed -i '/^\[adaptive\]/,$d' /var/lib/custos/config.toml
 equal "$(lasting_alerts)" ""

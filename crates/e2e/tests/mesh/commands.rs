@@ -1,5 +1,7 @@
 //! The documented commands, from `init` to `verify`.
 
+mod move_key;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;

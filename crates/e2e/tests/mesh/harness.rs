@@ -198,7 +198,6 @@ impl Mesh {
             );
             ("LD_PRELOAD", self.path("preload.so"))
         });
-        let log = File::options().create(true).append(true).open(self.path(format!("{name}.txt"))).unwrap();
         let mut command = self.command(&format!("{program} run --dir {name}"));
         if self.has_namespaces && is_node(name) {
             let inner = std::mem::replace(&mut command, Command::new("ip"));
@@ -208,12 +207,14 @@ impl Mesh {
                 .args(inner.get_args())
                 .current_dir(self.path(""));
         }
-        let daemon = command
-            .envs(environment)
-            .envs(self.is_verbose.then_some(("CUSTOS_LOG", "debug")))
-            .stderr(log)
-            .spawn()
-            .unwrap();
+        self.spawn_as(name, command.envs(environment));
+    }
+
+    /// Runs `command` as the daemon in the folder `name`, without waiting for it.
+    pub(crate) fn spawn_as(&mut self, name: &str, command: &mut Command) {
+        let log = File::options().create(true).append(true).open(self.path(format!("{name}.txt"))).unwrap();
+        command.current_dir(self.path("")).envs(self.is_verbose.then_some(("CUSTOS_LOG", "debug")));
+        let daemon = command.stdin(Stdio::null()).stderr(log).spawn().unwrap();
         assert!(self.daemons.insert(name.into(), daemon).is_none(), "{name} is running already");
     }
 

@@ -1,5 +1,7 @@
 //! How alerts and figures reach people.
 
+mod webhooks;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -35,6 +37,10 @@ impl Mesh {
 
 /// Answers one request with `status`, and gives its head and its body.
 fn answer(server: &TcpListener, status: u16) -> (String, Value) {
+    answer_with(server, |_| status)
+}
+
+fn answer_with(server: &TcpListener, status_for: impl FnOnce(&Value) -> u16) -> (String, Value) {
     let (stream, _) = wait_for("the webhook is called", || server.accept().ok());
     let (mut reader, mut head) = (BufReader::new(&stream), String::new());
     while !head.ends_with("\r\n\r\n") {
@@ -42,6 +48,7 @@ fn answer(server: &TcpListener, status: u16) -> (String, Value) {
     }
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
     let body = serde_json::from_reader(reader.take(length.parse().unwrap())).unwrap();
+    let status = status_for(&body);
     write!(&stream, "HTTP/1.1 {status} X\r\nLocation: /elsewhere\r\nContent-Length: 0\r\n\r\n").unwrap();
     (head, body)
 }

@@ -1,6 +1,7 @@
 //! The tools that operators have now, as `cargo xtask bench` has unpacked them. Each gives its CPU seconds, and has
 //! its output checked.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -140,10 +141,38 @@ impl<'a> Peers<'a> {
     fn command(&self, dir: &Path, line: &str) -> Command {
         let mut words = line.split(' ');
         let mut command = Command::new(self.root.join(words.next().unwrap()));
-        let folders = ["", "systemd", "../syslog-ng", "../syslog-ng/3.38"].map(|folder| self.libraries.join(folder));
-        command.args(words).current_dir(dir).env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap());
+        command.args(words).current_dir(dir).env("LD_LIBRARY_PATH", library_path(&self.root));
         command
     }
+}
+
+/// On an installed system `lib` is a link to `usr/lib`. Unpacked, they are two folders, and packages use both.
+fn library_path(root: &Path) -> OsString {
+    let triplet = format!("{}-linux-gnu", std::env::consts::ARCH);
+    let folders = ["usr/lib", "lib"].into_iter().flat_map(|prefix| {
+        let libraries = root.join(prefix).join(&triplet);
+        ["", "systemd", "../syslog-ng", "../syslog-ng/3.38"].map(|folder| libraries.join(folder))
+    });
+    std::env::join_paths(folders).unwrap()
+}
+
+#[test]
+fn a_peer_finds_libraries_that_were_unpacked_to_lib_or_to_usr_lib() {
+    let root = tempfile::tempdir().unwrap();
+    let compile = |code: &str, arguments: String| {
+        fs::write(root.path().join("code.c"), code).unwrap();
+        run_well(Command::new("cc").arg("code.c").args(arguments.split(' ')).current_dir(root.path()));
+    };
+    let [old, new] = ["lib", "usr/lib"].map(|prefix| format!("{prefix}/{}-linux-gnu", std::env::consts::ARCH));
+    for (folder, name) in [(&old, "old"), (&new, "new")] {
+        fs::create_dir_all(root.path().join(folder)).unwrap();
+        compile(&format!("int {name}(void) {{ return 0; }}"), format!("-shared -fPIC -o {folder}/lib{name}.so"));
+    }
+    compile(
+        "int old(void), new(void); int main(void) { return old() + new(); }",
+        format!("-o peer -L{old} -L{new} -lold -lnew"),
+    );
+    run_well(Command::new(root.path().join("peer")).env("LD_LIBRARY_PATH", library_path(root.path())));
 }
 
 const TO_FILE: &str = "action(type=\"omfile\" file=\"DIR/copy\" template=\"raw\")";

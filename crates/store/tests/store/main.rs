@@ -1,5 +1,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+mod index;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -257,41 +259,5 @@ fn an_unsigned_body_is_found_however_long_it_is() {
         let sizes =
             |first| Vec::from_iter(store.log.unsigned_bodies(first).unwrap().iter().map(|(n, it)| (*n, it.len())));
         assert_eq!([sizes(4), sizes(5)], [vec![(4, size), (5, size)], vec![(5, size)]]);
-    }
-}
-
-#[test]
-fn a_block_is_written_once_however_often_the_index_refuses_it() {
-    let mesh = mesh_with_blocks(1);
-    let (node, dir) = (&mesh.nodes[0], tempdir().unwrap());
-    fs::write(dir.path().join("index"), "no folder").unwrap();
-    let (store, block) = (Store::open_for_writing(dir.path()).unwrap(), decode::<Block<'_>>(node.block(1)).unwrap());
-    store.open_index().unwrap_err();
-    store.log.begin_block(1, block.compressed_body).unwrap();
-    store.log.finish_block(&block).unwrap_err();
-    let written = fs::read(only_segment(dir.path())).unwrap();
-    store.log.finish_block(&block).unwrap_err();
-    fs::remove_file(dir.path().join("index")).unwrap();
-    store.log.finish_block(&block).unwrap();
-    assert_eq!((fs::read(only_segment(dir.path())).unwrap(), survivors(&store, node)), (written, vec![Ok(())]));
-}
-
-#[test]
-fn a_block_that_is_removed_while_the_index_refuses_it_is_written_again() {
-    let mesh = mesh_with_blocks(1);
-    let (node, block) = (&mesh.nodes[0], decode::<Block<'_>>(mesh.nodes[0].block(1)).unwrap());
-    for is_closed in [false, true] {
-        let dir = tempdir().unwrap();
-        fs::write(dir.path().join("index"), "no folder").unwrap();
-        let store = Store::open_for_writing(dir.path()).unwrap();
-        store.open_index().unwrap_err();
-        store.log.finish_block(&block).unwrap_err();
-        if is_closed {
-            store.log.close_segment_if_older(std::time::Duration::ZERO).unwrap();
-        }
-        fs::remove_file(only_segment(dir.path())).unwrap();
-        fs::remove_file(dir.path().join("index")).unwrap();
-        store.log.finish_block(&block).unwrap();
-        assert_eq!(survivors(&store, node), [Ok(())], "closed: {is_closed}");
     }
 }

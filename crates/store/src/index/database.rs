@@ -1,0 +1,175 @@
+//! One opening of the sled database. No other file calls sled.
+//!
+//! Every write also stores the tally, a sum over all entries. So an opening can tell whether any is gone or changed.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::ops::RangeBounds;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use parking_lot::Mutex;
+use sled::IVec;
+
+use super::watchdog::{Call, Watchdog};
+
+/// An index with another layout, older or newer, is rebuilt.
+const LAYOUT: u8 = 3;
+const LAYOUT_KEY: &[u8] = b"layout";
+const TALLY_KEY: &[u8] = b"tally";
+const CACHE_BYTES: u64 = 2 << 20;
+const FLUSH_EVERY_MS: u64 = 5_000;
+
+/// The new value of each key, or `None` to remove it.
+pub(crate) type Change = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
+
+pub(crate) struct Database {
+    /// Tells it from the earlier ones of this process.
+    pub(crate) opening: u64,
+    sled: sled::Db,
+    tally: Mutex<u64>,
+    /// After its first error it is not used again.
+    failure: OnceLock<Failure>,
+    watchdog: Arc<Watchdog>,
+    /// sled writes when it is dropped. This field is dropped later, so that is watched too.
+    closing: Option<Call>,
+}
+
+enum Failure {
+    /// sled refuses everything until it is opened again, but its files are sound.
+    DiskFull,
+    Damage(String),
+}
+
+pub(crate) struct Row {
+    pub(crate) key: IVec,
+    pub(crate) value: IVec,
+}
+
+impl Database {
+    pub(super) fn open(dir: &Path, opening: u64, watchdog: Arc<Watchdog>) -> Result<Self> {
+        let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(Some(FLUSH_EVERY_MS));
+        let call = watchdog.begin_long_call(dir.join("db").metadata().map_or(0, |file| file.len()));
+        let sled = config.open().map_err(with_cause)?;
+        drop(call);
+        let database =
+            Self { opening, sled, tally: Mutex::default(), failure: OnceLock::new(), watchdog, closing: None };
+        if database.rows(..).next().transpose()?.is_none() {
+            database.change(Change::from([(LAYOUT_KEY.to_vec(), Some(vec![LAYOUT]))]))?;
+        }
+        ensure!(database.get(LAYOUT_KEY)?.as_deref() == Some(&[LAYOUT]), "another release wrote it");
+        database.check_tally()?;
+        Ok(database)
+    }
+
+    pub(super) fn damage(&self) -> Option<anyhow::Error> {
+        match self.failure.get()? {
+            Failure::DiskFull => None,
+            Failure::Damage(error) => Some(anyhow!("{error}")),
+        }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    pub(crate) fn get(&self, key: &[u8]) -> Result<Option<IVec>> {
+        self.call(|| self.sled.get(key))
+    }
+
+    pub(crate) fn rows(&self, keys: impl RangeBounds<Vec<u8>>) -> impl Iterator<Item = Result<Row>> {
+        self.each_row(self.sled.range(keys))
+    }
+
+    pub(crate) fn rows_under(&self, prefix: &[u8]) -> impl Iterator<Item = Result<Row>> + use<'_> {
+        self.each_row(self.sled.scan_prefix(prefix))
+    }
+
+    pub(crate) fn last_key(&self, keys: impl RangeBounds<Vec<u8>>) -> Result<Option<IVec>> {
+        self.call(|| self.sled.range(keys).keys().next_back().transpose())
+    }
+
+    pub(crate) fn last_key_under(&self, prefix: &[u8]) -> Result<Option<IVec>> {
+        self.call(|| self.sled.scan_prefix(prefix).keys().next_back().transpose())
+    }
+
+    /// All of it happens, or none.
+    pub(crate) fn change(&self, change: Change) -> Result<()> {
+        let mut tally = self.tally.lock();
+        let mut sum = *tally;
+        let mut batch = sled::Batch::default();
+        for (key, value) in change {
+            sum = sum.wrapping_sub(self.get(&key)?.map_or(0, |old| weight(&key, &old)));
+            match value {
+                Some(value) => {
+                    sum = sum.wrapping_add(weight(&key, &value));
+                    batch.insert(key, value);
+                }
+                None => batch.remove(key),
+            }
+        }
+        batch.insert(TALLY_KEY, &sum.to_be_bytes());
+        self.call(|| self.sled.apply_batch(batch))?;
+        *tally = sum;
+        Ok(())
+    }
+
+    pub(super) fn flush(&self) -> Result<()> {
+        self.call(|| self.sled.flush()).map(drop)
+    }
+
+    fn check_tally(&self) -> Result<()> {
+        let mut sum = 0u64;
+        for row in self.rows(..) {
+            let Row { key, value } = row?;
+            if key != TALLY_KEY {
+                sum = sum.wrapping_add(weight(&key, &value));
+            }
+        }
+        ensure!(self.get(TALLY_KEY)?.as_deref() == Some(&sum.to_be_bytes()), "it has lost entries");
+        *self.tally.lock() = sum;
+        Ok(())
+    }
+
+    fn each_row(&self, mut rows: sled::Iter) -> impl Iterator<Item = Result<Row>> {
+        std::iter::from_fn(move || {
+            let row = self.call(|| rows.next().transpose()).transpose()?;
+            Some(row.map(|(key, value)| Row { key, value }))
+        })
+    }
+
+    fn call<T>(&self, call: impl FnOnce() -> sled::Result<T>) -> Result<T> {
+        let _watched = self.watchdog.begin_call();
+        let result = call().map_err(with_cause).inspect_err(|error| {
+            let is_full = |cause: &io::Error| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+            self.failure.get_or_init(|| match error.downcast_ref().is_some_and(is_full) {
+                true => Failure::DiskFull,
+                false => Failure::Damage(format!("{error:#}")),
+            });
+        });
+        result.context("cannot use the index")
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.closing = Some(self.watchdog.begin_call());
+    }
+}
+
+/// What an entry adds to the tally.
+fn weight(key: &[u8], value: &[u8]) -> u64 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(key);
+    hasher.update(value);
+    hasher.finalize().into()
+}
+
+/// sled's error hides the kernel's, and callers need that one to tell a full disk.
+fn with_cause(error: sled::Error) -> anyhow::Error {
+    match error {
+        sled::Error::Io(cause) => cause.into(),
+        other => other.into(),
+    }
+}
