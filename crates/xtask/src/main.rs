@@ -7,6 +7,7 @@ mod fuzz;
 mod instructions;
 mod isolated;
 mod package;
+mod release_check;
 mod system_test;
 mod tools;
 mod vm_host;
@@ -24,6 +25,9 @@ Usage: cargo xtask <task>
   demo [FILE]           Build custos-admin and run its demo
   package [REVISION]    Build .deb packages in target/debian, from CUSTOS_BIN_DIR if that is set
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
+  release-check [PART...]
+                        Run the long checks, or those named: upgrade (a running fleet, from the released commit)
+                        and index (damage to each of its pages)
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes
@@ -73,6 +77,7 @@ fn run(arguments: &[OsString]) -> Result<()> {
         (Some("fuzz"), rest) if rest.len() <= 2 => fuzz::run(number(rest.first(), 180)?, rest.get(1)),
         (Some("measure"), [name]) if name == "rules" => system_test::measure_rules(),
         (Some("measure"), [name]) => isolated::measure(&name.to_string_lossy()),
+        (Some("release-check"), parts) => release_check::run(parts),
         (Some("bench"), []) => bench::run(),
         (Some("system-test"), []) => system_test::run(),
         (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),
