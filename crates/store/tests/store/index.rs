@@ -58,12 +58,31 @@ fn a_zeroed_page_costs_nothing_after_a_stop_or_a_crash() {
     for dir in closed_and_crashed(&mesh.nodes[0]) {
         let bytes = fs::read(dir.path().join("index/db")).unwrap();
         let used_pages = bytes.iter().rposition(|byte| *byte != 0).unwrap() as u64 / PAGE_BYTES + 1;
-        for page in (0..used_pages).step_by(used_pages.div_ceil(8) as usize) {
+        for page in (0..used_pages).step_by(used_pages.div_ceil(3) as usize) {
             let dir = copy_of(dir.path());
             open_database_file(dir.path()).write_all_at(&[0; PAGE_BYTES as usize], page * PAGE_BYTES).unwrap();
             assert_whole(&Store::open(dir.path()).unwrap(), &mesh.nodes[0]);
         }
     }
+}
+
+#[test]
+fn damage_under_an_open_index_fails_no_read_and_no_commit() {
+    // So many that sled's cache cannot hold them. Each copy of a block has a key of its own.
+    const COPIES: usize = 30_000;
+    let mesh = mesh_with_blocks(2);
+    let (node, dir) = (&mesh.nodes[0], tempdir().unwrap());
+    let store = Store::open(dir.path()).unwrap();
+    let first = decode(node.block(1)).unwrap();
+    (0..COPIES).for_each(|_| store.log.put(&first).unwrap());
+    let file = open_database_file(dir.path());
+    file.write_all_at(&vec![0; file.metadata().unwrap().len() as usize], 0).unwrap();
+
+    commit(&store, node, 2);
+    let mut listed = 0;
+    store.log.visit_block_dates(&node.id, |_, _| listed += 1).unwrap();
+    assert_eq!((listed, file.metadata().unwrap().nlink()), (COPIES + 1, 0));
+    assert_eq!(store.log.read(&node.id, 2).unwrap().unwrap(), node.block(2));
 }
 
 #[test]

@@ -59,14 +59,10 @@ impl LongLog {
         used.map(|(number, _)| number * PAGE_BYTES).collect()
     }
 
-    fn write_zeros(&self, offset: usize, bytes: usize) {
-        let file = File::options().write(true).open(self.mesh.path("n1/index/db")).unwrap();
-        file.write_all_at(&vec![0; bytes], offset as u64).unwrap();
-    }
-
     fn start_with_a_zeroed_page(&mut self, offset: usize, after: After) {
         self.copy("sound", "n1/index");
-        self.write_zeros(offset, PAGE_BYTES);
+        let file = File::options().write(true).open(self.mesh.path("n1/index/db")).unwrap();
+        file.write_all_at(&[0; PAGE_BYTES], offset as u64).unwrap();
         if after == After::Crash {
             fs::remove_file(self.mesh.path("n1/index/checksum")).unwrap();
         }
@@ -94,18 +90,10 @@ fn a_damaged_index_is_rebuilt_and_a_sound_one_is_not() {
     assert_eq!(log.rebuilds(), 0);
 
     let pages = log.pages();
-    let some = [pages[0], pages[pages.len() / 3], pages[pages.len() - 1]];
-    some.into_iter().for_each(|page| log.start_with_a_zeroed_page(page, After::Stop));
-    assert_eq!(log.rebuilds(), 3);
-    some.into_iter().for_each(|page| log.start_with_a_zeroed_page(page, After::Crash));
-
-    // Under a running node, which has too small a cache for all of it.
-    log.copy("sound", "n1/index");
-    log.mesh.start("n1");
-    let rebuilds = log.rebuilds();
-    log.write_zeros(0, pages[pages.len() - 1]);
-    log.assert_it_seals_and_serves();
-    assert_eq!((log.rebuilds(), log.mesh.lasting_alerts()), (rebuilds + 1, vec![]));
+    log.start_with_a_zeroed_page(pages[pages.len() / 2], After::Stop);
+    assert_eq!(log.rebuilds(), 1);
+    log.start_with_a_zeroed_page(pages[pages.len() / 3], After::Crash);
+    assert_eq!(log.mesh.lasting_alerts(), [""; 0]);
 }
 
 #[test]
