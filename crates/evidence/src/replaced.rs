@@ -14,6 +14,12 @@ pub struct Replaced {
     pub file: String,
     /// Whether lines that were sealed have changed. The block is then flagged rewritten.
     pub rewritten: bool,
+    /// How many lines were sealed of the old text. 0 if that is not known.
+    #[serde(default)]
+    pub sealed_lines: u64,
+    /// How many lines the new text had, if it is a form of the old one and is sealed from its beginning. Otherwise 0.
+    #[serde(default)]
+    pub new_lines: u64,
 }
 
 #[cfg(feature = "verifier")]

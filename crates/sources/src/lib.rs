@@ -98,16 +98,21 @@ pub struct Loss {
 }
 
 /// A followed file has other text than was read of it, and no rotation explains that.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Replacement {
     pub file: String,
     /// Whether lines that were sealed have changed.
     pub rewritten: bool,
+    /// How many lines were sealed of the old text.
+    pub sealed_lines: u64,
+    /// How many of the file's next lines are that text again, edited or not.
+    pub new_lines: u64,
 }
 
 impl Replacement {
     pub fn event(&self, source: &Name) -> Replaced {
-        Replaced { source: source.clone(), file: self.file.clone(), rewritten: self.rewritten }
+        let Self { file, rewritten, sealed_lines, new_lines } = self.clone();
+        Replaced { source: source.clone(), file, rewritten, sealed_lines, new_lines }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -25,6 +25,14 @@ pub(crate) struct FolderWatch {
     inotify: Option<OwnedFd>,
     watches: BTreeMap<PathBuf, i32>,
     is_blind: bool,
+}
+
+/// A name has come or gone.
+pub(crate) struct NameEvent<'a> {
+    /// As [`FolderWatch::number_of`] gives it.
+    pub(crate) folder: i32,
+    pub(crate) name: &'a [u8],
+    pub(crate) flags: ReadFlags,
 }
 
 impl FolderWatch {
@@ -50,8 +58,22 @@ impl FolderWatch {
         }
     }
 
+    pub(crate) fn number_of(&self, folder: &Path) -> Option<i32> {
+        self.watches.get(folder).copied()
+    }
+
     /// Also returns when one of `others` is readable. Says whether a name may have come or gone.
     pub(crate) fn wait<'a>(&'a self, others: impl IntoIterator<Item = BorrowedFd<'a>>, patience: Duration) -> bool {
+        self.wait_and_tell(others, patience, |_| {})
+    }
+
+    /// Like [`FolderWatch::wait`], and tells which names those are.
+    pub(crate) fn wait_and_tell<'a>(
+        &'a self,
+        others: impl IntoIterator<Item = BorrowedFd<'a>>,
+        patience: Duration,
+        mut tell: impl FnMut(NameEvent<'_>),
+    ) -> bool {
         let patience = if self.is_blind { patience.min(BLIND_INTERVAL) } else { patience };
         readable(self.inotify.iter().map(AsFd::as_fd).chain(others), patience);
         let Some(inotify) = &self.inotify else { return true };
@@ -59,7 +81,11 @@ impl FolderWatch {
         let (mut events, mut names_changed) = (inotify::Reader::new(inotify, &mut buffer), self.is_blind);
         // One buffer's worth, or a busy folder would keep this from returning.
         while let Ok(event) = events.next() {
-            names_changed |= event.events() != ReadFlags::MODIFY;
+            if event.events() != ReadFlags::MODIFY {
+                names_changed = true;
+                let name = event.file_name().map_or(&[][..], |name| name.to_bytes());
+                tell(NameEvent { folder: event.wd(), name, flags: event.events() });
+            }
             if events.is_buffer_empty() {
                 break;
             }

@@ -1,16 +1,16 @@
 //! The text of an open file, packed or not.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use custos_packed::Packing;
 use rustix::fs::{OFlags, SeekFrom};
 
 use super::folders::Seen;
 use super::mark::FINGERPRINT_BYTES;
-use super::naming::Packing;
 
 /// A writer that does not append goes on at its old offset after a truncation, which leaves a run of zeros at the
 /// start. Nobody logged those. UTF-32 text begins with three zeros at most.
@@ -37,34 +37,41 @@ struct Packed {
 impl Content {
     /// It fails with `Interrupted` if the name leads to another file by now.
     pub(super) fn open(seen: &Seen, private: &[PathBuf]) -> io::Result<Self> {
-        // The name may have become that of a pipe.
-        let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
-        let file = match OpenOptions::new().read(true).custom_flags(flags).open(&seen.path) {
+        let file = match open_file(&seen.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Err(ErrorKind::Interrupted.into()),
             file => file?,
         };
         let now = Seen::of(&seen.path, &file.metadata()?).filter(|now| now.identity == seen.identity);
-        let seen = now.ok_or(ErrorKind::Interrupted)?;
+        let seen = Seen { age: seen.age.clone(), ..now.ok_or(ErrorKind::Interrupted)? };
         let real =
             fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).or_else(|_| seen.path.canonicalize())?;
         if private.iter().any(|folder| real.starts_with(folder)) {
             return Err(io::Error::other("it is one of the node's own files, and peers must not get those"));
         }
-        let packed = match seen.packing() {
-            Packing::Plain => None,
-            Packing::Gzip => Some(Packed::new(flate2::read::MultiGzDecoder::new(file.try_clone()?))?),
-            Packing::Zstd => Some(Packed::new(zstd::Decoder::new(file.try_clone()?)?)?),
-            Packing::Other => return Err(io::Error::other("only gzip and zstd can be unpacked")),
-        };
+        // The live file is sealed as it is, whatever it begins with.
+        let packed = if seen.age.is_some() { Packed::open(&file, &seen)? } else { None };
         let mut content = Self { seen, file, base: 0, packed };
         content.skip_hole()?;
         Ok(content)
     }
 
+    pub(super) fn is_packed(&self) -> bool {
+        self.packed.is_some()
+    }
+
+    /// Lets a packed file be read from its beginning again.
+    pub(super) fn rewind(&mut self) -> io::Result<()> {
+        if self.packed.is_some() {
+            self.packed = Packed::open(&self.file, &self.seen)?;
+        }
+        Ok(())
+    }
+
     /// Looks at the file again, and says whether it still has a name.
     pub(super) fn restat(&mut self) -> io::Result<bool> {
         let metadata = self.file.metadata()?;
-        self.seen = Seen::of(&self.seen.path, &metadata).ok_or(ErrorKind::InvalidInput)?;
+        let now = Seen::of(&self.seen.path, &metadata).ok_or(ErrorKind::InvalidInput)?;
+        self.seen = Seen { age: self.seen.age.take(), ..now };
         Ok(metadata.nlink() > 0)
     }
 
@@ -118,6 +125,23 @@ impl Content {
 }
 
 impl Packed {
+    /// `None` for a file that is plain text.
+    fn open(file: &File, seen: &Seen) -> io::Result<Option<Self>> {
+        let mut start = [0; FINGERPRINT_BYTES];
+        let size = file.read_at(&mut start, 0)?;
+        let Some(packing) = Packing::of(&start[..size]) else {
+            // Some formats have no mark to know them by, and a damaged file may have lost it.
+            let is_text = start[..size].contains(&b'\n') && start[..size].iter().all(|byte| *byte >= b'\t');
+            return match seen.has_packed_ending() && size > 0 && !is_text {
+                true => Err(io::Error::other("it is neither text nor packed with gzip, zstd, xz or bzip2")),
+                false => Ok(None),
+            };
+        };
+        let mut file = file.try_clone()?;
+        file.rewind()?;
+        Self::new(packing.unpack(BufReader::new(file))?).map(Some)
+    }
+
     fn new(text: impl Read + Send + 'static) -> io::Result<Self> {
         let mut text = Box::new(BufReader::new(text));
         let zeros = skip_zeros(&mut text)?;
@@ -149,6 +173,19 @@ impl Packed {
         (&mut self.text).take(size.saturating_sub(self.window.len()) as u64).read_to_end(&mut self.window)?;
         Ok(&self.window[..size.min(self.window.len())])
     }
+}
+
+/// Whether the file's first bytes are those of a packer.
+pub(super) fn is_packed(path: &Path) -> bool {
+    let mut start = [0; custos_packed::MAGIC_BYTES];
+    let size = open_file(path).and_then(|file| file.read_at(&mut start, 0));
+    size.is_ok_and(|size| Packing::of(&start[..size]).is_some())
+}
+
+fn open_file(path: &Path) -> io::Result<File> {
+    // The name may have become that of a pipe.
+    let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
+    OpenOptions::new().read(true).custom_flags(flags).open(path)
 }
 
 fn skip_zeros(text: &mut impl BufRead) -> io::Result<u64> {

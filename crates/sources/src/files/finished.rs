@@ -9,7 +9,6 @@ use super::Context;
 use super::content::Content;
 use super::folders::{Identity, Seen};
 use super::mark::Beginning;
-use super::naming::Packing;
 use super::search::unless_unreadable;
 
 /// Older copies than so many are known by their time alone.
@@ -35,12 +34,17 @@ impl Finished {
         Self { copies: Vec::new(), horizon }
     }
 
+    pub(super) fn include_up_to(&mut self, horizon: Duration) {
+        self.horizon = self.horizon.max(horizon);
+    }
+
     /// Takes the finished ones out of `copies`, notes what they are now, and gives them. It forgets those that are gone.
     pub(super) fn sort_out(&mut self, copies: &mut Vec<Seen>, context: &Context) -> io::Result<Vec<Seen>> {
         let (mut finished, mut absent) = (Vec::new(), Vec::new());
         let mut known = Self::up_to(Duration::ZERO);
         for remembered in &self.copies {
             match copies.iter().position(|copy| remembered.is(copy)) {
+                Some(index) if remembered.is_used_again(&copies[index], context)? => {}
                 Some(index) => {
                     finished.push(copies.remove(index));
                     known.copies.push(remembered.clone());
@@ -78,8 +82,7 @@ impl Finished {
     }
 
     pub(super) fn add(&mut self, copy: &Seen, context: &Context) -> io::Result<()> {
-        let beginning =
-            unless_unreadable(Content::open(copy, &context.private).and_then(|mut it| Beginning::of(&mut it)))?;
+        let beginning = beginning_of(copy, context)?;
         self.copies.push(Remembered { identity: copy.identity, modified: copy.modified, beginning });
         self.copies.sort_by_key(|copy| copy.modified);
         if self.copies.len() > MAX_REMEMBERED {
@@ -95,19 +98,31 @@ impl Remembered {
         self.identity == copy.identity && (!self.identity.born.is_zero() || self.modified == copy.modified)
     }
 
+    /// A logger with a ring of files empties the oldest, and writes a new generation into it.
+    fn is_used_again(&self, copy: &Seen, context: &Context) -> io::Result<bool> {
+        if self.modified == copy.modified {
+            return Ok(false);
+        }
+        let beginning = beginning_of(copy, context)?;
+        Ok(self.beginning.as_ref().zip(beginning).is_some_and(|(known, beginning)| *known != beginning))
+    }
+
     /// Whether `copy` is this one, packed or moved from another file system.
     fn has_become(&self, copy: &Seen, is_timed: bool, context: &Context) -> io::Result<bool> {
-        let is_packed = copy.packing() != Packing::Plain;
+        let is_packed = copy.is_packed();
         // Some packers keep a file's time only to the second, and some not at all.
         let is_likely = if is_timed { self.modified.as_secs() == copy.modified.as_secs() } else { is_packed };
         if !is_likely {
             return Ok(false);
         }
-        let beginning =
-            unless_unreadable(Content::open(copy, &context.private).and_then(|mut it| Beginning::of(&mut it)))?;
+        let beginning = beginning_of(copy, context)?;
         Ok(match (&self.beginning, beginning) {
             (Some(known), Some(beginning)) => *known == beginning,
             _ => is_timed && is_packed,
         })
     }
+}
+
+fn beginning_of(copy: &Seen, context: &Context) -> io::Result<Option<Beginning>> {
+    unless_unreadable(Content::open(copy, &context.private).and_then(|mut content| Beginning::of(&mut content)))
 }

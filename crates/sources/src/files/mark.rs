@@ -1,6 +1,7 @@
 //! A place in a log's text that can be found again after the file was renamed, copied or packed.
 
 use std::io;
+use std::time::Duration;
 
 use custos_evidence::Digest;
 use custos_evidence::body::MAX_RECORD_BYTES;
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::content::Content;
 use super::folders::Identity;
+use super::sealed_text::SealedText;
 use crate::BATCH_BYTES;
 
 /// So much of the text's beginning is hashed, and so much of what lies just before the place.
@@ -22,6 +24,21 @@ pub(super) struct Mark {
     opening: Vec<u8>,
     head: [u8; 12],
     tail: [u8; 12],
+    #[serde(skip)]
+    pub(super) notes: MarkNotes,
+}
+
+/// The part of a mark that release 0.1 does not have.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct MarkNotes {
+    /// `None` until the text has been read from its beginning.
+    pub(super) sealed: Option<SealedText>,
+    /// The file's time of change when all that text was last found in it.
+    pub(super) checked_at: Option<Duration>,
+    /// The file's time of modification when it was last read. Packers give that to the packed file.
+    pub(super) modified: Option<Duration>,
+    /// The next generation is a form of this one, so only the very file can hold this one.
+    pub(super) is_superseded: bool,
 }
 
 /// A hash of a text's first bytes.
@@ -45,7 +62,7 @@ pub(super) enum Relation {
 
 pub(super) enum Following {
     /// Whole lines, and the mark after them.
-    Text(Vec<u8>, Mark),
+    Text(Vec<u8>, Box<Mark>),
     /// The text goes on, but the line has not ended.
     PartOfALine,
     Nothing,
@@ -56,6 +73,10 @@ pub(super) enum Following {
 impl Mark {
     pub(super) fn at_end(content: &mut Content) -> io::Result<Self> {
         let offset = content.measure()?;
+        Self::at(content, offset)
+    }
+
+    fn at(content: &mut Content, offset: u64) -> io::Result<Self> {
         let size = offset.min(FINGERPRINT_BYTES as u64);
         let (head, tail) = (content.read_at(0, size as usize)?, content.read_at(offset - size, size as usize)?);
         Ok(Self::new(content.seen.identity, offset, &head, &tail))
@@ -67,7 +88,28 @@ impl Mark {
         let end = content.read_at(start, MAX_RECORD_BYTES)?;
         let size = memchr::memrchr(b'\n', &end).map_or(if start == 0 { 0 } else { end.len() }, |at| at + 1);
         content.seen.length -= ((end.len() - size) as u64).min(content.seen.length);
-        Self::at_end(content)
+        let mut mark = Self::at_end(content)?;
+        mark.notes.sealed = Some(SealedText::beginning_at(mark.offset));
+        Ok(mark)
+    }
+
+    /// The same place in a file that has all of the sealed text, from `start` on.
+    pub(super) fn moved_to(&self, content: &mut Content, start: u64) -> io::Result<Self> {
+        let mut sealed = self.notes.sealed.clone();
+        sealed.iter_mut().for_each(|sealed| sealed.start = start);
+        let mut mark = Self::at(content, sealed.as_ref().map_or(self.offset, SealedText::end))?;
+        mark.notes.sealed = sealed;
+        Ok(mark)
+    }
+
+    /// Whether no other generation can begin with all that was read.
+    pub(super) fn has_a_time(&self) -> bool {
+        self.notes.sealed.as_ref().is_some_and(SealedText::has_a_time)
+    }
+
+    /// Longer than banners are.
+    pub(super) fn shares_a_long_beginning(&self, content: &mut Content) -> io::Result<bool> {
+        Ok(self.offset >= FINGERPRINT_BYTES as u64 && hash(&content.read_at(0, FINGERPRINT_BYTES)?) == self.head)
     }
 
     pub(super) fn relation(&self, content: &mut Content) -> io::Result<Relation> {
@@ -113,15 +155,22 @@ impl Mark {
             None => return Ok(Following::PartOfALine),
         };
         let size = end.min(FINGERPRINT_BYTES);
-        let next = Self::new(
+        let mut next = Self::new(
             content.seen.identity,
             start + end as u64,
             &head[..size.min(head.len())],
             &bytes[end - size..end],
         );
         bytes.truncate(end);
+        next.notes = MarkNotes { modified: Some(content.seen.modified), ..self.notes.clone() };
+        if self.offset == 0 {
+            next.notes.sealed = Some(SealedText::default());
+        }
+        if let Some(sealed) = &mut next.notes.sealed {
+            sealed.add(&bytes[known.saturating_sub(sealed.unfinished_bytes())..]);
+        }
         bytes.drain(..known);
-        Ok(Following::Text(bytes, next))
+        Ok(Following::Text(bytes, Box::new(next)))
     }
 
     fn new(identity: Identity, offset: u64, head: &[u8], tail: &[u8]) -> Self {
@@ -131,6 +180,7 @@ impl Mark {
             opening: head[..head.len().min(OPENING_BYTES)].to_vec(),
             head: hash(head),
             tail: hash(tail),
+            notes: MarkNotes::default(),
         }
     }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use glob::{MatchOptions, Pattern};
 
 use super::folders::Seen;
-use super::naming::{self, Age, Packing};
+use super::naming::{self, Age};
 use crate::settings::FileSettings;
 
 pub(super) const MAX_LOGS: usize = 4096;
@@ -57,7 +57,7 @@ pub(super) fn find(settings: &FileSettings, is_known: impl Fn(&Path) -> bool) ->
     };
     let is_copy = |seen: &Seen| {
         let is_named = settings.paths.iter().any(|pattern| Path::new(pattern) == seen.path);
-        seen.packing() != Packing::Plain || (!is_named && !is_known(&seen.path) && has_its_log(&seen.path))
+        seen.has_packed_ending() || (!is_named && !is_known(&seen.path) && has_its_log(&seen.path))
     };
     found.packed.retain(|plain, _| !has_its_log(plain) && names(settings, plain));
     // Of two names for one file, the one that is followed already wins.
@@ -101,10 +101,10 @@ fn expand(pattern: &str, found: &mut Matches) -> Vec<PathBuf> {
                     let names = entries.map_while(Result::ok).map(|entry| entry.file_name());
                     for name in names {
                         let matches = |name: &[u8]| part.matches_with(&String::from_utf8_lossy(name), OPTIONS);
-                        let (plain, packing) = naming::unpack(name.as_bytes());
+                        let (plain, is_packed) =
+                            (naming::without_packing(name.as_bytes()), naming::has_packed_ending(name.as_bytes()));
                         let is_dated = || naming::rotation_of(plain).is_some_and(|it| matches!(it.age, Age::Date(_)));
-                        if packing != Packing::Plain && matches(plain) && is_dated() && found.packed.len() < MAX_MATCHES
-                        {
+                        if is_packed && matches(plain) && is_dated() && found.packed.len() < MAX_MATCHES {
                             let seen = Seen::at(&folder.join(&name)).ok().flatten();
                             found.packed.extend(seen.map(|seen| (folder.join(OsStr::from_bytes(plain)), seen)));
                         }

@@ -3,11 +3,20 @@
 mod content;
 mod finished;
 mod folders;
+mod likeness;
+mod links;
 mod log;
 mod mark;
 mod matching;
 pub(crate) mod naming;
+mod open;
+mod order;
+mod place;
+mod recheck;
+mod renames;
+mod sealed_text;
 mod search;
+mod strays;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -26,13 +35,13 @@ use self::folders::{Folders, Identity, Seen};
 use self::log::Log;
 use self::mark::Mark;
 use self::matching::{MAX_LOGS, Matches};
-use self::search::Place;
+use self::place::{PLACE_KEY, Place, Trail};
+use self::renames::Renames;
 use crate::settings::{FileSettings, Start};
 use crate::waiting::{self, FolderWatch};
-use crate::{Batch, Closed, Pace, Positions, Reader, Remark, Sink, decode_position, saved_position};
+use crate::{Batch, Closed, Pace, Positions, Reader, Remark, Sink, saved_position};
 
 const BEGAN_KEY: &[u8] = b"files-began";
-const LOG_KEY: &[u8] = b"file:";
 const MATCH_INTERVAL: Duration = Duration::from_secs(2);
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -43,6 +52,8 @@ const LINE_PATIENCE_ALONE: Duration = Duration::from_secs(1);
 const LINE_PATIENCE_AMONG_OTHERS: Duration = Duration::from_secs(60);
 /// A rotation makes the new file first, and sets its owner a moment later.
 const FAULT_PATIENCE: Duration = Duration::from_secs(1);
+/// So many logs read packed copies at a time, since each decoder can take 128 MiB.
+const MAX_UNPACKING: usize = 2;
 
 pub(crate) struct Files {
     settings: FileSettings,
@@ -52,7 +63,8 @@ pub(crate) struct Files {
     /// The logs that had more to give in the last step.
     busy: Vec<PathBuf>,
     context: Context,
-    watch: FolderWatch,
+    /// The logs that have a packed file open.
+    unpacking: BTreeSet<PathBuf>,
     match_at: Instant,
     match_cost: Duration,
     look_at: Instant,
@@ -65,6 +77,12 @@ pub(crate) struct Files {
 /// What all logs of a source share.
 struct Context {
     folders: Folders,
+    watch: FolderWatch,
+    /// A link leads elsewhere, so other folders may have to be watched.
+    has_new_folders: bool,
+    renames: Renames,
+    /// How many logs there are.
+    logs: u32,
     private: Vec<PathBuf>,
     line_patience: Duration,
     /// The ends of rotated copies, since finding one can mean unpacking the whole file.
@@ -96,12 +114,14 @@ impl Files {
         let began = saved_began.unwrap_or_else(|| folders::since_epoch(Ok(SystemTime::now())));
         let (mut logs, mut batch) = (BTreeMap::new(), Batch::default().at(BEGAN_KEY, &began));
         for (key, position) in positions {
-            let Some(path) = key.strip_prefix(LOG_KEY).map(|path| Path::new(OsStr::from_bytes(path))) else { continue };
+            let Some(path) = key.strip_prefix(PLACE_KEY).map(|path| Path::new(OsStr::from_bytes(path))) else {
+                continue;
+            };
             // A log that the settings no longer name keeps its place, in case they name it again.
             if matching::names(settings, path) {
-                logs.insert(path.to_owned(), Log::new(path.to_owned(), decode_position(position)?));
+                logs.insert(path.to_owned(), Log::new(path.to_owned(), Place::load(path, position, positions)?));
             } else if !path.exists() {
-                batch.positions.push((key.clone(), None));
+                Place::forget(path, &mut batch);
             }
         }
         if saved_began.is_none() && settings.from == Start::Now {
@@ -109,8 +129,9 @@ impl Files {
                 let Ok(current) = Content::open(&seen, private).and_then(|mut it| Mark::at_last_line(&mut it)) else {
                     continue;
                 };
-                let place = Place { current, previous: None, finished: Finished::up_to(began) };
-                batch = batch.at(&Log::key(&path), &place);
+                let mut place = Place { current, finished: Finished::up_to(began), ..Place::default() };
+                links::follow(&mut place.trail.link, &seen, &place.current, false);
+                batch = place.save(&path, batch);
                 logs.insert(path.clone(), Log::new(path, place));
             }
         }
@@ -123,11 +144,15 @@ impl Files {
             busy: Vec::new(),
             context: Context {
                 folders,
+                watch: FolderWatch::new(),
+                has_new_folders: false,
+                renames: Renames::default(),
+                logs: 1,
                 private: private.into(),
                 line_patience: LINE_PATIENCE_ALONE,
                 ends: BTreeMap::new(),
             },
-            watch: FolderWatch::new(),
+            unpacking: BTreeSet::new(),
             match_at: Instant::now(),
             match_cost: Duration::ZERO,
             look_at: Instant::now(),
@@ -146,9 +171,10 @@ impl Files {
         let folders = &mut self.context.folders;
         let is_gone = |path: &PathBuf, log: &mut Log| {
             let is_vacant = !found.logs.contains_key(path) && log.is_at_rest() && matches!(Seen::at(path), Ok(None));
-            is_vacant && folders.copies_of(path).is_ok_and(|copies| copies.is_empty())
+            is_vacant && folders.copies_of(path, &log.place.trail).is_ok_and(|copies| copies.is_empty())
         };
-        batch.positions.extend(self.logs.extract_if(.., is_gone).map(|(path, _)| (Log::key(&path), None)));
+        self.logs.extract_if(.., is_gone).for_each(|(path, _)| Place::forget(&path, &mut batch));
+        self.unpacking.retain(|path| self.logs.contains_key(path));
         self.faults.retain(|path, _| self.logs.contains_key(path));
 
         let packed = found.packed.iter().filter(|(_, seen)| seen.modified > self.began).map(|(path, _)| path);
@@ -167,20 +193,22 @@ impl Files {
             self.context.folders.changes += 1;
         }
         for path in self.hand_over_renamed(&found) {
-            batch = self.logs.get(&path).into_iter().fold(batch, |batch, log| batch.at(&Log::key(&path), &log.place));
+            batch = self.logs.get(&path).into_iter().fold(batch, |batch, log| log.place.save(&path, batch));
         }
 
-        let needed: BTreeSet<_> = self.logs.keys().flat_map(|path| self.context.folders.of(path)).collect();
+        let needed: BTreeSet<_> =
+            self.logs.values().flat_map(|log| self.context.folders.of(&log.path, &log.place.trail)).collect();
         self.context.folders.forget_all_but(|folder| needed.contains(folder));
         let linked = found.logs.keys().filter(|path| path.is_symlink()).filter_map(|path| path.canonicalize().ok());
         let linked: BTreeSet<_> = linked.filter_map(|path| Some(path.parent()?.to_owned())).collect();
-        self.watch.watch(needed.into_iter().chain(linked).chain(found.folders).collect::<BTreeSet<_>>());
+        self.context.watch.watch(needed.into_iter().chain(linked).chain(found.folders).collect::<BTreeSet<_>>());
         // A name can lead to a new file with no change in any folder that is listed: through a link, or a mount.
         let is_replaced = |(path, seen): (&PathBuf, &Seen)| {
             self.logs.get(path).is_some_and(|log| log.place.current.identity != seen.identity)
         };
         self.context.folders.changes += u64::from(found.logs.iter().any(is_replaced));
         self.context.line_patience = if self.logs.len() > 1 { LINE_PATIENCE_AMONG_OTHERS } else { LINE_PATIENCE_ALONE };
+        self.context.logs = self.logs.len() as u32;
         self.match_faults = found.faults;
         if self.logs.is_empty() && self.match_faults.is_empty() {
             self.match_faults.push(format!("no file matches {} yet", list(&self.settings.paths, 3)));
@@ -212,7 +240,20 @@ impl Files {
 
     fn step_log(&mut self, path: PathBuf, sink: &mut dyn Sink) -> Result<()> {
         let Some(log) = self.logs.get_mut(&path) else { return Ok(()) };
-        match log.step(&mut self.context, sink) {
+        let has_room = self.unpacking.len() < MAX_UNPACKING || self.unpacking.contains(&path);
+        if log.awaits_a_decoder && !has_room {
+            self.must_retry = true;
+            return Ok(());
+        }
+        let stepped = log.step(&mut self.context, sink);
+        if !log.is_unpacking() {
+            self.unpacking.remove(&path);
+        } else if has_room {
+            self.unpacking.insert(path.clone());
+        } else {
+            log.close_packed_files();
+        }
+        match stepped {
             Ok(pace) => {
                 self.must_retry |= log.is_in_doubt();
                 self.faults.remove(&path);
@@ -230,16 +271,31 @@ impl Files {
         }
         Ok(())
     }
+
+    /// Waits for a change in the folders, or for one of `others`.
+    fn watch_folders(&mut self, others: Option<BorrowedFd<'_>>, patience: Duration) {
+        let Context { watch, renames, .. } = &mut self.context;
+        if watch.wait_and_tell(others, patience, |event| renames.note(event)) {
+            self.match_at = Instant::now();
+        }
+    }
 }
 
 impl Reader for Files {
     fn step(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
-        let (mut paths, started) = (std::mem::take(&mut self.busy), Instant::now());
-        let looks_at_all = paths.is_empty() || self.look_at <= started;
+        let mut paths = std::mem::take(&mut self.busy);
+        // How a file came by its name bears on whether it was rewritten, so the kernel's news of that comes first.
+        let is_judging = paths.iter().any(|path| self.logs.get(path).is_some_and(|log| log.may_be_replaced()));
+        if is_judging {
+            self.watch_folders(None, Duration::ZERO);
+        }
+        let started = Instant::now();
+        let looks_at_all = paths.is_empty() || is_judging || self.look_at <= started;
         if looks_at_all {
             let changes = self.context.folders.changes;
             self.context.folders.refresh();
-            if self.match_at <= started || self.context.folders.changes != changes {
+            let has_new_folders = std::mem::take(&mut self.context.has_new_folders);
+            if self.match_at <= started || has_new_folders || self.context.folders.changes != changes {
                 self.match_anew(sink)?;
             }
             (paths, self.must_retry) = (self.logs.keys().cloned().collect(), false);
@@ -254,9 +310,7 @@ impl Reader for Files {
     }
 
     fn wait(&mut self, alarm: BorrowedFd<'_>) {
-        if self.watch.wait([alarm], if self.must_retry { RETRY_INTERVAL } else { LOOK_INTERVAL }) {
-            self.match_at = Instant::now();
-        }
+        self.watch_folders(Some(alarm), if self.must_retry { RETRY_INTERVAL } else { LOOK_INTERVAL });
         waiting::readable([alarm], self.look_at.saturating_duration_since(Instant::now()));
     }
 
@@ -289,8 +343,12 @@ pub(crate) fn check(settings: &FileSettings, private: &[PathBuf]) -> Vec<Remark>
         Remark::Warning(format!("no file matches {pattern} yet{hint}"))
     }));
     let folders = Folders::new(settings);
-    let absent: BTreeSet<_> =
-        found.logs.keys().flat_map(|log| folders.of(log)).filter(|folder| !folder.is_dir()).collect();
+    let absent: BTreeSet<_> = found
+        .logs
+        .keys()
+        .flat_map(|log| folders.of(log, &Trail::default()))
+        .filter(|folder| !folder.is_dir())
+        .collect();
     remarks.extend(
         absent
             .iter()

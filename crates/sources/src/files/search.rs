@@ -1,31 +1,19 @@
 //! Works out which file holds the next text of a log.
 //!
 //! A *generation* is what a log held between two rotations. Its file may since have been renamed, copied or packed,
-//! and its inode given to another, so it is known by its text. Generations follow each other as their names say.
+//! and its inode given to another, so it is known by its text.
 
-use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
-use std::path::Path;
-
-use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
 
 use super::Context;
 use super::content::Content;
 use super::finished::Finished;
 use super::folders::{Identity, Seen};
 use super::mark::{FINGERPRINT_BYTES, Mark, Relation};
-use super::naming::{Age, Packing};
-
-/// How far a log has been read.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Place {
-    /// In the oldest generation that is not finished.
-    pub(super) current: Mark,
-    /// At the end of the one before. A writer that has not reopened the log yet still adds to that.
-    pub(super) previous: Option<Mark>,
-    /// All generations before those.
-    pub(super) finished: Finished,
-}
+use super::naming::{Age, MAX_COUNTER};
+use super::order;
+use super::place::Place;
 
 pub(super) enum Found {
     /// It continues the current mark.
@@ -59,28 +47,52 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub(super) fn begin(path: &'a Path, place: &'a Place, context: &'a mut Context) -> io::Result<Self> {
         // A rotation between these two looks makes the live file turn up among the copies, and never skips it.
-        let (live, mut unfinished) = (Seen::at(path)?, context.folders.copies_of(path)?);
+        let (live, mut unfinished) = (Seen::at(path)?, context.folders.copies_of(path, &place.trail)?);
         let mut remembered = place.finished.clone();
         let is_marked = |copy: &mut Seen| {
             [Some(&place.current), place.previous.as_ref()].iter().flatten().any(|it| it.identity == copy.identity)
         };
-        let (order, marked) = (unfinished.clone(), unfinished.extract_if(.., is_marked).collect::<Vec<_>>());
+        let marked: Vec<_> = unfinished.extract_if(.., is_marked).collect();
         let finished = remembered.sort_out(&mut unfinished, context)?;
-        let left: BTreeSet<_> = marked.iter().chain(&unfinished).map(|copy| &copy.path).collect();
-        let mut unfinished: Vec<_> = order.into_iter().filter(|copy| left.contains(&copy.path)).collect();
-        let mut previous = None;
-        for (index, copy) in unfinished.iter().enumerate() {
-            if place.previous.as_ref().map(|mark| holds_previous(copy, mark, context)).transpose()? == Some(true) {
-                previous = Some(unfinished.remove(index));
-                break;
+        unfinished.extend(marked);
+        order::by_name(&mut unfinished);
+        let previous_at = place.previous.as_ref().map(|mark| find_previous(&unfinished, mark, context)).transpose()?;
+        let previous = previous_at.flatten().map(|index| unfinished[index].clone());
+        let mut search = Self { path, place, context, live, finished, unfinished, previous, remembered };
+        if search.unfinished.len() > 1 {
+            let known = previous_at.flatten().map_or_else(|| search.holder_of_current(), |index| Ok(Some(index)))?;
+            order::correct(&mut search.unfinished, known);
+        }
+        search.unfinished.retain(|copy| Some(copy) != search.previous.as_ref());
+        Ok(search)
+    }
+
+    /// Which of the unfinished copies has all that was read of the current generation.
+    pub(super) fn holder_of_current(&self) -> io::Result<Option<usize>> {
+        let mark = &self.place.current;
+        let renamed = self.unfinished.iter().position(|copy| copy.identity == mark.identity);
+        if renamed.is_some() || mark.offset == 0 {
+            return Ok(renamed);
+        }
+        for (index, copy) in self.unfinished.iter().enumerate() {
+            if matches!(self.compare(copy)?, Some((Relation::Continues, _))) {
+                return Ok(Some(index));
             }
         }
-        Ok(Self { path, place, context, live, finished, unfinished, previous, remembered })
+        Ok(None)
+    }
+
+    /// The copy that has the place of the previous generation, if that is nowhere.
+    pub(super) fn stand_in_for_previous(&self) -> io::Result<Option<Seen>> {
+        let is_missing = self.place.previous.is_some() && self.previous.is_none();
+        let oldest = self.unfinished.first().filter(|_| is_missing);
+        Ok(if oldest.is_some() && self.holder_of_current()? != Some(0) { oldest.cloned() } else { None })
     }
 
     /// What to remember once `last` has been read to its end and has become the previous generation.
     pub(super) fn finish(mut self, last: &Seen) -> io::Result<Finished> {
-        let at = self.unfinished.iter().position(|copy| copy.identity == last.identity).unwrap_or(0);
+        let at = self.unfinished.iter().position(|copy| copy.identity == last.identity);
+        let at = at.map_or_else(|| self.holder_of_current(), |at| Ok(Some(at)))?.unwrap_or(0);
         // They are empty, or were copied from it while it grew.
         let passed = self.unfinished[..at].iter().filter(|copy| copy.modified <= last.modified);
         self.previous.iter().chain(passed).try_for_each(|copy| self.remembered.add(copy, self.context))?;
@@ -95,6 +107,11 @@ impl<'a> Search<'a> {
         if self.place.current.offset == 0 { self.next_generation() } else { self.marked_generation() }
     }
 
+    /// The newest copy, if it is empty. A writer that has not reopened the log yet may still fill it.
+    pub(super) fn empty_copy(&self) -> Option<PathBuf> {
+        self.unfinished.last().filter(|copy| copy.length == 0).map(|copy| copy.path.clone())
+    }
+
     /// Whether any copy but `identity` is still to be read.
     pub(super) fn has_more_than(&self, identity: Identity) -> bool {
         self.unfinished.iter().any(|copy| copy.identity != identity)
@@ -105,8 +122,9 @@ impl<'a> Search<'a> {
         let awaited = Some(self.place.current.identity).filter(|identity| *identity != Identity::default());
         let is_awaited = |seen: &Seen| Some(seen.identity) == awaited;
         let has_vanished = awaited.is_some() && !self.live.iter().chain(&self.unfinished).any(is_awaited);
-        let elsewhere =
-            awaited.filter(|_| has_vanished).and_then(|identity| self.context.folders.find(self.path, identity));
+        let elsewhere = awaited
+            .filter(|_| has_vanished)
+            .and_then(|identity| self.context.folders.find(self.path, &self.place.trail, identity));
         for copy in elsewhere.iter().chain(&self.unfinished.clone()).filter(|copy| copy.length > 0) {
             match self.open(copy).and_then(|mut content| Ok((content.read_at(0, 1)?.is_empty(), content))) {
                 Err(error) if is_passing(&error) => return Err(error),
@@ -127,11 +145,13 @@ impl<'a> Search<'a> {
     /// Rotators remove the oldest copy first. So while the previous generation is there, all later ones are, unless
     /// their numbers show otherwise.
     fn follows_on(&self, copy: &Seen, has_awaited_vanished: bool) -> bool {
-        let counter = |seen: &Seen| if let Some(Age::Counter(counter)) = &seen.age { Some(counter.0) } else { None };
+        let counter = |seen: &Seen| match &seen.age {
+            Some(Age::Counter(counter)) if counter.0 < MAX_COUNTER => Some(counter.0),
+            _ => None,
+        };
         let Some(previous) = &self.previous else {
             // A file that was renamed keeps its inode until it is packed.
-            let is_another =
-                has_awaited_vanished && self.unfinished.first().is_some_and(|it| it.packing() == Packing::Plain);
+            let is_another = has_awaited_vanished && self.unfinished.first().is_some_and(|it| !it.is_packed());
             return self.place.previous.is_none() && !is_another;
         };
         let Some((older, newer)) = counter(previous).zip(counter(copy)) else { return true };
@@ -140,8 +160,8 @@ impl<'a> Search<'a> {
             .iter()
             .chain(&self.finished)
             .filter_map(counter)
-            .filter(|it| (newer + 1..older).contains(it));
-        between.count() as u32 + 1 >= older.saturating_sub(newer)
+            .filter(|it| (newer.min(older) + 1..newer.max(older)).contains(it));
+        between.count() as u32 + 1 >= older.abs_diff(newer)
     }
 
     fn marked_generation(&mut self) -> io::Result<Found> {
@@ -158,14 +178,14 @@ impl<'a> Search<'a> {
             }
         }
         // A short beginning may be a banner that every generation has. A long one shows a file that was moved here.
-        let is_telling = mark.offset >= FINGERPRINT_BYTES as u64;
+        let is_telling = mark.offset >= FINGERPRINT_BYTES as u64 || mark.has_a_time();
         if let Some(live) = self.live.as_ref().filter(|live| is_telling || live.identity == mark.identity) {
             let mut content = self.open(live)?;
             if mark.relation(&mut content)? == Relation::Continues {
                 return Ok(Found::File(content));
             }
         }
-        let elsewhere = self.context.folders.find(self.path, mark.identity);
+        let elsewhere = self.context.folders.find(self.path, &self.place.trail, mark.identity);
         if let Some((Relation::Continues, content)) = elsewhere.map(|seen| self.compare(&seen)).transpose()?.flatten() {
             return Ok(Found::File(content));
         }
@@ -191,14 +211,34 @@ impl<'a> Search<'a> {
     }
 }
 
-fn holds_previous(copy: &Seen, mark: &Mark, context: &Context) -> io::Result<bool> {
-    let (is_same_file, is_packed) = (copy.identity == mark.identity, copy.packing() != Packing::Plain);
-    // A packed file does not change, and a plain one that is another file is another generation.
-    if is_same_file == is_packed || mark.offset == 0 {
-        return Ok(is_same_file);
+/// Which of `copies` holds the previous generation.
+fn find_previous(copies: &[Seen], mark: &Mark, context: &Context) -> io::Result<Option<usize>> {
+    let relation = |copy| {
+        unless_unreadable(Content::open(copy, &context.private).and_then(|mut content| mark.relation(&mut content)))
+    };
+    if let Some(index) = copies.iter().position(|copy| copy.identity == mark.identity) {
+        // A packed file does not change. A plain one may have been written anew.
+        let copy = &copies[index];
+        if mark.offset == 0 || copy.is_packed() || relation(copy)? == Some(Relation::Continues) {
+            return Ok(Some(index));
+        }
     }
-    let relation = Content::open(copy, &context.private).and_then(|mut content| mark.relation(&mut content));
-    Ok(unless_unreadable(relation)? == Some(Relation::Continues))
+    if mark.offset == 0 || mark.notes.is_superseded {
+        return Ok(None);
+    }
+    // A plain file that is another file is another generation.
+    let mut unreadable = None;
+    for (index, copy) in copies.iter().enumerate().filter(|(_, copy)| copy.is_packed()) {
+        match relation(copy)? {
+            Some(Relation::Continues) => return Ok(Some(index)),
+            // It was read before it was packed, so it is no loss that it cannot be unpacked.
+            None if mark.notes.modified.is_some_and(|it| it.as_secs() == copy.modified.as_secs()) => {
+                unreadable = unreadable.or(Some(index));
+            }
+            _ => {}
+        }
+    }
+    Ok(unreadable)
 }
 
 /// Whether to try again, and not to give the file up.

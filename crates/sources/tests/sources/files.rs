@@ -1,3 +1,7 @@
+mod links;
+mod loggers;
+mod rewrites;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,6 +12,10 @@ use custos_evidence::body::MAX_RECORD_BYTES;
 
 use crate::rig::Rig;
 use crate::rotations::{pack, wait_for_the_next_tick};
+
+fn source(pattern: &str) -> Rig {
+    Rig::new(&format!("kind = 'file'\npaths = ['DIR/{pattern}']"))
+}
 
 /// It has read "one" from app.log.
 fn following(pattern: &str, keys: &str) -> Rig {
@@ -25,6 +33,7 @@ fn expect(rig: &mut Rig, text: &str, losses: &[&str]) {
     rig.stop();
     rig.read();
     assert_eq!((rig.text().as_str(), rig.losses()), (text, losses.iter().map(|cause| (*cause, None)).collect()));
+    assert!(rig.sealed.replacements.iter().all(|it| !it.rewritten), "{:?}", rig.sealed.replacements);
 }
 
 #[test]

@@ -8,7 +8,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use custos_evidence::body::Run;
-use custos_sources::{Batch, Closed, Inherited, Input, Loss, Pace, Positions, Reader, Settings, Sink, Surroundings};
+use custos_sources::{
+    Batch, Closed, Inherited, Input, Loss, Pace, Positions, Reader, Replacement, Settings, Sink, Surroundings,
+};
 use custos_testkit::{TIME, name};
 use tempfile::TempDir;
 
@@ -17,6 +19,7 @@ pub(crate) struct Sealed {
     pub(crate) records: Vec<Vec<u8>>,
     pub(crate) origins: Vec<String>,
     pub(crate) losses: Vec<Loss>,
+    pub(crate) replacements: Vec<Replacement>,
     pub(crate) positions: Positions,
     batches: u64,
     pub(crate) committed: u64,
@@ -31,6 +34,7 @@ impl Sink for Sealed {
             self.origins.extend(run.records().map(|_| batch.origin.unwrap_or_default().to_owned()));
         }
         self.losses.extend(batch.loss);
+        self.replacements.extend(batch.replacement);
         for (key, position) in batch.positions {
             match position {
                 Some(position) => self.positions.insert(key, position),

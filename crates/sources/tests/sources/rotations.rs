@@ -125,6 +125,7 @@ fn play(seed: u64, mode: Mode) {
     let same = rig.text().lines().zip(written.lines()).take_while(|(one, other)| one == other).count();
     let [got, wanted] = [rig.text(), written].map(|text| text.lines().nth(same).map(String::from));
     assert_eq!((got, rig.losses()), (wanted, vec![]), "seed {seed}, line {same}");
+    assert_eq!(rig.sealed.replacements, [], "seed {seed}");
 }
 
 fn seeds() -> std::ops::Range<u64> {

@@ -1,6 +1,7 @@
 //! Follows one log from generation to generation.
 
-use std::os::unix::ffi::OsStrExt;
+mod rewriting;
+
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -9,9 +10,10 @@ use anyhow::Result;
 use super::content::Content;
 use super::folders::Seen;
 use super::mark::{Following, Mark, Relation};
-use super::naming::Packing;
-use super::search::{Found, Place, Search, is_passing, unless_unreadable};
-use super::{Context, LOG_KEY};
+use super::open::Open;
+use super::place::Place;
+use super::search::{Found, Search, is_passing, unless_unreadable};
+use super::{Context, links, strays};
 use crate::{Batch, Lines, Pace, Sink};
 
 /// In the middle of a rotation, a generation can be out of sight for a moment.
@@ -27,25 +29,32 @@ pub(super) struct Log {
     /// The folders' count of changes at the last search.
     searched_at: Option<u64>,
     in_doubt_since: Option<Instant>,
-}
-
-/// A generation's file.
-pub(super) struct Open {
-    content: Content,
-    /// Its length and time when it last had no whole line to give.
-    exhausted_at: Option<(u64, Duration)>,
-    has_part_of_a_line: bool,
-    is_linked: bool,
-    last_change: Instant,
+    /// Since when a file that may be an edited form of the last one is left to be written to its end.
+    unquiet_since: Option<Instant>,
+    /// The last copy that was compared with the previous generation.
+    judged_copy: Option<Seen>,
+    /// Text in it comes before the live file's, and changes no folder.
+    empty_copy: Option<PathBuf>,
+    has_searched: bool,
+    /// It has closed a packed file, because too many were open.
+    pub(super) awaits_a_decoder: bool,
 }
 
 impl Log {
     pub(super) fn new(path: PathBuf, place: Place) -> Self {
-        Self { path, place, current: None, previous: None, searched_at: None, in_doubt_since: None }
-    }
-
-    pub(super) fn key(path: &Path) -> Vec<u8> {
-        [LOG_KEY, path.as_os_str().as_bytes()].concat()
+        Self {
+            path,
+            place,
+            current: None,
+            previous: None,
+            searched_at: None,
+            in_doubt_since: None,
+            unquiet_since: None,
+            judged_copy: None,
+            empty_copy: None,
+            has_searched: false,
+            awaits_a_decoder: false,
+        }
     }
 
     /// Whether it has no file and waits for none.
@@ -57,7 +66,19 @@ impl Log {
     }
 
     pub(super) fn is_in_doubt(&self) -> bool {
-        self.in_doubt_since.is_some()
+        self.in_doubt_since.is_some() || self.unquiet_since.is_some()
+    }
+
+    pub(super) fn is_unpacking(&self) -> bool {
+        self.current.iter().chain(&self.previous).any(|open| open.content.is_packed())
+    }
+
+    /// Frees its decoders. The next step finds its place again.
+    pub(super) fn close_packed_files(&mut self) {
+        self.current.take_if(|open| open.content.is_packed());
+        self.previous.take_if(|open| open.content.is_packed());
+        self.searched_at = None;
+        self.awaits_a_decoder = true;
     }
 
     /// Gives up the current generation, because its file has become another log.
@@ -70,12 +91,23 @@ impl Log {
         open.iter_mut().for_each(|open| self.path.clone_into(&mut open.content.seen.path));
         if self.place.current.offset > 0 {
             (self.place.previous, self.previous) = (Some(self.place.current.clone()), self.current.take());
+            self.await_successor_of(&self.place.current.clone());
         }
         (self.place.current, self.current, self.searched_at) = (mark, open, None);
     }
 
     pub(super) fn step(&mut self, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
-        let must_search = self.searched_at != Some(context.folders.changes) || self.is_in_doubt();
+        self.awaits_a_decoder = false;
+        match self.read(context, sink)? {
+            Pace::Idle => self.recheck(context, sink),
+            Pace::Busy => Ok(Pace::Busy),
+        }
+    }
+
+    fn read(&mut self, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
+        let is_filled = self.empty_copy.as_ref().is_some_and(|copy| copy.metadata().is_ok_and(|it| it.len() > 0));
+        let must_search =
+            self.searched_at != Some(context.folders.changes) || is_filled || self.in_doubt_since.is_some();
         if must_search && self.search(context, sink)? == Pace::Busy {
             return Ok(Pace::Busy);
         }
@@ -86,10 +118,12 @@ impl Log {
         if self.read_previous(is_overtaken, context.line_patience, sink)? == Pace::Busy {
             return Ok(Pace::Busy);
         }
+        if let Some(pace) = self.judge_successor(context, sink)? {
+            return Ok(pace);
+        }
         let Some(open) = &mut self.current else { return Ok(Pace::Idle) };
         let is_rotated = open.content.seen.path != self.path || !open.is_linked;
-        let is_ended =
-            open.content.seen.packing() != Packing::Plain || open.last_change.elapsed() >= context.line_patience;
+        let is_ended = open.content.is_packed() || open.last_change.elapsed() >= context.line_patience;
         if !(has_news || is_rotated || (open.has_part_of_a_line && is_ended)) {
             return Ok(Pace::Idle);
         }
@@ -98,7 +132,7 @@ impl Log {
         }
         let seen = open.content.seen.clone();
         match self.place.current.following(&mut open.content, is_ended) {
-            Ok(Following::Text(text, next)) => self.take_text(&text, next, context, sink),
+            Ok(Following::Text(text, next)) => self.take_text(&text, *next, context, sink),
             Ok(Following::Rewritten) => {
                 (self.current, self.searched_at) = (None, None);
                 Ok(Pace::Busy)
@@ -139,17 +173,21 @@ impl Log {
         if has_news || (open.has_part_of_a_line && is_ended) {
             match unless_unreadable(mark.following(&mut open.content, is_ended))? {
                 Some(Following::Text(text, next)) => {
-                    *mark = next;
+                    *mark = *next;
                     let origin = open.content.seen.path.clone();
                     return self.seal_text(&text, Some(&origin), sink);
                 }
-                Some(Following::Rewritten) | None => self.previous = None,
+                Some(Following::Rewritten) => {
+                    (self.previous, self.searched_at) = (None, None);
+                    return Ok(Pace::Busy);
+                }
+                None => self.previous = None,
                 Some(following) => open.exhaust(&following),
             }
         }
         self.previous.take_if(|open| {
             let is_abandoned = !open.is_linked && open.last_change.elapsed() >= PATIENCE_WITH_REMOVED;
-            !open.has_part_of_a_line && (is_abandoned || open.content.seen.packing() != Packing::Plain)
+            !open.has_part_of_a_line && (is_abandoned || open.content.is_packed())
         });
         Ok(Pace::Idle)
     }
@@ -157,11 +195,24 @@ impl Log {
     /// Finds the files of both generations again. It is busy if it had to give one up.
     fn search(&mut self, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
         let (changes, is_first, before) = (context.folders.changes, self.searched_at.is_none(), self.place.clone());
-        let live = Seen::at(&self.path)?.map(|live| live.identity);
+        let live = Seen::at(&self.path)?;
+        if let Some(live) = &live {
+            self.follow_link(live, context, sink)?;
+        }
+        let live = live.map(|live| live.identity);
         let mut search = Search::begin(&self.path, &self.place, context)?;
+        if let Some(copy) = search.stand_in_for_previous()? {
+            if self.judge_copy(&copy, context, sink)? {
+                self.searched_at = None;
+                return Ok(Pace::Busy);
+            }
+            search = Search::begin(&self.path, &self.place, context)?;
+        }
         let is_new =
             |seen: &Seen| is_first || self.place.previous.as_ref().is_some_and(|it| it.identity != seen.identity);
         let (remembered, has_previous) = (search.remembered.clone(), search.previous.is_some());
+        self.empty_copy = search.empty_copy();
+        let is_rotated = search.previous.as_ref().is_some_and(|copy| strays::is_surely_rotated(copy, &self.path));
         let previous = search.previous.clone().filter(|seen| self.previous.is_none() && is_new(seen));
         let previous = unless_unreadable(previous.map(|seen| search.open(&seen)).transpose())?.flatten();
 
@@ -177,7 +228,7 @@ impl Log {
                 let found = (!is_next(seen)).then(|| search.current()).transpose()?;
                 let found = found.filter(|found| !matches!(found, Found::Lost));
                 if found.is_none() && seen.path == self.path {
-                    let moved = context.folders.find(&self.path, seen.identity);
+                    let moved = context.folders.find(&self.path, &self.place.trail, seen.identity);
                     seen.path = moved.map_or_else(|| removed(&self.path), |it| it.path);
                 }
                 found
@@ -188,6 +239,13 @@ impl Log {
             self.previous = Some(Open::new(content));
         }
         (self.searched_at, self.place.finished) = (Some(changes), remembered);
+        if is_rotated {
+            self.end_judging();
+        }
+        if matches!(found, Some(Found::Lost)) && self.look_for_stray(context, sink)? {
+            self.searched_at = None;
+            return Ok(Pace::Busy);
+        }
         let is_caught_up = matches!(&found, Some(Found::File(content)) if Some(content.seen.identity) == live);
         self.place.previous.take_if(|_| is_caught_up && !has_previous && self.previous.is_none());
         let pace = self.act_on(found, context, sink)?;
@@ -195,6 +253,46 @@ impl Log {
             self.seal(Batch::default(), sink)?;
         }
         Ok(pace)
+    }
+
+    /// Takes note of where the log's name leads now.
+    fn follow_link(&mut self, live: &Seen, context: &mut Context, sink: &mut dyn Sink) -> Result<()> {
+        let was_down = !std::mem::replace(&mut self.has_searched, true);
+        let before = self.place.trail.link.clone();
+        let doubt = links::follow(&mut self.place.trail.link, live, &self.place.current, was_down);
+        context.has_new_folders |= self.place.trail.link != before;
+        if let Some(detail) = doubt {
+            self.seal(Batch::of_loss(None, "file-lost", detail), sink)?;
+        }
+        // The file that was taken for finished has got the log's name, or has got it back.
+        let is_back = |mark: &mut Mark| has_moved_to(mark, live, context);
+        if self.place.current.offset == 0
+            && let Some(mark) = self.place.previous.take_if(is_back)
+        {
+            (self.place.current, self.current, self.previous) = (mark, None, None);
+            self.end_judging();
+        }
+        Ok(())
+    }
+
+    /// Says whether the current generation has turned up under a name of a new form.
+    fn look_for_stray(&mut self, context: &mut Context, sink: &mut dyn Sink) -> Result<bool> {
+        if self.place.current.offset == 0
+            || Search::begin(&self.path, &self.place, context)?.holder_of_current()?.is_some()
+        {
+            return Ok(false);
+        }
+        let stray = strays::find(&self.path, &self.place.trail, &self.place.current, context)?;
+        let Some(stray) = stray.filter(|stray| Some(&stray.name) != self.place.trail.example.as_ref()) else {
+            return Ok(false);
+        };
+        self.place.trail.example = Some(stray.name);
+        if let Some(file) = stray.doubtful {
+            let [file, log] = [&file.path, &self.path].map(|path| path.display());
+            let detail = format!("{file} may be a rotated copy of {log}, but its name does not say so; it is not read");
+            self.seal(Batch::of_loss(None, "file-lost", detail), sink)?;
+        }
+        Ok(true)
     }
 
     fn act_on(&mut self, found: Option<Found>, context: &mut Context, sink: &mut dyn Sink) -> Result<Pace> {
@@ -216,10 +314,13 @@ impl Log {
                 return self.seal(Batch::of_loss(None, "file-lost", detail), sink);
             }
             Some(Found::File(content)) => {
-                self.place.current.identity = content.seen.identity;
+                let mark = &mut self.place.current;
+                let is_replacement =
+                    mark.offset > 0 && mark.identity != content.seen.identity && content.seen.path == self.path;
+                mark.identity = content.seen.identity;
                 match &mut self.current {
                     Some(open) if open.content.seen.identity == content.seen.identity => open.content = content,
-                    current => *current = Some(Open::new(content)),
+                    current => current.insert(Open::new(content)).is_replacement = is_replacement,
                 }
             }
             Some(Found::ShorterCopy(copy)) => {
@@ -240,7 +341,9 @@ impl Log {
                 let search = Search::begin(&self.path, &self.place, context)?;
                 let (previous, mut finished) = (search.previous, search.remembered);
                 previous.iter().try_for_each(|copy| finished.add(copy, context))?;
-                self.place = Place { finished, ..Place::default() };
+                let lost = std::mem::take(&mut self.place.current);
+                self.await_successor_of(&lost);
+                (self.place.previous, self.place.finished) = (None, finished);
                 (self.previous, self.searched_at) = (None, None);
                 return self.seal(Batch::of_loss(None, "file-lost", detail), sink);
             }
@@ -252,7 +355,11 @@ impl Log {
         if self.read_previous(true, Duration::ZERO, sink)? == Pace::Busy {
             return Ok(Pace::Busy);
         }
+        self.look_for_stray(context, sink)?;
+        // The next search calls that off if it finds the generation among the rotated copies.
+        let ended = self.place.current.clone();
         self.retire(seen, context)?;
+        self.await_successor_of(&ended);
         (self.previous, self.searched_at) = (self.current.take(), None);
         self.seal(Batch::default(), sink)
     }
@@ -262,7 +369,7 @@ impl Log {
         let finished = Search::begin(&self.path, &self.place, context)?.finish(file)?;
         let mut previous = std::mem::take(&mut self.place.current);
         previous.identity = file.identity;
-        self.place = Place { current: Mark::default(), previous: Some(previous), finished };
+        (self.place.previous, self.place.finished) = (Some(previous), finished);
         Ok(())
     }
 
@@ -279,6 +386,7 @@ impl Log {
             custos_host::terminal::count(self.place.current.offset, "byte")
         );
         self.retire(copy, context)?;
+        self.end_judging();
         (self.current, self.previous, self.searched_at) = (None, None, None);
         self.seal(Batch::of_loss(None, "file-unreadable", detail), sink)
     }
@@ -291,7 +399,7 @@ impl Log {
     }
 
     fn seal(&self, batch: Batch<'_>, sink: &mut dyn Sink) -> Result<Pace> {
-        sink.seal(batch.at(&Self::key(&self.path), &self.place))?;
+        sink.seal(self.place.save(&self.path, batch))?;
         Ok(Pace::Busy)
     }
 }
@@ -306,26 +414,4 @@ fn removed(path: &Path) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(" (moved or removed)");
     name.into()
-}
-
-impl Open {
-    fn new(content: Content) -> Self {
-        Self { content, exhausted_at: None, has_part_of_a_line: false, is_linked: true, last_change: Instant::now() }
-    }
-
-    /// Says whether there may be more to read.
-    fn look(&mut self) -> std::io::Result<bool> {
-        let before = (self.content.seen.length, self.content.seen.modified, self.is_linked);
-        self.is_linked = self.content.restat()?;
-        let now = (self.content.seen.length, self.content.seen.modified);
-        if before != (now.0, now.1, self.is_linked) {
-            self.last_change = Instant::now();
-        }
-        Ok(self.exhausted_at != Some(now))
-    }
-
-    fn exhaust(&mut self, following: &Following) {
-        self.exhausted_at = Some((self.content.seen.length, self.content.seen.modified));
-        self.has_part_of_a_line = matches!(following, Following::PartOfALine);
-    }
 }
