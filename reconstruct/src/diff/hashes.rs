@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 const WINDOW: u64 = 4096;
 
@@ -15,8 +17,10 @@ pub(super) trait Sequence {
 pub(super) struct HashWriter(BufWriter<File>, u64);
 
 pub(super) struct Hashes {
-    file: File,
-    length: u64,
+    file: Rc<File>,
+    stored: u64,
+    /// The stored hashes that make up the sequence, and the index at which each piece begins in it.
+    pieces: Vec<(u64, Range<u64>)>,
     first_cached: u64,
     cached: Vec<[u8; 8]>,
 }
@@ -36,19 +40,36 @@ impl HashWriter {
     }
 
     pub(super) fn finish(self) -> io::Result<Hashes> {
-        Ok(Hashes { file: self.0.into_inner()?, length: self.1, first_cached: 0, cached: Vec::new() })
+        let (file, pieces) = (Rc::new(self.0.into_inner()?), vec![(0, 0..self.1)]);
+        Ok(Hashes { file, stored: self.1, pieces, first_cached: 0, cached: Vec::new() })
+    }
+}
+
+impl Hashes {
+    /// These of the stored hashes, as one sequence.
+    pub(super) fn excerpt(&self, ranges: &[Range<u64>]) -> Self {
+        let piece = |next: &mut u64, range: &Range<u64>| {
+            let start = *next;
+            *next += range.end - range.start;
+            Some((start, range.clone()))
+        };
+        let pieces = ranges.iter().scan(0, piece).collect();
+        Self { file: Rc::clone(&self.file), stored: self.stored, pieces, first_cached: 0, cached: Vec::new() }
     }
 }
 
 impl Sequence for Hashes {
     fn len(&self) -> u64 {
-        self.length
+        self.pieces.last().map_or(0, |(start, range)| start + range.end - range.start)
     }
 
     fn get(&mut self, index: u64) -> io::Result<u64> {
+        let pieces = &self.pieces[..self.pieces.partition_point(|(start, _)| *start <= index)];
+        let index =
+            pieces.last().map(|(start, range)| range.start + index - start).ok_or(io::ErrorKind::UnexpectedEof)?;
         if index.wrapping_sub(self.first_cached) >= self.cached.len() as u64 {
             self.first_cached = index - index % WINDOW;
-            self.cached.resize(WINDOW.min(self.length.saturating_sub(self.first_cached)) as usize, [0; 8]);
+            self.cached.resize(WINDOW.min(self.stored.saturating_sub(self.first_cached)) as usize, [0; 8]);
             self.file.read_exact_at(self.cached.as_flattened_mut(), self.first_cached * 8)?;
         }
         let hash = self.cached.get((index - self.first_cached) as usize).ok_or(io::ErrorKind::UnexpectedEof)?;

@@ -1,21 +1,22 @@
-//! The lines of a log file, and of a source in a bundle, cut in the same way.
+//! The lines of a log file, and what is done alike to those of a bundle.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use custos_evidence::bundle::Checked;
-use custos_evidence::header::Flags;
-use custos_evidence::{Digest, Name};
+use custos_packed::Packing;
+use encoding_rs::Encoding;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::syslog::Message;
+use super::syslog::{self, Gist, Message};
+use super::utf16;
 use crate::audit_line::AuditLine;
-use crate::bundle_file::BundleFile;
 
 /// A longer line is compared in pieces.
-const MAX_LINE_BYTES: u64 = 4 << 20;
+pub(super) const MAX_LINE_BYTES: u64 = 4 << 20;
 /// In one file, so that a short one cannot take hours.
 const MAX_UNFOLDED: u64 = 1_000_000;
 /// Programs whose lines were passed over.
@@ -32,6 +33,10 @@ pub(super) struct Line {
     pub(super) generation: u32,
     /// Records that the bundle lacks may lie before it.
     pub(super) follows_a_gap: bool,
+    /// In a bundle, the number of the file that it came from, or 0.
+    pub(super) origin: u32,
+    /// In a bundle, it is the first of those that the node read at once.
+    pub(super) begins_a_batch: bool,
     /// For `--syslog`: the program and the text, which is all that is compared.
     message: Option<Vec<u8>>,
 }
@@ -39,6 +44,12 @@ pub(super) struct Line {
 impl Line {
     pub(super) fn compared(&self) -> &[u8] {
         self.message.as_ref().unwrap_or(&self.text)
+    }
+
+    /// Whether `found` is this line, as far as a syslog daemon keeps it.
+    pub(super) fn was_written_as(&self, found: &Self) -> bool {
+        let is_cut = found.message.is_some() && found.text.len() >= syslog::CUT_LINE_BYTES;
+        self.compared() == found.compared() || (is_cut && self.compared().starts_with(found.compared()))
     }
 }
 
@@ -54,9 +65,18 @@ pub(super) struct Filtered<'a, L> {
     folded: (Line, u64),
     /// What is left of [`MAX_UNFOLDED`].
     unfoldable: u64,
+    /// A folded line may have only the beginning of this one.
+    last_message: Vec<u8>,
+    /// Lines to leave out, by their places among those that pass the filter.
+    left_out: &'a [Range<u64>],
+    passed: u64,
 }
 
-pub(super) type Filter<'a> = Box<dyn FnMut(&Message<'_>) -> bool + 'a>;
+pub(super) struct Filter<'a> {
+    pub(super) admits: Box<dyn FnMut(&Gist) -> bool + 'a>,
+    /// The files have `postfix` for `postfix/smtpd`, as in RFC 5424 form.
+    pub(super) has_short_programs: bool,
+}
 
 impl<'a, L: LineSource> Filtered<'a, L> {
     pub(super) fn new(lines: L, filter: Option<Filter<'a>>) -> Self {
@@ -67,11 +87,31 @@ impl<'a, L: LineSource> Filtered<'a, L> {
             passed_over: BTreeMap::new(),
             folded: Default::default(),
             unfoldable: MAX_UNFOLDED,
+            last_message: Vec::new(),
+            left_out: &[],
+            passed: 0,
         }
+    }
+
+    pub(super) fn without(self, left_out: &'a [Range<u64>]) -> Self {
+        Self { left_out, ..self }
     }
 
     /// Gives `false` at the end.
     pub(super) fn read(&mut self, line: &mut Line) -> Result<bool> {
+        while self.read_admitted(line)? {
+            self.passed += 1;
+            match self.left_out.split_first() {
+                Some((range, _)) if self.passed <= range.start => return Ok(true),
+                Some((range, later)) if self.passed == range.end => self.left_out = later,
+                Some(_) => {}
+                None => return Ok(true),
+            }
+        }
+        Ok(false)
+    }
+
+    fn read_admitted(&mut self, line: &mut Line) -> Result<bool> {
         if let Some(left) = self.folded.1.checked_sub(1) {
             (*line, self.folded.1) = (self.folded.0.clone(), left);
             return Ok(true);
@@ -79,19 +119,26 @@ impl<'a, L: LineSource> Filtered<'a, L> {
         let mut follows_a_gap = false;
         while self.lines.read(line)? {
             follows_a_gap |= line.follows_a_gap;
-            let message = self.filter.as_ref().and_then(|_| Message::parse(&line.text));
-            self.began = self.began.or_else(|| message.as_ref()?.time());
-            if let Some(message) = &message
-                && self.filter.as_mut().is_some_and(|filter| !filter(message))
-            {
-                let is_named = self.passed_over.len() < MAX_NAMED && message.program.len() < 64;
-                let program = if is_named { String::from_utf8_lossy(message.program).into() } else { "others".into() };
+            (line.message, line.follows_a_gap) = (None, follows_a_gap);
+            let Some(filter) = &mut self.filter else { return Ok(true) };
+            let message = if L::IS_SEALED { Message::parse(&line.text) } else { Message::parse_written(&line.text) };
+            let Some(message) = message else { return Ok(true) };
+            self.began = self.began.or_else(|| message.time());
+            let gist = message.gist(filter.has_short_programs);
+            if gist.compared.is_empty() {
+                continue;
+            }
+            if !(filter.admits)(&gist) {
+                let is_named = self.passed_over.len() < MAX_NAMED && gist.program.len() < 64;
+                let program = if is_named { String::from_utf8_lossy(&gist.program).into() } else { "others".into() };
                 *self.passed_over.entry(program).or_default() += 1;
                 continue;
             }
-            let repeats = message.as_ref().map_or(0, |it| it.times.saturating_sub(1)).min(self.unfoldable);
-            let message = message.map(|it| [it.program, b": ", &line.text[it.text]].concat());
-            (line.message, line.follows_a_gap) = (message, follows_a_gap);
+            let repeats = gist.times.saturating_sub(1).min(self.unfoldable);
+            if !(gist.is_cut_by_folding && self.last_message.starts_with(&gist.compared)) {
+                self.last_message = gist.compared;
+            }
+            line.message = Some(self.last_message.clone());
             if repeats > 0 {
                 (self.folded, self.unfoldable) = ((line.clone(), repeats), self.unfoldable - repeats);
             }
@@ -102,6 +149,8 @@ impl<'a, L: LineSource> Filtered<'a, L> {
 }
 
 pub(super) trait LineSource {
+    const IS_SEALED: bool;
+
     /// Reads the next line with its terminator into `line`, whose text is empty.
     fn read_raw(&mut self, line: &mut Line) -> Result<()>;
 
@@ -116,7 +165,8 @@ pub(super) trait LineSource {
             }
             // `ausearch --raw` ends a record that has no enriched part with that part's separator.
             b"\n\r\x1d".iter().for_each(|ending| _ = line.text.pop_if(|last| last == ending));
-            if line.number == 1 && line.text.starts_with(BYTE_ORDER_MARK) {
+            // Files that were joined, or sealed one after another, each bring their own.
+            if line.text.starts_with(BYTE_ORDER_MARK) {
                 line.text.drain(..BYTE_ORDER_MARK.len());
             }
             if !(line.text.len() < 400 && AuditLine::parse(&line.text).is_some_and(|it| it.is_end_of_event())) {
@@ -130,6 +180,7 @@ pub(super) struct FileLines<'a> {
     path: &'a Path,
     reader: Box<dyn BufRead + 'a>,
     newlines: u64,
+    pub(super) utf16: Option<&'static Encoding>,
 }
 
 impl<'a> FileLines<'a> {
@@ -137,28 +188,28 @@ impl<'a> FileLines<'a> {
     pub(super) fn open(path: &'a Path, mut file: &'a File) -> Result<Self> {
         file.rewind().with_context(|| format!("{} has to be read twice; save it to a file first", path.display()))?;
         let mut plain = BufReader::with_capacity(256 << 10, file);
-        let mut reader: Box<dyn BufRead> = match plain
-            .fill_buf()
-            .with_context(|| format!("cannot read {}", path.display()))?
-        {
-            [0x1f, 0x8b, ..] => Box::new(BufReader::new(flate2::bufread::MultiGzDecoder::new(plain))),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(BufReader::new(zstd::Decoder::with_buffer(plain)?)),
-            [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', b'1'..=b'9', b'1', ..] | [b'P', b'K', 3, 4, ..] => {
-                bail!("{} is packed with neither gzip nor zstd; unpack it first", path.display())
+        let cannot_read = || format!("cannot read {}", path.display());
+        let mut bytes: Box<dyn BufRead> = match Packing::of(plain.fill_buf().with_context(cannot_read)?) {
+            Some(packing) => {
+                let text =
+                    packing.unpack(plain).with_context(|| format!("{} has to be unpacked first", path.display()))?;
+                Box::new(BufReader::new(text))
             }
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                bail!("{} was saved as UTF-16; give the log as the host wrote it", path.display())
-            }
-            _ => Box::new(plain),
+            None => Box::new(plain),
         };
-        if reader.fill_buf().is_ok_and(|start| start.get(257..262) == Some(b"ustar")) {
+        let start = bytes.fill_buf().with_context(cannot_read)?;
+        if start.get(257..262) == Some(b"ustar") {
             bail!("{} is a tar archive; unpack it first", path.display());
         }
-        Ok(Self { path, reader, newlines: 0 })
+        let utf16 = utf16::marked_in(start);
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(bytes);
+        Ok(Self { path, reader: Box::new(BufReader::with_capacity(256 << 10, text)), newlines: 0, utf16 })
     }
 }
 
 impl LineSource for FileLines<'_> {
+    const IS_SEALED: bool = false;
+
     fn read_raw(&mut self, line: &mut Line) -> Result<()> {
         let read = read_line(&mut self.reader, &mut line.text);
         read.with_context(|| format!("cannot read {} past line {}", self.path.display(), self.newlines))?;
@@ -168,67 +219,6 @@ impl LineSource for FileLines<'_> {
     }
 }
 
-pub(super) struct SealedLines<'a> {
-    pub(super) bundle: BundleFile,
-    source: &'a Name,
-    /// The source's bytes in the current block, and how many have been read.
-    bytes: Vec<u8>,
-    taken: usize,
-    /// Where each of those records ends, and how many of them have been read whole.
-    ends: Vec<u32>,
-    passed: usize,
-    /// The generation and the number of the first of them.
-    first: Option<(u32, u64)>,
-}
-
-impl<'a> SealedLines<'a> {
-    pub(super) fn open(path: &Path, fleet_id: Digest, source: &'a Name) -> Result<Self> {
-        let (bytes, taken, ends, passed, first) = Default::default();
-        Ok(Self { bundle: BundleFile::open(path, Some(fleet_id))?, source, bytes, taken, ends, passed, first })
-    }
-
-    /// Gives `false` at the end.
-    fn load_block(&mut self, follows_a_gap: &mut bool) -> Result<bool> {
-        while let Some(checked) = self.bundle.next()? {
-            let Checked::Block(block) = checked else { continue };
-            let header = block.header();
-            *follows_a_gap |= header.flags.has(Flags::DROPPED) || header.flags.has(Flags::UNCLEAN);
-            let Some((_, numbers)) = block.sources().iter().find(|(name, _)| name == self.source) else { continue };
-            let (first, count) = ((header.node.generation, numbers.first()), self.ends.len() as u64);
-            *follows_a_gap |=
-                self.first.replace(first).is_some_and(|(generation, number)| (generation, number + count) != first);
-            (self.taken, self.passed) = (0, 0);
-            self.bytes.clear();
-            self.ends.clear();
-            block.for_each_run(|run| {
-                for record in run.records().take_while(|_| run.source == *self.source) {
-                    self.bytes.extend_from_slice(record);
-                    self.ends.push(self.bytes.len() as u32);
-                }
-                anyhow::Ok(())
-            })?;
-            return Ok(true);
-        }
-        Ok(false)
-    }
-}
-
-impl LineSource for SealedLines<'_> {
-    fn read_raw(&mut self, line: &mut Line) -> Result<()> {
-        while !line.text.ends_with(b"\n") && (line.text.len() as u64) < MAX_LINE_BYTES {
-            if self.taken == self.bytes.len() && !self.load_block(&mut line.follows_a_gap)? {
-                break;
-            }
-            if let Some((generation, first)) = self.first.filter(|_| line.text.is_empty()) {
-                self.passed += self.ends[self.passed..].iter().take_while(|end| **end as usize <= self.taken).count();
-                (line.generation, line.number) = (generation, first + self.passed as u64);
-            }
-            self.taken += read_line(&mut &self.bytes[self.taken..], &mut line.text)?;
-        }
-        Ok(())
-    }
-}
-
-fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
+pub(super) fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
     reader.take(MAX_LINE_BYTES - line.len() as u64).read_until(b'\n', line)
 }

@@ -1,5 +1,6 @@
 //! What `diff` prints, for people or as JSON lines.
 
+use std::collections::VecDeque;
 use std::io::{self, BufWriter, Stdout, Write};
 use std::path::Path;
 
@@ -11,12 +12,30 @@ use super::lines::Line;
 use crate::audit_line::AuditLine;
 use crate::summary::Bytes;
 
+/// Of a long range, so many lines are shown at each end.
+const DELETED_SHOWN: usize = 3;
+const OUTSIDE_SHOWN: usize = 10;
+
 pub(super) struct Listing<'a> {
     out: BufWriter<Stdout>,
     as_json: bool,
-    /// Lines outside the bundle, which are listed as a range: the file, the first, the last and the count.
-    outside: Option<(&'a Path, u64, u64, u64)>,
+    range: Option<LineRange<'a>>,
     pub(super) tally: Tally,
+}
+
+/// Neighbouring lines that are listed together.
+struct LineRange<'a> {
+    kind: RangeKind,
+    spot: Spot<'a>,
+    lines: u64,
+    /// The first and the last of them.
+    shown: VecDeque<Line>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RangeKind {
+    Deleted,
+    Outside,
 }
 
 #[derive(Default)]
@@ -25,7 +44,7 @@ pub(super) struct Tally {
     edited: u64,
     inserted: u64,
     deleted: u64,
-    rotated_away: u64,
+    pub(super) rotated_away: u64,
     outside: u64,
     only_in_file: u64,
     unmatched: u64,
@@ -41,16 +60,21 @@ pub(super) struct Spot<'a> {
 
 impl<'a> Listing<'a> {
     pub(super) fn new(as_json: bool) -> Self {
-        Self { out: BufWriter::new(io::stdout()), as_json, outside: None, tally: Tally::default() }
+        Self { out: BufWriter::new(io::stdout()), as_json, range: None, tally: Tally::default() }
     }
 
     pub(super) fn add(&mut self, spot: Spot<'a>, sealed: Option<&Line>, found: Option<&Line>) -> Result<()> {
         let (kind, counter) = match (sealed, found) {
-            (Some(sealed), Some(found)) if sealed.compared() == found.compared() => (None, &mut self.tally.same),
+            (Some(sealed), Some(found)) if sealed.was_written_as(found) => (None, &mut self.tally.same),
             (Some(_), Some(_)) => (Some("edited"), &mut self.tally.edited),
+            (Some(sealed), None) if !self.as_json => {
+                self.tally.deleted += 1;
+                return self.extend_range(RangeKind::Deleted, spot, sealed);
+            }
             (Some(_), None) => (Some("deleted"), &mut self.tally.deleted),
             (None, Some(found)) if spot.is_at_a_gap => {
-                return self.add_outside(spot.file.unwrap_or(Path::new("")), found.number, found.number, 1);
+                self.tally.outside += 1;
+                return self.extend_range(RangeKind::Outside, spot, found);
             }
             // auditd writes these to its file, and gives them to no plugin.
             (None, Some(found)) if AuditLine::parse(&found.text).is_some_and(|it| it.kind == "DAEMON_CONFIG") => {
@@ -59,8 +83,8 @@ impl<'a> Listing<'a> {
             (None, _) => (Some("inserted"), &mut self.tally.inserted),
         };
         *counter += 1;
+        self.end_range()?;
         let Some(kind) = kind else { return Ok(()) };
-        self.end_outside()?;
         if self.as_json {
             return self.print(json!({
                 "kind": kind,
@@ -80,9 +104,7 @@ impl<'a> Listing<'a> {
         let names: Vec<_> = place.into_iter().chain(sealed.map(name_of)).collect();
         self.print(one_line(&format!("{kind:<9} {}", names.join(", "))))?;
         let texts = [('-', sealed), ('+', found)].into_iter().filter_map(|(sign, line)| Some((sign, line?)));
-        texts
-            .into_iter()
-            .try_for_each(|(sign, line)| self.print(format!("  {sign} {}", String::from_utf8_lossy(&line.text))))
+        texts.into_iter().try_for_each(|(sign, line)| self.print_text(sign, line))
     }
 
     pub(super) fn add_rotated_away(&mut self, first: &Line, last: &Line, lines: u64) -> Result<()> {
@@ -100,7 +122,7 @@ impl<'a> Listing<'a> {
 
     pub(super) fn add_unmatched(&mut self, file: &Path, lines: u64) -> Result<()> {
         self.tally.unmatched += lines;
-        self.end_outside()?;
+        self.end_range()?;
         self.print(match self.as_json {
             true => json!({"kind": "unmatched", "lines": lines, "file": file.to_string_lossy()}).to_string(),
             false => one_line(&format!(
@@ -110,20 +132,9 @@ impl<'a> Listing<'a> {
         })
     }
 
-    pub(super) fn add_outside(&mut self, file: &'a Path, first: u64, last: u64, lines: u64) -> Result<()> {
-        self.tally.outside += lines;
-        match &mut self.outside {
-            Some((open, _, end, so_far)) if *open == file && *end + 1 >= first => {
-                (*end, *so_far) = (last, *so_far + lines)
-            }
-            _ => self.outside = self.end_outside().map(|()| Some((file, first, last, lines)))?,
-        }
-        Ok(())
-    }
-
     /// Gives the sum in words, and whether anything was changed.
     pub(super) fn finish(mut self) -> Result<(String, bool)> {
-        self.end_outside()?;
+        self.end_range()?;
         self.out.flush()?;
         let Tally { same, edited, inserted, deleted, rotated_away, outside, only_in_file, unmatched } = self.tally;
         let by_auditd = (only_in_file > 0).then(|| {
@@ -137,12 +148,61 @@ impl<'a> Listing<'a> {
         Ok((sum, edited + inserted + deleted + unmatched > 0))
     }
 
-    fn end_outside(&mut self) -> Result<()> {
-        let Some((file, first, last, lines)) = self.outside.take() else { return Ok(()) };
-        self.print(match self.as_json {
-            true => json!({"kind": "outside", "lines": lines, "file": file.to_string_lossy(), "line": first, "last_line": last}).to_string(),
-            false => one_line(&format!("outside   {} line {first} to {last}: the bundle has nothing to compare them with", file.display())),
-        })
+    /// The next line is no neighbour of the last.
+    pub(super) fn end_range(&mut self) -> Result<()> {
+        let Some(LineRange { kind, spot, lines, shown }) = self.range.take() else { return Ok(()) };
+        let (Some(first), Some(last)) = (shown.front(), shown.back()) else { return Ok(()) };
+        let file = spot.file.unwrap_or(Path::new(""));
+        if self.as_json {
+            let shown = Vec::from_iter(shown.iter().map(|it| json!({"line": it.number, "found": Bytes::of(&it.text)})));
+            return self.print(json!({
+                "kind": "outside",
+                "lines": lines,
+                "file": file.to_string_lossy(),
+                "line": first.number,
+                "last_line": last.number,
+                "shown": shown,
+            }));
+        }
+        let (sign, heading) = match kind {
+            RangeKind::Outside => {
+                let place = format!("{} line {} to {}", file.display(), first.number, last.number);
+                ('+', format!("outside   {place}: the bundle has nothing to compare them with"))
+            }
+            RangeKind::Deleted => {
+                let place = spot.file.map(|file| format!("{} after line {}, ", file.display(), spot.after_line));
+                let more = (lines > 1).then(|| format!(" to {}: {}", name_of(last), count(lines, "line")));
+                ('-', format!("deleted   {}{}{}", place.unwrap_or_default(), name_of(first), more.unwrap_or_default()))
+            }
+        };
+        self.print(one_line(&heading))?;
+        let left_out = lines - shown.len() as u64;
+        for (index, line) in shown.iter().enumerate() {
+            if left_out > 0 && index == shown.len() / 2 {
+                self.print(format!("    and {}", count(left_out, "more line")))?;
+            }
+            self.print_text(sign, line)?;
+        }
+        Ok(())
+    }
+
+    fn extend_range(&mut self, kind: RangeKind, spot: Spot<'a>, line: &Line) -> Result<()> {
+        if self.range.as_ref().is_some_and(|range| range.kind != kind) {
+            self.end_range()?;
+        }
+        let range = self.range.get_or_insert(LineRange { kind, spot, lines: 0, shown: VecDeque::new() });
+        let at_each_end = if kind == RangeKind::Deleted { DELETED_SHOWN } else { OUTSIDE_SHOWN };
+        if range.shown.len() == 2 * at_each_end {
+            range.shown.remove(at_each_end);
+        }
+        range.shown.push_back(line.clone());
+        range.lines += 1;
+        Ok(())
+    }
+
+    /// A syslog message may have newlines in it, which must not pass for lines of the listing.
+    fn print_text(&mut self, sign: char, line: &Line) -> Result<()> {
+        self.print(format!("  {sign} {}", String::from_utf8_lossy(&line.text).replace('\n', "\\n")))
     }
 
     fn print(&mut self, text: impl ToString) -> Result<()> {

@@ -9,30 +9,41 @@ mod lines;
 mod listing;
 mod pairing;
 mod plan;
+mod provenance;
+mod rewrites;
+mod sealed;
 pub(crate) mod syslog;
+mod texts;
+mod utf16;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use custos_evidence::bundle::Account;
 use custos_evidence::{Digest, Name, Timestamp};
 use custos_host::terminal::{self, Outcome};
+use encoding_rs::Encoding;
 
 use crate::audit_line::AuditLine;
 use crate::bundle_file::{self, Trust};
-use hashes::{HashWriter, Sequence};
-use lines::{FileLines, Filter, Filtered, Line, LineSource, SealedLines};
-use listing::{Listing, Spot};
+use hashes::{HashWriter, Hashes, Sequence};
+use lines::{FileLines, Filter, Filtered, Line, LineSource};
+use listing::Listing;
 use plan::Stretch;
-use syslog::{Facilities, Programs};
+use provenance::Provenance;
+use rewrites::{Announced, MAX_REWRITES, Rewrites};
+use sealed::SealedLines;
+use syslog::{Facilities, Gist, Message, Programs};
+use texts::Texts;
 
 const MAX_FILES: usize = 1000;
 const DATED_LINES: u64 = 10_000;
 const NO_ROOM: &str =
-    "cannot write a temporary file, which takes 8 bytes for each line; set TMPDIR to a folder with room";
+    "cannot write a temporary file, which takes 16 bytes for each line; set TMPDIR to a folder with room";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -43,7 +54,7 @@ pub(crate) struct Options {
     /// The source to compare, such as audit
     #[arg(long)]
     source: Name,
-    /// The host's log and its rotated files, in any order: plain, gzip or zstd
+    /// The host's log and its rotated files, in any order: plain, gzip, zstd, xz or bzip2
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The files are a syslog daemon's: compare each message's program and text only. A list such as
@@ -55,36 +66,54 @@ pub(crate) struct Options {
     json: bool,
 }
 
+/// The two sides, and how they are read.
+struct Sides<'a> {
+    options: &'a Options,
+    fleet_id: Digest,
+    /// They stay open, so that a rotation between the two readings changes nothing.
+    files: Vec<File>,
+    /// With a key that the intruder cannot know, nobody can make an edited line hash like the sealed one.
+    key: RandomState,
+    utf16: Option<&'static Encoding>,
+    has_short_programs: bool,
+}
+
+/// The first reading of the bundle.
+struct Sealed {
+    account: Account,
+    hashes: Hashes,
+    provenance: Hashes,
+    origins: HashMap<String, u32>,
+    /// The lines before which the bundle lacks records.
+    gaps: Vec<u64>,
+    dates: Dates,
+    programs: Programs,
+    announced: Vec<Announced>,
+    /// Files in whose place came text that has nothing of theirs, or all of it.
+    other_replacements: u64,
+}
+
+/// The first reading of the files.
+struct Found {
+    hashes: Hashes,
+    /// Each file's place among those.
+    places: Vec<Range<u64>>,
+    dates: Vec<Dates>,
+    /// For `--syslog`: the earliest time with which a file begins, and the lines that are not compared, by program.
+    began: Option<jiff::Timestamp>,
+    of_others: BTreeMap<String, u64>,
+}
+
+/// The earliest and the latest in a sample of audit stamps.
+#[derive(Clone, Copy, Default)]
+struct Dates(Option<(Timestamp, Timestamp)>);
+
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
-    let Options { trust, bundle, source, files: paths, syslog, json } = options;
-    ensure!(paths.len() <= MAX_FILES, "at most {MAX_FILES} files can be compared at once; join some with `cat`");
-    crate::output::ensure_distinct(paths.iter().chain([bundle]).map(PathBuf::as_path))?;
-    // They stay open, so that a rotation between the two readings changes nothing.
-    let (fleet_id, files) =
-        (trust.fleet_id()?, paths.iter().map(|path| bundle_file::open(path)).collect::<Result<Vec<_>>>()?);
-    // With a key that the intruder cannot know, nobody can make an edited line hash like the sealed one.
-    let (key, mut found, mut gaps) = (RandomState::new(), HashWriter::new().context(NO_ROOM)?, Vec::new());
-    let (mut programs, mut sealed, mut sealed_dates) = (Programs::default(), HashWriter::new().context(NO_ROOM)?, None);
-    let learn = syslog.map(|facilities| -> Filter<'_> {
-        let programs = &mut programs;
-        Box::new(move |message| {
-            programs.add(message.program);
-            facilities.include(message)
-        })
-    });
-    let mut lines = Filtered::new(SealedLines::open(bundle, fleet_id, source)?, learn);
-    hash(&mut lines, &key, &mut sealed, &mut gaps, &mut sealed_dates)?;
-    let (account, _) = { lines }.lines.bundle.finish()?;
-    let (mut dates, mut of_others, mut began) = (vec![None; files.len()], BTreeMap::<_, u64>::new(), Vec::new());
-    let hash_file = |((path, file), dates): ((&PathBuf, &File), _)| {
-        let mut lines = options.file_lines(path, file, &programs)?;
-        let place = hash(&mut lines, &key, &mut found, &mut Vec::new(), dates);
-        lines.passed_over.into_iter().for_each(|(program, count)| *of_others.entry(program).or_default() += count);
-        began.extend(lines.began);
-        place
-    };
-    let places = paths.iter().zip(&files).zip(&mut dates).map(hash_file).collect::<Result<Vec<_>>>()?;
-    let names = || account.logs.iter().flat_map(|log| log.sources.keys());
+    let Options { bundle, source, files: paths, syslog, json, .. } = options;
+    let sides = Sides::open(options)?;
+    let mut sealed = sides.hash_sealed()?;
+    let mut found = sides.hash_files(&sealed.programs)?;
+    let names = || sealed.account.logs.iter().flat_map(|log| log.sources.keys());
     let others = terminal::list(names().filter(|name| !name.is_own_source()), 20);
     ensure!(
         names().any(|name| name == source),
@@ -92,40 +121,75 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         bundle.display(),
         if others.is_empty() { "none" } else { &others }
     );
+    ensure!(
+        sealed.hashes.len() > 0 || syslog.is_none(),
+        "{source} has no message of those facilities; change --syslog"
+    );
 
-    let (mut sealed, mut found) = (sealed.finish().context(NO_ROOM)?, found.finish().context(NO_ROOM)?);
-    ensure!(sealed.len() > 0 || syslog.is_none(), "{source} has no message of those facilities; change --syslog");
-    let runs = align::align(&mut sealed, &mut found, &places)?;
+    let log =
+        rewrites::Log { hashes: &mut sealed.hashes, provenance: &mut sealed.provenance, origins: &sealed.origins };
+    let rewrites = rewrites::find(log, &sealed.announced, &mut found.hashes, &found.places)?;
+    let mut sealed_first = sealed.hashes.excerpt(&rewrites.kept(sealed.hashes.len()));
+    let gaps = Vec::from_iter(sealed.gaps.iter().map(|gap| rewrites.place_of(*gap)));
+    let runs = align::align(&mut sealed_first, &mut found.hashes, &found.places)?;
+    let stretches = plan::plan(sealed_first.len(), &gaps, &found.places, &runs);
+
     let mut listing = Listing::new(*json);
     listing.tally.same = runs.iter().flatten().map(|run| run.length).sum();
-    let mut texts = Texts {
-        options,
-        fleet_id,
-        files: &files,
-        programs: &programs,
-        began: began.into_iter().min(),
-        sealed: None,
-        found: None,
-    };
-    let stretches = plan::plan(sealed.len(), &gaps, &places, &runs);
+    let mut texts = Texts::new(&sides, &sealed.programs, &rewrites, found.began);
     let is_any_left = stretches.iter().any(|it| matches!(it, Stretch::RotatedAway(_) | Stretch::InNoFile { .. }));
     // A file in which every line was rewritten must not pass for one of another time.
-    let is_suspect = |file: usize| sealed_dates.zip(dates[file]).map_or(is_any_left, |(a, b)| a.0 < b.1 && b.0 < a.1);
+    let is_suspect = |file: usize| sealed.dates.overlap(found.dates[file]).unwrap_or(is_any_left);
     stretches.into_iter().try_for_each(|stretch| match stretch {
         Stretch::Unrelated { file } if is_suspect(file) => {
-            listing.add_unmatched(&paths[file], places[file].end - places[file].start)
+            listing.add_unmatched(&paths[file], found.places[file].end - found.places[file].start)
         }
-        stretch => texts.list(stretch, &places, &mut listing),
+        stretch => texts.list(stretch, &found.places, &mut listing),
     })?;
+    // After a rewrite, lines that seem rotated away may be the very ones that it removed.
+    let is_in_doubt = rewrites.lacks_an_original || (!rewrites.originals.is_empty() && listing.tally.rotated_away > 0);
     let (sum, differs) = listing.finish()?;
     terminal::note(sum);
-    if !of_others.is_empty() {
-        let programs = terminal::list(of_others.iter().map(|(program, lines)| format!("{program} ({lines})")), 100);
+    note_rewrites(&sealed, &rewrites);
+    note_what_was_not_compared(options, &found, runs.iter().all(Vec::is_empty));
+    bundle_file::warn_if_lacking(&sealed.account);
+    Ok(Outcome::finding_if(differs || is_in_doubt || sealed.account.verdict().is_finding()))
+}
+
+fn note_rewrites(sealed: &Sealed, rewrites: &Rewrites) {
+    let rewritten = Vec::from_iter(sealed.announced.iter().filter(|it| it.event.rewritten).map(|it| &it.event.file));
+    if !rewritten.is_empty() {
         terminal::note(terminal::one_line(&format!(
-            "Not compared, since {source} has no message of theirs: the lines of {programs}."
+            "Rewritten on the host: {}. The files were compared with what was sealed first.",
+            terminal::list(rewritten, 5)
         )));
     }
-    if runs.iter().all(Vec::is_empty) {
+    if rewrites.unannounced > 0 {
+        terminal::note(
+            "A file was sealed again from its beginning, so it was replaced on the host. The files were compared with \
+             what was sealed first.",
+        );
+    }
+    if rewrites.lacks_an_original {
+        terminal::note("The bundle lacks some of what a rewritten file held before; fetch from an earlier time.");
+    }
+    if sealed.other_replacements > 0 {
+        terminal::note(format_args!(
+            "The node saw a file replaced {} more; the `replaced` events of the source custos say when.",
+            terminal::count(sealed.other_replacements, "time")
+        ));
+    }
+}
+
+fn note_what_was_not_compared(Options { source, syslog, .. }: &Options, found: &Found, has_nothing_in_common: bool) {
+    if !found.of_others.is_empty() {
+        let programs = found.of_others.iter().map(|(program, lines)| format!("{program} ({lines})"));
+        terminal::note(terminal::one_line(&format!(
+            "Not compared, since {source} has no message of theirs: the lines of {}.",
+            terminal::list(programs, 100)
+        )));
+    }
+    if has_nothing_in_common {
         let hint = if syslog.is_none() {
             " For a syslog daemon's files, add --syslog."
         } else {
@@ -135,145 +199,109 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
             "No line is in both. Are these the files of this source, from the time of this bundle?{hint}"
         ));
     }
-    bundle_file::warn_if_lacking(&account);
-    Ok(Outcome::finding_if(differs || account.verdict().is_finding()))
 }
 
-impl Options {
-    fn file_lines<'a>(
-        &self,
-        path: &'a Path,
-        file: &'a File,
-        programs: &'a Programs,
-    ) -> Result<Filtered<'a, FileLines<'a>>> {
-        let filter = self.syslog.map(|_| -> Filter<'a> { Box::new(|message| programs.may_have(message.program)) });
-        Ok(Filtered::new(FileLines::open(path, file)?, filter))
-    }
-
-    fn sealed_lines(&self, fleet_id: Digest) -> Result<Filtered<'_, SealedLines<'_>>> {
-        let filter =
-            self.syslog.map(|facilities| -> Filter<'_> { Box::new(move |message| facilities.include(message)) });
-        Ok(Filtered::new(SealedLines::open(&self.bundle, fleet_id, &self.source)?, filter))
-    }
-}
-
-/// Gives the lines' place among the hashes. `dates` become the range of a sample of their audit stamps.
-fn hash(
-    lines: &mut Filtered<'_, impl LineSource>,
-    key: &RandomState,
-    hashes: &mut HashWriter,
-    gaps: &mut Vec<u64>,
-    dates: &mut Option<(Timestamp, Timestamp)>,
-) -> Result<Range<u64>> {
-    let (start, mut line) = (hashes.len(), Line::default());
-    while lines.read(&mut line)? {
-        gaps.extend(line.follows_a_gap.then_some(hashes.len()));
-        let is_sampled = hashes.len() - start < DATED_LINES || hashes.len().is_multiple_of(16);
-        if let Some(AuditLine { time, .. }) = is_sampled.then(|| AuditLine::parse(&line.text)).flatten() {
-            *dates = Some(dates.map_or((time, time), |(earliest, latest)| (earliest.min(time), latest.max(time))));
-        }
-        hashes.push(key.hash_one(line.compared())).context(NO_ROOM)?;
-    }
-    Ok(start..hashes.len())
-}
-
-/// The second reading.
-struct Texts<'a> {
-    options: &'a Options,
-    fleet_id: Digest,
-    files: &'a [File],
-    programs: &'a Programs,
-    /// For `--syslog`: the earliest time with which a file begins.
-    began: Option<jiff::Timestamp>,
-    sealed: Option<Cursor<'a, SealedLines<'a>>>,
-    found: Option<(usize, Cursor<'a, FileLines<'a>>)>,
-}
-
-struct Cursor<'a, L> {
-    lines: Filtered<'a, L>,
-    next: u64,
-    last: Line,
-}
-
-impl<'a> Texts<'a> {
-    fn list(&mut self, stretch: Stretch, places: &[Range<u64>], listing: &mut Listing<'a>) -> Result<()> {
-        let path = |file: usize| -> &'a Path { &self.options.files[file] };
-        let length = |file: usize| places[file].end - places[file].start;
-        let (sealed, file, found, is_at_a_gap) = match stretch {
-            Stretch::Differs { sealed, file, found, is_at_a_gap } => (sealed, Some(file), found, is_at_a_gap),
-            Stretch::InNoFile { sealed, after } => {
-                (sealed, after, after.map_or(0..0, |file| length(file)..length(file)), false)
+impl<'a> Sides<'a> {
+    fn open(options: &'a Options) -> Result<Self> {
+        let paths = &options.files;
+        ensure!(paths.len() <= MAX_FILES, "at most {MAX_FILES} files can be compared at once; join some with `cat`");
+        crate::output::ensure_distinct(paths.iter().chain([&options.bundle]).map(PathBuf::as_path))?;
+        let fleet_id = options.trust.fleet_id()?;
+        let files = paths.iter().map(|path| bundle_file::open(path)).collect::<Result<Vec<_>>>()?;
+        let (mut utf16, mut has_short_programs, mut first) = (None, false, Line::default());
+        for (path, file) in paths.iter().zip(&files) {
+            let mut lines = FileLines::open(path, file)?;
+            utf16 = utf16.or(lines.utf16);
+            if options.syslog.is_some() && lines.read(&mut first)? {
+                has_short_programs |= Message::parse_written(&first.text).is_some_and(|it| it.is_rfc_5424());
             }
-            Stretch::Unrelated { file } => return listing.add_outside(path(file), 1, length(file), length(file)),
-            Stretch::RotatedAway(lines) => {
-                let end = self.first_since_the_files_began(&lines)?;
-                if end > lines.start {
-                    let first = self.sealed_at(lines.start + 1)?.last.clone();
-                    listing.add_rotated_away(&first, &self.sealed_at(end)?.last, end - lines.start)?;
+        }
+        Ok(Self { options, fleet_id, files, key: RandomState::new(), utf16, has_short_programs })
+    }
+
+    fn hash_sealed(&self) -> Result<Sealed> {
+        let (mut hashes, mut provenance) = (HashWriter::new().context(NO_ROOM)?, HashWriter::new().context(NO_ROOM)?);
+        let (mut programs, mut gaps, mut dates) = (Programs::default(), Vec::new(), Dates::default());
+        let (mut announced, mut other_replacements) = (Vec::new(), 0);
+        let (mut lines, mut line) = (self.sealed_lines(|gist| programs.add(&gist.program))?, Line::default());
+        loop {
+            let has_more = lines.read(&mut line)?;
+            for event in lines.lines.replacements.drain(..) {
+                match (event.rewritten || event.new_lines > 0) && announced.len() < MAX_REWRITES {
+                    true => announced.push(Announced { at: hashes.len(), event }),
+                    false => other_replacements += 1,
                 }
-                (end..lines.end, None, 0..0, false)
             }
-        };
-        let mut spot = Spot { file: file.map(path), after_line: 0, is_at_a_gap };
-        if !sealed.is_empty() {
-            self.sealed_at(sealed.start)?;
+            if !has_more {
+                break;
+            }
+            gaps.extend(line.follows_a_gap.then_some(hashes.len()));
+            dates.sample(hashes.len(), &line);
+            hashes.push(self.key.hash_one(line.compared())).context(NO_ROOM)?;
+            provenance.push(Provenance::of(&line).to_bits()).context(NO_ROOM)?;
         }
-        if let Some(file) = file {
-            spot.after_line = self.found_at(file, found.start)?.last.number;
-        }
-        let sealed = self.sealed.iter_mut().flat_map(|cursor| cursor.take(sealed.end - sealed.start));
-        let found = self.found.iter_mut().flat_map(|(_, cursor)| cursor.take(found.end - found.start));
-        pairing::pair(sealed, found, |sealed, found| {
-            spot.after_line = found.as_ref().map_or(spot.after_line, |line| line.number);
-            listing.add(spot, sealed.as_ref(), found.as_ref())
+        let SealedLines { bundle, origins, .. } = { lines }.lines;
+        Ok(Sealed {
+            account: bundle.finish()?.0,
+            hashes: hashes.finish().context(NO_ROOM)?,
+            provenance: provenance.finish().context(NO_ROOM)?,
+            origins,
+            gaps,
+            dates,
+            programs,
+            announced,
+            other_replacements,
         })
     }
 
-    /// Such a message was not rotated away, though no sealed line before it is in a file.
-    fn first_since_the_files_began(&mut self, lines: &Range<u64>) -> Result<u64> {
-        let Some(began) = self.began else { return Ok(lines.end) };
-        for index in lines.clone() {
-            let message = syslog::Message::parse(&self.sealed_at(index + 1)?.last.text);
-            if message.and_then(|it| it.time()).is_some_and(|time| time > began) {
-                return Ok(index);
+    fn hash_files(&self, programs: &Programs) -> Result<Found> {
+        let (mut hashes, mut places) = (HashWriter::new().context(NO_ROOM)?, Vec::new());
+        let (mut dates, mut began, mut of_others) = (vec![Dates::default(); self.files.len()], None, BTreeMap::new());
+        for (file, dates) in dates.iter_mut().enumerate() {
+            let (mut lines, mut line, start) = (self.file_lines(file, programs)?, Line::default(), hashes.len());
+            while lines.read(&mut line)? {
+                dates.sample(hashes.len() - start, &line);
+                hashes.push(self.key.hash_one(line.compared())).context(NO_ROOM)?;
             }
+            places.push(start..hashes.len());
+            began = began.into_iter().chain(lines.began).min();
+            lines.passed_over.into_iter().for_each(|(program, count)| *of_others.entry(program).or_default() += count);
         }
-        Ok(lines.end)
+        Ok(Found { hashes: hashes.finish().context(NO_ROOM)?, places, dates, began, of_others })
     }
 
-    /// It has to begin anew only for files that overlap.
-    fn sealed_at(&mut self, index: u64) -> Result<&mut Cursor<'a, SealedLines<'a>>> {
-        let open = || self.options.sealed_lines(self.fleet_id).map(Cursor::new);
-        let cursor = self.sealed.take().filter(|cursor| cursor.next <= index).map_or_else(open, Ok)?;
-        self.sealed.insert(cursor).skip_to(index)
+    fn file_lines<'b>(&'b self, file: usize, programs: &'b Programs) -> Result<Filtered<'b, FileLines<'b>>> {
+        let filter = self.options.syslog.map(|_| self.filter(|gist| programs.may_have(&gist.program)));
+        Ok(Filtered::new(FileLines::open(&self.options.files[file], &self.files[file])?, filter))
     }
 
-    fn found_at(&mut self, file: usize, index: u64) -> Result<&mut Cursor<'a, FileLines<'a>>> {
-        let open = || {
-            self.options
-                .file_lines(&self.options.files[file], &self.files[file], self.programs)
-                .map(|lines| (file, Cursor::new(lines)))
-        };
-        let cursor =
-            self.found.take().filter(|(open, cursor)| *open == file && cursor.next <= index).map_or_else(open, Ok)?;
-        self.found.insert(cursor).1.skip_to(index)
+    /// `note` sees each message, whatever its facility.
+    fn sealed_lines<'b>(&'b self, mut note: impl FnMut(&Gist) + 'b) -> Result<Filtered<'b, SealedLines<'b>>> {
+        let Options { bundle, source, syslog, .. } = self.options;
+        let filter = syslog.map(|facilities| {
+            self.filter(move |gist| {
+                note(gist);
+                facilities.include(gist)
+            })
+        });
+        Ok(Filtered::new(SealedLines::open(bundle, self.fleet_id, source, syslog.is_some(), self.utf16)?, filter))
+    }
+
+    fn filter<'b>(&self, admits: impl FnMut(&Gist) -> bool + 'b) -> Filter<'b> {
+        Filter { admits: Box::new(admits), has_short_programs: self.has_short_programs }
     }
 }
 
-impl<'a, L: LineSource> Cursor<'a, L> {
-    fn new(lines: Filtered<'a, L>) -> Self {
-        Self { lines, next: 0, last: Line::default() }
-    }
-
-    fn skip_to(&mut self, index: u64) -> Result<&mut Self> {
-        while self.next < index {
-            ensure!(self.lines.read(&mut self.last)?, "a file got shorter while it was being compared; compare a copy");
-            self.next += 1;
+impl Dates {
+    fn sample(&mut self, index: u64, line: &Line) {
+        let is_sampled = index < DATED_LINES || index.is_multiple_of(16);
+        if let Some(AuditLine { time, .. }) = is_sampled.then(|| AuditLine::parse(&line.text)).flatten() {
+            self.0 = Some(self.0.map_or((time, time), |(earliest, latest)| (earliest.min(time), latest.max(time))));
         }
-        Ok(self)
     }
 
-    fn take(&mut self, count: u64) -> impl Iterator<Item = Result<Line>> {
-        (0..count).map(|_| Ok(self.skip_to(self.next + 1)?.last.clone()))
+    /// `None` unless both have audit stamps.
+    fn overlap(self, other: Self) -> Option<bool> {
+        self.0.zip(other.0).map(|((start, end), (other_start, other_end))| start < other_end && other_start < end)
     }
 }

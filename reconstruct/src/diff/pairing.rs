@@ -25,8 +25,11 @@ pub(super) fn pair(
         }
         let is_one_for_one = std::mem::take(&mut is_first) && (old.len(), new.len()) == (1, 1);
         let places = (0..old.len()).flat_map(|one| (0..new.len()).map(move |other| (one, other)));
-        let alike =
-            places.filter(|&(one, other)| is_one_for_one || is_alike(old[one].compared(), new[other].compared()));
+        let alike = places.filter(|&(one, other)| {
+            is_one_for_one
+                || old[one].was_written_as(&new[other])
+                || is_alike(old[one].compared(), new[other].compared())
+        });
         let nearest = alike.min_by_key(|(one, other)| one + other);
         let (deleted, inserted) = nearest.unwrap_or((old.len(), new.len()));
         old.drain(..deleted).try_for_each(|line| take(Some(line), None))?;

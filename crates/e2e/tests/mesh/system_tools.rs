@@ -14,11 +14,17 @@ fn run(mesh: &Mesh, line: &str) {
 }
 
 #[test]
-#[ignore = "needs logrotate"]
+#[ignore = "needs logrotate, bzip2, xz and zstd"]
 fn logrotate_in_each_mode_loses_and_repeats_nothing() {
-    for mode in
-        ["create", "create\ncompress", "nocreate\ncompress\ndelaycompress", "copytruncate", "copytruncate\ncompress"]
-    {
+    for mode in [
+        "create",
+        "create\ncompress",
+        "nocreate\ncompress\ndelaycompress",
+        "copytruncate",
+        "copytruncate\ncompress\ncompresscmd /usr/bin/bzip2",
+        "create\ncompress\ncompresscmd /usr/bin/xz",
+        "create\ncompress\ncompresscmd /usr/bin/zstd\ncompressext .gz",
+    ] {
         let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
         mesh.configure(APP);
         fs::write(mesh.path("rotate.conf"), format!("{} {{\nrotate 20\n{mode}\n}}", mesh.path("app.log").display()))
@@ -48,6 +54,7 @@ fn logrotate_in_each_mode_loses_and_repeats_nothing() {
         mesh.append("app.log", "end\n");
         mesh.wait_for_records("app", written + 1);
         assert!(mesh.fetch_text("app") == numbered(0..written) + "end\n", "{mode}");
+        assert!(!mesh.fetch_text("custos").contains("replaced"), "{mode}");
     }
 }
 
