@@ -42,6 +42,10 @@ fn forged_ends_are_printed_and_a_deleted_range_is_one_entry() {
     let rows = json_lines(&mesh.ok(&format!("{diff} --json")).stdout);
     assert_eq!(rows[1]["shown"][19], json!({"line": 1101, "found": {"text": "line 2099"}}));
 
+    let disguised = numbered(0..5) + "forged type=EOE msg=audit(1.000:1): \n" + &numbered(5..1000);
+    fs::write(mesh.path("app.log"), disguised).unwrap();
+    mesh.expect(&diff, 1, "1 inserted");
+
     fs::write(mesh.path("app.log"), numbered(0..100) + &numbered(900..1000)).unwrap();
     let listed = String::from_utf8(mesh.expect(&diff, 1, "800 deleted").stdout).unwrap();
     assert!(listed.starts_with("deleted   app.log after line 100, record 101 to record 900: 800 lines\n"), "{listed}");
