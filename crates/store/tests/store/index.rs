@@ -24,8 +24,11 @@ fn copy_of(dir: &Path) -> TempDir {
 
 /// The copy is as a crash leaves it just after sled has written all: it has no checksum.
 fn closed_and_crashed(node: &TestNode) -> [TempDir; 2] {
-    let (closed, store) = stored(node);
+    let (first_run, store) = stored(node);
     store.close_index().unwrap();
+    // From its second opening on, sled has a snapshot, and reads the pages behind that only when they are needed.
+    let closed = copy_of(first_run.path());
+    Store::open(closed.path()).unwrap().close_index().unwrap();
     let crashed = copy_of(closed.path());
     fs::remove_file(crashed.path().join("index/checksum")).unwrap();
     [closed, crashed]

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use crate::harness::{Mesh, NODES, PATIENT, wait_until};
+use crate::harness::{Mesh, NODES, PATIENT, files_under, wait_until};
 use crate::monitoring::ask;
 use crate::sources::APP;
 
@@ -45,12 +45,10 @@ fn idle_connections_leave_a_node_the_descriptors_for_its_log() {
     mesh.feed("n2", "app", b"held by n1\n", "--wait replicated");
 
     let _idle = ["n1", "n8"].map(|port| idle_on_port(&mesh.address(port)));
-    // A commit that needs a new file, and a reader that needs a new connection.
-    fs::rename(mesh.path("n1/log"), mesh.path("aside")).unwrap();
-    fs::create_dir(mesh.path("n1/log")).unwrap();
-    for segment in fs::read_dir(mesh.path("aside")).unwrap().map(Result::unwrap) {
-        fs::copy(segment.path(), mesh.path("n1/log").join(segment.file_name())).unwrap();
-    }
+    // With a copy in its segment's place the node has to begin a new file. The reader needs a new connection.
+    let [segment] = files_under(&mesh.path("n1/log")).try_into().unwrap();
+    fs::copy(&segment, mesh.path("copy")).unwrap();
+    fs::rename(mesh.path("copy"), segment).unwrap();
     mesh.feed("n1", "fed", b"during\n", "--wait replicated");
     assert_eq!(mesh.fetch_text("fed"), "during\n");
 

@@ -32,6 +32,9 @@ impl LongLog {
         let mut log = Self { mesh: Mesh::running(PATIENT, &NODES[..1]), lines: 0 };
         (0..BLOCKS).for_each(|_| log.commit_a_line());
         log.mesh.stop("n1");
+        // From its second start on, sled has a snapshot, and reads the pages behind that only when they are needed.
+        log.mesh.start("n1");
+        log.mesh.stop("n1");
         log.copy("n1/index", "sound");
         log
     }
@@ -84,9 +87,6 @@ impl LongLog {
 #[test]
 fn a_damaged_index_is_rebuilt_and_a_sound_one_is_not() {
     let mut log = LongLog::new();
-    log.mesh.start("n1");
-    log.assert_it_seals_and_serves();
-    log.mesh.stop("n1");
     assert_eq!(log.rebuilds(), 0);
 
     let pages = log.pages();
