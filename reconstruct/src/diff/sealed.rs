@@ -113,8 +113,9 @@ impl<'a> SealedLines<'a> {
         if self.batch_time.replace(run.time) != Some(run.time) {
             self.events.push_back((self.bytes.len(), Event::Batch));
         }
+        let has_zeros = memchr::memchr(0, run.data).is_some();
         for record in run.records() {
-            self.utf16.append(record, &mut self.bytes);
+            self.utf16.append(record, has_zeros, &mut self.bytes);
             self.ends.push(self.bytes.len() as u32);
         }
     }

@@ -21,13 +21,14 @@ impl Utf16Records {
         Self { decoder: None, assumed }
     }
 
-    /// Records that are not UTF-16 are appended as they are.
-    pub(super) fn append(&mut self, mut record: &[u8], text: &mut Vec<u8>) {
+    /// Records that are not UTF-16 are appended as they are. `has_zeros` says whether any that were sealed with this
+    /// one has a zero byte, since a piece of a line need not.
+    pub(super) fn append(&mut self, mut record: &[u8], has_zeros: bool, text: &mut Vec<u8>) {
         if let Some(encoding) = marked_in(record) {
             self.decoder = Some(encoding.new_decoder_with_bom_removal());
-        } else if self.decoder.is_some() && is_a_line_of_utf8(record) {
+        } else if (self.decoder.is_some() || has_zeros) && is_a_line_of_utf8(record) {
             self.decoder = None;
-        } else if let Some(encoding) = self.assumed.filter(|_| self.decoder.is_none() && record.contains(&0)) {
+        } else if let Some(encoding) = self.assumed.filter(|_| self.decoder.is_none() && has_zeros) {
             self.decoder = Some(encoding.new_decoder_without_bom_handling());
             record = record.strip_prefix(b"\0").filter(|_| encoding == UTF_16LE).unwrap_or(record);
         }
@@ -52,7 +53,9 @@ mod tests {
 
     fn decoded(records: &mut Utf16Records, bytes: &[u8], skipped: usize) -> String {
         let mut text = Vec::new();
-        bytes.split_inclusive(|byte| *byte == b'\n').skip(skipped).for_each(|it| records.append(it, &mut text));
+        for record in bytes.split_inclusive(|byte| *byte == b'\n').skip(skipped) {
+            records.append(record, bytes.contains(&0), &mut text);
+        }
         String::from_utf8(text).unwrap()
     }
 
