@@ -73,6 +73,10 @@ class Retention(NamedTuple):
                 return True
         return False
 
+    def is_young(self, node: str, date: int, now: int) -> bool:
+        keep_ms = next((keep_ms for keep_ms, _ in reversed(self.terms) if keep_ms is not None), 0)
+        return not self.is_due(node, date, now) and date <= now + keep_ms * 1000 // 8
+
 
 class Roster(NamedTuple):
     current_key: bytes

@@ -78,9 +78,10 @@ class Bundle:
         self.shown: set[str] = set()
         self.gap_causes: set[int] = set()
         self.expiry_dates: list[tuple[str, int]] = []
+        self.dates_before_expired: list[tuple[str, int]] = []
         self.has_inquiry = False
         self.has_open_end = False
-        self.is_partial = False
+        self.has_window = False
         self.is_excerpt = False
         self.is_sealed = False
 
@@ -111,9 +112,9 @@ class Bundle:
     def take_inquiry(self, r: Reader) -> None:
         require(not self.has_inquiry and self.log is None, "an inquiry comes twice, or after a log")
         self.has_inquiry = True
-        self.is_partial = r.boolean()
-        self.is_excerpt |= self.is_partial
-        _window, _compromised_at = r.option(lambda r: (r.integer(), r.integer())), r.option(Reader.integer)
+        self.is_excerpt |= r.boolean()
+        self.has_window = r.option(lambda r: (r.integer(), r.integer())) is not None
+        _compromised_at = r.option(Reader.integer)
 
     def ends_early(self) -> bool:
         if self.log is None:
@@ -128,7 +129,7 @@ class Bundle:
         if self.keys.of(log.node).closed is not None and not self.ends_early():
             is_known = log.last.flags & STOP != 0 and log.last.number + 1 == log.next_number
         else:
-            is_known = log.has_head or self.is_partial
+            is_known = not self.has_open_end and (log.has_head or self.has_window)
         if not is_known:
             print(f"The end of {log.node.name}, generation {log.node.generation}, is unknown.", file=sys.stderr)
 
@@ -168,6 +169,8 @@ class Bundle:
             require(any(span.first <= gap.first and gap.last <= span.last for span in spans), "a gap has no finding")
         elif cause == EXPIRED:
             require(gap.last <= log.expired_up_to, "a gap has no expiry")
+            if log.last is not None:
+                self.dates_before_expired.append((log.node.name, log.last.body.latest))
         self.gap_causes.add(cause)
 
     def take_receipt(self, r: Reader, log: Log) -> None:
@@ -208,6 +211,8 @@ class Bundle:
         require(contents == digest_so_far, "the seal is for other contents")
         for node, date in self.expiry_dates:
             require(self.roster.retention.is_due(node, date, time), "an expiry is not due")
+        if any(self.roster.retention.is_young(node, date, time) for node, date in self.dates_before_expired):
+            self.gap_causes.add(NO_COPY)
         self.is_sealed = True
 
     def verdict(self) -> str:

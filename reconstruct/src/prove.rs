@@ -56,13 +56,11 @@ struct Found {
     around: Surroundings,
 }
 
-/// What the bundle shows of the record, and its proof does not.
-#[derive(Clone, Copy, Default)]
+/// What the bundle shows of the record, and its proof may not.
+#[derive(Clone, Default)]
 struct Surroundings {
-    /// The bundle has an earlier block of its log with records of its source.
-    follows_its_source: bool,
     /// The earliest receipt for its block or a later one of that log.
-    witnessed: Option<Timestamp>,
+    first_receipt: Option<Receipt>,
     /// A later block that has another record under its number.
     reused_in: Option<u64>,
 }
@@ -74,8 +72,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let fleet_id = fleet.as_deref().map(FleetFile::read).transpose()?.map(|file| file.id());
     let (mut bundle, mut file) = (BundleFile::open(path, fleet_id)?, Output::create(output)?);
     let found = find(&mut bundle, options)?;
-    let Surroundings { witnessed, reused_in, follows_its_source } =
-        found.as_ref().map(|it| it.around).unwrap_or_default();
+    let Surroundings { first_receipt, reused_in } = found.as_ref().map(|it| it.around.clone()).unwrap_or_default();
     let made = found.zip(bundle.verifier.roster()).map(|(found, (fleet, roster_file))| {
         let Found { inclusion, mut later, receipts, .. } = found;
         let (header, reach) =
@@ -94,13 +91,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let (proof, provenance) = Proof::open(&bytes, &fleet_id).context("the proof would not verify")?;
     file.write(&bytes).and_then(|()| file.finish(false))?;
     let compromised_at = compromised_at.or(account.inquiry.and_then(|inquiry| inquiry.compromised_at));
-    let takeover = compromised_at.map(|at| match witnessed.filter(|witnessed| *witnessed < at) {
-        Some(_) => format!("A peer had signed for it before the compromise at {}.", time(at)),
-        None => format!(
-            "It counts as after the compromise at {}: no peer had signed for it by then, so an intruder may have shaped it.",
-            time(at)
-        ),
-    });
+    let takeover = compromised_at.map(|at| describe_takeover(at, first_receipt.as_ref()));
     terminal::note(verdict::describe_proof(&proof, provenance, &fleet_id, takeover.as_deref()));
     terminal::note(format_args!("The proof has {}, and shows no other record.", count(bytes.len() as u64, "byte")));
     if let Some(block) = reused_in {
@@ -108,16 +99,33 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
             "The node used this number again in block {block}, which is a finding. This is the record that came first."
         ));
     }
-    let is_excerpt = |log: &LogAccount| log.node == proof.inclusion.header.unchecked().node && log.first > 1;
-    if !follows_its_source && account.logs.iter().any(is_excerpt) {
-        terminal::note(format_args!(
-            "The bundle has no earlier block of {source}, so it cannot show that this number was not used before."
-        ));
+    let header = proof.inclusion.header.unchecked();
+    let lacks_earlier_blocks = |log: &LogAccount| {
+        log.node == header.node && (log.first > 1 || log.gaps.iter().any(|gap| gap.blocks.first() < header.number))
+    };
+    if account.logs.iter().any(lacks_earlier_blocks) {
+        terminal::note("The bundle lacks some earlier blocks, so it cannot show that this number was not used before.");
     }
     if account.has_misconduct() {
         terminal::note("The bundle has findings against the node; `verify` lists them.");
     }
     Ok(Outcome::AllIsWell)
+}
+
+fn describe_takeover(at: Timestamp, first_receipt: Option<&Receipt>) -> String {
+    match first_receipt.filter(|receipt| receipt.time < at) {
+        Some(Receipt { auditor, time: signed, .. }) => format!(
+            "{} had signed for it at {} by its own clock, before the compromise at {}.",
+            auditor.name,
+            time(*signed),
+            time(at)
+        ),
+        None => format!(
+            "It counts as after the compromise at {}: no peer had signed for it by then, so an intruder may have \
+             shaped it.",
+            time(at)
+        ),
+    }
 }
 
 impl Options {
@@ -154,16 +162,21 @@ fn find(bundle: &mut BundleFile, Options { source, record, generation, .. }: &Op
                 header.number
             ),
             Some(_) => bail!("several generations have a record {record} of {source}; choose one with --generation"),
-            None => found = Inclusion::find(block, source, *record)?.map(|it| Found::new(it, before.is_some())),
+            None => found = Inclusion::find(block, source, *record)?.map(Found::new),
         }
     }
     Ok(found)
 }
 
 impl Found {
-    fn new(inclusion: Inclusion, follows_its_source: bool) -> Self {
-        let around = Surroundings { follows_its_source, ..Surroundings::default() };
-        Self { inclusion, later: Vec::new(), receipts: Vec::new(), is_chain_open: true, around }
+    fn new(inclusion: Inclusion) -> Self {
+        Self {
+            inclusion,
+            later: Vec::new(),
+            receipts: Vec::new(),
+            is_chain_open: true,
+            around: Surroundings::default(),
+        }
     }
 
     fn node(&self) -> &NodeId {
@@ -173,8 +186,9 @@ impl Found {
     fn follow(&mut self, checked: &Checked) {
         if let Checked::Receipt(receipt) = checked
             && receipt.unchecked().origin == *self.node()
+            && self.around.first_receipt.as_ref().is_none_or(|first| receipt.unchecked().time < first.time)
         {
-            self.around.witnessed = self.around.witnessed.into_iter().chain([receipt.unchecked().time]).min();
+            self.around.first_receipt = Some(receipt.unchecked().clone());
         }
         let last = self.later.last().unwrap_or(self.inclusion.header.unchecked());
         self.is_chain_open &= self.receipts.len() < MAX_WITNESSES;

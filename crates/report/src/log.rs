@@ -27,6 +27,9 @@ pub(crate) struct Log {
     watermark: u64,
     /// The block that the latest head was at, and the records that it said were waiting.
     pending: (u64, u64),
+    /// The highest expired block, once the expiries have been gone through.
+    #[serde(skip)]
+    pub(crate) last_expired: Option<u64>,
     /// No block up to this one is short of copies.
     #[serde(skip)]
     settled: u64,
@@ -78,9 +81,9 @@ impl Log {
         self.head().saturating_sub(self.settled)
     }
 
-    /// Every block up to this one has had its copies, or has been reported as short of them.
-    pub(crate) fn accounted_up_to(&self) -> u64 {
-        self.settled.max(self.reported_up_to.unwrap_or(0))
+    /// No block up to this one is short of copies.
+    pub(crate) fn settled(&self) -> u64 {
+        self.settled
     }
 
     pub(crate) fn watermark(&self) -> u64 {

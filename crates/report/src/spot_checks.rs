@@ -112,7 +112,9 @@ impl SpotChecks {
 
 fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> Option<SpotCheck> {
     let (origin, log) = random.choice(logs)?;
-    let all = Span::new(log.holders.expired() + 1, log.end(origin, fleet))?;
+    // Below the highest expired block only some are left, so most draws leave that stretch out.
+    let expired = log.last_expired.filter(|_| random.u8(..4) > 0).unwrap_or(0).max(log.holders.expired());
+    let all = Span::new(expired + 1, log.end(origin, fleet))?;
     let newest = if random.bool() { 0 } else { all.last().saturating_sub(NEWEST_BLOCKS) + 1 };
     let lowest = all.first().max(newest);
     let from_there = Span::new(random.u64(lowest..=all.last()), all.last())?;

@@ -14,7 +14,7 @@ use crate::dropped::Dropped;
 use crate::finding::{Kind, Proven, source_rewritten, unclean_start};
 use crate::header::{BlockId, Flags, Header};
 use crate::replaced::Replaced;
-use crate::retention::Expiry;
+use crate::retention::{Expiry, Retention};
 use crate::roster::{Backend, Generation};
 use crate::{Error, Fleet, Name, NodeId, Span, Timestamp};
 
@@ -279,6 +279,16 @@ impl Account {
         }
         log.head = Some(ClosingHead { time: head.time, pending: head.pending });
         Ok(())
+    }
+
+    /// What follows a block that is still to be kept cannot have expired, whatever date a later block was given.
+    pub fn doubt_expiries(&mut self, retention: &Retention, now: Timestamp) {
+        for LogAccount { node, gaps, .. } in &mut self.logs {
+            let follows_young =
+                |gap: &&mut Gap| gap.after.is_some_and(|date| retention.is_young(&node.name, date, now));
+            let doubted = gaps.iter_mut().filter(|gap| gap.cause == GapCause::Expired).filter(follows_young);
+            doubted.for_each(|gap| gap.cause = GapCause::NoCopy);
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -231,6 +231,7 @@ impl Verifier {
                 if !self.account.logs.iter().flat_map(|log| &log.expiry).all(|it| it.is_due(fleet, seal.time)) {
                     return Err(Error::invalid("it calls blocks expired that were still to be kept"));
                 }
+                self.account.doubt_expiries(&fleet.roster().retention, seal.time);
                 self.seal = Some(seal.clone());
             }
         }

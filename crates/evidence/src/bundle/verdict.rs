@@ -34,7 +34,7 @@ pub enum End {
     Left,
     /// The node stopped cleanly with this block, and the roster accepts no later one.
     Closed,
-    /// The reader asked for only a part, which ends before that question arises.
+    /// The reader asked for a window, which ends before that question arises.
     NotAsked,
     /// Closing a log in the roster does not change this: the administrator knows only what the peers had heard.
     Unknown,
@@ -44,7 +44,7 @@ impl Account {
     pub fn end_of(&self, log: &LogAccount) -> End {
         let is_last = |number| log.span().is_some_and(|span| span.last() == number);
         let has_stopped = log.last_header().is_some_and(|last| is_last(last.number) && last.flags.has(Flags::STOP));
-        let is_partial = self.inquiry.is_some_and(|inquiry| inquiry.is_partial);
+        let has_window = self.inquiry.is_some_and(|inquiry| inquiry.window.is_some());
         if log.has_left() {
             End::Left
         } else if log.is_closed() && has_stopped {
@@ -53,7 +53,7 @@ impl Account {
             End::Unknown
         } else if log.head.is_some() {
             End::Signed
-        } else if is_partial {
+        } else if has_window {
             End::NotAsked
         } else {
             End::Unknown

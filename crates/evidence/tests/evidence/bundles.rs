@@ -193,3 +193,16 @@ fn closing_a_log_in_the_roster_makes_its_end_known_only_after_a_clean_stop() {
         assert_eq!((account.verdict(), account.end_of(&account.logs[0])), (Verdict::Verified, end));
     }
 }
+
+#[test]
+fn a_gap_after_a_young_block_does_not_read_as_expired() {
+    let mut mesh = TestFleet::of_peers(2, 1);
+    mesh.change_roster(|roster| roster.retention.terms.push(Term { keep_ms: Some(3_600_000), since: TIME }));
+    mesh.nodes[0].log(&[b"evidence\n"]);
+    mesh.nodes.iter_mut().for_each(|node| node.time = Timestamp(TIME.0 / 2));
+    let last = mesh.nodes[0].log(&[b"backdated\n"]);
+    let expiry = Entry::Expiry(Expiry { receipt: mesh.receipt(1, 0, span(3, 3)), last });
+    let gap = Entry::Gap { blocks: span(2, 3), cause: GapCause::Expired };
+    let account = check(&mesh, &[Entry::Block(mesh.nodes[0].block(1)), expiry, gap]).unwrap();
+    assert_eq!(account.verdict(), Verdict::Incomplete);
+}

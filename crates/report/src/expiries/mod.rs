@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use self::settling::Settling;
 pub use self::watch::Watches;
+use crate::log::Log;
 use crate::repairs::Presence;
 use crate::{Action, Now, Report, SpotCheck};
 
@@ -37,9 +38,6 @@ pub struct Expiries {
     /// The roster and the holders that all other logs were last settled with.
     #[serde(skip)]
     settled_with: Option<((u64, u64), BTreeSet<NodeId>)>,
-    /// Each log's highest expired block.
-    #[serde(skip)]
-    levels: BTreeMap<NodeId, u64>,
 }
 
 impl Report {
@@ -77,7 +75,8 @@ impl Report {
 
     /// `head` is verified, and no replay.
     pub(crate) fn watch_head(&mut self, head: &Head, fleet: &Fleet, now: Now) {
-        self.expiries.watches.of(&head.header.node).take_head(head, &fleet.roster().retention, now.wall);
+        let highest = self.ledger.logs.get(&head.header.node).map_or(head.header.number, Log::head);
+        self.expiries.watches.of(&head.header.node).take_head(head, highest, &fleet.roster().retention, now.wall);
     }
 
     /// `header` is verified.
@@ -117,24 +116,24 @@ impl Report {
     pub(crate) fn needs_expiry_of(&self, node: &NodeId, origin: &NodeId, presence: &Presence, fleet: &Fleet) -> bool {
         let proofs = self.expiries.proofs.get(origin).filter(|proofs| proofs.contains_key(node));
         // With no level yet, it is not known whether the proof is needed.
-        self.expiries.levels.get(origin) != Some(&0)
+        self.ledger.logs.get(origin).is_some_and(|log| log.last_expired != Some(0))
             && proofs.is_some_and(|it| lacks_keepers(origin, it, presence, fleet))
     }
 
     fn settle(&mut self, origin: &NodeId, presence: &Presence, fleet: &Fleet, now: Now) {
         let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.latest_time(now));
-        let Expiries { proofs, watches, changed, levels, .. } = &mut self.expiries;
+        let Expiries { proofs, watches, changed, .. } = &mut self.expiries;
         let (Some(proofs), Some(log)) = (proofs.get_mut(origin), self.ledger.logs.get_mut(origin)) else { return };
         let watch = watches.of(origin);
         proofs.iter().for_each(|(holder, expiry)| watch.take_word(holder, expiry));
-        watch.account_for(log.accounted_up_to());
+        watch.note_replicated(log.settled());
         let is_reviewed = fleet.active(origin).is_some_and(|node| node.role.logs());
         let copies = if is_reviewed { fleet.replicas_for(&origin.name) } else { 0 };
         let proven = proofs.values().map(Expiry::last_block).max().unwrap_or(0);
         let settled = Settling { watch, presence, copies, cutoff }.expire(&mut log.holders, proven);
         proofs.retain(|_, expiry| expiry.last_block() >= settled.level);
         watch.forget_words_below(log.holders.expired());
-        levels.insert(origin.clone(), settled.level);
+        log.last_expired = Some(settled.level);
         if settled.is_waiting {
             changed.insert(origin.clone());
         }
@@ -154,9 +153,9 @@ impl Report {
     }
 
     fn hand_on_proofs(&mut self, presence: &Presence, fleet: &Fleet) -> Vec<Action> {
-        let Expiries { proofs, levels, .. } = &self.expiries;
-        let wanting = proofs.iter().filter(|(origin, proofs)| {
-            levels.get(origin).is_some_and(|level| *level > 0) && lacks_keepers(origin, proofs, presence, fleet)
+        let wanting = self.expiries.proofs.iter().filter(|(origin, proofs)| {
+            self.ledger.logs.get(origin).is_some_and(|log| log.last_expired > Some(0))
+                && lacks_keepers(origin, proofs, presence, fleet)
         });
         let orders = wanting.filter_map(|(origin, proofs)| {
             let expiry = proofs.values().min_by_key(|expiry| expiry.last_block())?;

@@ -9,7 +9,7 @@ use crate::repairs::Presence;
 pub(super) struct Settling<'a> {
     pub(super) watch: &'a Watch,
     pub(super) presence: &'a Presence,
-    /// A range with fewer holders is about to raise an alert, which an expiry must not forestall.
+    /// A range that never had so many holders raises an alert, which an expiry must neither forestall nor end early.
     pub(super) copies: usize,
     pub(super) cutoff: Option<Timestamp>,
 }
@@ -44,21 +44,22 @@ impl Settling<'_> {
     }
 
     fn reach(&self, holders: &Holders, holding: &Holding) -> Reach {
+        // These blocks' receipts may have been gone before they could come here. Even then, no block is older than one
+        // before it.
         let unwatched = self.watch.unwatched_up_to();
+        let unknown = unwatched.min(self.watch.first_young(self.cutoff).map_or(Span::MAX, |young| young - 1));
         match (holders.names(holding).count(), holding.written_off) {
             (0, Some(Fate::Expired)) => Reach { now: Span::MAX, eventually: Span::MAX },
             // What is known to be lost stays lost.
             (0, Some(_)) => Reach { now: 0, eventually: 0 },
-            // A block that nobody holds has nobody to let it expire, unless its receipts were gone before they could
-            // come here. Even then it cannot be older than a block before it.
-            (0, None) => {
-                let before_young = self.watch.first_young(self.cutoff).map_or(Span::MAX, |young| young - 1);
-                Reach { now: unwatched.min(before_young), eventually: unwatched }
-            }
+            // A block that nobody holds has nobody to let it expire.
+            (0, None) => Reach { now: unknown, eventually: unwatched },
             (count, written_off) => {
                 let given_up = self.given_up(holders, holding);
-                let is_settled = count >= self.copies || written_off.is_some();
-                let limit = if is_settled { Span::MAX } else { unwatched.max(self.watch.accounted_up_to()) };
+                let limit = match count >= self.copies || written_off.is_some() {
+                    true => Span::MAX,
+                    false => unknown.max(self.watch.replicated_up_to()).max(self.watch.outlived_by(self.cutoff)),
+                };
                 Reach { now: given_up.min(limit), eventually: given_up }
             }
         }

@@ -9,7 +9,7 @@ use custos_evidence::retention::{Expiry, Retention};
 use custos_evidence::{NodeId, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
-/// Under a hold none is forgotten. The earliest then speak for all later blocks.
+/// Twice as many as a term needs. Under a hold none is forgotten, and no more are made.
 const MAX_MARKS: usize = 16;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -26,10 +26,12 @@ pub(super) struct Watch {
     began_at: Option<u64>,
     /// The lowest of those blocks that is known to be within its term.
     first_young: Option<Dated>,
-    /// Every block up to this one has had its copies, or has been named in an alert.
-    accounted_up_to: u64,
+    /// Every block up to this one has had its copies at some time.
+    replicated_up_to: u64,
     /// At each of these times, a few in a term, the block with this number was not written yet.
-    marks: BTreeMap<Timestamp, u64>,
+    unwritten: BTreeMap<Timestamp, u64>,
+    /// By each of these times on the collector's own clock, the block with this number was written.
+    written: BTreeMap<Timestamp, u64>,
     /// How far each node has let its own copies expire.
     words: BTreeMap<NodeId, Dated>,
     /// How far each holder's receipts from before the watch were past the retention when they came.
@@ -44,24 +46,38 @@ pub(super) struct Dated {
 }
 
 impl Watches {
+    /// For a log that the ledger has followed without a watch, as earlier releases did.
+    pub(crate) fn adopt(&mut self, origin: &NodeId, last_heard: Option<Timestamp>) {
+        let followed = || Watch { last_heard, began_at: last_heard.map(|_| 0), ..Watch::default() };
+        self.logs.entry(origin.clone()).or_insert_with(followed);
+    }
+
     pub(super) fn of(&mut self, origin: &NodeId) -> &mut Watch {
         self.logs.entry(origin.clone()).or_default()
     }
 }
 
 impl Watch {
-    pub(super) fn take_head(&mut self, head: &Head, retention: &Retention, now: Timestamp) {
+    /// `highest` is the log's highest known block, which a host that has gone back to an old state may deny.
+    pub(super) fn take_head(&mut self, head: &Head, highest: u64, retention: &Retention, now: Timestamp) {
         let cutoff = retention.latest_cutoff(&head.header.node.name, now);
         // In a whole term without news, blocks may have come and gone.
         if self.last_heard.replace(now) <= cutoff {
-            self.began_at = Some(head.header.number);
+            self.began_at = Some(highest);
         }
-        self.marks.retain(|time, _| Some(*time) > cutoff);
-        let Some(slack) = retention.slack().filter(|_| self.marks.len() < MAX_MARKS) else { return };
-        let step = u64::try_from(slack.as_micros()).unwrap_or(u64::MAX).max(1);
-        // The earlier of two clocks, so that one fast clock makes no block look young.
-        let time = head.time.min(now).0 / step * step;
-        self.marks.entry(Timestamp(time)).or_insert(head.header.number + 1);
+        // A time after now is from a clock that has since been set back.
+        self.unwritten.retain(|time, _| Some(*time) > cutoff && *time <= now);
+        let old = self.outlived_by(cutoff);
+        self.written.retain(|_, block| *block >= old);
+        let Some(slack) = retention.slack() else { return };
+        let step = Timestamp::from(slack).0.max(1);
+        if self.unwritten.len() < MAX_MARKS {
+            // The earlier of two clocks, so that one fast clock makes no block look young.
+            self.unwritten.entry(Timestamp(head.time.min(now).0 / step * step)).or_insert(highest + 1);
+        }
+        if self.written.len() < MAX_MARKS && self.written.last_key_value().is_none_or(|(_, block)| *block < highest) {
+            self.written.insert(Timestamp(now.0.div_ceil(step).saturating_mul(step)), highest);
+        }
     }
 
     pub(super) fn take_header(&mut self, header: &Header, retention: &Retention, now: Timestamp) {
@@ -90,8 +106,8 @@ impl Watch {
         }
     }
 
-    pub(super) fn account_for(&mut self, up_to: u64) {
-        self.accounted_up_to = self.accounted_up_to.max(up_to);
+    pub(super) fn note_replicated(&mut self, up_to: u64) {
+        self.replicated_up_to = self.replicated_up_to.max(up_to);
     }
 
     pub(super) fn forget_words_below(&mut self, block: u64) {
@@ -102,7 +118,7 @@ impl Watch {
     /// The blocks of `expiry` that were not written yet at the date that it gives them.
     pub(super) fn backdated_by(&self, expiry: &Expiry, retention: &Retention) -> Option<Span> {
         let after_its_date = expiry.date().plus(retention.slack()?);
-        Span::new(*self.marks.range(after_its_date..).map(|(_, block)| block).min()?, expiry.last_block())
+        Span::new(*self.unwritten.range(after_its_date..).map(|(_, block)| block).min()?, expiry.last_block())
     }
 
     pub(super) fn words(&self) -> impl Iterator<Item = (&NodeId, &Dated)> {
@@ -119,8 +135,14 @@ impl Watch {
         self.began_at.unwrap_or(Span::MAX)
     }
 
-    pub(super) fn accounted_up_to(&self) -> u64 {
-        self.accounted_up_to
+    pub(super) fn replicated_up_to(&self) -> u64 {
+        self.replicated_up_to
+    }
+
+    /// The last block that the collector has itself known of for a whole term.
+    pub(super) fn outlived_by(&self, cutoff: Option<Timestamp>) -> u64 {
+        let old = self.written.iter().take_while(|(time, _)| Some(**time) <= cutoff);
+        old.map(|(_, block)| *block).max().unwrap_or(0)
     }
 
     pub(super) fn first_young(&self, cutoff: Option<Timestamp>) -> Option<u64> {

@@ -131,14 +131,31 @@ fn the_withheld_block_stays_named_when_those_before_it_have_expired() {
 
 #[test]
 fn nor_can_they_when_the_report_has_been_lost() {
-    let mut world = with_a_backdated_block(true);
-    world.report = Report::new(Default::default(), Default::default(), 2);
-    world.sign_for(&COLLUDERS, span(3, 3), true);
-    world.pass(5);
-    world.sign_for(&[1, 2, 3], span(1, 1), false);
-    world.wait_for_alerts();
-    assert_eq!(world.states()[..2], [(1, RangeState::Replicated), (2, RangeState::Unverified)]);
-    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, true)]);
+    for (colluders, signed, state) in
+        [(&COLLUDERS[..], span(3, 3), RangeState::Unverified), (&COLLUDERS[..1], span(2, 3), RangeState::Partial)]
+    {
+        let mut world = with_a_backdated_block(true);
+        world.report = Report::new(Default::default(), Default::default(), 2);
+        world.sign_for(colluders, signed, true);
+        world.pass(5);
+        world.sign_for(&[1, 2, 3], span(1, 1), false);
+        world.wait_for_alerts();
+        assert_eq!([world.states()[0].1, world.states()[1].1], [RangeState::Replicated, state]);
+        assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, true)]);
+    }
+}
+
+#[test]
+fn a_host_that_goes_back_to_an_old_head_cannot_have_its_holders_expiries_refused() {
+    let mut world = World::new(3, 2);
+    world.mesh.change_roster(|it| it.retention.terms.push(Term { keep_ms: Some(DAY.as_millis() as u64), since: TIME }));
+    let old_head = world.mesh.nodes[0].enclave.sign_head([1; 16], TIME).unwrap();
+    world.mesh.nodes.iter_mut().for_each(|node| node.time = TIME.minus(DAY * 2));
+    world.mesh.nodes[0].log(&[b"x"]);
+    world.sign_for(&[1, 2], span(1, 2), false);
+    let (origin, now) = (world.mesh.nodes[0].id.clone(), world.now());
+    world.report.handle_probe(&origin, &[1; 16], Some(old_head), &world.mesh.fleet, now);
+    assert_eq!(world.sign_for(&[1, 2], span(1, 2), true), 0);
 }
 
 #[test]
@@ -151,11 +168,12 @@ fn no_number_of_expiries_cancels_another_holders_receipt() {
 }
 
 #[test]
-fn one_colluder_that_signs_for_the_withheld_block_does_not_forestall_the_alert() {
+fn one_colluder_that_signs_for_the_withheld_block_neither_forestalls_nor_ends_the_alert() {
     let mut world = with_a_backdated_block(false);
     world.sign_for(&COLLUDERS[..1], span(2, 3), true);
     world.wait_for_alerts();
-    assert_eq!(world.alerts()[0].0, AlertKind::UnderReplicated);
+    assert_eq!(world.states(), [(1, RangeState::Replicated), (3, RangeState::Partial)]);
+    assert_eq!(world.alerts(), [(AlertKind::UnderReplicated, true)]);
 }
 
 #[test]
