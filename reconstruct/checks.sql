@@ -28,13 +28,13 @@ WITH logins AS MATERIALIZED (
 ), root AS MATERIALIZED (
     SELECT id, login, time, source, number, auid, pid, exe, command,
         -- Programs that are meant to give root, or that run as root on a user's behalf. Add your own.
-        coalesce(program, '') IN ('sudo', 'su', 'doas', 'pkexec', 'sshd', 'login', 'cron', 'passwd', 'mount', 'umount',
+        coalesce(system_program, '') IN ('sudo', 'su', 'doas', 'pkexec', 'sshd', 'login', 'cron', 'passwd', 'mount', 'umount',
             'unix_chkpwd', 'systemd') AS is_meant
     FROM logins JOIN audit_events USING (id) WHERE euid = 0 AND auid NOT IN (0, 4294967295) AND exe NOT NULL
 ), granted AS MATERIALIZED (
     SELECT login, min(id) AS since FROM logins JOIN audit_events USING (id)
     WHERE success AND type IN ('USER_START', 'USER_CMD', 'CRED_ACQ', 'CRED_REFR')
-        AND program IN ('sudo', 'su', 'doas', 'pkexec')
+        AND system_program IN ('sudo', 'su', 'doas', 'pkexec')
     GROUP BY login
 )
 SELECT min(time) AS time, source, number AS record, auid, exe, command AS detail
@@ -50,7 +50,7 @@ WHERE auid <> 4294967295 AND id IN (SELECT event FROM audit_records WHERE type =
 SELECT time, source, number AS record, auid, exe, command AS detail FROM audit_events
 WHERE auid <> 4294967295 AND success AND id IN (SELECT event FROM audit_paths
     WHERE nametype = 'DELETE' AND (path = '/var/log' OR path GLOB '/var/log/*'))
-    AND coalesce(program, '') NOT IN ('logrotate', 'auditd');
+    AND coalesce(system_program, '') NOT IN ('logrotate', 'auditd');
 
 -- ten or more logins failed from one address in an hour
 SELECT min(time) AS time, source, number AS record, auid, exe,

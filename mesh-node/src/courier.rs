@@ -76,18 +76,24 @@ async fn run(
     mut observations: broadcast::Receiver<Arc<Observation>>,
     mut news: watch::Receiver<()>,
 ) {
+    let mut told_of_rewrite = None;
     while let Some(roster) = node.net.roster() {
         let period = roster.fleet.parameters(&node.id.name).period();
         // The audits of one round end close together, so a short wait gathers them into one batch.
         sleep((period / 10).min(Duration::from_secs(1))).await;
         news.mark_unchanged();
-        if let Err(error) = deliver(&node, &collector, drain(&mut observations)).await {
+        // Holders of release 0.1 sign no receipt for this block alone, so its header might reach no collector.
+        let rewrite = node.logger.marks().borrow().last_rewrite.clone();
+        let untold = rewrite.clone().filter(|_| rewrite != told_of_rewrite).map(Observation::Milestone);
+        let batch = untold.into_iter().chain(drain(&mut observations)).collect();
+        if let Err(error) = deliver(&node, &collector, batch).await {
             log::debug!("cannot reach a collector: {error:#}");
             sleep(period).await;
             // Old heads would pass for signs of life.
             observations = observations.resubscribe();
             continue;
         }
+        told_of_rewrite = rewrite;
         // Even with nothing to say, a visit shows whether the collector has started over or has a newer roster.
         let _ = timeout(period * 3, news.changed()).await;
     }

@@ -46,6 +46,8 @@ pub(crate) struct Marks {
     held: VecDeque<Span>,
     /// The last block since this start that tells of dropped records.
     pub(crate) last_drop: Option<SignedHeader>,
+    /// The last block since this start that tells of a rewritten file.
+    pub(crate) last_rewrite: Option<SignedHeader>,
     /// Why the last commit has not succeeded yet.
     pub(crate) trouble: Option<String>,
 }
@@ -233,6 +235,9 @@ impl Logger {
             enclave.confirm()?;
             if header.unchecked().flags.has(Flags::DROPPED) {
                 marks.last_drop = Some(header.clone());
+            }
+            if header.unchecked().flags.has(Flags::REWRITTEN) {
+                marks.last_rewrite = Some(header.clone());
             }
             marks.sealed_watermark = std::mem::replace(&mut marks.watermark_to_seal, marks.watermark);
             (marks.durable, marks.trouble) = (Some(header), None);

@@ -73,6 +73,7 @@ pub(crate) fn run(folder: &Folder, options: &Options) -> Result<()> {
 fn switch_to_credential(folder: &Folder, options: &Options, key: &[u8]) -> Result<()> {
     check_systemd_version()?;
     let before = ask_the_units_daemon(folder, &options.unit)?;
+    ensure_lasting(&options.credstore, folder)?;
     let path = options.credstore.join(CREDENTIAL);
     let is_new = !path.try_exists().with_context(|| format!("cannot look for {}; run this as root", path.display()))?;
     if is_new {
@@ -99,6 +100,21 @@ fn switch_to_credential(folder: &Folder, options: &Options, key: &[u8]) -> Resul
         }
     }
     restarted
+}
+
+/// systemd also looks in `/run/credstore.encrypted`, which the next reboot empties.
+fn ensure_lasting(credstore: &Path, folder: &Folder) -> Result<()> {
+    const TMPFS_AND_RAMFS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
+    let credstore = std::path::absolute(credstore)?;
+    let nearest = credstore.ancestors().find(|path| path.exists()).context("there is no such folder")?;
+    let is_in_memory = TMPFS_AND_RAMFS.contains(&(rustix::fs::statfs(nearest)?.f_type as u32));
+    let lasts_as_long_as_the_node = nearest.metadata()?.dev() == folder.0.metadata()?.dev();
+    ensure!(
+        !is_in_memory || lasts_as_long_as_the_node,
+        "{} is in memory, so a reboot would lose the key; give --credstore a folder on a disk",
+        credstore.display()
+    );
+    Ok(())
 }
 
 fn check_systemd_version() -> Result<()> {

@@ -3,7 +3,6 @@
 //! It is a library only so that `custos-admin demo` can run it without a second binary.
 
 mod access;
-mod audit_line;
 mod bundle_file;
 mod case_file;
 mod cli;

@@ -46,8 +46,8 @@ pub(crate) struct Collector {
     pub(crate) report: Mutex<Report>,
     /// Also held while saving, so that an older state never overwrites a newer one. It says if a save is owed.
     saved_alerts: Mutex<(Saved, bool)>,
-    /// The expiries, and the ledger.
-    saved_ledger: Mutex<[Saved; 2]>,
+    /// The expiries, the watches and the ledger, in the order in which they are saved.
+    saved_ledger: Mutex<[Saved; 3]>,
     caches: SharedCaches,
     incoming_bytes: Semaphore,
     pub(crate) probes: Semaphore,
@@ -92,10 +92,10 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             "no roster that can be had lists {} as a collector's key; is it enrolled, and is another collector running?",
             dir.join(COLLECTOR_KEY_FILE).display()
         );
-        let [saved_alerts, saved_expiries, saved_ledger] =
-            ["alerts", "expiries", "ledger"].map(|it| Saved::new(dir, it));
+        let saved_alerts = Saved::new(dir, "alerts");
+        let saved_ledger = ["expiries", "watches", "ledger"].map(|name| Saved::new(dir, name));
         let roster = net.roster().context("there is no roster")?;
-        let mut report = restore_report(&saved_alerts, &saved_expiries, &saved_ledger, &roster.fleet)?;
+        let mut report = restore_report(&saved_alerts, &saved_ledger, &roster.fleet)?;
         let collector = Arc::new(Collector {
             folder: Folder(dir.clone()),
             admission: Mutex::new(Admission::open(Folder(dir.clone()), net.clone(), key.clone())?),
@@ -105,7 +105,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             can_save: AtomicBool::new(true),
             report: Mutex::new(report),
             saved_alerts: Mutex::new((saved_alerts, true)),
-            saved_ledger: Mutex::new([saved_expiries, saved_ledger]),
+            saved_ledger: Mutex::new(saved_ledger),
             caches: SharedCaches::default(),
             incoming_bytes: Semaphore::new(INCOMING_BYTES),
             probes: Semaphore::new(PROBES_AT_ONCE),
@@ -145,14 +145,16 @@ fn read_roster(folder: &Folder, fleet_file: &FleetFile) -> Result<Option<SignedR
 }
 
 /// The ledger says how far each node's notes have been read. So if what those notes gave is lost, they are read again.
-fn restore_report(alerts: &Saved, expiries: &Saved, saved_ledger: &Saved, fleet: &Fleet) -> Result<Report> {
-    let (alerts, expiries, ledger) = (alerts.load()?, expiries.load()?, saved_ledger.load()?);
+fn restore_report(alerts: &Saved, [expiries, watches, saved_ledger]: &[Saved; 3], fleet: &Fleet) -> Result<Report> {
+    let (alerts, expiries, watches, ledger) = (alerts.load()?, expiries.load()?, watches.load()?, saved_ledger.load()?);
     let mut report = Report::new(ledger.value, alerts.value, u64::from_le_bytes(custos_host::random()?));
-    *report.expiries() = expiries.value;
-    if !alerts.is_latest {
+    report.restore_expiries(expiries.value, watches.value);
+    if alerts.is_lost {
         report.raise_findings_again(fleet, custos_host::now());
     }
-    if !alerts.is_latest || !expiries.is_latest {
+    // Release 0.1 wrote no watches, and no alerts before the first. Its ledger has the evidence of all its findings.
+    let has_lost_more = (alerts.is_lost || watches.is_lost) && saved_ledger.has_copy();
+    if expiries.is_lost || has_lost_more {
         report.ask_for_all_notes_again();
         // Before the lost file is written anew, or after a crash nothing would show that notes are owed.
         if saved_ledger.store(encode(report.ledger())).is_err() {
@@ -314,7 +316,7 @@ impl Collector {
     fn save_ledger(&self) -> Result<()> {
         let saved = self.saved_ledger.lock();
         let mut report = self.report.lock();
-        let encoded = [encode(report.expiries()), encode(report.ledger())];
+        let encoded = [encode(report.expiries()), encode(report.watches()), encode(report.ledger())];
         drop(report);
         self.save_alerts()?;
         saved.iter().zip(encoded).try_for_each(|(saved, encoded)| saved.store(encoded))

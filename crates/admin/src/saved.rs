@@ -20,8 +20,8 @@ pub(crate) struct Saved {
 
 pub(crate) struct Loaded<T> {
     pub(crate) value: T,
-    /// Otherwise the value is the copy's, which may lack the last save, or it is empty.
-    pub(crate) is_latest: bool,
+    /// Neither file could be read, so the value is empty. A copy lacks nothing that was saved before the ledger was.
+    pub(crate) is_lost: bool,
 }
 
 impl Saved {
@@ -33,13 +33,13 @@ impl Saved {
     /// It fails only for what a newer release has written.
     pub(crate) fn load<T: Default + Serialize + DeserializeOwned>(&self) -> Result<Loaded<T>> {
         if let Some(value) = read(&self.path)? {
-            return Ok(Loaded { value, is_latest: true });
+            return Ok(Loaded { value, is_lost: false });
         }
         let copy = read(&self.copy)?;
         if copy.is_some() {
             log::warn!("{} is restored from its copy", self.path.display());
         }
-        Ok(Loaded { value: copy.unwrap_or_default(), is_latest: false })
+        Ok(Loaded { is_lost: copy.is_none(), value: copy.unwrap_or_default() })
     }
 
     pub(crate) fn store(&self, mut encoded: Vec<u8>) -> Result<()> {
@@ -57,6 +57,11 @@ impl Saved {
             files::replace(path, &encoded, files::PRIVATE)?;
         }
         Ok(())
+    }
+
+    /// Release 0.1 kept none.
+    pub(crate) fn has_copy(&self) -> bool {
+        self.copy.exists()
     }
 
     /// Unlike [`Saved::store`], this works on a full disk.

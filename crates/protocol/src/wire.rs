@@ -107,7 +107,7 @@ pub struct NoteBatch {
 pub enum Observation {
     /// The sender audited this node just now.
     Head(SignedHead),
-    /// A start or stop header.
+    /// A start or stop header, or one that is flagged rewritten.
     Milestone(SignedHeader),
     /// The sender, as accuser or witness, got no answer.
     Silence(Accusation),

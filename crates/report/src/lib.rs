@@ -28,7 +28,7 @@ use custos_protocol::wire::Dossier;
 use serde::{Deserialize, Serialize};
 
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
-pub use expiries::Expiries;
+pub use expiries::{Expiries, Watches};
 pub use notices::{MAX_SILENCES, Notices, Silence};
 pub use spot_checks::{SpotCheck, SpotCheckResult};
 pub use timeline::{TIMELINE_CELLS, timeline_span};
@@ -60,6 +60,7 @@ pub struct Report {
     cache: ChainCache,
     clocks: Clocks,
     expiries: Expiries,
+    watches: Watches,
     /// For a log and a holder, the expiry up to which that holder's copies have stopped counting.
     withdrawn: BTreeMap<(NodeId, NodeId), u64>,
     /// Since when each node has been sending notes about a node that the roster does not have.
@@ -102,6 +103,7 @@ impl Report {
             cache,
             clocks,
             expiries,
+            watches: Watches::default(),
             withdrawn,
             stalled,
             roster_revision,
@@ -112,8 +114,19 @@ impl Report {
         &self.ledger
     }
 
-    pub fn expiries(&mut self) -> &mut Expiries {
-        &mut self.expiries
+    pub fn expiries(&self) -> &Expiries {
+        &self.expiries
+    }
+
+    pub fn watches(&self) -> &Watches {
+        &self.watches
+    }
+
+    /// Takes what was saved with the ledger.
+    pub fn restore_expiries(&mut self, expiries: Expiries, watches: Watches) {
+        self.expiries = expiries;
+        self.watches = watches;
+        self.ledger.logs.iter().for_each(|(origin, log)| self.watches.adopt(origin, log.last_audit));
     }
 
     pub fn alerts(&mut self) -> &mut Alerts {

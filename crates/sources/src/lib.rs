@@ -19,6 +19,7 @@ mod waiting;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use custos_evidence::encoding::{Version, decode_versioned, encode};
@@ -167,6 +168,13 @@ impl Batch<'_> {
         self.positions.push((key.to_vec(), Some(encode(&(Version, position)))));
         self
     }
+}
+
+/// Empty where the kernel gives none.
+fn boot_id() -> &'static str {
+    static ID: LazyLock<String> =
+        LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    &ID
 }
 
 fn decode_position<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T> {

@@ -26,8 +26,8 @@ Usage: cargo xtask <task>
   package [REVISION]    Build .deb packages in target/debian, from CUSTOS_BIN_DIR if that is set
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
   release-check [PART...]
-                        Run the long checks, or those named: upgrade (a running fleet, from the released commit)
-                        and index (damage to each of its pages)
+                        Run the long checks, or those named: upgrade (a running fleet, from the released commit),
+                        index (damage to each of its pages) and erasure (old keys in a release build's memory)
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes

@@ -18,7 +18,11 @@ struct Part {
     run: fn() -> Result<()>,
 }
 
-const PARTS: &[Part] = &[Part { name: "upgrade", run: upgrade }, Part { name: "index", run: index }];
+const PARTS: &[Part] = &[
+    Part { name: "upgrade", run: upgrade },
+    Part { name: "index", run: index },
+    Part { name: "erasure", run: erasure },
+];
 
 /// Runs the parts that are named, or else all.
 pub(crate) fn run(names: &[OsString]) -> Result<()> {
@@ -46,6 +50,16 @@ fn upgrade() -> Result<()> {
 
 fn index() -> Result<()> {
     tools::run(&mut ignored_tests("damage::index::")?)
+}
+
+/// The compiler decides where copies of a key end up, so the ordinary tests' search says little of a release build.
+fn erasure() -> Result<()> {
+    tools::run(
+        tools::cargo().args(["build", "--locked", "--release", "--workspace", "--bins"]).current_dir(tools::root()),
+    )?;
+    let mut test = tools::cargo();
+    test.args(["test", "--locked", "--workspace", "--test", "mesh", "--", "erasure::"]).current_dir(tools::root());
+    tools::run(test.env("CUSTOS_BIN_DIR", std::path::absolute(tools::target().join("release"))?))
 }
 
 /// Builds the commands, and gives what runs those ignored tests of `crates/e2e` whose names have `filter` in them.

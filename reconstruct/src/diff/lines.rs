@@ -7,13 +7,13 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use custos_audit_log::Record;
 use custos_packed::Packing;
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::syslog::{self, Gist, Message};
 use super::utf16;
-use crate::audit_line::AuditLine;
 
 /// A longer line is compared in pieces.
 pub(super) const MAX_LINE_BYTES: u64 = 4 << 20;
@@ -169,7 +169,7 @@ pub(super) trait LineSource {
             if line.text.starts_with(BYTE_ORDER_MARK) {
                 line.text.drain(..BYTE_ORDER_MARK.len());
             }
-            if !(line.text.len() < 400 && AuditLine::parse(&line.text).is_some_and(|it| it.is_end_of_event())) {
+            if !(line.text.len() < 400 && Record::parse(&line.text).is_some_and(|it| it.is_end_of_event())) {
                 return Ok(true);
             }
         }

@@ -5,11 +5,11 @@ use std::io::{self, BufWriter, Stdout, Write};
 use std::path::Path;
 
 use anyhow::Result;
+use custos_audit_log::Record;
 use custos_host::terminal::{count, harmless, one_line};
 use serde_json::json;
 
 use super::lines::Line;
-use crate::audit_line::AuditLine;
 use crate::summary::Bytes;
 
 /// Of a long range, so many lines are shown at each end.
@@ -45,7 +45,7 @@ pub(super) struct Tally {
     inserted: u64,
     deleted: u64,
     pub(super) rotated_away: u64,
-    outside: u64,
+    pub(super) outside: u64,
     only_in_file: u64,
     unmatched: u64,
 }
@@ -77,7 +77,7 @@ impl<'a> Listing<'a> {
                 return self.extend_range(RangeKind::Outside, spot, found);
             }
             // auditd writes these to its file, and gives them to no plugin.
-            (None, Some(found)) if AuditLine::parse(&found.text).is_some_and(|it| it.kind == "DAEMON_CONFIG") => {
+            (None, Some(found)) if Record::parse(&found.text).is_some_and(|it| it.kind == "DAEMON_CONFIG") => {
                 (Some("auditd-only"), &mut self.tally.only_in_file)
             }
             (None, _) => (Some("inserted"), &mut self.tally.inserted),

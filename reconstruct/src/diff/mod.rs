@@ -23,12 +23,12 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use custos_audit_log::Record;
 use custos_evidence::bundle::Account;
 use custos_evidence::{Digest, Name, Timestamp};
 use custos_host::terminal::{self, Outcome};
 use encoding_rs::Encoding;
 
-use crate::audit_line::AuditLine;
 use crate::bundle_file::{self, Trust};
 use hashes::{HashWriter, Hashes, Sequence};
 use lines::{FileLines, Filter, Filtered, Line, LineSource};
@@ -146,8 +146,11 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         }
         stretch => texts.list(stretch, &found.places, &mut listing),
     })?;
-    // After a rewrite, lines that seem rotated away may be the very ones that it removed.
-    let is_in_doubt = rewrites.lacks_an_original || (!rewrites.originals.is_empty() && listing.tally.rotated_away > 0);
+    // After a rewrite, lines that seem rotated away or outside may be the very ones that it removed or added.
+    let has_loose_ends = listing.tally.rotated_away + listing.tally.outside > 0;
+    let is_in_doubt = rewrites.lacks_an_original
+        || (!rewrites.originals.is_empty() && has_loose_ends)
+        || sealed.announced.len() == MAX_REWRITES;
     let (sum, differs) = listing.finish()?;
     terminal::note(sum);
     note_rewrites(&sealed, &rewrites);
@@ -295,7 +298,8 @@ impl<'a> Sides<'a> {
 impl Dates {
     fn sample(&mut self, index: u64, line: &Line) {
         let is_sampled = index < DATED_LINES || index.is_multiple_of(16);
-        if let Some(AuditLine { time, .. }) = is_sampled.then(|| AuditLine::parse(&line.text)).flatten() {
+        if let Some(record) = is_sampled.then(|| Record::parse(&line.text)).flatten() {
+            let time = Timestamp(record.stamp.micros);
             self.0 = Some(self.0.map_or((time, time), |(earliest, latest)| (earliest.min(time), latest.max(time))));
         }
     }

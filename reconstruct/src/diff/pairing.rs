@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
+use custos_audit_log::Record;
 
 use super::lines::Line;
-use crate::audit_line::AuditLine;
 
 /// A line's edited form is looked for among so many.
 const REACH: usize = 16;
@@ -40,8 +40,8 @@ pub(super) fn pair(
 
 /// Audit records are all much alike, so there it takes the same event and type.
 fn is_alike(one: &[u8], other: &[u8]) -> bool {
-    if let Some((one, other)) = AuditLine::parse(one).zip(AuditLine::parse(other)) {
-        return (one.kind, one.serial) == (other.kind, other.serial);
+    if let Some((one, other)) = Record::parse(one).zip(Record::parse(other)) {
+        return (one.kind, one.stamp.serial) == (other.kind, other.stamp.serial);
     }
     let prefix = one.iter().zip(other).take_while(|(a, b)| a == b).count();
     let suffix = one[prefix..].iter().rev().zip(other[prefix..].iter().rev()).take_while(|(a, b)| a == b).count();

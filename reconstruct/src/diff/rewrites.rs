@@ -134,7 +134,7 @@ impl Rewrites {
         // A banner is in every generation, so lines without a time count only in numbers.
         let same: u64 = runs.iter().map(|run| run.length).sum();
         let is_most_of_the_old = telling + runs.len() as u64 >= 4 && same * 2 > old.len() - first.sealed;
-        if same * 2 < last.found + last.length || !(has_a_time || is_most_of_the_old) {
+        if same * 2 < last.found + last.length || !((has_a_time && telling >= 2) || is_most_of_the_old) {
             return Ok(());
         }
         let mut start = old.line(first.sealed.saturating_sub(first.found));

@@ -85,5 +85,5 @@ SELECT e.id, e.generation, e.source, r.number, e.time, e.serial, e.type, e.host,
         (SELECT a.fields ->> 'proctitle' FROM _audit a WHERE a.event = e.id AND a.type = 'PROCTITLE'),
         m.fields ->> 'cmd'
     ) AS command,
-    m.fields, m.program, e.carrier
+    m.fields, m.program AS system_program, e.carrier
 FROM _events e JOIN _audit m ON m.record = e.main JOIN _records r ON r.id = e.first;

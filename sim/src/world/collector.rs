@@ -36,15 +36,13 @@ impl Collector {
         let saved = self.saved.as_ref().map(|(ledger, alerts)| decode(ledger).ok().zip(decode(alerts).ok()));
         let ((ledger, expiries, watches), alerts) = saved.unwrap_or_else(|| Some(Default::default()))?;
         self.runs += 1;
-        let report = self.report.get_or_insert(Report::new(ledger, alerts, self.runs));
-        *report.expiries() = expiries;
-        report.expiries().watches = watches;
+        self.report.get_or_insert(Report::new(ledger, alerts, self.runs)).restore_expiries(expiries, watches);
         Some(())
     }
 
     pub(crate) fn save(&mut self) -> Option<()> {
         let report = self.report.as_mut()?;
-        let ledger = [encode(report.ledger()), encode(report.expiries()), encode(&report.expiries().watches)];
+        let ledger = [encode(report.ledger()), encode(report.expiries()), encode(report.watches())];
         self.saved = Some((ledger.concat(), encode(report.alerts())));
         Some(())
     }

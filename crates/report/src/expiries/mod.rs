@@ -29,9 +29,6 @@ pub struct Expiries {
     version: Version,
     /// For each log, the nodes whose proofs reach as far as the report has let it expire, or further.
     proofs: BTreeMap<NodeId, BTreeMap<NodeId, Expiry>>,
-    /// Saved in a file of its own.
-    #[serde(skip)]
-    pub watches: Watches,
     /// The logs in which more may be ready to expire.
     #[serde(skip)]
     changed: BTreeSet<NodeId>,
@@ -53,7 +50,7 @@ impl Report {
             return Err(Error::Invalid("the expiry is not from an auditor of that log".into()));
         }
         self.handle_header(expiry.last.clone(), fleet, now)?;
-        let watch = self.expiries.watches.of(&origin);
+        let watch = self.watches.of(&origin);
         if let Some(young) = watch.backdated_by(&expiry, &fleet.roster().retention) {
             // If it has deleted copies that are still to be kept, that is a loss.
             let held = self.ledger.logs.get(&origin).and_then(|log| log.holders.held_by(holder, Some(young)).next());
@@ -76,19 +73,19 @@ impl Report {
     /// `head` is verified, and no replay.
     pub(crate) fn watch_head(&mut self, head: &Head, fleet: &Fleet, now: Now) {
         let highest = self.ledger.logs.get(&head.header.node).map_or(head.header.number, Log::head);
-        self.expiries.watches.of(&head.header.node).take_head(head, highest, &fleet.roster().retention, now.wall);
+        self.watches.of(&head.header.node).take_head(head, highest, &fleet.roster().retention, now.wall);
     }
 
     /// `header` is verified.
     pub(crate) fn watch_header(&mut self, header: &Header, fleet: &Fleet, now: Now) {
         let time = self.latest_time(now);
-        self.expiries.watches.of(&header.node).take_header(header, &fleet.roster().retention, time);
+        self.watches.of(&header.node).take_header(header, &fleet.roster().retention, time);
     }
 
     /// `receipt` is verified, and from its signer.
     pub(crate) fn watch_receipt(&mut self, receipt: &Receipt, fleet: &Fleet, now: Now) {
         if Some(receipt.time) <= cutoff_in_force(&receipt.origin, fleet, self.latest_time(now)) {
-            self.expiries.watches.of(&receipt.origin).take_outdated_receipt(receipt);
+            self.watches.of(&receipt.origin).take_outdated_receipt(receipt);
             self.expiries.changed.insert(receipt.origin.clone());
         }
     }
@@ -122,9 +119,9 @@ impl Report {
 
     fn settle(&mut self, origin: &NodeId, presence: &Presence, fleet: &Fleet, now: Now) {
         let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.latest_time(now));
-        let Expiries { proofs, watches, changed, .. } = &mut self.expiries;
+        let Expiries { proofs, changed, .. } = &mut self.expiries;
         let (Some(proofs), Some(log)) = (proofs.get_mut(origin), self.ledger.logs.get_mut(origin)) else { return };
-        let watch = watches.of(origin);
+        let watch = self.watches.of(origin);
         proofs.iter().for_each(|(holder, expiry)| watch.take_word(holder, expiry));
         watch.note_replicated(log.settled());
         let is_reviewed = fleet.active(origin).is_some_and(|node| node.role.logs());
@@ -143,7 +140,7 @@ impl Report {
     fn withdraw_overtaken(&mut self, origin: &NodeId, fleet: &Fleet, now: Now) {
         let cutoff = cutoff_in_force(origin, fleet, self.latest_time(now));
         let Some(log) = self.ledger.logs.get_mut(origin) else { return };
-        for (holder, word) in self.expiries.watches.of(origin).words().filter(|(_, word)| Some(word.date) > cutoff) {
+        for (holder, word) in self.watches.of(origin).words().filter(|(_, word)| Some(word.date) > cutoff) {
             let Some(blocks) = Span::new(log.holders.expired() + 1, word.block) else { continue };
             if self.withdrawn.insert((origin.clone(), holder.clone()), blocks.last()) != Some(blocks.last()) {
                 log.drop_holder(blocks, holder);

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 /// Twice as many as a term needs. Under a hold none is forgotten, and no more are made.
 const MAX_MARKS: usize = 16;
 
+/// Save it before the ledger.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Watches {
     version: Version,

@@ -10,7 +10,7 @@ use custos_evidence::body::MAX_RECORD_BYTES;
 use super::content::Content;
 use super::mark::{Mark, Relation};
 use super::recheck;
-use super::sealed_text::{LineKind, Sample, SealedText};
+use super::sealed_text::{FIRST_SAMPLES, LAST_SAMPLES, LineKind, Sample, SealedText};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Likeness {
@@ -29,6 +29,8 @@ pub(super) struct Comparison {
     pub(super) likeness: Likeness,
     /// Whether most of the sampled lines are there.
     pub(super) has_most: bool,
+    /// Whether no sampled line is there that follows one which is not, and the last is not.
+    pub(super) lacks_only_the_end: bool,
     /// In the new text.
     pub(super) lines: u64,
 }
@@ -60,7 +62,14 @@ pub(super) fn compare(old: &Mark, content: &mut Content) -> io::Result<Compariso
         },
     };
     content.rewind()?;
-    Ok(Comparison { likeness, has_most: survey.survivors.len() * 2 > samples.len(), lines: survey.lines })
+    let leading = samples.iter().take_while(|sample| survey.survivors.contains(&sample.number)).count();
+    let lacks_only_the_end = leading == survey.survivors.len() && leading < samples.len();
+    Ok(Comparison {
+        likeness,
+        has_most: survey.survivors.len() * 2 > samples.len(),
+        lacks_only_the_end,
+        lines: survey.lines,
+    })
 }
 
 fn has_at(content: &mut Content, start: u64, sealed: &SealedText) -> io::Result<bool> {
@@ -104,7 +113,14 @@ impl Survey {
         let (survivors, all) = (telling.iter().filter(survives).count(), sealed.samples.len());
         // Those at the very beginning may be a banner.
         let leading = telling.iter().take_while(survives).count();
-        let is_edited = telling.iter().filter(survives).any(|sample| sample.kind == LineKind::Timed)
+        let timed = Vec::from_iter(telling.iter().filter(survives).filter(|sample| sample.kind != LineKind::Plain));
+        // One line with a time may be a banner with the program's date, or may be logged again within its second.
+        let is_telling_alone = |sample: &Sample| match sample.number {
+            ..FIRST_SAMPLES => sample.kind == LineKind::Stamped,
+            number => number + LAST_SAMPLES < sealed.lines,
+        };
+        let is_edited = timed.len() >= 2
+            || timed.iter().any(|sample| is_telling_alone(sample))
             || (survivors >= 2 && survivors * 2 > all)
             || (survivors > leading && survivors * 4 >= all)
             || (begins_alike && telling.len() == all);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::finished::Finished;
 use super::links::Link;
 use super::mark::{Mark, MarkNotes};
-use crate::{Batch, Positions, decode_position, saved_position};
+use crate::{Batch, Positions, boot_id, decode_position, saved_position};
 
 pub(super) const PLACE_KEY: &[u8] = b"file:";
 /// What release 0.1 does not know has a key of its own, so that each release can open the other's positions.
@@ -28,6 +28,9 @@ pub(super) struct Place {
     pub(super) trail: Trail,
     #[serde(skip)]
     pub(super) predecessor: Option<Predecessor>,
+    /// The boot in which the sealed text was last seen whole, if that was not this one.
+    #[serde(skip)]
+    pub(super) earlier_boot: Option<String>,
 }
 
 /// Where else a log's generations are than under the usual names.
@@ -55,6 +58,7 @@ struct Notes {
     previous: Option<MarkNotes>,
     trail: Trail,
     predecessor: Option<Predecessor>,
+    boot: String,
 }
 
 impl Place {
@@ -68,8 +72,9 @@ impl Place {
             }
             place.trail = notes.trail;
             place.predecessor = notes.predecessor;
-        } else if log.is_symlink() && place.current.offset == 0 {
-            // Release 0.1 did not look beside a link's target, so it does not remember the copies there as read.
+            place.earlier_boot = Some(notes.boot).filter(|boot| boot != boot_id());
+        } else {
+            // Release 0.1 knew fewer names, and did not look beside a link's target. So it does not remember all copies.
             place.finished.include_up_to(place.current.identity.born);
         }
         Ok(place)
@@ -82,6 +87,7 @@ impl Place {
             previous: self.previous.as_ref().map(|mark| mark.notes.clone()),
             trail: self.trail.clone(),
             predecessor: self.predecessor.clone(),
+            boot: self.earlier_boot.as_deref().unwrap_or(boot_id()).into(),
         };
         batch.at(&key(PLACE_KEY, log), self).at(&key(NOTES_KEY, log), &notes)
     }

@@ -8,9 +8,13 @@ use super::mark::FINGERPRINT_BYTES;
 /// No longer than a mark's fingerprint, so that the unfinished piece is always read along with new text.
 const PIECE_BYTES: usize = FINGERPRINT_BYTES;
 /// So many of the first lines are always samples.
-const FIRST_SAMPLES: u64 = 4;
+pub(super) const FIRST_SAMPLES: u64 = 4;
+/// And so many of the newest.
+pub(super) const LAST_SAMPLES: u64 = 3;
 /// At most so many more are spread evenly over the rest.
 const SPREAD_SAMPLES: u64 = 16;
+/// A time of day that begins within so many bytes has only its date before it.
+const STAMP_BYTES: usize = 16;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct SealedText {
@@ -40,7 +44,9 @@ pub(super) struct Sample {
 pub(super) enum LineKind {
     /// It is blank or a comment, which every generation may have.
     Heading,
-    /// It has a time in it, so no later generation has it.
+    /// It begins with its time, so no later generation has it.
+    Stamped,
+    /// It has a time further on, which is most likely its own.
     Timed,
     Plain,
 }
@@ -75,13 +81,14 @@ impl SealedText {
 
     /// Whether no other generation can begin with all of this text.
     pub(super) fn has_a_time(&self) -> bool {
-        self.samples.iter().any(|sample| sample.kind == LineKind::Timed)
+        self.samples.iter().any(|sample| matches!(sample.kind, LineKind::Stamped | LineKind::Timed))
     }
 
     fn take_samples(&mut self, text: &[u8]) {
         let lines = self.lines + memchr::memchr_iter(b'\n', text).count() as u64;
         let stride = lines.div_ceil(SPREAD_SAMPLES).next_power_of_two();
-        let is_sampled = |number: u64| number < FIRST_SAMPLES || number & (stride - 1) == 0 || number + 1 == lines;
+        let is_sampled =
+            |number: u64| number < FIRST_SAMPLES || number & (stride - 1) == 0 || number + LAST_SAMPLES >= lines;
         self.samples.retain(|sample| is_sampled(sample.number));
         let mut start = 0;
         for (number, newline) in (self.lines..).zip(memchr::memchr_iter(b'\n', text)) {
@@ -110,15 +117,16 @@ impl Sample {
 
 impl LineKind {
     fn of(line: &[u8]) -> Self {
-        let has_shape = |shape: &[u8]| {
+        let has_shape = |shape: &[u8], within: usize| {
             let fits =
                 |(byte, wanted): (&u8, &u8)| if *wanted == b'0' { byte.is_ascii_digit() } else { byte == wanted };
-            line.windows(shape.len()).take(256).any(|window| window.iter().zip(shape).all(fits))
+            line.windows(shape.len()).take(within).any(|window| window.iter().zip(shape).all(fits))
         };
         match line.first() {
             None | Some(b'#') => Self::Heading,
             // A time of day, or seconds since 1970 with a fraction.
-            _ if has_shape(b"00:00:00") || has_shape(b"0000000000.0") => Self::Timed,
+            _ if has_shape(b"00:00:00", STAMP_BYTES) || has_shape(b"0000000000.0", 256) => Self::Stamped,
+            _ if has_shape(b"00:00:00", 256) => Self::Timed,
             _ => Self::Plain,
         }
     }
@@ -147,6 +155,6 @@ mod tests {
         let sealed = sealed_in_batches(&text, 5000);
         assert!([1, 7, 1000].iter().all(|lines| sealed_in_batches(&text, *lines) == sealed));
         assert!(!sealed.is_same_text(&sealed_in_batches(&text.replace("line 2501", "line 2510"), 7)));
-        assert!(custos_evidence::encoding::encode(&sealed).len() < 400);
+        assert!(custos_evidence::encoding::encode(&sealed).len() < 450);
     }
 }

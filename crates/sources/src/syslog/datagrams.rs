@@ -33,7 +33,7 @@ impl Datagrams {
         if !bound.outlives_the_node {
             let _ = sockopt::set_socket_recv_buffer_size(&bound.socket, KERNEL_BUFFER_BYTES);
         }
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let boot = crate::boot_id().to_owned();
         let name = format!("{} {}", rustix::fs::fstat(&bound.socket)?.st_ino, boot.trim());
         let saved = saved_position::<(String, u64)>(positions, KEY)?.filter(|(saved, _)| *saved == name);
         let (drops, buffer) = (saved.unwrap_or((name, 0)), vec![0; MAX_RECORD_BYTES]);

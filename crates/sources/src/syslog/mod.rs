@@ -7,11 +7,12 @@ mod sockets;
 mod streams;
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use custos_host::listen;
 use rustix::fs::Access;
 use rustix::net::SocketAddrAny;
 
@@ -32,8 +33,8 @@ pub(crate) fn open(endpoint: &Endpoint, positions: &Positions, inherited: &Inher
 
 pub(crate) fn check(endpoint: &Endpoint) -> Result<Vec<Remark>> {
     let (tried, is_exposed) = match endpoint {
-        Endpoint::Udp(address) => (UdpSocket::bind(address).map(drop), !address.ip().is_loopback()),
-        Endpoint::Tcp(address) => (TcpListener::bind(address).map(drop), !address.ip().is_loopback()),
+        Endpoint::Udp(address) => (listen::udp(*address).map(drop), !address.ip().is_loopback()),
+        Endpoint::Tcp(address) => (listen::tcp(*address).map(drop), !address.ip().is_loopback()),
         Endpoint::Unix(path) | Endpoint::UnixStream(path)
             if path.metadata().is_ok_and(|it| !it.file_type().is_socket()) =>
         {

@@ -2,13 +2,13 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::net::{TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use custos_host::listen;
 use listenfd::ListenFd;
 
 use crate::Endpoint;
@@ -55,8 +55,8 @@ pub(super) fn bind(endpoint: &Endpoint, inherited: &Inherited) -> Result<Bound> 
         let passed = inherited.0.iter().find(|(passed, _)| passed == endpoint);
         let (socket, file) = match (passed, endpoint) {
             (Some((_, socket)), _) => (socket.try_clone()?, None),
-            (_, Endpoint::Udp(address)) => (UdpSocket::bind(address)?.into(), None),
-            (_, Endpoint::Tcp(address)) => (TcpListener::bind(address)?.into(), None),
+            (_, Endpoint::Udp(address)) => (listen::udp(*address)?.into(), None),
+            (_, Endpoint::Tcp(address)) => (listen::tcp(*address)?.into(), None),
             (_, Endpoint::Unix(path)) => (at_path(path, || UnixDatagram::bind(path))?.into(), Some(path.clone())),
             (_, Endpoint::UnixStream(path)) => (at_path(path, || UnixListener::bind(path))?.into(), Some(path.clone())),
         };

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use custos_host::descriptors::{self, Place};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, sockopt};
 
@@ -33,6 +34,7 @@ pub(super) struct Streams {
 
 struct Connection {
     socket: OwnedFd,
+    _place: Place,
     sender: Option<IpAddr>,
     framer: Framer,
     has_ended: bool,
@@ -67,12 +69,17 @@ impl Streams {
             match rustix::net::acceptfrom_with(&self.bound.socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
                 Ok(_) if self.connections.len() >= MAX_CONNECTIONS => self.refused += 1,
                 Ok((socket, sender)) => {
+                    let Some(place) = descriptors::SYSLOG.admit(&socket) else {
+                        self.refused += 1;
+                        continue;
+                    };
                     // A sender that vanishes must not keep its place for ever.
                     let _ = sockopt::set_socket_keepalive(&socket, true);
                     let _ = sockopt::set_tcp_keepidle(&socket, Duration::from_secs(300));
                     let sender = sender_ip(sender);
                     self.connections.push(Connection {
                         socket,
+                        _place: place,
                         sender,
                         framer: Framer::default(),
                         has_ended: false,
@@ -127,7 +134,11 @@ impl Streams {
     fn report_refusals(&mut self, sink: &mut dyn Sink) -> Result<()> {
         if self.refused > 0 {
             let refused = custos_host::terminal::count(std::mem::take(&mut self.refused), "connection");
-            let detail = format!("{} closed {refused} unread, because it had {MAX_CONNECTIONS} already", self.endpoint);
+            let detail = format!(
+                "{} closed {refused} unread, because it had {MAX_CONNECTIONS} already, or as many as the limit on open \
+                 files allows",
+                self.endpoint
+            );
             sink.seal(Batch::of_loss(None, "too-many-connections", detail))?;
             self.report_refusals_at = Instant::now() + REFUSALS_INTERVAL;
         }

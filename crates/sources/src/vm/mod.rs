@@ -205,7 +205,7 @@ impl Shared {
             "{0} must have a power of two from 1 MiB to 1 GiB; QEMU gives an empty one its size",
             path.display()
         );
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let boot = crate::boot_id().to_owned();
         Ok(Self { file, name: (boot, metadata.dev(), metadata.ino()), bytes: metadata.len() })
     }
 

@@ -16,6 +16,8 @@ use super::watchdog::{Call, Watchdog};
 
 /// An index with another layout, older or newer, is rebuilt.
 const LAYOUT: u8 = 3;
+/// That of release 0.1, which lacks only the tally.
+const LAYOUT_WITHOUT_TALLY: u8 = 2;
 const LAYOUT_KEY: &[u8] = b"layout";
 const TALLY_KEY: &[u8] = b"tally";
 const CACHE_BYTES: u64 = 2 << 20;
@@ -57,6 +59,11 @@ impl Database {
             Self { opening, sled, tally: Mutex::default(), failure: OnceLock::new(), watchdog, closing: None };
         if database.rows(..).next().transpose()?.is_none() {
             database.change(Change::from([(LAYOUT_KEY.to_vec(), Some(vec![LAYOUT]))]))?;
+        }
+        if database.get(LAYOUT_KEY)?.as_deref() == Some(&[LAYOUT_WITHOUT_TALLY]) {
+            *database.tally.lock() = database.sum()?;
+            database.change(Change::from([(LAYOUT_KEY.to_vec(), Some(vec![LAYOUT]))]))?;
+            return Ok(database);
         }
         ensure!(database.get(LAYOUT_KEY)?.as_deref() == Some(&[LAYOUT]), "another release wrote it");
         database.check_tally()?;
@@ -120,6 +127,13 @@ impl Database {
     }
 
     fn check_tally(&self) -> Result<()> {
+        let sum = self.sum()?;
+        ensure!(self.get(TALLY_KEY)?.as_deref() == Some(&sum.to_be_bytes()), "it has lost entries");
+        *self.tally.lock() = sum;
+        Ok(())
+    }
+
+    fn sum(&self) -> Result<u64> {
         let mut sum = 0u64;
         for row in self.rows(..) {
             let Row { key, value } = row?;
@@ -127,9 +141,7 @@ impl Database {
                 sum = sum.wrapping_add(weight(&key, &value));
             }
         }
-        ensure!(self.get(TALLY_KEY)?.as_deref() == Some(&sum.to_be_bytes()), "it has lost entries");
-        *self.tally.lock() = sum;
-        Ok(())
+        Ok(sum)
     }
 
     fn each_row(&self, mut rows: sled::Iter) -> impl Iterator<Item = Result<Row>> {

@@ -74,7 +74,11 @@ impl Index {
 
     /// A database that is busy or has failed gets no checksum, so the next start treats it as after a crash.
     pub(crate) fn close(&self) -> Result<()> {
-        let Some(mut openings) = self.openings.try_lock().filter(|_| !self.is_stuck()) else { return Ok(()) };
+        if self.is_stuck() {
+            return Ok(());
+        }
+        // An opening that is cut short by a stop says nothing against the files.
+        let Some(mut openings) = self.openings.try_lock() else { return checksum::remove(&self.dir) };
         openings.is_closed = true;
         let latest = self.latest.lock().take();
         let Some(database) = latest.and_then(Arc::into_inner).filter(|it| !it.has_failed()) else {

@@ -121,3 +121,19 @@ fn a_daemon_on_every_ipv6_address_is_reached_over_ipv4_too() {
     let under_another_name = "GET / HTTP/1.1\r\nHost: elsewhere.test\r\nRest:";
     assert!(ask(&format!("127.0.0.1:{page}"), under_another_name).starts_with("HTTP/1.1 403"));
 }
+
+#[test]
+fn idle_syslog_connections_stop_no_commit_and_those_turned_away_are_named() {
+    let port = TcpListener::bind("[::]:0").unwrap().local_addr().unwrap().port();
+    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    mesh.configure(&format!("[sources.remote]\nkind = 'syslog'\ntcp = '[::]:{port}'\n"));
+    mesh.start_with_256_files("n1", "custos-node");
+    mesh.start_all(&NODES[..3]);
+    let mut idle = idle_on_port(&format!("127.0.0.1:{port}"));
+    mesh.wait_for_alert("records-dropped", "n1");
+    std::io::Write::write_all(&mut idle[0], b"<13>still heard\n").unwrap();
+    mesh.wait_for_records("remote", 1);
+    mesh.feed("n1", "fed", b"during\n", "--wait replicated");
+    mesh.assert_it_never_ran_out("n1");
+    assert_eq!(mesh.lasting_alerts(), ["records-dropped n1"]);
+}

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use custos_audit_log::Record;
 use custos_evidence::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,6 @@ use serde::{Deserialize, Serialize};
 const PATIENCE_RECORDS: u64 = 20_000;
 const MAX_HOLES: usize = 1024;
 const MAX_NAMES: usize = 256;
-const MAX_NAME_BYTES: usize = 255;
 /// A name that has been silent for so long gives its place to a new one.
 const SILENCE_SECONDS: u64 = 3600;
 /// Records that were queued before a reload may come for so long after it.
@@ -93,7 +93,7 @@ struct OldHole {
 /// The fixed beginning of a record. Users can write the rest.
 struct Head<'a> {
     name: &'a [u8],
-    kind: &'a [u8],
+    kind: &'a str,
     seconds: u64,
     serial: u32,
 }
@@ -159,7 +159,7 @@ impl Serials {
             return false;
         }
         if head.is_of_auditd() {
-            return is_first_of_run && head.kind == b"DAEMON_START";
+            return is_first_of_run && head.kind == "DAEMON_START";
         }
         let Some(own_name) = &self.own_name else { return false };
         let Some(highest) = self.counts.get(own_name).and_then(|count| count.highest) else { return false };
@@ -200,9 +200,9 @@ impl Serials {
     }
 
     fn observe_auditd(&mut self, head: &Head<'_>) {
-        self.is_listening |= head.kind == b"DAEMON_ACCEPT";
+        self.is_listening |= head.kind == "DAEMON_ACCEPT";
         let is_own = self.own_name.as_deref() == Some(head.name);
-        match self.counts.get_mut(head.name).filter(|_| head.kind == b"DAEMON_START") {
+        match self.counts.get_mut(head.name).filter(|_| head.kind == "DAEMON_START") {
             Some(count) if is_own => count.has_restarted = true,
             // Nothing tells whether another host has been rebooted as well.
             Some(count) => count.highest = None,
@@ -293,20 +293,13 @@ impl From<OldSerials> for Serials {
 
 impl<'a> Head<'a> {
     fn parse(record: &'a [u8]) -> Option<Self> {
-        fn until(bytes: &[u8], end: u8) -> Option<(&[u8], &[u8])> {
-            memchr::memchr(end, bytes).map(|at| (&bytes[..at], &bytes[at + 1..]))
-        }
-        let (name, rest) = record.strip_prefix(b"node=").map_or(Some((&[][..], record)), |rest| until(rest, b' '))?;
-        let (kind, rest) = until(rest.strip_prefix(b"type=")?, b' ')?;
-        let (time, rest) = until(rest.strip_prefix(b"msg=audit(")?, b':')?;
-        let seconds = str::from_utf8(until(time, b'.')?.0).ok()?.parse().ok()?;
-        let serial = str::from_utf8(until(rest, b')')?.0).ok()?.parse().ok()?;
-        (name.len() <= MAX_NAME_BYTES).then_some(Self { name, kind, seconds, serial })
+        let Record { node, kind, stamp, .. } = Record::parse(record)?;
+        Some(Self { name: node, kind, seconds: stamp.micros / 1_000_000, serial: stamp.serial })
     }
 
     /// auditd numbers its own records, types 1200 to 1299, by itself.
     fn is_of_auditd(&self) -> bool {
-        self.kind.starts_with(b"DAEMON_") || (self.kind.starts_with(b"UNKNOWN[12") && self.kind.len() == 13)
+        self.kind.starts_with("DAEMON_") || (self.kind.starts_with("UNKNOWN[12") && self.kind.len() == 13)
     }
 }
 

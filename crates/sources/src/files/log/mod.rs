@@ -162,6 +162,7 @@ impl Log {
             }
         }
         self.place.current = next;
+        self.place.earlier_boot = None;
         let origin = self.current.as_ref().map(|open| open.content.seen.path.clone());
         self.seal_text(text, origin.as_deref(), sink)
     }
@@ -170,6 +171,7 @@ impl Log {
         let (Some(open), Some(mark)) = (&mut self.previous, &mut self.place.previous) else { return Ok(Pace::Idle) };
         let has_news = open.look()?;
         let is_ended = is_overtaken || open.last_change.elapsed() >= patience;
+        let (open_changed, is_superseded) = (open.content.seen.changed, mark.notes.is_superseded);
         if has_news || (open.has_part_of_a_line && is_ended) {
             match unless_unreadable(mark.following(&mut open.content, is_ended))? {
                 Some(Following::Text(text, next)) => {
@@ -185,8 +187,12 @@ impl Log {
                 Some(following) => open.exhaust(&following),
             }
         }
+        // After `sed -i` the logger goes on writing to the removed file, however long it pauses, until it reopens the log.
+        let is_unwritten = |new: &Open| new.content.seen.modified <= open_changed;
+        let is_still_the_log = is_superseded && self.current.as_ref().is_some_and(is_unwritten);
         self.previous.take_if(|open| {
-            let is_abandoned = !open.is_linked && open.last_change.elapsed() >= PATIENCE_WITH_REMOVED;
+            let is_abandoned =
+                !open.is_linked && !is_still_the_log && open.last_change.elapsed() >= PATIENCE_WITH_REMOVED;
             !open.has_part_of_a_line && (is_abandoned || open.content.is_packed())
         });
         Ok(Pace::Idle)
@@ -318,6 +324,7 @@ impl Log {
                 let is_replacement =
                     mark.offset > 0 && mark.identity != content.seen.identity && content.seen.path == self.path;
                 mark.identity = content.seen.identity;
+                self.place.earlier_boot.take_if(|_| mark.offset > 0);
                 match &mut self.current {
                     Some(open) if open.content.seen.identity == content.seen.identity => open.content = content,
                     current => current.insert(Open::new(content)).is_replacement = is_replacement,

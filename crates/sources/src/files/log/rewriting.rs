@@ -35,30 +35,32 @@ impl Log {
         let old_file = self.previous.as_ref();
         let is_kept = old_file.is_some_and(|file| file.is_linked || file.content.is_packed());
         let mut replacement = Replacement::of(&new.path, &old);
-        if open.content.read_at(0, 1).is_ok_and(|start| start.is_empty()) {
-            if is_kept || std::mem::replace(&mut predecessor.is_announced, true) {
-                return Ok(None);
-            }
-            return self.seal_replacement(replacement, sink).map(Some);
-        }
-
+        let has_sealed_lines = old.notes.sealed.as_ref().is_none_or(|sealed| sealed.length > 0);
         // Text that was ready before it took the name from the old file is no logger's.
         let name = self.place.trail.link.as_ref().map_or(self.path.as_path(), |link| link.target());
         let is_put_in_place = old_file.is_some_and(|file| !file.is_linked && new.modified <= file.content.seen.changed)
             && context.renames.was_renamed_over(name, &context.watch);
-        let is_quiet = folders::since_epoch(Ok(SystemTime::now())).abs_diff(new.modified) >= QUIET_BEFORE_JUDGING;
+        if open.content.read_at(0, 1).is_ok_and(|start| start.is_empty()) {
+            if is_kept || std::mem::replace(&mut predecessor.is_announced, true) {
+                return Ok(None);
+            }
+            replacement.rewritten = is_put_in_place && has_sealed_lines;
+            return self.seal_replacement(replacement, sink).map(Some);
+        }
+
+        let is_quiet = folders::since_epoch(Ok(SystemTime::now())).saturating_sub(new.modified) >= QUIET_BEFORE_JUDGING;
         let is_out_of_time = self.unquiet_since.is_some_and(|since| since.elapsed() >= LONGEST_WAIT_FOR_QUIET);
         let is_complete = is_put_in_place || is_quiet || is_out_of_time;
         if self.unquiet_since.is_some() && !is_complete {
             return Ok(Some(Pace::Idle));
         }
         let compared = unless_unreadable(likeness::compare(&old, &mut open.content))?;
-        let Comparison { likeness, lines, .. } = match compared {
+        let Comparison { likeness, lines, lacks_only_the_end, .. } = match compared {
             Some(comparison) => comparison,
             // Reading it will fail at the same place, and name the gap.
             None => {
                 unless_unreadable(open.content.rewind())?;
-                Comparison { likeness: Likeness::None, lines: 0, has_most: false }
+                Comparison { likeness: Likeness::None, lines: 0, has_most: false, lacks_only_the_end: false }
             }
         };
         if matches!(likeness, Likeness::Edited | Likeness::Slight) && !is_complete {
@@ -68,7 +70,8 @@ impl Log {
 
         let is_announced = predecessor.is_announced;
         let is_unread = self.place.current.offset == 0;
-        let has_sealed_lines = old.notes.sealed.as_ref().is_none_or(|sealed| sealed.length > 0);
+        // Loggers do not sync, so a power cut takes lines from the file that the node had read. That is a `file-lost`.
+        let may_be_power_cut = lacks_only_the_end && self.place.earlier_boot.is_some() && old.identity == new.identity;
         match likeness {
             // Without either sign, it may be a new generation that happens to say the same.
             Likeness::Intact { start }
@@ -77,6 +80,7 @@ impl Log {
                 self.place.current = old.moved_to(&mut open.content, start)?;
             }
             Likeness::Intact { .. } => replacement.new_lines = lines,
+            Likeness::Edited if may_be_power_cut => replacement.new_lines = lines,
             _ if likeness == Likeness::Edited || (is_put_in_place && has_sealed_lines) => {
                 replacement.rewritten = !may_be_processed(&new);
                 replacement.new_lines = lines;

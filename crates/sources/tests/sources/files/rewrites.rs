@@ -95,9 +95,41 @@ fn every_way_to_save_an_edit_is_a_rewrite() {
 
 #[test]
 fn an_edit_of_every_line_is_known_by_the_rename() {
-    let mut rig = having_sealed(&plain(0..5));
-    SED(&rig, &plain(0..5).to_uppercase());
-    rig.read_until(|rig| rewrites(rig) == 1);
+    for new in [plain(0..5).to_uppercase(), String::new()] {
+        let mut rig = having_sealed(&plain(0..5));
+        SED(&rig, &new);
+        rig.read_until(|rig| rewrites(rig) == 1);
+    }
+}
+
+#[test]
+fn after_a_reboot_a_lost_end_is_a_gap_and_an_edit_is_still_a_rewrite() {
+    let (cut, edited) = (timed(0..90), timed(0..100).replace("line 2\n", "forged\n"));
+    let padded = cut.clone() + &"\0".repeat(timed(90..100).len());
+    for_each([(cut, 0), (padded, 0), (edited, 1)], |(text, expected)| {
+        let mut rig = having_sealed(&timed(0..100));
+        rig.stop();
+        let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap();
+        let notes = rig.sealed.positions.values_mut().find(|saved| saved.ends_with(&boot)).unwrap();
+        *notes.last_mut().unwrap() = b'x';
+        CAT(&rig, &text);
+        rig.append("app.log", timed(100..101));
+        rig.read_until(|rig| !rig.sealed.replacements.is_empty());
+        assert_eq!((rewrites(&rig), rig.losses()), (expected, vec![("file-lost", None)]));
+    });
+}
+
+#[test]
+fn a_logger_that_goes_on_in_the_replaced_file_is_followed_past_any_pause() {
+    let mut rig = having_sealed(&timed(0..5));
+    let mut logger = File::options().append(true).open(rig.path("app.log")).unwrap();
+    SED(&rig, &timed(0..5));
+    rig.read_until(|rig| !rig.sealed.replacements.is_empty());
+    // Any other removed file is let go after ten quiet seconds.
+    let began = std::time::Instant::now();
+    rig.read_until(|_| began.elapsed().as_millis() > 10_500);
+    std::io::Write::write_all(&mut logger, timed(5..6).as_bytes()).unwrap();
+    expect_text(&mut rig, &timed(0..6));
 }
 
 #[test]
@@ -171,8 +203,8 @@ fn a_replacement_with_all_sealed_lines_is_no_rewrite_and_is_read_on() {
 fn half_of_a_file_that_is_being_saved_is_not_judged() {
     let mut rig = having_sealed(&timed(0..100));
     EDITOR(&rig, &timed(0..50));
-    // However slow this test is, the file is not quiet.
-    let soon = std::time::SystemTime::now() + std::time::Duration::from_millis(900);
+    // A file with a time ahead is not quiet, so the reader waits as long as it ever does.
+    let soon = std::time::SystemTime::now() + std::time::Duration::from_secs(3600);
     File::open(rig.path("app.log")).unwrap().set_modified(soon).unwrap();
     rig.read();
     rig.append("app.log", timed(50..101));
@@ -192,6 +224,7 @@ fn rotations_that_keep_no_copy_are_no_rewrites_though_banners_and_repeated_lines
         rig.append("new", text);
         rig.rename("new", "app.log");
     };
+    const BUILT: &str = "Server 1.0, built on Jan 5 2026 at 12:34:56\n";
     let w3c = "#Software: web\n#Version: 1.0\n#Date: 2026-12-29 04:00:00\n#Fields: time text\n";
     let texts = [
         (plain(0..5), plain(5..10)),
@@ -199,6 +232,8 @@ fn rotations_that_keep_no_copy_are_no_rewrites_though_banners_and_repeated_lines
         (w3c.to_owned() + &timed(0..1), w3c.to_owned() + &timed(1..2)),
         ("time,text\n".to_owned() + &plain(0..1), "time,text\n".to_owned() + &plain(1..2)),
         ("Server 1.0\nready\n".to_owned() + &timed(0..9), "Server 1.0\nready\n".to_owned() + &timed(9..12)),
+        (BUILT.to_owned() + &timed(0..9), BUILT.to_owned() + &timed(9..12)),
+        (timed(0..40), timed(39..60)),
         ("tick\n".repeat(900) + "tock\n", "tick\n".repeat(400)),
     ];
     let cases = texts.iter().flat_map(|texts| [CAT, REMOVE, MOVE_AWAY].map(|rotate| (texts, rotate)));
