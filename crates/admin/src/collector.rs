@@ -315,7 +315,7 @@ impl Collector {
 
     fn save_ledger(&self) -> Result<()> {
         let saved = self.saved_ledger.lock();
-        let mut report = self.report.lock();
+        let report = self.report.lock();
         let encoded = [encode(report.expiries()), encode(report.watches()), encode(report.ledger())];
         drop(report);
         self.save_alerts()?;

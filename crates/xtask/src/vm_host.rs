@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::tools;
 
-/// As in `system-test/job/steps/13-vm-syslog.sh`: with the syslog daemon running, and again with it stopped.
+/// As in `system-test/job/steps/14-vm-syslog.sh`: with the syslog daemon running, and again with it stopped.
 const MESSAGES: usize = 10_000;
 const PATIENCE: Duration = Duration::from_secs(180);
 

@@ -99,6 +99,9 @@ fn the_key_file_goes_only_when_the_node_runs_on_the_credential() {
     host.write("main-process", "1");
     host.assert_refused("does not run the node in n1");
     host.write("main-process", &host.mesh.process("n1").to_string());
+    let mut in_memory = host.mesh.command("custos-node move-key --dir n1 --credstore /dev/shm/no-such-folder");
+    let said = in_memory.env("PATH", host.mesh.path("bin")).output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&said).contains("a reboot would lose the key"));
     host.write(CREDENTIAL, "YW5vdGhlciBrZXkK\n");
     host.assert_refused("is in the way");
     fs::remove_file(host.mesh.path(CREDENTIAL)).unwrap();
