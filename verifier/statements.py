@@ -225,7 +225,7 @@ def read_bad_block(r: Reader, keys: Keys) -> Finding:
     require(response.offered.get(number) == tagged("custos/block", data), "a finding's block was not offered")
     require(len(data) <= MAX_BLOCK and data[:1] <= b"\1", "a finding's block is too large or of a later version")
     try:
-        header = check_block(data, keys, ignore_closing=True)
+        header = check_block(data, keys, ignore_closing=True).header
     except Invalid:
         pass
     else:

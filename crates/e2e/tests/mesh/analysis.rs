@@ -230,7 +230,7 @@ fn log_text_stays_text_and_a_closed_pipe_ends_quietly() {
         mesh.query_command("", "SELECT * FROM records"),
         mesh.query_command("--csv", "SELECT * FROM records"),
         mesh.command("custos-reconstruct fetch --dir admin --node n1 --format json"),
-        mesh.command(&format!("custos-reconstruct diff {FLEET} case.custos --source big other.log")),
+        mesh.command(&format!("custos-reconstruct diff {FLEET} case.custos --source big --json other.log")),
     ] {
         let (mut reading, mut said) =
             (Killed(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()), String::new());

@@ -78,13 +78,14 @@ impl Report {
 
     /// `header` is verified.
     pub(crate) fn watch_header(&mut self, header: &Header, fleet: &Fleet, now: Now) {
-        let time = self.latest_time(now);
-        self.watches.of(&header.node).take_header(header, &fleet.roster().retention, time);
+        for time in [self.earliest_time(now), self.latest_time(now)] {
+            self.watches.of(&header.node).take_header(header, &fleet.roster().retention, time);
+        }
     }
 
     /// `receipt` is verified, and from its signer.
     pub(crate) fn watch_receipt(&mut self, receipt: &Receipt, fleet: &Fleet, now: Now) {
-        if Some(receipt.time) <= cutoff_in_force(&receipt.origin, fleet, self.latest_time(now)) {
+        if Some(receipt.time) <= cutoff_in_force(&receipt.origin, fleet, self.earliest_time(now)) {
             self.watches.of(&receipt.origin).take_outdated_receipt(receipt);
             self.expiries.changed.insert(receipt.origin.clone());
         }
@@ -118,7 +119,8 @@ impl Report {
     }
 
     fn settle(&mut self, origin: &NodeId, presence: &Presence, fleet: &Fleet, now: Now) {
-        let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.latest_time(now));
+        let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.earliest_time(now));
+        let own_cutoff = fleet.roster().retention.latest_cutoff(&origin.name, now.wall);
         let Expiries { proofs, changed, .. } = &mut self.expiries;
         let (Some(proofs), Some(log)) = (proofs.get_mut(origin), self.ledger.logs.get_mut(origin)) else { return };
         let watch = self.watches.of(origin);
@@ -127,7 +129,7 @@ impl Report {
         let is_reviewed = fleet.active(origin).is_some_and(|node| node.role.logs());
         let copies = if is_reviewed { fleet.replicas_for(&origin.name) } else { 0 };
         let proven = proofs.values().map(Expiry::last_block).max().unwrap_or(0);
-        let settled = Settling { watch, presence, copies, cutoff }.expire(&mut log.holders, proven);
+        let settled = Settling { watch, presence, copies, cutoff, own_cutoff }.expire(&mut log.holders, proven);
         proofs.retain(|_, expiry| expiry.last_block() >= settled.level);
         watch.forget_words_below(log.holders.expired());
         log.last_expired = Some(settled.level);
@@ -163,6 +165,11 @@ impl Report {
             Some(Action::HandOn(to.clone(), Box::new(expiry.clone())))
         });
         orders.take(HANDED_ON_AT_ONCE).collect()
+    }
+
+    /// A fast clock here must not make young blocks look old.
+    fn earliest_time(&self, now: Now) -> Timestamp {
+        self.clocks.agreed(now.wall, now.monotonic).unwrap_or(now.wall)
     }
 
     /// A slow clock here must not make a holder that deleted its copies on time look as if it had lost them.

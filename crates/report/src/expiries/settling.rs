@@ -11,7 +11,10 @@ pub(super) struct Settling<'a> {
     pub(super) presence: &'a Presence,
     /// A range that never had so many holders raises an alert, which an expiry must neither forestall nor end early.
     pub(super) copies: usize,
+    /// By the earlier of the collector's clock and the nodes', for the dates that nodes have signed.
     pub(super) cutoff: Option<Timestamp>,
+    /// By the collector's clock, for its own dates.
+    pub(super) own_cutoff: Option<Timestamp>,
 }
 
 pub(super) struct Settled {
@@ -58,7 +61,7 @@ impl Settling<'_> {
                 let given_up = self.given_up(holders, holding);
                 let limit = match count >= self.copies || written_off.is_some() {
                     true => Span::MAX,
-                    false => unknown.max(self.watch.replicated_up_to()).max(self.watch.outlived_by(self.cutoff)),
+                    false => unknown.max(self.watch.replicated_up_to()).max(self.watch.outlived_by(self.own_cutoff)),
                 };
                 Reach { now: given_up.min(limit), eventually: given_up }
             }
@@ -69,7 +72,7 @@ impl Settling<'_> {
     fn given_up(&self, holders: &Holders, holding: &Holding) -> u64 {
         let Presence { counted, leaving, .. } = self.presence;
         let present = holders.names(holding).filter(|holder| counted.contains(holder) || leaving.contains(holder));
-        let by_any = || holders.names(holding).map(|holder| self.watch.given_up_by(holder)).max();
-        present.map(|holder| self.watch.given_up_by(holder)).min().or_else(by_any).unwrap_or(0)
+        let by_any = || holders.names(holding).map(|holder| self.watch.given_up_by(holder, self.cutoff)).max();
+        present.map(|holder| self.watch.given_up_by(holder, self.cutoff)).min().or_else(by_any).unwrap_or(0)
     }
 }

@@ -37,7 +37,7 @@ pub(super) struct Watch {
     words: BTreeMap<NodeId, Dated>,
     /// How far each holder's receipts from before the watch were past the retention when they came.
     #[serde(skip)]
-    outdated: BTreeMap<NodeId, u64>,
+    outdated: BTreeMap<NodeId, Dated>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -93,9 +93,9 @@ impl Watch {
     /// Holders delete at different times. To a collector that has lost its report, the last of them would otherwise
     /// seem to have the only copy, and the blocks would be copied anew.
     pub(super) fn take_outdated_receipt(&mut self, receipt: &Receipt) {
-        if receipt.blocks.last() <= self.unwatched_up_to() {
-            let known = self.outdated.entry(receipt.auditor.clone()).or_default();
-            *known = receipt.blocks.last().max(*known);
+        let block = receipt.blocks.last();
+        if block <= self.unwatched_up_to() && self.outdated.get(&receipt.auditor).is_none_or(|it| it.block < block) {
+            self.outdated.insert(receipt.auditor.clone(), Dated { block, date: receipt.time });
         }
     }
 
@@ -113,7 +113,7 @@ impl Watch {
 
     pub(super) fn forget_words_below(&mut self, block: u64) {
         self.words.retain(|_, word| word.block >= block);
-        self.outdated.retain(|_, last| *last >= block);
+        self.outdated.retain(|_, last| last.block >= block);
     }
 
     /// The blocks of `expiry` that were not written yet at the date that it gives them.
@@ -127,9 +127,10 @@ impl Watch {
     }
 
     /// The last block whose copy `holder` has given up.
-    pub(super) fn given_up_by(&self, holder: &NodeId) -> u64 {
-        let expired = self.words.get(holder).map(|word| word.block);
-        expired.max(self.outdated.get(holder).copied()).unwrap_or(0)
+    pub(super) fn given_up_by(&self, holder: &NodeId, cutoff: Option<Timestamp>) -> u64 {
+        // The first receipts may have come before any peer's clock was known.
+        let outdated = self.outdated.get(holder).filter(|receipt| Some(receipt.date) <= cutoff);
+        self.words.get(holder).into_iter().chain(outdated).map(|it| it.block).max().unwrap_or(0)
     }
 
     pub(super) fn unwatched_up_to(&self) -> u64 {

@@ -61,10 +61,12 @@ pub fn run_plugin(input: impl Read + AsFd, stop: BorrowedFd<'_>, host: &dyn Plug
         let watch = ReportWatch::new();
         scope.spawn(move || watch_state_report(watch, host, &has_ended));
         let result = drain(input, stop, shared, host);
-        drop(running);
         shared.backlog.lock().has_ended = true;
         shared.changed.notify_one();
-        anyhow::ensure!(spooler.join().unwrap_or(false), "records were lost uncounted");
+        let is_all_counted = spooler.join().unwrap_or(false);
+        // Only now is the spool sure to be there for the last look's note.
+        drop(running);
+        anyhow::ensure!(is_all_counted, "records were lost uncounted");
         result
     })
 }
