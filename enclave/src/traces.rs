@@ -9,7 +9,7 @@ use zeroize::{Zeroizing, zeroize_stack};
 
 use crate::{Enclave, Gate, Platform, Request};
 
-/// More than any call uses, even unoptimized. An SGX enclave's stack has four times as much.
+/// Enough for the deepest call, as the tests' search of a daemon's memory shows. An SGX enclave's stack is four times this.
 const WIPED_STACK_BYTES: usize = 128 << 10;
 
 impl Request<'_> {

@@ -53,7 +53,8 @@ fn the_reference_values_come_out_of_the_formulas() {
 }
 
 #[test]
-fn the_papers_figures_are_reproduced() {
+#[ignore = "takes a minute of two cores; `cargo xtask release-check long` runs it"]
+fn long_run_reproduces_the_papers_figures() {
     let dir = tempfile::tempdir().unwrap();
     let figures = rows(&format!("paper --plots {}", dir.path().display()));
     for (source, what, count, tolerance) in [

@@ -27,7 +27,8 @@ Usage: cargo xtask <task>
   system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
   release-check [PART...]
                         Run the long checks, or those named: upgrade (a running fleet, from the released commit),
-                        index (damage to each of its pages) and erasure (old keys in a release build's memory)
+                        index (damage to each of its pages), erasure (old keys in a release build's memory) and
+                        long (a gigabyte of log, and the paper's figures)
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes

@@ -22,6 +22,7 @@ const PARTS: &[Part] = &[
     Part { name: "upgrade", run: upgrade },
     Part { name: "index", run: index },
     Part { name: "erasure", run: erasure },
+    Part { name: "long", run: long },
 ];
 
 /// Runs the parts that are named, or else all.
@@ -60,6 +61,11 @@ fn erasure() -> Result<()> {
     let mut test = tools::cargo();
     test.args(["test", "--locked", "--workspace", "--test", "mesh", "--", "erasure::"]).current_dir(tools::root());
     tools::run(test.env("CUSTOS_BIN_DIR", std::path::absolute(tools::target().join("release"))?))
+}
+
+fn long() -> Result<()> {
+    let arguments = ["test", "--locked", "--workspace", "--", "--ignored", "long_run_"];
+    tools::run(tools::cargo().args(arguments).current_dir(tools::root()))
 }
 
 /// Builds the commands, and gives what runs those ignored tests of `crates/e2e` whose names have `filter` in them.

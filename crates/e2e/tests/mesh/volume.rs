@@ -6,7 +6,17 @@ use ring::digest::{Context, SHA256};
 use crate::harness::{FAST, Killed, Mesh, NODES, audit_log, peak_memory_mib, wait_for};
 
 #[test]
-fn a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
+fn a_quarter_of_a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
+    feed_replicate_and_fetch(256 << 20);
+}
+
+#[test]
+#[ignore = "takes a minute of two cores; `cargo xtask release-check long` runs it"]
+fn long_run_of_a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
+    feed_replicate_and_fetch(1 << 30);
+}
+
+fn feed_replicate_and_fetch(bytes: usize) {
     crate::harness::run_alone();
     let mut mesh = Mesh::running(FAST, &NODES[..4]);
     let mut feed = Killed(
@@ -17,9 +27,9 @@ fn a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
     );
     let (mut pipe, mut fed, mut size) = (feed.0.stdin.take().unwrap(), Context::new(&SHA256), 0);
     let (log, mut noise, mut random) = (audit_log(), vec![0; 4 << 20], fastrand::Rng::with_seed(5));
-    while size < 1 << 30 {
+    while size < bytes {
         // The last eighth does not compress, which is the worst case for every buffer on the way.
-        let piece = if size < 7 << 27 {
+        let piece = if size < bytes / 8 * 7 {
             &log
         } else {
             random.fill(&mut noise);
