@@ -24,11 +24,11 @@ Usage: cargo xtask <task>
 
   demo [FILE]           Build custos-admin and run its demo
   package [REVISION]    Build .deb packages in target/debian, from CUSTOS_BIN_DIR if that is set
-  system-test           Install the packages in a Debian guest, and test them beside systemd and auditd
+  system-test [quick]   Install the packages in a Debian guest, and test them beside systemd and auditd
   release-check [PART...]
                         Run the long checks, or those named: upgrade (a running fleet, from the released commit),
-                        index (damage to each of its pages), erasure (old keys in a release build's memory) and
-                        long (a gigabyte of log, and the paper's figures)
+                        index (damage to each of its pages), erasure (old keys in a release build's memory),
+                        long (a gigabyte of log, and the paper's figures) and system (the whole system test)
   chaos [SECONDS [SEED]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes
@@ -81,6 +81,7 @@ fn run(arguments: &[OsString]) -> Result<()> {
         (Some("release-check"), parts) => release_check::run(parts),
         (Some("bench"), []) => bench::run(),
         (Some("system-test"), []) => system_test::run(),
+        (Some("system-test"), [mode]) if mode == "quick" => system_test::run_quickly(),
         (Some("enclave-check"), []) => enclave::compile(enclave::Mode::Hardware).map(drop),
         (Some("enclave-test"), []) => enclave_test::run(&enclave::Sdk::find()?),
         (Some("help" | "--help" | "-h"), _) => {

@@ -9,12 +9,26 @@ use anyhow::{Context, Result};
 use crate::vm_host::VmHost;
 use crate::{package, tools};
 
+/// No other step builds on these.
+const LONG_STEPS: [&str; 2] = ["08-adaptive.sh", "13-audit-queue.sh"];
+
 pub(crate) fn run() -> Result<()> {
+    run_job(&prepare_job("job", "syslog-shim/chatter.c")?)
+}
+
+/// With smaller bursts, and without the long steps.
+pub(crate) fn run_quickly() -> Result<()> {
     let job = prepare_job("job", "syslog-shim/chatter.c")?;
+    fs::write(job.join("quick"), "")?;
+    LONG_STEPS.iter().try_for_each(|step| fs::remove_file(job.join("steps").join(step)))?;
+    run_job(&job)
+}
+
+fn run_job(job: &Path) -> Result<()> {
     // The same build under a later version, to upgrade to.
     package::build("2", package::UNCOMPRESSED, &job.join("new"))?;
     let host = VmHost::start(package::binaries()?)?;
-    let out = boot(&job, Some(&host.memory()))?;
+    let out = boot(job, Some(&host.memory()))?;
     host.check(&out)
 }
 

@@ -16,7 +16,7 @@ pub(crate) mod syslog;
 mod texts;
 mod utf16;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
@@ -91,6 +91,8 @@ struct Sealed {
     announced: Vec<Announced>,
     /// Files in whose place came text that has nothing of theirs, or all of it.
     other_replacements: u64,
+    /// How many lines were sealed before each of the latest of those.
+    replaced_at: VecDeque<u64>,
 }
 
 /// The first reading of the files.
@@ -108,7 +110,14 @@ struct Found {
 #[derive(Clone, Copy, Default)]
 struct Dates(Option<(Timestamp, Timestamp)>);
 
-pub(crate) fn run(options: &Options) -> Result<Outcome> {
+pub(crate) fn run(mut options: Options) -> Result<Outcome> {
+    // A pattern for a linked log matches the link and its target.
+    let mut seen = BTreeSet::new();
+    options.files.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
+    compare(&options)
+}
+
+fn compare(options: &Options) -> Result<Outcome> {
     let Options { bundle, source, files: paths, syslog, json, .. } = options;
     let sides = Sides::open(options)?;
     let mut sealed = sides.hash_sealed()?;
@@ -138,6 +147,10 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     listing.tally.same = runs.iter().flatten().map(|run| run.length).sum();
     let mut texts = Texts::new(&sides, &sealed.programs, &rewrites, found.began);
     let is_any_left = stretches.iter().any(|it| matches!(it, Stretch::RotatedAway(_) | Stretch::InNoFile { .. }));
+    // An edit of every line leaves nothing by which to tell the file from a new one.
+    let is_replacement = |first: u64| sealed.replaced_at.iter().any(|at| rewrites.place_of(*at) == first);
+    let begins_with_replacement =
+        stretches.iter().any(|it| matches!(it, Stretch::RotatedAway(before) if is_replacement(before.end)));
     // A file in which every line was rewritten must not pass for one of another time.
     let is_suspect = |file: usize| sealed.dates.overlap(found.dates[file]).unwrap_or(is_any_left);
     stretches.into_iter().try_for_each(|stretch| match stretch {
@@ -149,18 +162,26 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     // After a rewrite, lines that seem rotated away or outside may be the very ones that it removed or added.
     let has_loose_ends = listing.tally.rotated_away + listing.tally.outside > 0;
     let is_in_doubt = rewrites.lacks_an_original
+        || begins_with_replacement
         || (!rewrites.originals.is_empty() && has_loose_ends)
         || sealed.announced.len() == MAX_REWRITES;
     let (sum, differs) = listing.finish()?;
     terminal::note(sum);
     note_rewrites(&sealed, &rewrites);
+    if begins_with_replacement {
+        terminal::note(
+            "The oldest file took the place of the lines that seem rotated away, and no copy of those was made. That is \
+             a rotation which keeps none, or an edit of every line; compare them with `fetch`.",
+        );
+    }
     note_what_was_not_compared(options, &found, runs.iter().all(Vec::is_empty));
     bundle_file::warn_if_lacking(&sealed.account);
     Ok(Outcome::finding_if(differs || is_in_doubt || sealed.account.verdict().is_finding()))
 }
 
 fn note_rewrites(sealed: &Sealed, rewrites: &Rewrites) {
-    let rewritten = Vec::from_iter(sealed.announced.iter().filter(|it| it.event.rewritten).map(|it| &it.event.file));
+    let rewritten =
+        BTreeSet::from_iter(sealed.announced.iter().filter(|it| it.event.rewritten).map(|it| &it.event.file));
     if !rewritten.is_empty() {
         terminal::note(terminal::one_line(&format!(
             "Rewritten on the host: {}. The files were compared with what was sealed first.",
@@ -178,7 +199,7 @@ fn note_rewrites(sealed: &Sealed, rewrites: &Rewrites) {
     }
     if sealed.other_replacements > 0 {
         terminal::note(format_args!(
-            "The node saw a file replaced {} more; the `replaced` events of the source custos say when.",
+            "The node saw a file replaced {} with no sign of an edit; the `replaced` events of the source custos say when.",
             terminal::count(sealed.other_replacements, "time")
         ));
     }
@@ -225,14 +246,18 @@ impl<'a> Sides<'a> {
     fn hash_sealed(&self) -> Result<Sealed> {
         let (mut hashes, mut provenance) = (HashWriter::new().context(NO_ROOM)?, HashWriter::new().context(NO_ROOM)?);
         let (mut programs, mut gaps, mut dates) = (Programs::default(), Vec::new(), Dates::default());
-        let (mut announced, mut other_replacements) = (Vec::new(), 0);
+        let (mut announced, mut other_replacements, mut replaced_at) = (Vec::new(), 0, VecDeque::new());
         let (mut lines, mut line) = (self.sealed_lines(|gist| programs.add(&gist.program))?, Line::default());
         loop {
             let has_more = lines.read(&mut line)?;
             for event in lines.lines.replacements.drain(..) {
                 match (event.rewritten || event.new_lines > 0) && announced.len() < MAX_REWRITES {
                     true => announced.push(Announced { at: hashes.len(), event }),
-                    false => other_replacements += 1,
+                    false => {
+                        other_replacements += 1;
+                        replaced_at.truncate(MAX_REWRITES - 1);
+                        replaced_at.push_front(hashes.len());
+                    }
                 }
             }
             if !has_more {
@@ -254,6 +279,7 @@ impl<'a> Sides<'a> {
             programs,
             announced,
             other_replacements,
+            replaced_at,
         })
     }
 

@@ -25,7 +25,7 @@ const TICK_SECONDS: [u64; 19] = [
 
 pub(super) const LEGEND: &str = "<p class=legend><span><i class=records></i>records, by the host's clock</span>\
     <span><i class='audit round'></i>a peer verified and stored blocks, by its clock</span>\
-    <span><i class='finding round'></i>tampered, missing or fork</span><span><i class='caveat round'></i>crash or drop</span>\
+    <span><i class='finding round'></i>tampered, missing or fork</span><span><i class='caveat round'></i>crash, drop or rewritten file</span>\
     <span><i class=gap></i>gap</span><span><i class=unknown></i>unknown</span></p>";
 
 /// `close_up` is framed in it.

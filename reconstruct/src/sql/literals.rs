@@ -15,6 +15,7 @@ const TIGHTER: &[&str] = &["||", "->", "->>", "*", "/", "%", "+", "-", "&", "|",
 /// The id that the kernel writes for no login, and that auditd's tools and rules call `unset` or -1.
 const UNSET: u32 = u32::MAX;
 const LOGIN_IDS: &[&str] = &["auid", "session", "'auid'", "'ses'"];
+const NUMERIC_COLUMNS: &[&str] = &["auid", "uid", "euid", "session", "pid", "ppid", "syscall", "success"];
 /// The longest first.
 const LONG_OPERATORS: [&str; 10] = ["->>", "->", "<=", ">=", "<>", "!=", "==", "||", "<<", ">>"];
 
@@ -64,16 +65,26 @@ pub(crate) fn loosen(sql: &str) -> String {
 pub(crate) fn doubts(sql: &str) -> Result<Vec<String>> {
     let (tokens, reader) = (Tokens::of(sql), Reader::new()?);
     let doubt = |(at, token): (usize, &Token<'_>)| {
-        let value = token.quoted_text()?;
-        let is_held = |operators: &[&str]| {
-            tokens.operator_of(at, operators).is_some_and(|it| tokens.is_before(it, 1, &["time", "witnessed"]))
+        let is_held_against = |columns: &[&str], operators: &[&str]| {
+            tokens.operator_of(at, operators).is_some_and(|it| tokens.is_before(it, 1, columns))
         };
+        let is_held = |operators: &[&str]| is_held_against(&["time", "witnessed"], operators);
+        let Some(value) = token.quoted_text() else {
+            let is_no_time = is_integer(token.text) && reader.as_stored(token.text).is_none();
+            let is_year = token.text.len() == 4 && !tokens.is_after(at, &["-", "/"]);
+            return (is_no_time && !is_year && [EQUAL, UNEQUAL, ORDERING].into_iter().any(is_held))
+                .then(|| format!("{} is no time; write a date in quotes, or seconds since 1970.", token.text));
+        };
+        let is_name = !is_integer(value) && value != "unset";
+        if is_name && [EQUAL, UNEQUAL].into_iter().any(|operators| is_held_against(NUMERIC_COLUMNS, operators)) {
+            return Some(format!("'{value}' is compared with a column of numbers, and equals none; write its number."));
+        }
         if is_held(&["LIKE", "GLOB"]) && has_time_of_day(value) && value.as_bytes()[10] == b' ' {
             return Some(format!(
                 "A pattern sees a time as it is printed, so '{value}' needs a T in the place of its space."
             ));
         }
-        let is_unreadable = !times::begins_as_stored(value) && reader.as_stored(value).is_none();
+        let is_unreadable = !reader.is_time_or_its_beginning(value);
         (is_unreadable && [EQUAL, UNEQUAL, ORDERING].into_iter().any(is_held)).then(|| {
             format!(
                 "'{value}' is no time, and is compared as a text; write '2026-03-04 15:30', in UTC or with an offset."
@@ -207,6 +218,10 @@ mod tests {
         let notes = |condition: &str| doubts(condition).unwrap().concat();
         assert!(notes("e.time NOT BETWEEN '2026-03-04' AND '03/05/2026'").starts_with("'03/05/2026' is no time"));
         assert!(notes("time > '2026-03-04 15:30 CET'").contains("is no time"));
+        for time in ["'2026-12-8'", "'2026-13-45'", "2026-12-29", "1798500002000"] {
+            assert!(notes(&format!("time > {time}")).contains("is no time"), "{time}");
+        }
+        assert!(notes("uid = 'root'").contains("write its number") && notes("auid = 'unset' OR uid = '0'").is_empty());
         assert!(notes("time LIKE '2026-03-04 15%'").contains("needs a T"));
         assert_eq!(notes("time > '2026-03' AND time < '2026-03-04 15:30' AND exe = 'x' AND time LIKE '%T15%'"), "");
     }

@@ -40,6 +40,17 @@ impl Reader {
         Calendar::new(Some("UTC")).map(Self)
     }
 
+    /// A beginning has to end with a whole field, since '2026-12-8' would sort after every day of that month.
+    pub(super) fn is_time_or_its_beginning(&self, text: &str) -> bool {
+        let rest = match text.len() {
+            4 => "-01-01",
+            7 => "-01",
+            13 => ":00",
+            _ => "",
+        };
+        self.as_stored(text).is_some() || (begins_as_stored(text) && self.as_stored(&format!("{text}{rest}")).is_some())
+    }
+
     pub(super) fn as_stored<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
         if text.len() == STORED_SHAPE.len() && begins_as_stored(text) {
             return Some(text.into());

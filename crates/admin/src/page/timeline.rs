@@ -11,7 +11,7 @@ const MAX_BARS: usize = 20;
 
 pub(super) const LEGEND: &str = "<p class=legend><i class=audited></i>audited <i class=quiet></i>not audited \
     <i class=unwatched></i>collector not running <i class=warning></i>alert open \
-    <i class=grave></i>tampered, missing or fork</p>";
+    <i class=grave></i>tampered, missing, fork or rewritten file</p>";
 
 pub(super) fn axis(overview: &Overview) -> String {
     format!("<div class=axis><span>{} ago</span><span>now</span></div>", overview::rounded(overview.span))

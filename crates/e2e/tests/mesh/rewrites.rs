@@ -104,3 +104,22 @@ fn a_containers_log_that_is_rotated_twice_while_the_node_is_frozen_loses_nothing
     assert_eq!(mesh.fetch_text("pods"), numbered(0..20));
     assert!(!mesh.fetch_text("custos").contains("replaced"));
 }
+
+#[test]
+fn diff_does_not_clear_a_file_whose_every_line_was_changed_nor_refuse_a_link_beside_it() {
+    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    configure(&mesh, &["auth"]);
+    mesh.append("auth.log", &numbered(0..20));
+    mesh.start_all(&NODES[..1]);
+    mesh.wait_for_records("auth", 20);
+    fs::remove_file(mesh.path("auth.log")).unwrap();
+    mesh.append("auth.log", &numbered(0..20).to_uppercase());
+    mesh.wait_for_records("auth", 40);
+    bundle(&mesh);
+    symlink("auth.log", mesh.path("current")).unwrap();
+    mesh.expect(
+        &format!("custos-reconstruct diff {FLEET} case --source auth auth.log current"),
+        1,
+        "edit of every line",
+    );
+}

@@ -339,8 +339,8 @@ impl Log {
             Some(Found::Unreadable(copy, error)) => return self.pass_over(&copy, &error, context, sink),
             Some(Found::Lost) => {
                 let detail = format!(
-                    "{} was cut, replaced or removed, and no rotated copy of it can be read; whatever followed its \
-                     first {} is lost",
+                    "{} was cut, replaced or removed, and no rotated copy of it can be read; if anything followed its \
+                     first {}, that is lost",
                     self.path.display(),
                     custos_host::terminal::count(self.place.current.offset, "byte")
                 );
