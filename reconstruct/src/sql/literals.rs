@@ -15,7 +15,7 @@ const TIGHTER: &[&str] = &["||", "->", "->>", "*", "/", "%", "+", "-", "&", "|",
 /// The id that the kernel writes for no login, and that auditd's tools and rules call `unset` or -1.
 const UNSET: u32 = u32::MAX;
 const LOGIN_IDS: &[&str] = &["auid", "session", "'auid'", "'ses'"];
-const NUMERIC_COLUMNS: &[&str] = &["auid", "uid", "euid", "session", "pid", "ppid", "syscall", "success"];
+const NUMERIC_COLUMNS: &[&str] = &["auid", "uid", "euid", "session", "pid", "ppid", "success"];
 /// The longest first.
 const LONG_OPERATORS: [&str; 10] = ["->>", "->", "<=", ">=", "<>", "!=", "==", "||", "<<", ">>"];
 
