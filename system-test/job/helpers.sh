@@ -78,8 +78,3 @@ plugin_pid() {
 node_pid() {
     systemctl show --property=MainPID --value custos-node
 }
-
-# `cargo xtask system-test quick` makes the bursts a tenth as large.
-burst_of() {
-    if [ -e /job/quick ]; then echo $(($1 / 10)); else echo "$1"; fi
-}

@@ -9,17 +9,25 @@ use anyhow::{Context, Result};
 use crate::vm_host::VmHost;
 use crate::{package, tools};
 
-/// No other step builds on these.
-const LONG_STEPS: [&str; 2] = ["08-adaptive.sh", "13-audit-queue.sh"];
+/// No other step builds on these, and they take most of the time.
+const LONG_STEPS: [&str; 8] = [
+    "05-restarts.sh",
+    "06-full-disk.sh",
+    "08-adaptive.sh",
+    "09-reboot.sh",
+    "10-after-reboot.sh",
+    "11-burst.sh",
+    "12-wipe.sh",
+    "13-audit-queue.sh",
+];
 
 pub(crate) fn run() -> Result<()> {
     run_job(&prepare_job("job", "syslog-shim/chatter.c")?)
 }
 
-/// With smaller bursts, and without the long steps.
+/// Without the long steps.
 pub(crate) fn run_quickly() -> Result<()> {
     let job = prepare_job("job", "syslog-shim/chatter.c")?;
-    fs::write(job.join("quick"), "")?;
     LONG_STEPS.iter().try_for_each(|step| fs::remove_file(job.join("steps").join(step)))?;
     run_job(&job)
 }

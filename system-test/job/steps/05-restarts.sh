@@ -38,7 +38,7 @@ plugin_pid >/dev/null
 write_everywhere 100
 systemctl --quiet stop custos-node.socket custos-node.service
 stopped=$SECONDS
-make_events "$(burst_of 5000)"
+make_events 5000
 for _ in 1 2 3; do
     write_everywhere 1000
     logrotate --force --state rotate.state /etc/logrotate-app.conf

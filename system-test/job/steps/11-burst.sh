@@ -13,10 +13,9 @@ is_raw() {
 eventually is_raw
 before=$(custos-node status --json | jq .sources.audit)
 began=$SECONDS
-events=$(burst_of 50000)
-make_events "$events"
-eventually status_is ".sources.audit >= $before + 3 * $events"
-echo "$((2 * events)) records and their $events EOE were committed after $((SECONDS - began)) s"
+make_events 50000
+eventually status_is ".sources.audit >= $before + 150000"
+echo "100,000 records and their 50,000 EOE were committed after $((SECONDS - began)) s"
 echo "the plugin peaked at $(awk '/VmHWM/ { print $2, $3 }' "/proc/$(plugin_pid)/status")"
 equal "$(lasting_alerts)" ""
 

@@ -32,7 +32,7 @@ echo "$(wc -l <fetched.compared) records are equal, and auditd kept back $(grep 
 # Each difference must be a run of records that only audit.log has, and that ends with auditd's last.
 awk 'function judge() { if (last != "" && last !~ /^< type=DAEMON_END /) { print "unexpected: " last; failed = 1 } }
     /^[0-9]/ { judge() } { last = $0 } /^>/ { judge() } END { judge(); exit failed }' differences
-(($(grep --text --count 'key="burst"' fetched.compared) >= $(burst_of 55000) + 2000))
+(($(grep --text --count 'key="burst"' fetched.compared) >= 57000))
 tail -n 5000 fetched.log >last.log
 says "/usr/bin/id --user" ausearch --input last.log --key known --interpret
 equal "$(lasting_alerts)" ""

@@ -38,4 +38,3 @@ status_is '.inputs[0].drops == 1'
 systemctl restart custos-node
 sleep 9
 status_is '.inputs[0].drops == 0'
-systemctl --quiet stop custos-node.socket custos-node.path custos-node.service

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Messages go to the VM's host too. `cargo xtask system-test` runs the node there, and checks it afterwards.
 
+systemctl --quiet stop custos-node.socket custos-node.path custos-node.service
 equal "$(stat --dereference --format='%G %a %s' /run/custos-syslog)" "custos-syslog 660 16777216"
 printf 'module(load="imuxsock" SysSock.Use="off")\ninput(type="imuxsock" Socket="/run/rsyslog.sock" UseSysTimeStamp="on")\n' >rsyslog.conf
 printf 'local3.* /var/log/chatter.log\nuser.* /var/log/user.log\n' >>rsyslog.conf
