@@ -1,7 +1,7 @@
 //! `/metrics`, `/health` and the collector's page: one request a connection, and nothing that changes anything.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use crate::{descriptors, listen};
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
+const LINGER: Duration = Duration::from_secs(2);
 
 const PLAIN: &str = "text/plain; version=0.0.4; charset=utf-8";
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'";
@@ -67,7 +68,21 @@ fn answer(mut stream: TcpStream, daemon: &dyn Monitored) -> std::io::Result<()> 
         body.len()
     );
     stream.set_write_timeout(Some(PATIENCE))?;
-    stream.write_all((head + if request.is_some_and(|it| it.method == "HEAD") { "" } else { &body }).as_bytes())
+    stream.write_all((head + if request.is_some_and(|it| it.method == "HEAD") { "" } else { &body }).as_bytes())?;
+    linger(stream)
+}
+
+/// Closing a socket with unread input resets the connection, and the client may then never see the reply.
+fn linger(mut stream: TcpStream) -> std::io::Result<()> {
+    stream.shutdown(Shutdown::Write)?;
+    let deadline = Instant::now() + LINGER;
+    while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        stream.set_read_timeout(Some(left))?;
+        if stream.read(&mut [0; 4096])? == 0 {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// The status, the type and the body.

@@ -49,6 +49,8 @@ fn hosts_join_at_once_with_one_token_and_the_fleet_key_takes_them_over() {
     assert_eq!(fs::read_to_string(mesh.path("admin/history.jsonl")).unwrap().matches(r#""action":"join""#).count(), 3);
 
     mesh.start_all(&NODES[..4]);
+    // A join raises no version, so `start_all` cannot tell that the older hosts have heard of the newer.
+    wait_until("each host knows its holders", || NODES[..4].iter().all(|it| mesh.status(it)["replicas_possible"] == 2));
     mesh.feed("n2", "audit", b"joined\n", "--wait replicated");
     mesh.feed("n1", "audit", b"held by newcomers\n", "--wait replicated");
     mesh.kill("n2");

@@ -55,7 +55,7 @@ fn answer_with(server: &TcpListener, status_for: impl FnOnce(&Value) -> u16) -> 
 
 pub(crate) fn ask(address: &str, request: &str) -> String {
     let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-    write!(stream, "{request} HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    stream.write_all(format!("{request} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes()).unwrap();
     stream.read_to_string(&mut reply).unwrap();
     reply
 }
@@ -174,6 +174,8 @@ fn both_daemons_serve_metrics_and_their_health() {
     {
         assert!(ask(&collector, request).starts_with(&format!("HTTP/1.1 {status} ")), "{request}");
     }
+    // The server stops reading at the first bad byte, and the reply must still arrive.
+    assert!(ask(&collector, &"\0".repeat(40_000)).starts_with("HTTP/1.1 400 "));
     mesh.append("broken", "");
     mesh.crash("n2");
     let has = |line: &str| ask(&collector, "GET /metrics").contains(line);
