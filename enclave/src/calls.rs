@@ -8,7 +8,7 @@ use custos_evidence::body::SaltKey;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
 use custos_evidence::roster::{Backend, Role};
-use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, Span, Timestamp};
+use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, SignedRoster, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
 
@@ -34,6 +34,11 @@ macro_rules! calls {
         /// and `confirm`. The calls for audits may come between any two of these, once `set_roster` has succeeded.
         pub trait Gate {
             fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal>;
+
+            /// As `set_roster`, for a roster that the host has checked already. Behind a boundary it is checked again.
+            fn take_roster(&mut self, roster: &SignedRoster) -> Result<(), Refusal> {
+                self.set_roster(Bytes::new(&roster.encoded))
+            }
 
             $(
                 $(#[$doc])*

@@ -18,6 +18,10 @@ mod state;
 mod traces;
 mod watermark;
 
+use alloc::sync::Arc;
+
+use custos_evidence::SignedRoster;
+
 pub use boundary::{Boundary, HEAP_BYTES, Remote};
 pub use calls::{Batch, Committed, Created, Gate, Identity, Progress, Refusal, Reply, Request, Started};
 pub use logger::MAX_SOURCES;
@@ -36,15 +40,14 @@ impl<P: Platform> Enclave<P> {
     pub fn new(platform: P) -> Self {
         Self { platform, node: None }
     }
-
-    /// Takes a roster that the caller has opened, so that thousands of enclaves in one process need one copy.
-    #[cfg(feature = "simulation")]
-    pub fn share_roster(&mut self, fleet: alloc::sync::Arc<custos_evidence::Fleet>) -> Result<(), Refusal> {
-        self.node.as_mut().ok_or(Refusal::NotEnrolled)?.take_fleet(fleet)
-    }
 }
 
 impl<P: Platform> Gate for Enclave<P> {
+    /// A core in the caller's own process can rely on the caller's check, since only that makes a `Fleet`.
+    fn take_roster(&mut self, roster: &SignedRoster) -> Result<(), Refusal> {
+        self.node.as_mut().ok_or(Refusal::OutOfOrder)?.take_fleet(Arc::clone(&roster.fleet))
+    }
+
     fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
         let platform = &mut self.platform;
         match (&mut self.node, request) {

@@ -82,6 +82,9 @@ impl Node {
 
     pub(crate) fn take_fleet(&mut self, fleet: Arc<Fleet>) -> Result<(), Refusal> {
         let state = &mut self.logger.state;
+        if *fleet.id() != state.fleet {
+            return Err(custos_evidence::Error::OtherFleet.into());
+        }
         if fleet.revision() < state.roster_revision {
             return Err(Refusal::StaleRoster);
         }

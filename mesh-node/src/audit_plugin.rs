@@ -70,7 +70,7 @@ impl PluginHost for Host<'_> {
 
     fn limit(&self) -> u64 {
         let mut limit = self.limit.lock();
-        *limit = self.folder.config().map_or(*limit, |config| config.sources.spool_bytes());
+        *limit = crate::config::Config::read(&self.folder).map_or(*limit, |config| config.sources.spool_bytes());
         *limit
     }
 
@@ -89,7 +89,7 @@ impl PluginHost for Host<'_> {
     fn warn(&self, text: &str) {
         // auditd gives its plugins no stderr.
         if std::fs::read_link("/proc/self/fd/2").is_ok_and(|stderr| stderr.as_os_str() != "/dev/null") {
-            return log::warn!("{text}");
+            return tracing::warn!("{text}");
         }
         let message = format!("<{SYSLOG_PRIORITY}>custos-audit-plugin[{}]: {text}", std::process::id());
         let socket = UnixDatagram::unbound().and_then(|socket| socket.set_nonblocking(true).map(|()| socket));

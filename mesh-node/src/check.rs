@@ -10,7 +10,8 @@ use custos_host::{control, text};
 use custos_sources::{Inherited, Input, Remark};
 
 use crate::config::Config;
-use crate::folder::{ControlRequest, DEFAULT_DIR, Folder, RUN_COMMAND};
+use crate::folder::{DEFAULT_DIR, Folder};
+use crate::requests::{ControlRequest, RUN_COMMAND};
 use crate::status::Status;
 use crate::{machine, sources};
 
@@ -21,7 +22,7 @@ pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
     let candidate = file.map(|file| text::read_toml(file).and_then(Config::checked)).transpose()?;
     // Root could read what the daemon cannot.
     custos_host::process::become_owner_of(&folder.0)?;
-    let config = candidate.map_or_else(|| folder.config(), Ok)?;
+    let config = candidate.map_or_else(|| Config::read(folder), Ok)?;
     let sources = &config.sources.sources;
     let path = file.map_or(folder.0.join(CONFIG_FILE), Into::into);
     terminal::print(format_args!(

@@ -1,8 +1,4 @@
 //! Start-up, and the thread that makes blocks durable.
-//!
-//! A commit has three steps: the body is synced, the sealed state with the signed header and the sources' positions
-//! replaces the old one, and the header joins its body. The second is the commit point. Nobody hears of the header
-//! before the third is done, so no crash can put two headers with one number into the world.
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -12,13 +8,12 @@ use anyhow::{Context, Result, bail, ensure};
 use custos_enclave::{Refusal, Started};
 use custos_evidence::Digest;
 use custos_evidence::block::{self, Block};
-use custos_evidence::body::{self, MAX_BODY_BYTES};
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_host::fleet_file::FLEET_FILE;
 use custos_host::terminal;
+use custos_protocol::lifecycle::{self, CommitStep};
 use custos_store::{StateFile, Store};
 use serde_bytes::Bytes;
-use serde_json::json;
 
 use crate::bookmarks::Bookmarks;
 use crate::folder::Folder;
@@ -64,34 +59,18 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
     );
     let logger = Arc::new(Logger::new(enclave, started.last_header.clone(), Bookmarks::decode(&state.positions)?)?);
 
-    let unsigned = store.log.unsigned_bodies(logger.head())?;
-    if let Some((header, compressed_body)) = started.last_header.clone().zip(unsigned.get(&logger.head())) {
-        store.log.finish_block(&Block { header, compressed_body })?;
-    }
-    let recovered = unsigned.get(&(logger.head() + 1)).map_or(0, |body| recover(&logger, body));
+    let recovery = lifecycle::recover(&store.log, &started, |run| logger.recover(run))?;
     if started.unclean {
-        log::warn!(
-            "the last run ended without a shutdown; recovered {}",
-            terminal::count(recovered, "unsigned record")
-        );
+        let recovered = terminal::count(recovery.records, "unsigned record");
+        tracing::warn!("the last run ended without a shutdown; recovered {recovered}");
     }
-    let event = json!({"event": "start", "boot": started.boot, "unclean": started.unclean, "recovered": recovered});
-    logger.record_event(&event, Flags::NONE)?;
+    logger.record_event(&recovery.start_event, Flags::NONE)?;
     let first = logger.close_when_due(Vec::new())?;
     let start_header = first.committed.header.clone();
 
     let committer = Committer { logger: Arc::clone(&logger), store, state };
     let thread = thread::Builder::new().name("committer".into()).spawn(move || committer.run(first))?;
     Ok(Running { logger, started, start_header, thread })
-}
-
-/// Gives the number of records taken.
-fn recover(logger: &Logger, compressed_body: &[u8]) -> u64 {
-    // Half a mebibyte stays free for the start record. No body that a Logger wrote comes near this.
-    let Ok(body) = block::decompress(compressed_body, MAX_BODY_BYTES - (512 << 10)) else { return 0 };
-    let runs = body::parse(&body).into_iter().flat_map(|(_, runs)| runs.map_while(Result::ok));
-    let taken = runs.filter(|run| logger.recover(run));
-    taken.map(|run| run.records().count() as u64).sum()
 }
 
 struct Committer {
@@ -104,7 +83,7 @@ impl Committer {
     fn run(mut self, first: ClosedBlock) -> StateFile {
         if let Err(error) = self.commit_until_stop(first) {
             // Only a failing enclave gets here. A restart is the cure, and logging must not just stop.
-            log::error!("cannot commit: {error:#}");
+            tracing::error!("cannot commit: {error:#}");
             std::process::exit(2);
         }
         self.state
@@ -118,11 +97,15 @@ impl Committer {
             }
             let compressed = block::compress(&body)?;
             let block = Block { header: committed.header, compressed_body: &compressed };
-            let (logger, log) = (&self.logger, &self.store.log);
-            until_done(logger, || log.begin_block(block.header.unchecked().number, &compressed));
-            until_done(logger, || self.state.replace(&committed.sealed));
+            let logger = &self.logger;
+            for step in CommitStep::IN_ORDER {
+                until_done(logger, || match step {
+                    CommitStep::SyncBody => self.store.log.begin_block(block.header.unchecked().number, &compressed),
+                    CommitStep::ReplaceState => self.state.replace(&committed.sealed),
+                    CommitStep::AddHeader => self.store.log.finish_block(&block),
+                });
+            }
             drop(committed.sealed);
-            until_done(logger, || log.finish_block(&block));
             let is_last = block.header.unchecked().flags.has(Flags::STOP);
             logger.confirm(block.header)?;
             if is_last {
@@ -139,12 +122,12 @@ fn until_done(logger: &Logger, mut step: impl FnMut() -> Result<()>) {
     let mut has_failed = false;
     while let Err(error) = step() {
         if !std::mem::replace(&mut has_failed, true) {
-            log::warn!("cannot commit, and will keep trying: {error:#}");
+            tracing::warn!("cannot commit, and will keep trying: {error:#}");
         }
         logger.report_trouble(format!("{error:#}"));
         thread::sleep(RETRY_INTERVAL);
     }
     if has_failed {
-        log::info!("committing again");
+        tracing::info!("committing again");
     }
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::adaptive;
 use crate::deadline::Deadline;
 use crate::folder::Folder;
-use crate::storage::Storage;
+use crate::storage::StorageTable;
 
 const AUDIT_SOURCE: &str = "[sources.audit]\nkind = \"auditd\"\n";
 const OTHER_SOURCES: &str = r#"[sources.journal]
@@ -45,7 +45,7 @@ pub(crate) struct Config {
     #[serde(default)]
     pub(crate) sources: Settings,
     #[serde(default)]
-    pub(crate) storage: Storage,
+    pub(crate) storage: StorageTable,
     #[serde(default)]
     pub(crate) deadline: Deadline,
     /// On unless it says otherwise.
@@ -57,6 +57,11 @@ pub(crate) struct Config {
 }
 
 impl Config {
+    pub(crate) fn read(folder: &Folder) -> Result<Self> {
+        let config: Self = config::read(&folder.0, "custos-node init")?;
+        folder.ensure_initialized().and_then(|()| config.checked())
+    }
+
     pub(crate) fn checked(self) -> Result<Self> {
         anyhow::ensure!(self.adaptive.run_dir.is_absolute(), "`run-dir` must be a full path, which begins with /");
         match self.sources.rival_of(self.listen) {

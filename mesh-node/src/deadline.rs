@@ -1,6 +1,6 @@
 //! The protection deadline: the time allowed from a record's arrival to its being hashed in the enclave.
 //!
-//! A record may have to wait out its thread's rest, and another source's turn in the enclave. Each gets a share.
+//! A record may have to wait out its thread's rest, and another source's slice in the enclave. Each gets a share.
 
 use std::time::Duration;
 
@@ -30,27 +30,27 @@ impl Deadline {
         (self.0 / 8).min(LONGEST_REST)
     }
 
-    /// Cuts records into turns in the enclave. A record is never cut.
-    pub(crate) fn turns(self, (lengths, data): Records<'_>) -> Vec<Records<'_>> {
+    /// Cuts records into slices in the enclave. A record is never cut.
+    pub(crate) fn slices(self, (lengths, data): Records<'_>) -> Vec<Records<'_>> {
         let (budget, cost) =
             ((self.0 / 4).as_nanos() as usize, |records, bytes| records * NANOS_PER_RECORD + bytes / BYTES_PER_NANO);
         // A length takes a byte at least, so this never counts too few records.
         if cost(lengths.len(), data.len()) <= budget {
             return vec![(lengths, data)];
         }
-        let (mut turns, mut rest, mut count, mut bytes) = (Vec::new(), (lengths, data), 0, 0);
+        let (mut slices, mut rest, mut count, mut bytes) = (Vec::new(), (lengths, data), 0, 0);
         let ends = lengths.iter().enumerate().filter(|(_, byte)| **byte < 0x80).map(|(index, _)| index + 1);
         for (end, record) in ends.zip(records(lengths, data)).filter(|(end, _)| *end < lengths.len()) {
             (count, bytes) = (count + 1, bytes + record.len());
             if cost(count, bytes) >= budget {
                 let (own_lengths, own_data) =
                     (rest.0.split_at(end + rest.0.len() - lengths.len()), rest.1.split_at(bytes));
-                turns.push((own_lengths.0, own_data.0));
+                slices.push((own_lengths.0, own_data.0));
                 (rest, count, bytes) = ((own_lengths.1, own_data.1), 0, 0);
             }
         }
-        turns.push(rest);
-        turns
+        slices.push(rest);
+        slices
     }
 }
 
@@ -80,10 +80,10 @@ mod tests {
         let mut lines = Lines::default();
         lines.push(&[&b"x\n".repeat(10_000)[..], &[b'y'; 900_000], b"\nz\n"].concat());
         let batch = lines.records().unwrap();
-        let turns = ["1s", "1ms", "100 µs"].map(|typed| Deadline::try_from(typed.to_owned()).unwrap().turns(batch));
-        assert_eq!(turns.each_ref().map(Vec::len), [1, 8, 62]);
-        for turns in turns {
-            let (lengths, data): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
+        let slices = ["1s", "1ms", "100 µs"].map(|typed| Deadline::try_from(typed.to_owned()).unwrap().slices(batch));
+        assert_eq!(slices.each_ref().map(Vec::len), [1, 8, 62]);
+        for slices in slices {
+            let (lengths, data): (Vec<_>, Vec<_>) = slices.into_iter().unzip();
             assert!((&lengths.concat()[..], &data.concat()[..]) == batch);
         }
     }

@@ -19,15 +19,16 @@ use custos_evidence::Name;
 use custos_evidence::header::Flags;
 use custos_host::control::Connection;
 use custos_host::terminal;
+use custos_protocol::lifecycle::LogState;
 use custos_sources::{Batch, Lines};
 
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use serde::{Deserialize, Serialize};
 
-use crate::folder::{ControlRequest, Folder};
+use crate::folder::Folder;
 use crate::inlet::Inlet;
-use crate::logger::Marks;
-use crate::node::Node;
+use crate::node::RunningNode;
+use crate::requests::{ControlRequest, Wait};
 
 const PIECE_BYTES: usize = 128 << 10;
 /// While it waits, the daemon writes this often, which is also how it learns that the command has gone.
@@ -43,15 +44,6 @@ pub(crate) struct Options {
     wait: Wait,
     /// The file to seal [default: standard input]
     file: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Wait {
-    /// Signed, and durable on this host
-    Committed,
-    /// Also stored by r peers
-    Replicated,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -71,7 +63,7 @@ pub(crate) fn send(folder: &Folder, Options { source, wait, file }: Options) -> 
         }
         None => (File::from(io::stdin().as_fd().try_clone_to_owned()?), "standard input".into()),
     };
-    let mut connection = folder.connect(&ControlRequest::Feed { source, wait })?;
+    let mut connection = ControlRequest::Feed { source, wait }.send_to(folder)?;
     // The daemon accepts or refuses first, so that a refusal takes nothing from a pipe.
     let mut progress: Progress = connection.read_reply()?;
     let (writer, (failures, failure)) = (connection.duplicate()?, mpsc::channel());
@@ -125,7 +117,7 @@ fn hand_pages_over(file: &File, socket: &mut UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn receive(node: &Arc<Node>, source: &Name, wait: Wait, connection: &mut Connection) -> Result<()> {
+pub(crate) fn receive(node: &Arc<RunningNode>, source: &Name, wait: Wait, connection: &mut Connection) -> Result<()> {
     ensure!(!source.is_own_source(), "the source {source} is kept for the node's own events; choose another name");
     if let Some(roster) = node.net.roster() {
         let is_auditor = roster.fleet.active(&node.id).is_some_and(|me| !me.role.logs());
@@ -147,22 +139,22 @@ pub(crate) fn receive(node: &Arc<Node>, source: &Name, wait: Wait, connection: &
         }
         Err(error) => {
             let last = node.logger.hurry();
-            let _ = intake.report(&node.logger.wait_for(|marks| marks.head() >= last, REPORT_INTERVAL), None);
+            let _ = intake.report(&node.logger.wait_for(|state| state.head() >= last, REPORT_INTERVAL), None);
             return Err(error);
         }
     };
     node.logger.hurry();
-    intake.wait_until(|marks| marks.head() >= blocks[1], |_| Ok(None))?;
+    intake.wait_until(|state| state.head() >= blocks[1], |_| Ok(None))?;
     if wait == Wait::Replicated {
-        let marks =
-            intake.wait_until(|marks| marks.watermark >= blocks[1], |waited| replication_delay(node, waited))?;
-        ensure!(marks.highest_lost < blocks[0], "a block was lost or altered on this host before it was replicated");
+        let state =
+            intake.wait_until(|state| state.watermark >= blocks[1], |waited| replication_delay(node, waited))?;
+        ensure!(state.highest_lost < blocks[0], "a block was lost or altered on this host before it was replicated");
     }
     intake.connection.reply(&Progress { done: true, ..intake.progress })
 }
 
-fn replication_delay(node: &Node, waited: Duration) -> Result<Option<String>> {
-    let Some(roster) = node.enrolled() else { return Ok(Some("this node is not enrolled yet".into())) };
+fn replication_delay(node: &RunningNode, waited: Duration) -> Result<Option<String>> {
+    let Some(roster) = node.enrolled()? else { return Ok(Some("this node is not enrolled yet".into())) };
     let replicas = roster.fleet.replicas_for(&node.id.name);
     ensure!(replicas > 0, "the fleet has no other node that could hold a replica; enrol one");
     let is_slow = waited > roster.fleet.parameters(&node.id.name).period() * 3 + Duration::from_secs(10);
@@ -172,7 +164,7 @@ fn replication_delay(node: &Node, waited: Duration) -> Result<Option<String>> {
 }
 
 struct Intake<'a> {
-    node: &'a Node,
+    node: &'a RunningNode,
     inlet: Inlet,
     connection: &'a mut Connection,
     /// Each block that is not durable yet, and how many bytes of the input it holds.
@@ -210,8 +202,8 @@ impl Intake<'_> {
         let is_quiet = stream.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         stream.get_ref().set_read_timeout(None)?;
         if is_quiet {
-            let marks = self.node.logger.marks().borrow().clone();
-            let _ = self.report(&marks, None);
+            let state = self.node.logger.state();
+            let _ = self.report(&state, None);
         }
         Ok(is_quiet)
     }
@@ -233,9 +225,9 @@ impl Intake<'_> {
                 (Some(block), Some((last, bytes))) if *last == block => *bytes += data.len() as u64,
                 _ => {
                     self.appended.extend(block.map(|block| (block, data.len() as u64)));
-                    let marks = self.node.logger.marks().borrow().clone();
+                    let state = self.node.logger.state();
                     // A command that has gone still gets the rest of its input sealed.
-                    let _ = self.report(&marks, None);
+                    let _ = self.report(&state, None);
                 }
             }
             if let Some(block) = block {
@@ -246,24 +238,24 @@ impl Intake<'_> {
 
     fn wait_until(
         &mut self,
-        is_reached: impl Fn(&Marks) -> bool,
+        is_reached: impl Fn(&LogState) -> bool,
         delay: impl Fn(Duration) -> Result<Option<String>>,
-    ) -> Result<Marks> {
+    ) -> Result<LogState> {
         let began = Instant::now();
         loop {
-            let marks = self.node.logger.wait_for(&is_reached, REPORT_INTERVAL);
-            if is_reached(&marks) {
-                return self.report(&marks, None).map(|()| marks);
+            let state = self.node.logger.wait_for(&is_reached, REPORT_INTERVAL);
+            if is_reached(&state) {
+                return self.report(&state, None).map(|()| state);
             }
-            self.report(&marks, delay(began.elapsed())?)?;
+            self.report(&state, delay(began.elapsed())?)?;
         }
     }
 
-    fn report(&mut self, marks: &Marks, delay: Option<String>) -> Result<()> {
-        while let Some((_, bytes)) = self.appended.pop_front_if(|(block, _)| *block <= marks.head()) {
+    fn report(&mut self, state: &LogState, delay: Option<String>) -> Result<()> {
+        while let Some((_, bytes)) = self.appended.pop_front_if(|(block, _)| *block <= state.head()) {
             self.progress.committed_bytes += bytes;
         }
-        self.progress.delay = marks.trouble.clone().or(delay);
+        self.progress.delay = state.trouble.clone().or(delay);
         self.connection.reply(&self.progress)
     }
 }

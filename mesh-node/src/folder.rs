@@ -1,41 +1,19 @@
-//! What is where in a node's folder, and what commands ask of the daemon that holds it.
+//! What is where in a node's folder.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use custos_evidence::Name;
 use custos_host::config;
-use custos_host::control::Connection;
 use custos_host::enrol_file::ENROL_FILE;
-use serde::{Deserialize, Serialize};
-
-use crate::config::Config;
-use crate::feed::Wait;
 
 pub(crate) const DEFAULT_DIR: &str = "/var/lib/custos";
 pub(crate) const STATE_DIR: &str = "state";
 pub(crate) const SPOOL_DIR: &str = "spool";
-pub(crate) const RUN_COMMAND: &str = "custos-node run";
 
 #[derive(Clone)]
 pub(crate) struct Folder(pub(crate) PathBuf);
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum ControlRequest {
-    Status,
-    Reload,
-    Leave,
-    KeyInUse,
-    Feed { source: Name, wait: Wait },
-}
-
 impl Folder {
-    pub(crate) fn config(&self) -> Result<Config> {
-        let config: Config = config::read(&self.0, "custos-node init")?;
-        self.ensure_initialized().and_then(|()| config.checked())
-    }
-
     /// For commands that must work while someone is editing `config.toml`.
     pub(crate) fn ensure_initialized(&self) -> Result<()> {
         if !self.state().exists() {
@@ -67,9 +45,5 @@ impl Folder {
 
     pub(crate) fn sealing_key(&self) -> PathBuf {
         self.state().join("sealing.key")
-    }
-
-    pub(crate) fn connect(&self, request: &ControlRequest) -> Result<Connection> {
-        Connection::open(&self.0, RUN_COMMAND, request)
     }
 }

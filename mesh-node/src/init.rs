@@ -84,7 +84,7 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     // Once the request exists the keys may be enrolled, so they are never made again.
     let has_config = dir.join(CONFIG_FILE).exists();
     if has_config || (enrol_path.exists() && folder.state().exists()) {
-        let listens_there = !has_config || folder.config()?.listen == listen;
+        let listens_there = !has_config || Config::read(folder)?.listen == listen;
         let earlier = EnrolFile::read(&enrol_path)?.request;
         let earlier = earlier.unchecked();
         let settings = [

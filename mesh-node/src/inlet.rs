@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use custos_evidence::Name;
 use custos_evidence::body::records;
+use custos_protocol::node::Local;
 use custos_sources::Batch;
 use custos_sources::vitals::Watcher;
 
 use crate::delays::Arrival;
-use crate::node::Node;
+use crate::node::RunningNode;
 
 pub(crate) struct Inlet {
-    pub(crate) node: Arc<Node>,
+    pub(crate) node: Arc<RunningNode>,
     /// When the next records arrived at the earliest, unless their batch has a time of its own.
     pub(crate) arrived: Instant,
     watcher: Watcher,
@@ -22,7 +23,7 @@ pub(crate) struct Inlet {
 }
 
 impl Inlet {
-    pub(crate) fn new(node: Arc<Node>, is_of_this_host: bool) -> Self {
+    pub(crate) fn new(node: Arc<RunningNode>, is_of_this_host: bool) -> Self {
         Self { node, is_of_this_host, arrived: Instant::now(), watcher: Watcher::default() }
     }
 
@@ -44,7 +45,9 @@ impl Inlet {
             if sighted.is_suspect && self.is_of_this_host {
                 urgency.adaptive.report(sighted.sign);
             }
-            urgency.raise(&self.node, sighted, source, numbers.first() + sighted.index, block);
+            if let Some(urgent) = urgency.raise(logger, sighted, source, numbers.first() + sighted.index, block) {
+                self.node.machine.tell(Local::Urgent(urgent));
+            }
         }
         Ok(Some(block))
     }

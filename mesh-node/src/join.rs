@@ -4,9 +4,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use custos_evidence::SignedRoster;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_host::enrol_file::{ENROL_FILE, EnrolFile};
-use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_host::fleet_file::{FleetFile, read_roster_if_there};
 use custos_host::token::Token;
 use custos_host::{control, terminal, text};
 use custos_net::{Error, Net, Peer};
@@ -33,7 +34,7 @@ pub(crate) fn read_token(path: &Path, fleet_file: &FleetFile) -> Result<Token> {
 pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Result<()> {
     let request = EnrolFile::read(&folder.0.join(ENROL_FILE))?.request;
     let (node, fleet_id) = (request.unchecked().node.clone(), fleet_file.id());
-    let known = SignedRoster::read_if_there(&folder.0, &fleet_id).unwrap_or_default();
+    let known = read_roster_if_there(&folder.0, &fleet_id).unwrap_or_default();
     let was_enrolled = known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some());
     let config = custos_net::Config { key: token.key(), listen: None, fleet_file, roster: None, roster_dir: None };
     let roster = match custos_net::run(async { ask(&Net::start(config)?.0, token, &Request::Join(request)).await }) {
@@ -50,7 +51,7 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
     };
     // A daemon that has started meanwhile keeps that file itself.
     if !control::is_daemon_running(&folder.0) {
-        roster.write(&folder.0)?;
+        custos_host::fleet_file::write_roster(&folder.0, &roster)?;
     }
     terminal::note(format_args!("Enrolled {node}."));
     Ok(())

@@ -3,25 +3,21 @@
 //! It is a library only so that `custos-admin demo` can start real nodes without a second binary.
 
 mod adaptive;
-mod answering;
 mod audit_plugin;
-mod auditing;
 mod backend;
 mod bookmarks;
 mod check;
 mod cli;
 mod committer;
 mod config;
-mod courier;
 mod daemon;
 mod deadline;
 mod delays;
-mod expiring;
 mod feed;
 mod folder;
-mod housekeeping;
 mod init;
 mod inlet;
+mod jobs;
 mod join;
 mod leaving;
 mod logger;
@@ -33,17 +29,14 @@ mod node;
 mod open_block;
 mod protection;
 mod recover;
-mod repairing;
-mod room;
+mod requests;
 mod sealing_key;
-mod serving;
 mod software;
 mod source_worker;
 mod sources;
 mod status;
 mod storage;
 mod stuck_index;
-mod trimming;
 mod urgency;
 
 #[doc(hidden)]

@@ -1,6 +1,7 @@
 //! The host's half of the Logger, as the daemon's threads share it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -8,8 +9,9 @@ use custos_enclave::{Gate, Refusal, Reply, Request};
 use custos_evidence::audit::{Custody, Receipt};
 use custos_evidence::body::Run;
 use custos_evidence::header::{Flags, SignedHeader};
-use custos_evidence::{Name, Signed, Span};
+use custos_evidence::{Name, Signed, SignedRoster, Span};
 use custos_host::priority::{self, Raised};
+use custos_protocol::lifecycle::LogState;
 use custos_sources::{Batch, Input, Positions};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::watch;
@@ -19,58 +21,28 @@ use crate::deadline::Deadline;
 use crate::delays::Timing;
 use crate::open_block::{ClosedBlock, OpenBlock};
 
-const RECEIPTS_REMEMBERED: usize = 64;
-
 pub(crate) struct Logger {
     open: Mutex<OpenBlock>,
-    /// Signalled when the open block gains its first record, falls due or is taken, and when the marks move.
+    /// Signalled when the open block gains its first record, falls due or is taken, and when the state changes.
     changed: Condvar,
-    marks: watch::Sender<Marks>,
+    state: watch::Sender<LogState>,
+    listener: OnceLock<Listener>,
     deadline: Mutex<Deadline>,
     pub(crate) timing: Mutex<Timing>,
     began: Instant,
 }
 
-/// How far the log has come.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Marks {
-    pub(crate) durable: Option<SignedHeader>,
-    pub(crate) watermark: u64,
-    /// The state on disk has this watermark at least.
-    pub(crate) sealed_watermark: u64,
-    /// The watermark at the last commit, which the next one is sure to seal.
-    watermark_to_seal: u64,
-    /// The highest block that passed the watermark as lost and not as replicated, since this start.
-    pub(crate) highest_lost: u64,
-    /// The blocks of the latest receipts.
-    held: VecDeque<Span>,
-    /// The last block since this start that tells of dropped records.
-    pub(crate) last_drop: Option<SignedHeader>,
-    /// The last block since this start that tells of a rewritten file.
-    pub(crate) last_rewrite: Option<SignedHeader>,
-    /// Why the last commit has not succeeded yet.
-    pub(crate) trouble: Option<String>,
-}
+type Listener = Box<dyn Fn(&LogState) + Send + Sync>;
 
 /// Whoever has the enclave may be keeping a source waiting. The lock goes first, and then the priority.
-struct Turn<'a> {
+struct Locked<'a> {
     open: MutexGuard<'a, OpenBlock>,
     _raised: Raised,
 }
 
-impl Gate for Turn<'_> {
+impl Gate for Locked<'_> {
     fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
         self.open.enclave.call(request)
-    }
-}
-
-impl Marks {
-    pub(crate) fn has_a_copy(&self, block: u64) -> bool {
-        block <= self.watermark || self.held.iter().any(|held| held.contains(block))
-    }
-
-    pub(crate) fn head(&self) -> u64 {
-        self.durable.as_ref().map_or(0, |header| header.unchecked().number)
     }
 }
 
@@ -81,19 +53,13 @@ impl Logger {
         last: Option<SignedHeader>,
         bookmarks: Bookmarks,
     ) -> Result<Self> {
-        let watermark = enclave.progress()?.watermark;
-        let marks = Marks {
-            durable: last,
-            watermark,
-            sealed_watermark: watermark,
-            watermark_to_seal: watermark,
-            ..Marks::default()
-        };
-        let open = OpenBlock::new(enclave, marks.head() + 1, bookmarks);
+        let state = LogState::at_start(last, enclave.progress()?.watermark);
+        let open = OpenBlock::new(enclave, state.head() + 1, bookmarks);
         Ok(Self {
             open: Mutex::new(open),
             changed: Condvar::new(),
-            marks: watch::Sender::new(marks),
+            state: watch::Sender::new(state),
+            listener: OnceLock::new(),
             deadline: Mutex::default(),
             timing: Mutex::default(),
             began: Instant::now(),
@@ -118,12 +84,21 @@ impl Logger {
         self.lock()
     }
 
-    pub(crate) fn marks(&self) -> watch::Receiver<Marks> {
-        self.marks.subscribe()
+    pub(crate) fn state(&self) -> LogState {
+        self.state.borrow().clone()
+    }
+
+    pub(crate) fn watch(&self) -> watch::Receiver<LogState> {
+        self.state.subscribe()
+    }
+
+    /// `listener` gets the state now, and then each change before anyone else can see it. It must not wait.
+    pub(crate) fn tell_changes_to(&self, listener: impl Fn(&LogState) + Send + Sync + 'static) {
+        self.update(|_, _| _ = self.listener.set(Box::new(listener)));
     }
 
     pub(crate) fn head(&self) -> u64 {
-        self.marks.borrow().head()
+        self.state.borrow().head()
     }
 
     /// Gives the last block that has any record, and these records' numbers. `None` if there was no room for all of
@@ -135,25 +110,25 @@ impl Logger {
         patience: Duration,
     ) -> Result<Option<(u64, Option<Span>)>> {
         let time = batch.time.unwrap_or_else(custos_host::now);
-        let turns = batch.records.map(|records| self.deadline().turns(records)).unwrap_or_default();
-        let Turn { _raised, mut open } = self.lock();
-        let must_wait = |open: &mut OpenBlock| open.must_wait(source, batch, turns.len());
+        let slices = batch.records.map(|records| self.deadline().slices(records)).unwrap_or_default();
+        let Locked { _raised, mut open } = self.lock();
+        let must_wait = |open: &mut OpenBlock| open.must_wait(source, batch, slices.len());
         if self.changed.wait_while_for(&mut open, must_wait, patience).timed_out() {
             return Ok(None);
         }
         ensure!(!open.is_stopping, "the node is shutting down");
         let (due_before, mut numbers) = (open.commit_at, None::<Span>);
-        let added = turns.iter().try_for_each(|turn| {
+        let added = slices.iter().try_for_each(|slice| {
             if numbers.is_some() {
                 open.hold_for(source, batch);
                 MutexGuard::bump(&mut open);
             }
-            let added = open.add_turn(source, time, batch, *turn)?;
+            let added = open.add_slice(source, time, batch, *slice)?;
             numbers = Some(numbers.map_or(added, |earlier| earlier.hull(added)));
             Ok(())
         });
         let added = added.and_then(|()| open.end_batch(source, batch)).map(|()| open.last_with_records());
-        if open.commit_at != due_before || turns.len() > 1 {
+        if open.commit_at != due_before || slices.len() > 1 {
             self.changed.notify_all();
         }
         // Or a flood would take the lock back before a waiting source has woken.
@@ -180,8 +155,8 @@ impl Logger {
 
     /// As of the last record taken, which may not be committed yet.
     pub(crate) fn positions(&self, source: &Name, input: &Input) -> Positions {
-        let mut turn = self.lock();
-        let bookmarks = &mut turn.open.bookmarks;
+        let mut locked = self.lock();
+        let bookmarks = &mut locked.open.bookmarks;
         if *input == Input::Auditd {
             bookmarks.claim(source, custos_sources::auditd::POSITION_KEY);
         }
@@ -195,7 +170,7 @@ impl Logger {
 
     /// Asks for a commit now, and gives the number of the last block that has any record.
     pub(crate) fn hurry(&self) -> u64 {
-        let Turn { _raised, mut open } = self.lock();
+        let Locked { _raised, mut open } = self.lock();
         open.hurry();
         self.changed.notify_all();
         open.last_with_records()
@@ -205,15 +180,15 @@ impl Logger {
         self.lock().open.is_stopping
     }
 
-    /// Blocks the thread until `is_reached`, or for `patience`, and gives the marks.
-    pub(crate) fn wait_for(&self, is_reached: impl Fn(&Marks) -> bool, patience: Duration) -> Marks {
-        self.changed.wait_while_for(&mut self.lock().open, |_| !is_reached(&self.marks.borrow()), patience);
-        self.marks.borrow().clone()
+    /// Blocks the thread until `is_reached`, or for `patience`, and gives the state.
+    pub(crate) fn wait_for(&self, is_reached: impl Fn(&LogState) -> bool, patience: Duration) -> LogState {
+        self.changed.wait_while_for(&mut self.lock().open, |_| !is_reached(&self.state.borrow()), patience);
+        self.state.borrow().clone()
     }
 
     /// Waits until the open block is due, and has the enclave sign it. `spare` becomes the next block's buffer.
     pub(crate) fn close_when_due(&self, spare: Vec<u8>) -> Result<ClosedBlock, Refusal> {
-        let Turn { _raised, mut open } = self.lock();
+        let Locked { _raised, mut open } = self.lock();
         loop {
             match open.commit_at {
                 Some(due) if due <= Instant::now() => {
@@ -231,60 +206,46 @@ impl Logger {
 
     pub(crate) fn confirm(&self, header: SignedHeader) -> Result<(), Refusal> {
         self.timing.lock().tell(|delays| delays.handle_commit(header.unchecked().number, self.clock()));
-        self.update(|enclave, marks| {
+        self.update(|enclave, state| {
             enclave.confirm()?;
-            if header.unchecked().flags.has(Flags::DROPPED) {
-                marks.last_drop = Some(header.clone());
-            }
-            if header.unchecked().flags.has(Flags::REWRITTEN) {
-                marks.last_rewrite = Some(header.clone());
-            }
-            marks.sealed_watermark = std::mem::replace(&mut marks.watermark_to_seal, marks.watermark);
-            (marks.durable, marks.trouble) = (Some(header), None);
+            state.handle_commit(header);
             Ok(())
         })
     }
 
     pub(crate) fn report_trouble(&self, trouble: String) {
-        self.update(|_, marks| marks.trouble = Some(trouble));
+        self.update(|_, state| state.trouble = Some(trouble));
     }
 
     pub(crate) fn take_receipt(&self, receipt: Signed<Receipt>) -> Result<(), Refusal> {
-        let Receipt { blocks, custody, .. } = *receipt.unchecked();
-        self.update(|enclave, marks| {
+        let stated = receipt.unchecked().clone();
+        self.update(|enclave, state| {
             enclave.take_receipt(receipt)?;
-            marks.watermark = enclave.progress()?.watermark;
-            let is_loss = custody == Custody::LossNoted;
-            if is_loss {
-                marks.highest_lost = marks.highest_lost.max(blocks.last());
-            } else {
-                marks.held.truncate(RECEIPTS_REMEMBERED - 1);
-                marks.held.push_front(blocks);
-            }
+            state.handle_receipt(&stated, enclave.progress()?.watermark);
             self.timing.lock().tell(|delays| {
-                if is_loss {
-                    delays.handle_loss(blocks)
+                if stated.custody == Custody::LossNoted {
+                    delays.handle_loss(stated.blocks)
                 } else {
-                    delays.handle_receipt(blocks, self.clock())
+                    delays.handle_receipt(stated.blocks, self.clock())
                 }
-                delays.handle_watermark(marks.watermark, self.clock());
+                delays.handle_watermark(state.watermark, self.clock());
             });
             Ok(())
         })
     }
 
-    pub(crate) fn set_roster(&self, roster: &[u8]) -> Result<(), Refusal> {
-        self.update(|enclave, marks| {
-            enclave.set_roster(serde_bytes::Bytes::new(roster))?;
-            marks.watermark = enclave.progress()?.watermark;
-            self.timing.lock().tell(|delays| delays.handle_watermark(marks.watermark, self.clock()));
+    pub(crate) fn set_roster(&self, roster: &SignedRoster) -> Result<(), Refusal> {
+        self.update(|enclave, state| {
+            enclave.take_roster(roster)?;
+            state.watermark = enclave.progress()?.watermark;
+            self.timing.lock().tell(|delays| delays.handle_watermark(state.watermark, self.clock()));
             Ok(())
         })
     }
 
-    fn lock(&self) -> Turn<'_> {
+    fn lock(&self) -> Locked<'_> {
         let _raised = priority::raise();
-        Turn { open: self.open.lock(), _raised }
+        Locked { open: self.open.lock(), _raised }
     }
 
     fn change(&self, open: &mut OpenBlock, change: impl FnOnce(&mut OpenBlock) -> Result<(), Refusal>) -> Result<u64> {
@@ -297,11 +258,14 @@ impl Logger {
         Ok(changed.map(|()| open.last_with_records())?)
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut dyn Gate, &mut Marks) -> T) -> T {
-        let Turn { _raised, mut open } = self.lock();
-        let mut marks = self.marks.borrow().clone();
-        let result = change(open.enclave.as_mut(), &mut marks);
-        self.marks.send_replace(marks);
+    fn update<T>(&self, change: impl FnOnce(&mut dyn Gate, &mut LogState) -> T) -> T {
+        let Locked { _raised, mut open } = self.lock();
+        let mut state = self.state.borrow().clone();
+        let result = change(open.enclave.as_mut(), &mut state);
+        if let Some(listener) = self.listener.get() {
+            listener(&state);
+        }
+        self.state.send_replace(state);
         self.changed.notify_all();
         result
     }

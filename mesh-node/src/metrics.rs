@@ -7,16 +7,19 @@ use anyhow::Result;
 use custos_host::http::Monitored;
 use custos_host::metrics::Exposition;
 
-use crate::node::Node;
+use crate::node::RunningNode;
 use crate::source_worker::InputStatus;
 use crate::sources::Sources;
 use crate::status;
 
-pub(crate) struct Monitor(pub(crate) Arc<Node>, pub(crate) Arc<Sources>);
+pub(crate) struct Monitor {
+    pub(crate) node: Arc<RunningNode>,
+    pub(crate) sources: Arc<Sources>,
+}
 
 impl Monitored for Monitor {
     fn metrics(&self) -> Result<String> {
-        let (status, mut out) = (status::gather(&self.0, &self.1)?, Exposition::new("custos_node"));
+        let (status, mut out) = (status::gather(&self.node, &self.sources)?, Exposition::new("custos_node"));
         for (name, help, value) in [
             ("enrolled", "1 while the roster lists this node.", u64::from(status.enrolled)),
             ("roster_version", "The version of the roster in use, or 0.", status.roster_version.unwrap_or(0)),
@@ -58,7 +61,7 @@ impl Monitored for Monitor {
     }
 
     fn troubles(&self) -> Result<Vec<String>> {
-        let status = status::gather(&self.0, &self.1)?;
+        let status = status::gather(&self.node, &self.sources)?;
         let own = [
             status::describe_declined(&status),
             status.protection.and_then(|it| it.adaptive?.error).map(|error| format!("adaptive auditing: {error}")),

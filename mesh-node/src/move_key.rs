@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::backend::Kind;
-use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
+use crate::folder::Folder;
+use crate::requests::{ControlRequest, RUN_COMMAND};
 use crate::sealing_key::{self, CREDENTIAL};
 
 /// The first that looks for a credential in `/etc/credstore.encrypted`.
@@ -96,7 +97,7 @@ fn switch_to_credential(folder: &Folder, options: &Options, key: &[u8]) -> Resul
     if restarted.is_err() && is_new {
         fs::remove_file(&path).with_context(|| format!("the node does not take {}; remove it", path.display()))?;
         if let Err(error) = systemctl(&["restart", "--", &options.unit]) {
-            log::warn!("the node does not start without the credential either: {error:#}");
+            tracing::warn!("the node does not start without the credential either: {error:#}");
         }
     }
     restarted

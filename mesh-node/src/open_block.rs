@@ -31,10 +31,10 @@ pub(crate) struct OpenBlock {
     body: Vec<u8>,
     flags: Flags,
     shares: BTreeMap<Name, Share>,
-    /// The sources that are between two turns of a batch, and its size. The block cannot close before their positions
+    /// The sources that are between two slices of a batch, and its size. The block cannot close before their positions
     /// have moved.
     unfinished: BTreeMap<Name, usize>,
-    /// The committer is waiting for those, so no other batch of several turns may begin.
+    /// The committer is waiting for those, so no other batch of several slices may begin.
     is_closing: bool,
 }
 
@@ -75,17 +75,17 @@ impl OpenBlock {
         self.number - u64::from(self.commit_at.is_none())
     }
 
-    pub(crate) fn must_wait(&self, source: &Name, batch: &Batch<'_>, turns: usize) -> bool {
+    pub(crate) fn must_wait(&self, source: &Name, batch: &Batch<'_>, slices: usize) -> bool {
         let taken = self.body.len() + self.unfinished.values().sum::<usize>();
         let is_modest = self.shares.get(source).is_none_or(|share| share.bytes < FAIR_SHARE_BYTES);
         let has_room = taken < FULL_BODY_BYTES || (is_modest && taken + size_of(batch) <= CROWDED_BODY_BYTES);
-        let is_in_the_way = self.unfinished.contains_key(source) || (self.is_closing && turns > 1);
+        let is_in_the_way = self.unfinished.contains_key(source) || (self.is_closing && slices > 1);
         let needs_room = batch.records.is_some() || batch.loss.is_some() || batch.replacement.is_some();
         (is_in_the_way || (needs_room && !has_room)) && !self.is_stopping
     }
 
-    /// One turn of a batch. [`OpenBlock::end_batch`] follows the last, unless one fails.
-    pub(crate) fn add_turn(
+    /// One slice of a batch. [`OpenBlock::end_batch`] follows the last, unless one fails.
+    pub(crate) fn add_slice(
         &mut self,
         source: &Name,
         time: Timestamp,
@@ -103,7 +103,7 @@ impl OpenBlock {
         Ok(numbers)
     }
 
-    /// Keeps the block open, and room in it, until the source's next turn.
+    /// Keeps the block open, and room in it, until the source's next slice.
     pub(crate) fn hold_for(&mut self, source: &Name, batch: &Batch<'_>) {
         self.unfinished.insert(source.clone(), size_of(batch));
     }
@@ -142,9 +142,8 @@ impl OpenBlock {
         Ok(())
     }
 
-    /// The node's own events are left out, because what they say never came about.
     pub(crate) fn recover(&mut self, run: &Run<'_>) -> bool {
-        let is_wanted = !run.source.is_own_source() && !self.bookmarks.is_replayable(&run.source);
+        let is_wanted = !self.bookmarks.is_replayable(&run.source);
         let is_taken = is_wanted && self.add(&run.source, run.time, run.lengths, run.data).is_ok();
         self.flags = self.flags.with(Flags::RECOVERED, is_taken);
         is_taken
@@ -204,7 +203,7 @@ mod tests {
         push_length(&mut lengths, size);
         let batch = Batch { records: Some((&lengths, &data)), origin, ..Batch::default() };
         !open.must_wait(&name(source), &batch, 1)
-            && open.add_turn(&name(source), TIME, &batch, (&lengths, &data)).map(|_| true).unwrap()
+            && open.add_slice(&name(source), TIME, &batch, (&lengths, &data)).map(|_| true).unwrap()
     }
 
     #[test]
@@ -219,12 +218,12 @@ mod tests {
     }
 
     #[test]
-    fn between_two_turns_of_a_batch_other_sources_get_in_and_the_block_stays_open() {
+    fn between_two_slices_of_a_batch_other_sources_get_in_and_the_block_stays_open() {
         let (mut open, batch) = (open_block(), Batch::default());
         open.hold_for(&name("long"), &batch);
         assert!(!try_add(&mut open, "long", 1, None) && !open.must_wait(&name("other"), &batch, 2));
         assert!(!open.may_close() && open.must_wait(&name("other"), &batch, 2) && try_add(&mut open, "other", 1, None));
-        open.add_turn(&name("long"), TIME, &batch, (&[1], b"x")).unwrap();
+        open.add_slice(&name("long"), TIME, &batch, (&[1], b"x")).unwrap();
         assert!(open.may_close() && !open.must_wait(&name("other"), &batch, 2));
     }
 

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use custos_host::histogram::Distribution;
 use custos_host::metrics::Exposition;
 use custos_host::terminal::{self, count};
+use custos_protocol::audit::SignCounts;
 use custos_sources::vitals::Sign;
 use serde::{Deserialize, Serialize};
 
 use crate::adaptive::{AdaptiveStatus, Level};
 use crate::delays::Stages;
-use crate::node::Node;
-use crate::urgency::SignCounts;
+use crate::node::RunningNode;
 
 const STAGES_IN_WORDS: [&str; 4] = ["the enclave", "the commit", "one receipt", "r receipts"];
 
@@ -28,7 +28,7 @@ pub(crate) struct Protection {
 }
 
 impl Protection {
-    pub(crate) fn of(node: &Node) -> Self {
+    pub(crate) fn of(node: &RunningNode) -> Self {
         let (vital_signs, adaptive) = (node.urgency.counts(), node.urgency.adaptive.status());
         let (deadline_us, timing) = (node.logger.deadline().0.as_micros() as u64, node.logger.timing.lock());
         let (delays, urgent_delays) = (timing.all.distributions(), timing.urgent.distributions());

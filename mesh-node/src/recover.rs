@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 use custos_evidence::NodeId;
 use custos_host::enrol_file::{ENROL_FILE, EnrolFile};
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, read_roster};
 use custos_host::{control, files, terminal};
 use custos_store::{StateFile, Store};
 
@@ -21,7 +21,7 @@ pub(crate) fn run(folder: &Folder, generation: Option<u32>) -> Result<()> {
     custos_host::process::become_owner_of(dir)?;
     let _lock = control::lock_folder(dir)?;
     let fleet = FleetFile::read(&dir.join(FLEET_FILE))?.id();
-    let roster = SignedRoster::read(dir, &fleet).ok();
+    let roster = read_roster(dir, &fleet).ok();
     let listed = roster.as_ref().and_then(|roster| roster.fleet.node(&old.node.name)).map(|node| node.id().generation);
     let state = StateFile::open(&folder.state())?;
     let next_step = format!("Give {} to `custos-admin enrol --recover`.", enrol_path.display());

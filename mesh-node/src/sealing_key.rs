@@ -44,9 +44,9 @@ pub(crate) fn load(folder: &Folder) -> Result<SealingKey> {
         );
         return files::read_secret(&path);
     };
-    log::info!("the sealing key is the credential {CREDENTIAL}");
+    tracing::info!("the sealing key is the credential {CREDENTIAL}");
     if files::read_secret(&path).is_ok_and(|on_disk| on_disk == key) {
-        log::warn!(
+        tracing::warn!(
             "{} holds the same key; until `custos-node move-key` has removed it, the credential protects nothing",
             path.display()
         );

@@ -15,7 +15,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 
 use crate::inlet::Inlet;
-use crate::node::Node;
+use crate::node::RunningNode;
 
 const ROOM_PATIENCE: Duration = Duration::from_millis(500);
 const NO_WAIT: Duration = Duration::from_micros(50);
@@ -68,7 +68,12 @@ struct Outlet {
 
 impl Worker {
     /// An input that cannot be opened is no error here. Its worker says why, and keeps trying.
-    pub(crate) fn open(source: &Name, input: &Input, node: &Arc<Node>, around: &Arc<Surroundings>) -> Result<Opened> {
+    pub(crate) fn open(
+        source: &Name,
+        input: &Input,
+        node: &Arc<RunningNode>,
+        around: &Arc<Surroundings>,
+    ) -> Result<Opened> {
         let status =
             InputStatus { source: source.clone(), reads: input.to_string(), error: None, drops: 0, dropped_records: 0 };
         let is_of_this_host = input.is_of_this_host();
@@ -177,7 +182,7 @@ impl Opened {
             }
         }
         if let Some(Err(error)) = self.reader.as_mut().map(|reader| reader.finish(&mut self.outlet)) {
-            log::warn!("{}: its last records may be lost: {error:#}", shared.source());
+            tracing::warn!("{}: its last records may be lost: {error:#}", shared.source());
         }
     }
 
@@ -210,8 +215,8 @@ impl Outlet {
         self.shared.status.lock().error.clone_from(&error);
         if error != self.warned_of && is_time_to_warn(&mut self.error_warned_at) {
             match &error {
-                Some(error) => log::warn!("{}: {error}", self.shared.source()),
-                None => log::info!("{}: reading {} again", self.shared.source(), self.shared.input),
+                Some(error) => tracing::warn!("{}: {error}", self.shared.source()),
+                None => tracing::info!("{}: reading {} again", self.shared.source(), self.shared.input),
             }
             self.warned_of = error;
         }
@@ -225,14 +230,14 @@ impl Outlet {
         if is_time_to_warn(&mut self.drop_warned_at) {
             let amount =
                 loss.records.map_or("records may be lost".into(), |it| format!("lost {}", count(it, "record")));
-            log::warn!("{}: {amount}: {}", status.source, loss.detail);
+            tracing::warn!("{}: {amount}: {}", status.source, loss.detail);
         }
     }
 
     fn note_rewriting(&mut self, batch: &Batch<'_>) {
         let Some(replacement) = batch.replacement.as_ref().filter(|it| it.rewritten) else { return };
         if is_time_to_warn(&mut self.rewriting_warned_at) {
-            log::warn!("{}: lines that were sealed have changed in {}", self.shared.source(), replacement.file);
+            tracing::warn!("{}: lines that were sealed have changed in {}", self.shared.source(), replacement.file);
         }
     }
 }

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use custos_host::config::CONFIG_FILE;
 use custos_host::{control, terminal};
+use custos_protocol::node::Local;
 use custos_sources::{Inherited, Input, Surroundings};
 use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
 
 use crate::config::Config;
-use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
-use crate::node::Node;
+use crate::folder::Folder;
+use crate::node::RunningNode;
+use crate::requests::{ControlRequest, RUN_COMMAND};
 use crate::sealing_key;
 use crate::source_worker::{InputStatus, Worker};
 
@@ -27,7 +29,7 @@ pub(crate) struct Sources {
     folder: Folder,
     /// `listen` and `http`, which only a restart changes.
     addresses: (SocketAddr, Option<SocketAddr>),
-    node: Arc<Node>,
+    node: Arc<RunningNode>,
     around: Arc<Surroundings>,
     workers: Mutex<BTreeMap<Input, Worker>>,
     /// Held for a whole reload or stop. It says whether the stop has come.
@@ -53,13 +55,20 @@ pub(crate) fn ask_to_reload(folder: &Folder) -> Result<()> {
 }
 
 impl Sources {
-    pub(crate) fn start(folder: &Folder, node: Arc<Node>, inherited: Inherited, config: &Config) -> Result<Arc<Self>> {
+    pub(crate) fn start(
+        folder: &Folder,
+        node: Arc<RunningNode>,
+        inherited: Inherited,
+        config: &Config,
+    ) -> Result<Arc<Self>> {
         let (settings, addresses) = (&config.sources, (config.listen, config.http));
         let is_read = |endpoint| {
             settings.sources.values().flatten().any(|input| matches!(input, Input::Syslog(it) if it == endpoint))
         };
         for endpoint in inherited.endpoints().filter(|endpoint| !is_read(*endpoint)) {
-            log::warn!("systemd passed a socket on {endpoint}, but no source in {CONFIG_FILE} has that very address");
+            tracing::warn!(
+                "systemd passed a socket on {endpoint}, but no source in {CONFIG_FILE} has that very address"
+            );
         }
         let (around, (workers, has_stopped, config_error)) =
             (Arc::new(surroundings(folder, inherited)), Default::default());
@@ -78,17 +87,16 @@ impl Sources {
     pub(crate) fn reload(&self) -> Result<Vec<String>> {
         let has_stopped = self.has_stopped.lock();
         anyhow::ensure!(!*has_stopped, "the node is shutting down");
-        let config = self.folder.config().and_then(|config| self.apply(&config).map(|()| config));
+        let config = Config::read(&self.folder).and_then(|config| self.apply(&config).map(|()| config));
         *self.config_error.lock() = config.as_ref().err().map(|error| format!("{error:#}"));
-        let config = config.context("the node goes on as it was").inspect_err(|error| log::warn!("{error:#}"))?;
-        *self.node.room.storage.lock() = config.storage;
-        self.node.reloaded.notify_one();
+        let config = config.context("the node goes on as it was").inspect_err(|error| tracing::warn!("{error:#}"))?;
+        self.node.machine.tell(Local::Storage(config.storage.into()));
         let mut remarks =
             vec![format!("Reloaded: {}.", terminal::count(config.sources.sources.len() as u64, "source"))];
-        log::info!("reloaded {CONFIG_FILE}");
+        tracing::info!("reloaded {CONFIG_FILE}");
         if (config.listen, config.http) != self.addresses {
             let remark = "`listen` and `http` stay as they were until the next start".to_owned();
-            log::warn!("{remark}");
+            tracing::warn!("{remark}");
             remarks.push(remark);
         }
         remarks

@@ -1,19 +1,23 @@
 //! `custos-node status`.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
 
 use anyhow::Result;
 use custos_enclave::Gate;
-use custos_evidence::Name;
 use custos_evidence::roster::{Backend, Role};
+use custos_evidence::{Name, SignedRoster};
 use custos_host::control;
 use custos_host::terminal::{self, count};
+use custos_protocol::machine::Member;
+use custos_protocol::node::AuditCounts;
+use custos_protocol::replication::Room;
 use serde::{Deserialize, Serialize};
 
-use crate::folder::{ControlRequest, Folder, RUN_COMMAND};
-use crate::node::Node;
+use crate::folder::Folder;
+use crate::node::RunningNode;
 use crate::protection::Protection;
+use crate::requests::{ControlRequest, RUN_COMMAND};
 use crate::source_worker::InputStatus;
 use crate::sources::Sources;
 
@@ -56,9 +60,24 @@ pub(crate) struct Status {
     pub(crate) protection: Option<Protection>,
 }
 
-pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
-    let roster = node.enrolled();
-    let fleet = roster.as_ref().map(|roster| &roster.fleet);
+/// What only the machine knows.
+struct OfTheMachine {
+    roster: Option<Arc<SignedRoster>>,
+    replica_error: Option<String>,
+    room: Room,
+    is_listening: bool,
+    audits: AuditCounts,
+}
+
+pub(crate) fn gather(node: &RunningNode, running: &Sources) -> Result<Status> {
+    let machine = node.machine.call(|node, _| OfTheMachine {
+        roster: node.enrolled(),
+        replica_error: node.replica_error().map(Into::into),
+        room: node.room().clone(),
+        is_listening: node.is_listening(),
+        audits: node.audit_counts(),
+    })?;
+    let fleet = machine.roster.as_ref().map(|roster| &roster.fleet);
     let backend = node.logger.enclave().backend()?;
     let progress = node.logger.enclave().progress()?;
     let sources: BTreeMap<Name, u64> = progress.sources.into_iter().filter(|(name, _)| !name.is_own_source()).collect();
@@ -81,15 +100,15 @@ pub(crate) fn gather(node: &Node, running: &Sources) -> Result<Status> {
         pending_records: progress.pending,
         blocks: progress.head,
         unreplicated_blocks: if role.is_none_or(Role::logs) { progress.head - progress.watermark } else { 0 },
-        commit_error: node.logger.marks().borrow().trouble.clone(),
-        replica_error: node.replica_error.lock().clone(),
-        declined: node.room.declined(&node.store.replicas),
+        commit_error: node.logger.state().trouble,
+        replica_error: machine.replica_error,
+        declined: machine.room.still_declined(&node.store.replicas),
         // It visits each collector at least every third period.
         cut_off: fleet.is_some_and(|fleet| node.net.unanswered_for() > fleet.parameters(&node.id.name).period() * 6),
-        opening_index: !node.index_tried.initialized(),
-        audits_answered: node.counters.answered.load(Ordering::Relaxed),
-        audits_made: node.counters.made.load(Ordering::Relaxed),
-        audits_unanswered: node.counters.unanswered.load(Ordering::Relaxed),
+        opening_index: !machine.is_listening,
+        audits_answered: machine.audits.answered,
+        audits_made: machine.audits.made,
+        audits_unanswered: machine.audits.unanswered,
         log_bytes: node.store.log.bytes()?,
         replica_bytes: node.store.replicas.bytes()?,
         bytes_sent,

@@ -27,7 +27,7 @@ impl IndexWatch {
         store.watch_index(PATIENCE_WITH_A_CALL, move || {
             watch.is_stuck.notify_one();
             std::thread::sleep(PATIENCE_WITH_THE_STOP);
-            log::warn!("the stop cannot be finished without the index");
+            tracing::warn!("the stop cannot be finished without the index");
             watch.start_again_if_needed();
             std::process::exit(2)
         })
@@ -44,11 +44,11 @@ impl IndexWatch {
         if !self.must_start_again.load(Ordering::SeqCst) {
             return;
         }
-        log::warn!("starting again, to rebuild the index");
+        tracing::warn!("starting again, to rebuild the index");
         // systemd has been told of the stop, and has sockets to hand over. There, a failure is the way to a new start.
         let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
         if !is_service {
-            log::error!("cannot start again: {}", custos_host::process::execute_anew());
+            tracing::error!("cannot start again: {}", custos_host::process::execute_anew());
         }
         std::process::exit(2)
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use custos_evidence::SignedRoster;
 use custos_evidence::audit::{Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
@@ -17,9 +18,10 @@ use custos_evidence::retention::Expiry;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, NodeId, SecretKey, Span};
 use custos_host::enrol_file::ENROL_FILE;
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, read_roster_if_there};
 use custos_host::{READER_KEY_FILE, files, terminal};
 use custos_net::{Error, Net, Peer};
+use custos_protocol::fetch::Holders;
 use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request};
 use futures::{StreamExt, stream};
 use serde::Serialize;
@@ -85,7 +87,7 @@ impl Reader {
     /// A reader's own folder keeps the newest roster. The administrator's is written by `custos-admin` only.
     pub(crate) async fn connect(dir: &Path, key: SecretKey, timeout: Duration) -> Result<Self> {
         let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
-        let roster = SignedRoster::read_if_there(dir, &fleet_file.id())?;
+        let roster = read_roster_if_there(dir, &fleet_file.id())?;
         let roster_dir = dir.join(ENROL_FILE).exists().then(|| dir.to_owned());
         let (net, _) =
             Net::start(custos_net::Config { key: key.clone(), listen: None, fleet_file, roster, roster_dir })?;
@@ -231,6 +233,23 @@ impl Reader {
 }
 
 impl Survey {
+    /// Who holds the blocks from `first` on.
+    pub(crate) fn take_holders(&mut self, origin: &NodeId, first: u64, fleet: &Fleet) -> Holders {
+        // A node that has recovered may still have its earlier generations on its disk.
+        let has_recovered = fleet.node(&origin.name).is_some_and(|node| node.is_active() && node.id() != *origin);
+        let own =
+            self.head.as_ref().map(|head| head.unchecked().header.number).or(has_recovered.then_some(self.highest));
+        let is_reachable = self.reachable(origin, fleet).any(|name| name == origin.name);
+        let mut holders =
+            Holders::new(origin.clone(), own.filter(|_| is_reachable).and_then(|last| Span::new(1, last)));
+        for (name, mut holdings) in std::mem::take(&mut self.holdings) {
+            holdings.receipts.retain(|receipt| receipt.unchecked().blocks.last() >= first);
+            holdings.more_from = holdings.more_from.map(|more| more.max(first));
+            holders.add(name, 1, holdings, fleet);
+        }
+        holders
+    }
+
     /// The auditors that have answered, and the origin's host unless it is silent or gone.
     pub(crate) fn reachable(&self, origin: &NodeId, fleet: &Fleet) -> impl Iterator<Item = Name> {
         let is_silent = self.silent.iter().any(|(name, _)| *name == origin.name);

@@ -5,11 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use custos_evidence::SignedRoster;
 use custos_evidence::delegation::{Delegate, Scope};
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, PublicKey, SecretKey, Signed};
-use custos_host::fleet_file::SignedRoster;
 use custos_host::{files, terminal, text};
 use custos_net::Net;
 use serde::{Deserialize, Serialize};
@@ -133,7 +133,7 @@ impl Admission {
             history::record(&self.folder.0, "join", node.name.as_str(), what)?;
             self.change(|tokens| _ = tokens.grants.entry(id).and_modify(|it| it.joined.push(node.name.clone())))?;
         }
-        log::info!("{node} joins with token {id}");
+        tracing::info!("{node} joins with token {id}");
         let encoded = extended.encoded.clone();
         self.publish(extended).map(|()| encoded)
     }
@@ -192,7 +192,7 @@ impl Admission {
     }
 
     fn publish(&mut self, roster: SignedRoster) -> Result<()> {
-        roster.write(&self.folder.0)?;
+        custos_host::fleet_file::write_roster(&self.folder.0, &roster)?;
         // If a newer roster has come meanwhile, this one is not taken, and the next review has to know of it.
         self.seen = Some(Arc::new(SignedRoster::open(roster.encoded.clone(), roster.fleet.id())?));
         self.net.announce(roster);

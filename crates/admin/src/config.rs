@@ -43,7 +43,7 @@ impl Config {
     pub(crate) fn bind_http(&self) -> Result<Option<TcpListener>> {
         let Some(Http(chosen)) = self.http else {
             let bound = http::bind(Some(config::usual_http(self.listen)));
-            return Ok(bound.inspect_err(|error| log::warn!("there is no page: {error:#}")).unwrap_or_default());
+            return Ok(bound.inspect_err(|error| tracing::warn!("there is no page: {error:#}")).unwrap_or_default());
         };
         http::bind(chosen)
     }

@@ -94,7 +94,7 @@ impl Delivery {
     pub(crate) fn take_news(&self, news: &[Alert], alerts: &Alerts) {
         let given_up = self.notices.lock().take_news(news, alerts, custos_host::now());
         if given_up > 0 {
-            log::warn!("a destination is so far behind that {given_up} of its notices are given up");
+            tracing::warn!("a destination is so far behind that {given_up} of its notices are given up");
         }
         self.has_news.notify_all();
     }
@@ -163,16 +163,16 @@ impl Sender {
         self.tries_ahead = 0;
         self.pause = Duration::ZERO;
         if self.delivery.failing.lock().remove(&self.name) {
-            log::info!("notifying {} again", self.name);
+            tracing::info!("notifying {} again", self.name);
         }
     }
 
     fn give_up(&mut self, number: u64, alert: &Alert, refusal: &Refusal) {
-        log::warn!("{} is not told of {}: {refusal}", self.name, headline(alert));
+        tracing::warn!("{} is not told of {}: {refusal}", self.name, headline(alert));
         let what =
             json!({"destination": self.name, "reason": refusal.to_string(), "alert": AlertJson::from(alert.clone())});
         if let Err(error) = history::record(&self.admin_dir, "give-up", "collector", what) {
-            log::warn!("the history lacks that notice: {}", error.root_cause());
+            tracing::warn!("the history lacks that notice: {}", error.root_cause());
         }
         *self.delivery.given_up.lock().entry(self.name.clone()).or_default() += 1;
         self.delivery.failing.lock().insert(self.name.clone());
@@ -183,7 +183,7 @@ impl Sender {
     fn wait_after(&mut self, error: &anyhow::Error) {
         if self.pause.is_zero() {
             self.delivery.failing.lock().insert(self.name.clone());
-            log::warn!("cannot notify {}, and will keep trying: {error:#}", self.name);
+            tracing::warn!("cannot notify {}, and will keep trying: {error:#}", self.name);
         }
         self.pause = (self.pause * 2).clamp(FIRST_RETRY, LAST_RETRY);
         thread::sleep(self.pause);

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use custos_evidence::Name;
+use custos_evidence::SignedRoster;
 use custos_host::config;
 use custos_host::control;
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, SignedRoster};
+use custos_host::fleet_file::{FLEET_FILE, FleetFile, read_roster};
 use custos_report::Silence;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,7 @@ impl Folder {
     }
 
     pub(crate) fn roster(&self) -> Result<SignedRoster> {
-        SignedRoster::read(&self.0, &self.fleet_file()?.id())
+        read_roster(&self.0, &self.fleet_file()?.id())
     }
 
     pub(crate) fn ask<R: DeserializeOwned>(&self, request: &ControlRequest) -> Result<R> {

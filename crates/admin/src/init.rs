@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use custos_evidence::SignedRoster;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::enrolment::PartyKind;
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
 use custos_evidence::{Address, Name, Signed};
 use custos_host::config::CONFIG_FILE;
-use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE, SignedRoster};
+use custos_host::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE};
 use custos_host::{READER_KEY_FILE, files, joining, terminal, text};
 
 use crate::config::Config;
@@ -113,7 +114,10 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     roster.readers.push(Party { name: "admin".parse()?, key: reader, revoked: false, addresses: Vec::new() });
     let fleet_file =
         FleetFile::new(fleet_key.public(), vec![Contact { address: address.clone(), transport_key: collector }]);
-    SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?.write(dir)?;
+    custos_host::fleet_file::write_roster(
+        dir,
+        &SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?,
+    )?;
     fleet_file.write(&dir.join(FLEET_FILE))?;
     Config::write(dir, options.listen)?;
     terminal::note(format_args!(

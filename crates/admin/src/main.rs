@@ -1,26 +1,26 @@
 //! `custos-admin`: the fleet key, the roster, the collector and its alerts.
 
 mod admission;
-mod caches;
 mod closing;
 mod collector;
 mod config;
+mod control;
 mod delegate;
 mod delivery;
 mod demo;
-mod desk;
 mod destination;
 mod enrol;
-mod errands;
 mod folder;
 mod history;
 mod init;
+mod jobs;
 mod metrics;
 mod page;
 mod proxy;
 mod retention;
 mod revoke;
 mod rotate_key;
+mod running;
 mod saved;
 mod set;
 mod sgx_policy;

@@ -25,7 +25,7 @@ pub(crate) fn choose(url: &Uri, variable: impl Fn(&str) -> Option<String>) -> Op
         let proxy = Proxy::new(address.trim()).ok().filter(speaks_http);
         if proxy.is_none() {
             // The value may hold a password.
-            log::warn!("webhooks ignore {name}, which is no http:// or https:// proxy");
+            tracing::warn!("webhooks ignore {name}, which is no http:// or https:// proxy");
         }
         proxy
     };

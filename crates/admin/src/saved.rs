@@ -37,7 +37,7 @@ impl Saved {
         }
         let copy = read(&self.copy)?;
         if copy.is_some() {
-            log::warn!("{} is restored from its copy", self.path.display());
+            tracing::warn!("{} is restored from its copy", self.path.display());
         }
         Ok(Loaded { is_lost: copy.is_none(), value: copy.unwrap_or_default() })
     }
@@ -77,8 +77,8 @@ pub(crate) fn set_aside(path: &Path, why: &str) {
     // A file and a folder cannot take each other's place.
     let _ = fs::remove_file(&kept).or_else(|_| fs::remove_dir(&kept));
     match fs::rename(path, &kept) {
-        Ok(()) => log::warn!("{} is damaged ({why}); keeping it as {}", path.display(), kept.display()),
-        Err(error) => log::warn!("{} is damaged ({why}), and cannot be moved aside: {error}", path.display()),
+        Ok(()) => tracing::warn!("{} is damaged ({why}); keeping it as {}", path.display(), kept.display()),
+        Err(error) => tracing::warn!("{} is damaged ({why}), and cannot be moved aside: {error}", path.display()),
     }
 }
 

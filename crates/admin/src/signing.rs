@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
+use custos_evidence::SignedRoster;
 use custos_evidence::roster::{NextKey, Roster};
 use custos_evidence::{Fleet, SecretKey, Signed};
 use custos_host::files::read_key;
-use custos_host::fleet_file::SignedRoster;
 use custos_host::terminal::{count, list, note};
 use custos_host::{READER_KEY_FILE, control, files};
 use custos_net::Net;
@@ -82,7 +82,10 @@ pub(crate) fn sign_next(
             successor.as_ref().map(|successor| NextKey { fleet: *current.fleet.id(), key: successor.public() });
         roster.successions.extend(next_key.map(|next_key| Signed::new(next_key, &key)));
         let signed = SignedRoster::open(roster.sign(&successor.unwrap_or(key)), current.fleet.id());
-        next.insert(signed.context("the roster would not be valid")?).write(&folder.0)?;
+        custos_host::fleet_file::write_roster(
+            &folder.0,
+            next.insert(signed.context("the roster would not be valid")?),
+        )?;
         let fate =
             if joined == Joined::Drop { "The roster no longer has" } else { "The fleet key now also vouches for" };
         if !names.is_empty() {

@@ -8,6 +8,7 @@ use crate::block_key::ChainCache;
 use crate::header::{BlockId, Header, SignedHeader};
 use crate::{
     BlockSigned, BlockStatement, Digest, Error, Fleet, Name, NodeId, NodeStatement, Signed, Span, Statement, Timestamp,
+    Verified,
 };
 
 /// The most blocks that one response may offer.
@@ -139,6 +140,12 @@ impl Response {
         }
         Ok(head)
     }
+
+    /// The head, and the offer that it signs.
+    pub fn verified(self, fleet: &Fleet, cache: &mut ChainCache) -> Result<(Verified<SignedHead>, Offer), Error> {
+        self.verify(fleet, cache)?;
+        Ok((Verified(self.head), self.offer))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -193,6 +200,11 @@ impl Sighting {
             Self::Header(header) => header.verify(fleet, cache),
             Self::Head(head) => head.verify(fleet, cache).map(|head| &head.header),
         }
+    }
+
+    pub fn verified(self, fleet: &Fleet, cache: &mut ChainCache) -> Result<Verified<Self>, Error> {
+        self.verify(fleet, cache)?;
+        Ok(Verified(self))
     }
 
     /// Whether this is a later word than `known` that the same header is the last.

@@ -38,7 +38,7 @@ mod compressed {
     use crate::encoding::decode_versioned;
     use crate::header::Header;
     use crate::scratch::with_decompressed;
-    use crate::{Error, Fleet, Name, NodeId, Span};
+    use crate::{Error, Fleet, Name, NodeId, Span, Verified};
 
     /// A quiet host's block is a tenth smaller at a higher level, which takes it a fraction of a millisecond.
     const SMALL_BODY_BYTES: usize = 32 << 10;
@@ -106,6 +106,10 @@ mod compressed {
 
         pub fn signed_header(&self) -> &SignedHeader {
             &self.header
+        }
+
+        pub fn verified_header(&self) -> Verified<SignedHeader> {
+            Verified(self.header.clone())
         }
 
         pub fn encoded(&self) -> &[u8] {

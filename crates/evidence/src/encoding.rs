@@ -41,7 +41,8 @@ pub fn decode_versioned<'a, T: Serialize + Deserialize<'a>>(bytes: &'a [u8]) -> 
     }
 }
 
-pub(crate) fn decode_prefix<'a, T: Serialize + Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), Error> {
+/// Like [`decode`], but it also gives the bytes that follow the value.
+pub fn decode_prefix<'a, T: Serialize + Deserialize<'a>>(bytes: &'a [u8]) -> Result<(T, &'a [u8]), Error> {
     let (value, rest) = postcard::take_from_bytes::<T>(bytes).map_err(|_| Error::Malformed)?;
     let used = &bytes[..bytes.len() - rest.len()];
     postcard::serialize_with_flavor(&value, MustEqual(used)).map_err(|_| Error::Malformed)?;

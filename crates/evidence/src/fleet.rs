@@ -1,6 +1,7 @@
 //! A roster whose signature has been checked, and the questions that everyone asks of it.
 
 use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use crate::encoding::{Version, decode_prefix, decode_versioned};
@@ -21,6 +22,19 @@ pub struct Fleet {
     active_loggers: usize,
     /// The nodes that only the delegate has signed for, in the order in which they joined.
     joined: Vec<Name>,
+}
+
+/// A verified roster with the bytes that it came from, which is what others need to verify it.
+#[derive(Debug)]
+pub struct SignedRoster {
+    pub fleet: Arc<Fleet>,
+    pub encoded: Vec<u8>,
+}
+
+impl SignedRoster {
+    pub fn open(encoded: Vec<u8>, fleet_id: &Digest) -> Result<Self, Error> {
+        Ok(Self { fleet: Arc::new(Fleet::open(&encoded, fleet_id)?), encoded })
+    }
 }
 
 /// Who is at the other end of a connection.

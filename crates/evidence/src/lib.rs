@@ -47,9 +47,10 @@ mod roster_file;
 mod scratch;
 mod signed;
 mod values;
+mod verified;
 
 pub use error::Error;
-pub use fleet::{Fleet, Member};
+pub use fleet::{Fleet, Member, SignedRoster};
 pub use keys::{PublicKey, SecretKey, Signature};
 #[cfg(feature = "simulation")]
 pub use memo::remember_signatures;
@@ -58,3 +59,4 @@ pub use name::{Address, Name, NodeId};
 pub use scratch::release_scratch;
 pub use signed::{BlockSigned, BlockStatement, NodeStatement, Signed, Statement};
 pub use values::{Digest, Span, Timestamp, Window};
+pub use verified::Verified;

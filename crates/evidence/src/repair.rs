@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error, Fleet, NodeId, PublicKey, Signed, Span, Statement};
+use crate::{Digest, Error, Fleet, NodeId, PublicKey, Signed, Span, Statement, Verified};
 
 pub const MAX_RUNS: usize = 64;
 pub const MAX_BLOCKS: u64 = 4096;
@@ -32,7 +32,7 @@ impl Statement for RepairOrder {
 }
 
 impl Signed<RepairOrder> {
-    pub fn verify_order(&self, fleet: &Fleet) -> Result<&Repair, Error> {
+    pub fn verified_order(self, fleet: &Fleet) -> Result<Verified<Self>, Error> {
         let RepairOrder { fleet: id, collector, repair } = self.verify_with(&self.unchecked().collector)?;
         fleet.generation_in(id, &repair.origin)?;
         let is_valid = fleet.active_collectors().any(|party| party.key == *collector)
@@ -40,6 +40,8 @@ impl Signed<RepairOrder> {
             && fleet.active(&repair.to).is_some_and(|to| to.role.audits() && to.name != repair.origin.name)
             && repair.runs.len() <= MAX_RUNS
             && repair.runs.iter().fold(0, |sum: u64, run| sum.saturating_add(run.count())) <= MAX_BLOCKS;
-        is_valid.then_some(repair).ok_or_else(|| Error::invalid("no collector of this fleet may give this order"))
+        is_valid
+            .then_some(Verified(self))
+            .ok_or_else(|| Error::invalid("no collector of this fleet may give this order"))
     }
 }

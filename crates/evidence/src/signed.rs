@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::block_key::{BlockKey, BlockSignature, ChainCache};
 use crate::encoding::{Version, decode, encode};
 use crate::header::Header;
-use crate::{Digest, Error, Fleet, NodeId, PublicKey, SecretKey, Signature};
+use crate::{Digest, Error, Fleet, NodeId, PublicKey, SecretKey, Signature, Verified};
 
 pub trait Statement: Serialize + Sized {
     /// Unique to the type, so that no signature can be passed off as another kind.
@@ -49,7 +49,7 @@ impl<T: Statement> Signed<T> {
         Ok(&self.statement)
     }
 
-    /// The statement, for callers that have verified it before or do not rely on it.
+    /// The statement, for callers that do not rely on it, or that signed or stored it themselves.
     pub fn unchecked(&self) -> &T {
         &self.statement
     }
@@ -68,6 +68,11 @@ impl<T: Statement> Signed<T> {
 impl<T: NodeStatement> Signed<T> {
     pub fn verify(&self, fleet: &Fleet) -> Result<&T, Error> {
         self.verify_with(&fleet.generation_in(self.statement.fleet(), self.statement.signer())?.identity_key)
+    }
+
+    pub fn verified(self, fleet: &Fleet) -> Result<Verified<Self>, Error> {
+        self.verify(fleet)?;
+        Ok(Verified(self))
     }
 }
 
@@ -98,12 +103,17 @@ impl<T: BlockStatement> BlockSigned<T> {
         }
     }
 
+    pub fn verified(self, fleet: &Fleet, cache: &mut ChainCache) -> Result<Verified<Self>, Error> {
+        self.verify(fleet, cache)?;
+        Ok(Verified(self))
+    }
+
     pub fn verify_with(&self, block_key: &PublicKey, cache: &mut ChainCache) -> Result<&T, Error> {
         self.signature.verify(block_key, self.statement.period(), &signed_text(&self.statement), cache)?;
         Ok(&self.statement)
     }
 
-    /// The statement, for callers that have verified it before or do not rely on it.
+    /// The statement, for callers that do not rely on it, or that signed or stored it themselves.
     pub fn unchecked(&self) -> &T {
         &self.statement
     }

@@ -9,7 +9,9 @@ use custos_evidence::finding::Finding;
 use custos_evidence::header::Flags;
 use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
-use custos_protocol::wire::{Dossier, Envelope, Gossip, Holdings, NoteBatch, Observation, Page, Request, Verdict};
+use custos_protocol::wire::{
+    Dossier, Envelope, Gossip, Holdings, NoteBatch, Observation, Page, Receipts, Request, Verdict,
+};
 use custos_report::{AlertKind, Now, Report};
 use custos_testkit::{TIME, TestPlatform, name, span};
 use serde_bytes::Bytes;
@@ -84,7 +86,10 @@ pub(crate) fn messages() -> Vec<Vec<u8>> {
                 message: Request::Blocks { origin: node.id.clone(), blocks: span(1, 9) },
             }),
             encode(&Gossip::Milestone(node.header(1))),
-            encode(&Verdict { receipts: [Some(receipt.clone()), None], next: Some(challenge.clone()) }),
+            encode(&Verdict {
+                receipts: Receipts { held: Some(receipt.clone()), lost: None },
+                next: Some(challenge.clone()),
+            }),
             encode(&Holdings { receipts: vec![receipt], more_from: Some(3), load: 1 }),
         ];
         batches.chain(others).collect()

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use custos_evidence::roster::MAX_ROSTER_BYTES;
-use custos_evidence::{Address, Digest, Fleet, PublicKey};
+use custos_evidence::{Address, Digest, PublicKey, SignedRoster};
 use serde::{Deserialize, Serialize};
 
 use crate::{files, text};
@@ -54,30 +54,17 @@ impl FleetFile {
     }
 }
 
-/// A verified roster with the bytes that it came from, which is what others need to verify it.
-#[derive(Debug)]
-pub struct SignedRoster {
-    pub fleet: Fleet,
-    pub encoded: Vec<u8>,
+pub fn read_roster(dir: &Path, fleet_id: &Digest) -> Result<SignedRoster> {
+    let path = dir.join(ROSTER_FILE);
+    SignedRoster::open(files::read_limited(&path, MAX_ROSTER_BYTES)?, fleet_id)
+        .with_context(|| format!("cannot use {}; any node has a copy of the roster to put there", path.display()))
 }
 
-impl SignedRoster {
-    pub fn open(encoded: Vec<u8>, fleet_id: &Digest) -> Result<Self, custos_evidence::Error> {
-        Ok(Self { fleet: Fleet::open(&encoded, fleet_id)?, encoded })
-    }
+/// A member that has never connected has none.
+pub fn read_roster_if_there(dir: &Path, fleet_id: &Digest) -> Result<Option<SignedRoster>> {
+    dir.join(ROSTER_FILE).exists().then(|| read_roster(dir, fleet_id)).transpose()
+}
 
-    pub fn read(dir: &Path, fleet_id: &Digest) -> Result<Self> {
-        let path = dir.join(ROSTER_FILE);
-        Self::open(files::read_limited(&path, MAX_ROSTER_BYTES)?, fleet_id)
-            .with_context(|| format!("cannot use {}; any node has a copy of the roster to put there", path.display()))
-    }
-
-    /// A member that has never connected has none.
-    pub fn read_if_there(dir: &Path, fleet_id: &Digest) -> Result<Option<Self>> {
-        dir.join(ROSTER_FILE).exists().then(|| Self::read(dir, fleet_id)).transpose()
-    }
-
-    pub fn write(&self, dir: &Path) -> Result<()> {
-        files::replace(&dir.join(ROSTER_FILE), &self.encoded, files::PRIVATE)
-    }
+pub fn write_roster(dir: &Path, roster: &SignedRoster) -> Result<()> {
+    files::replace(&dir.join(ROSTER_FILE), &roster.encoded, files::PRIVATE)
 }

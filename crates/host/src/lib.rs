@@ -12,6 +12,7 @@ pub mod html;
 pub mod http;
 pub mod joining;
 pub mod listen;
+mod logging;
 pub mod manuals;
 pub mod metrics;
 pub mod priority;

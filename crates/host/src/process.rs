@@ -25,7 +25,7 @@ pub fn forbid_core_dumps() {
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     // The kernel ignores that limit when it pipes cores to a program. With this filter they hold no memory.
     if let Err(error) = std::fs::write("/proc/self/coredump_filter", "0") {
-        log::debug!("cannot keep memory out of piped core dumps: {error}");
+        tracing::debug!("cannot keep memory out of piped core dumps: {error}");
     }
 }
 
@@ -36,7 +36,7 @@ pub fn forbid_core_dumps() {
 pub fn prepare_for_transfers() {
     if std::env::var_os(MMAP_THRESHOLD).is_none() {
         let error = execute_anew();
-        log::debug!("going on with the default allocator settings: {error}");
+        tracing::debug!("going on with the default allocator settings: {error}");
     }
     allow_many_files();
 }

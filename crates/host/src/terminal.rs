@@ -3,11 +3,10 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use custos_evidence::Timestamp;
-use log::{Level, LevelFilter};
 
 pub const EXIT_STATUS_HELP: &str = "Exit status: 0 all is well, 1 a finding, 2 could not do the job.";
 
@@ -26,9 +25,7 @@ impl Outcome {
 
 /// Runs a command, and turns its result into the exit status.
 pub fn run(program: &str, command: impl FnOnce() -> Result<Outcome>) -> ExitCode {
-    let level = std::env::var("CUSTOS_LOG").ok().and_then(|level| level.parse().ok());
-    log::set_max_level(level.unwrap_or(LevelFilter::Info));
-    let _ = log::set_logger(&StderrLog);
+    crate::logging::start();
     // A daemon with one dead thread would look alive and do nothing.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -122,29 +119,6 @@ pub fn harmless(text: &str) -> String {
         }
     }
     safe
-}
-
-struct StderrLog;
-
-impl log::Log for StderrLog {
-    fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        metadata.target().starts_with("custos")
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        if self.enabled(record.metadata()) {
-            let level = if record.level() == Level::Warn { "warning" } else { record.level().as_str() };
-            let text = record.args().to_string().replace('\n', " ");
-            if crate::service::logs_to_journal() {
-                // The journal adds the time, and reads the priority from the prefix.
-                return note(format_args!("<{}>{text}", [3, 3, 4, 6, 7, 7][record.level() as usize]));
-            }
-            let time = humantime::format_rfc3339_millis(SystemTime::now().max(UNIX_EPOCH));
-            note(format_args!("{time} {}: {text}", level.to_lowercase()));
-        }
-    }
-
-    fn flush(&self) {}
 }
 
 #[cfg(test)]

@@ -1,251 +1,217 @@
-//! The task that owns the swarm.
+//! The task that owns a machine: it passes in what the network brings, and carries out what comes back.
 
-use std::collections::{HashMap, VecDeque};
-use std::net::SocketAddr;
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
-use custos_evidence::encoding::decode;
-use custos_evidence::{Digest, PublicKey, SecretKey};
-use custos_protocol::wire::{Denial, Envelope, GOSSIP_TOPIC, Gossip, MAX_GOSSIP_BYTES, MAX_MESSAGE_BYTES, Request};
-use futures::StreamExt;
-use libp2p::connection_limits::{self, ConnectionLimits};
-use libp2p::gossipsub::{self, IdentTopic, MessageAcceptance, MessageId};
-use libp2p::swarm::behaviour::toggle::Toggle;
-use libp2p::swarm::{NetworkBehaviour, SwarmEvent};
-use libp2p::{PeerId, Swarm};
-use serde_bytes::Bytes;
-use tokio::sync::{Semaphore, mpsc};
+use anyhow::{Context, Result};
+use custos_protocol::machine::{Action, Event, Job, JobResult, Machine, Member, Now, StreamId, StreamOp};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
 
-use crate::streams::{StreamReply, Streams};
-use crate::{Error, Event, Link, Net, transport};
+use crate::{GossipTicket, Incoming, Net, carrier};
 
-const IDLE_CONNECTION: Duration = Duration::from_secs(30);
-const MAX_CONNECTIONS_PER_PEER: u32 = 16;
-const MAX_STREAMS_PER_PEER: usize = 64;
-const REQUEST_WAIT: Duration = Duration::from_secs(10);
-const EVENT_QUEUE: usize = 256;
-/// Gossip that finds no peer is kept this long, because a node that has just started has none.
-const UNSENT_GOSSIP_AGE: Duration = Duration::from_secs(10);
-const MAX_UNSENT_GOSSIP: usize = 16;
-
-pub(crate) enum Command {
-    Open { key: PublicKey, dial: Option<Vec<SocketAddr>>, reply: StreamReply },
-    HangUp(PublicKey),
-    Publish(Vec<u8>),
-    Judge { id: MessageId, source: PeerId, pass_on: bool },
+/// The way to a running machine, from any thread.
+pub struct Driver<M: Member> {
+    inbox: mpsc::UnboundedSender<Message<M>>,
 }
 
-/// Gossip travels no further until its receiver has checked it and calls [`GossipTicket::pass_on`].
-pub struct GossipTicket {
-    id: MessageId,
-    source: PeerId,
-    pass_on: bool,
-    commands: mpsc::UnboundedSender<Command>,
+enum Message<M: Member> {
+    Event(Event<M>),
+    Call(Box<dyn FnOnce(&mut M, Now) + Send>),
+    Watch(Watcher<M>),
 }
 
-impl GossipTicket {
-    pub fn pass_on(mut self) {
-        self.pass_on = true;
-    }
-}
+/// It is shown the member after every event, until it says that it has seen enough.
+type Watcher<M> = Box<dyn FnMut(&M) -> bool + Send>;
+type JobRunner<M> = Arc<dyn Fn(Job<M>) -> JobResult<M> + Send + Sync>;
 
-impl Drop for GossipTicket {
-    fn drop(&mut self) {
-        let _ = self.commands.send(Command::Judge { id: self.id.clone(), source: self.source, pass_on: self.pass_on });
-    }
-}
-
-/// Those that deny connections come first, so that the others never see a denied one.
-#[derive(NetworkBehaviour)]
-struct Behaviour {
-    limits: connection_limits::Behaviour,
-    streams: Streams,
-    gossip: Toggle<gossipsub::Behaviour>,
-}
-
-struct Driver {
-    swarm: Swarm<Behaviour>,
+struct Task<M: Member> {
+    machine: Machine<M>,
     net: Net,
-    events: mpsc::Sender<Event>,
-    stream_permits: HashMap<PeerId, Arc<Semaphore>>,
-    unsent_gossip: VecDeque<(Instant, Vec<u8>)>,
+    run_job: JobRunner<M>,
+    driver: Driver<M>,
+    /// Each stream has a task of its own, which takes its operations.
+    streams: HashMap<StreamId, mpsc::UnboundedSender<StreamOp>>,
+    gossip: HashMap<StreamId, GossipTicket>,
+    incoming_streams: u64,
+    watchers: Vec<Watcher<M>>,
+    began: Instant,
 }
 
-pub(crate) fn spawn(
-    key: &SecretKey,
-    listen: Option<SocketAddr>,
-    net: Net,
-    commands: mpsc::UnboundedReceiver<Command>,
-) -> Result<mpsc::Receiver<Event>> {
-    let limits = ConnectionLimits::default().with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
-    let behaviour = Behaviour {
-        limits: connection_limits::Behaviour::new(limits),
-        streams: Streams::new(Arc::clone(&net.membership)),
-        gossip: listen.map(|_| gossip_behaviour()).transpose()?.into(),
-    };
-    let (me, transport) = transport::build(key, Arc::clone(&net.traffic))?;
-    let config = libp2p::swarm::Config::with_tokio_executor().with_idle_connection_timeout(IDLE_CONNECTION);
-    let mut swarm = Swarm::new(transport, behaviour, me, config);
-    if let Some(address) = listen {
-        transport::ensure_free(address)?;
-        for address in transport::listeners_for(address) {
-            swarm.listen_on(transport::multiaddr(address)).with_context(|| format!("cannot listen on {address}"))?;
-        }
+impl<M: Member> Clone for Driver<M> {
+    fn clone(&self) -> Self {
+        Self { inbox: self.inbox.clone() }
     }
-    let (events, event_queue) = mpsc::channel(EVENT_QUEUE);
-    let driver = Driver { swarm, net, events, stream_permits: HashMap::new(), unsent_gossip: VecDeque::new() };
-    tokio::spawn(driver.run(commands));
-    Ok(event_queue)
 }
 
-/// Messages carry their own signatures, so gossipsub adds none and knows them by their hash.
-fn gossip_behaviour() -> Result<gossipsub::Behaviour> {
-    let config = gossipsub::ConfigBuilder::default()
-        .validation_mode(gossipsub::ValidationMode::Anonymous)
-        .validate_messages()
-        .message_id_fn(|message| MessageId::new(&Digest::of(&[&message.data]).0[..16]))
-        .build()?;
-    gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Anonymous, config).map_err(|error| anyhow!(error))
-}
-
-impl Driver {
-    async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
-        let mut rosters = self.net.rosters();
-        self.apply_roster();
-        loop {
-            tokio::select! {
-                event = self.swarm.select_next_some() => self.handle_event(event),
-                Some(command) = commands.recv() => self.handle_command(command),
-                Ok(()) = rosters.changed() => self.apply_roster(),
-            }
-        }
-    }
-
-    fn apply_roster(&mut self) {
-        let admitted = |peer: &PeerId| transport::key_of(peer).is_some_and(|key| self.net.membership.admits(&key));
-        let strangers: Vec<PeerId> = self.swarm.connected_peers().filter(|peer| !admitted(peer)).copied().collect();
-        for peer in strangers {
-            let _ = self.swarm.disconnect_peer_id(peer);
-        }
-        if let Some(gossip) = self.swarm.behaviour_mut().gossip.as_mut() {
-            if self.net.membership.is_enrolled() {
-                let _ = gossip.subscribe(&IdentTopic::new(GOSSIP_TOPIC));
-            } else {
-                gossip.unsubscribe(&IdentTopic::new(GOSSIP_TOPIC));
-            }
-        }
-    }
-
-    fn handle_command(&mut self, command: Command) {
-        match command {
-            Command::Open { key, dial, reply } => match transport::peer_id(&key) {
-                Some(peer) => {
-                    let dial = dial.map(|addresses| addresses.into_iter().map(transport::multiaddr).collect());
-                    self.swarm.behaviour_mut().streams.open(peer, dial, reply);
-                }
-                None => drop(reply.send(Err(Error::Unreachable("its transport key is not valid".into())))),
-            },
-            Command::HangUp(key) => {
-                let _ = transport::peer_id(&key).map(|peer| self.swarm.disconnect_peer_id(peer));
-            }
-            Command::Publish(bytes) => self.publish(Instant::now(), bytes),
-            Command::Judge { id, source, pass_on } => {
-                let acceptance = if pass_on { MessageAcceptance::Accept } else { MessageAcceptance::Ignore };
-                if let Some(gossip) = self.swarm.behaviour_mut().gossip.as_mut() {
-                    gossip.report_message_validation_result(&id, &source, acceptance);
-                }
-            }
-        }
-    }
-
-    fn publish(&mut self, since: Instant, bytes: Vec<u8>) {
-        let Some(gossip) = self.swarm.behaviour_mut().gossip.as_mut() else { return };
-        let is_sent = self.net.membership.is_enrolled() && {
-            let result = gossip.publish(IdentTopic::new(GOSSIP_TOPIC), bytes.clone());
-            !matches!(result, Err(gossipsub::PublishError::NoPeersSubscribedToTopic))
+impl<M: Member> Driver<M> {
+    /// Needs a running tokio runtime. `run_job` is called on threads that may block, but for quick jobs.
+    pub fn spawn(
+        machine: Machine<M>,
+        net: Net,
+        incoming: mpsc::Receiver<Incoming>,
+        run_job: impl Fn(Job<M>) -> JobResult<M> + Send + Sync + 'static,
+    ) -> Self {
+        let (inbox, messages) = mpsc::unbounded_channel();
+        let driver = Self { inbox };
+        let task = Task {
+            machine,
+            net,
+            run_job: Arc::new(run_job),
+            driver: driver.clone(),
+            streams: HashMap::new(),
+            gossip: HashMap::new(),
+            incoming_streams: 0,
+            watchers: Vec::new(),
+            began: Instant::now(),
         };
-        if !is_sent {
-            self.unsent_gossip.truncate(MAX_UNSENT_GOSSIP - 1);
-            self.unsent_gossip.push_front((since, bytes));
+        tokio::spawn(task.run(messages, incoming));
+        driver
+    }
+
+    /// It never waits.
+    pub fn tell(&self, news: M::Local) {
+        self.pass(Event::Local(news));
+    }
+
+    /// Blocks the thread until the machine's task has run `call`. Meanwhile that task does nothing else.
+    pub fn call<T: Send + 'static>(&self, call: impl FnOnce(&mut M, Now) -> T + Send + 'static) -> Result<T> {
+        let (reply, result) = std::sync::mpsc::sync_channel(1);
+        let _ = self.inbox.send(Message::Call(Box::new(move |member, now| drop(reply.send(call(member, now))))));
+        result.recv().context("the daemon is shutting down")
+    }
+
+    /// Waits until `look` gives something.
+    pub async fn until<T: Send + 'static>(&self, look: impl Fn(&M) -> Option<T> + Send + 'static) -> Result<T> {
+        let (reply, result) = oneshot::channel();
+        let mut reply = Some(reply);
+        let watcher = move |member: &M| {
+            if let Some(seen) = look(member) {
+                let _ = reply.take().map(|reply| reply.send(seen));
+            }
+            reply.as_ref().is_none_or(oneshot::Sender::is_closed)
+        };
+        let _ = self.inbox.send(Message::Watch(Box::new(watcher)));
+        result.await.context("the daemon is shutting down")
+    }
+
+    fn pass(&self, event: Event<M>) {
+        let _ = self.inbox.send(Message::Event(event));
+    }
+}
+
+impl<M: Member> Task<M> {
+    async fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message<M>>, mut incoming: mpsc::Receiver<Incoming>) {
+        let mut rosters = self.net.rosters();
+        rosters.mark_changed();
+        let timer = sleep_until(self.began);
+        tokio::pin!(timer);
+        loop {
+            let wake_at = self.machine.poll_timeout().and_then(|timeout| self.began.checked_add(timeout));
+            if let Some(wake_at) = wake_at.filter(|wake_at| *wake_at != timer.deadline() || timer.is_elapsed()) {
+                timer.as_mut().reset(wake_at);
+            }
+            // In this order, a request is judged by the roster that came with it, and by the latest commit.
+            let event = tokio::select! {
+                biased;
+                Ok(()) = rosters.changed() => rosters.borrow_and_update().clone().map_or(Event::Tick, Event::Roster),
+                Some(message) = messages.recv() => self.unpack(message),
+                Some(arrival) = incoming.recv(), if self.machine.member().is_listening() => self.admit(arrival),
+                () = &mut timer, if wake_at.is_some() => Event::Tick,
+                else => return,
+            };
+            // It may have come just after the look above.
+            if rosters.has_changed().unwrap_or(false) {
+                let roster = rosters.borrow_and_update().clone();
+                self.handle(roster.map_or(Event::Tick, Event::Roster));
+            }
+            self.handle(event);
         }
     }
 
-    fn handle_event(&mut self, event: SwarmEvent<BehaviourEvent>) {
-        match event {
-            SwarmEvent::Behaviour(BehaviourEvent::Streams((peer, stream))) => {
-                let permits =
-                    self.stream_permits.entry(peer).or_insert_with(|| Arc::new(Semaphore::new(MAX_STREAMS_PER_PEER)));
-                if let (Some(key), Ok(permit)) = (transport::key_of(&peer), Arc::clone(permits).try_acquire_owned()) {
-                    let mut link = Link::new(stream, key, self.net.roster_revision());
-                    link.permit = Some(permit);
-                    tokio::spawn(receive_request(self.net.clone(), link, self.events.clone()));
-                }
+    fn now(&self) -> Now {
+        Now { wall: custos_host::now(), monotonic: self.began.elapsed() }
+    }
+
+    fn unpack(&mut self, message: Message<M>) -> Event<M> {
+        let now = self.now();
+        match message {
+            Message::Event(event) => return event,
+            // A collector's report may take long to draw up, and the network must go on meanwhile.
+            Message::Call(call) => tokio::task::block_in_place(|| call(self.machine.member_mut(), now)),
+            Message::Watch(watcher) => self.watchers.push(watcher),
+        }
+        Event::Tick
+    }
+
+    fn admit(&mut self, arrival: Incoming) -> Event<M> {
+        self.incoming_streams += 1;
+        let stream = StreamId::Incoming(self.incoming_streams);
+        match arrival {
+            Incoming::Request { request, link } => {
+                let from = *link.peer();
+                let (operations, report) = self.open(stream);
+                tokio::spawn(carrier::carry(link, operations, report));
+                Event::Request { stream, from, request: Box::new(request) }
             }
-            SwarmEvent::Behaviour(BehaviourEvent::Gossip(gossipsub::Event::Message {
-                propagation_source,
-                message_id,
-                message,
-            })) => {
-                let commands = self.net.commands.clone();
-                self.receive_gossip(
-                    &message.data,
-                    GossipTicket { id: message_id, source: propagation_source, pass_on: false, commands },
-                );
+            Incoming::Gossip { gossip, ticket } => {
+                self.gossip.insert(stream, ticket);
+                Event::Gossip { stream, gossip: Box::new(gossip) }
             }
-            SwarmEvent::Behaviour(BehaviourEvent::Gossip(gossipsub::Event::Subscribed { .. })) => {
-                let unsent = std::mem::take(&mut self.unsent_gossip).into_iter().rev();
-                unsent
-                    .filter(|(since, _)| since.elapsed() < UNSENT_GOSSIP_AGE)
-                    .for_each(|(since, bytes)| self.publish(since, bytes));
-            }
-            SwarmEvent::ConnectionClosed { peer_id, num_established: 0, .. } => {
-                drop(self.stream_permits.remove(&peer_id))
-            }
-            _ => {}
         }
     }
 
-    fn receive_gossip(&self, bytes: &[u8], ticket: GossipTicket) {
-        let from = transport::key_of(&ticket.source).filter(|key| self.net.membership.is_member(key));
-        match (from, (bytes.len() <= MAX_GOSSIP_BYTES).then(|| decode(bytes))) {
-            (Some(from), Some(Ok(Gossip::Roster { revision }))) => {
+    fn handle(&mut self, event: Event<M>) {
+        self.machine.handle(self.now(), event);
+        while let Some(action) = self.machine.poll() {
+            self.carry_out(action);
+        }
+        let member = self.machine.member();
+        self.watchers.retain_mut(|has_seen_enough| !has_seen_enough(member));
+    }
+
+    fn carry_out(&mut self, action: Action<M>) {
+        match action {
+            Action::Ask { stream, peer, request, limit, wait, .. } => {
+                let (operations, report) = self.open(stream);
+                let question = carrier::Question { peer, request, limit, wait };
+                tokio::spawn(carrier::ask_and_carry(self.net.clone(), question, operations, report));
+            }
+            Action::Stream { stream, op: StreamOp::PassOn } => {
+                self.gossip.remove(&stream).into_iter().for_each(GossipTicket::pass_on);
+            }
+            Action::Stream { stream, op: StreamOp::Close } => {
+                self.streams.remove(&stream);
+                self.gossip.remove(&stream);
+            }
+            Action::Stream { stream, op } => _ = self.streams.get(&stream).map(|operations| operations.send(op)),
+            Action::Publish(gossip) => self.net.publish(&gossip),
+            Action::CatchUp(exchange) => {
                 let net = self.net.clone();
+                let driver = self.driver.clone();
                 tokio::spawn(async move {
-                    net.pull_if_newer(from, revision).await;
-                    if net.roster_revision() == revision {
-                        ticket.pass_on();
-                    }
+                    net.catch_up().await;
+                    driver.pass(Event::CaughtUp(exchange));
                 });
             }
-            (Some(_), Some(Ok(gossip))) => drop(self.events.try_send(Event::Gossip { gossip, ticket })),
-            _ => log::debug!("dropped gossip that is malformed or from a stranger"),
+            Action::Job(job) if job.is_quick => {
+                let result = (self.run_job)(job);
+                self.machine.handle(self.now(), Event::JobDone(result));
+            }
+            Action::Job(job) => {
+                let run_job = Arc::clone(&self.run_job);
+                let driver = self.driver.clone();
+                tokio::task::spawn_blocking(move || driver.pass(Event::JobDone(run_job(job))));
+            }
+            Action::Failed { what, error } => tracing::debug!("{what} ended early: {error:#}"),
+            Action::Exercised(rule) => tracing::trace!("met a rule: {rule}"),
         }
     }
-}
 
-async fn receive_request(net: Net, mut link: Link, events: mpsc::Sender<Event>) -> Result<(), Error> {
-    let received = link.receive::<Envelope<Request>>(MAX_MESSAGE_BYTES, REQUEST_WAIT).await;
-    let Envelope { roster_revision, message: request } =
-        received.inspect_err(|error| log::debug!("refused a request: {error}"))?;
-    if matches!(request, Request::Join(_)) && net.membership.is_guest(link.peer()) {
-        // The host has no part in the roster yet, so it is not told of a newer one.
-        link.roster_revision = (0, 0);
-        return events.send(Event::Request { request, link }).await.map_err(|_| Error::Closed);
-    }
-    if net.membership.is_member(link.peer()) {
-        net.pull_in_background(*link.peer(), roster_revision);
-    } else {
-        net.pull_if_newer(*link.peer(), roster_revision).await;
-    }
-    let Some(roster) = net.roster().filter(|roster| roster.fleet.member(link.peer()).is_some()) else {
-        link.roster_revision = (0, 0);
-        return link.deny(Denial::NotAllowed).await;
-    };
-    link.roster_revision = roster.fleet.revision();
-    match request {
-        Request::Roster => link.reply(Ok(Bytes::new(&roster.encoded))).await,
-        request => events.send(Event::Request { request, link }).await.map_err(|_| Error::Closed),
+    fn open(&mut self, stream: StreamId) -> (mpsc::UnboundedReceiver<StreamOp>, impl carrier::Report + use<M>) {
+        let (sender, operations) = mpsc::unbounded_channel();
+        self.streams.insert(stream, sender);
+        let driver = self.driver.clone();
+        (operations, move |result| driver.pass(Event::Stream { stream, result }))
     }
 }

@@ -1,8 +1,11 @@
 //! Streams and gossip between roster members. This is the only crate that names libp2p.
 //!
+//! A [`Driver`] runs a node's or a collector's machine on it. A reader uses [`Net`] directly.
+//!
 //! It also keeps the roster current, because the roster decides who may connect and every exchange shows whether a
 //! newer one exists.
 
+mod carrier;
 mod driver;
 mod handshakes;
 mod link;
@@ -10,31 +13,35 @@ mod membership;
 mod packing;
 mod runtime;
 mod streams;
+mod swarm;
 mod transport;
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use custos_evidence::SignedRoster;
+use custos_evidence::encoding::{decode, decode_prefix};
 use custos_evidence::{Address, PublicKey, SecretKey};
-use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_host::fleet_file::FleetFile;
 use custos_protocol::wire::{Denial, Envelope, Gossip, Request};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{OwnedMutexGuard, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
-pub use driver::GossipTicket;
+pub use custos_protocol::machine::StreamError as Error;
+pub use driver::Driver;
 pub use link::Link;
 pub use membership::Rosters;
 pub use runtime::{StopSignal, run};
+pub use swarm::GossipTicket;
 
-use driver::Command;
 use membership::Membership;
+use swarm::Command;
 
 pub struct Config {
     pub key: SecretKey,
@@ -46,29 +53,11 @@ pub struct Config {
     pub roster_dir: Option<PathBuf>,
 }
 
-/// Only members of the roster cause events, but for a guest's request to join.
-#[expect(clippy::large_enum_variant, reason = "events are few, and each is moved once")]
-pub enum Event {
+/// Only what members of the roster send, but for a guest's request to join.
+#[expect(clippy::large_enum_variant, reason = "they are few, and each is moved once")]
+pub enum Incoming {
     Request { request: Request, link: Link },
     Gossip { gossip: Gossip, ticket: GossipTicket },
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
-    #[error("it cannot be reached: {0}")]
-    Unreachable(String),
-    #[error("it did not answer in time")]
-    Timeout,
-    #[error("it closed the connection")]
-    Closed,
-    #[error("it speaks another version of the protocol")]
-    Incompatible,
-    #[error("it sent {size} bytes, over the limit of {limit}")]
-    TooLarge { size: usize, limit: usize },
-    #[error("it sent a malformed message")]
-    Malformed,
-    #[error("it refused: {0:?}")]
-    Denied(Denial),
 }
 
 /// Someone to dial.
@@ -102,23 +91,17 @@ pub struct Net {
     membership: Arc<Membership>,
     traffic: Arc<transport::Traffic>,
     last_answer: Arc<Mutex<Instant>>,
-    turns: Arc<Mutex<HashMap<PublicKey, Arc<tokio::sync::Mutex<()>>>>>,
 }
 
 impl Net {
     /// Needs a running tokio runtime.
-    pub fn start(config: Config) -> anyhow::Result<(Self, mpsc::Receiver<Event>)> {
+    pub fn start(config: Config) -> anyhow::Result<(Self, mpsc::Receiver<Incoming>)> {
         let Config { key, listen, fleet_file, roster, roster_dir } = config;
         let (commands, command_queue) = mpsc::unbounded_channel();
         let membership = Arc::new(Membership::new(key.public(), fleet_file, roster, roster_dir));
-        let net = Self {
-            commands,
-            membership,
-            traffic: Arc::default(),
-            last_answer: Arc::new(Mutex::new(Instant::now())),
-            turns: Arc::default(),
-        };
-        let events = driver::spawn(&key, listen, net.clone(), command_queue)?;
+        let net =
+            Self { commands, membership, traffic: Arc::default(), last_answer: Arc::new(Mutex::new(Instant::now())) };
+        let events = swarm::spawn(&key, listen, net.clone(), command_queue)?;
         if listen.is_some() {
             tokio::spawn(net.clone().seek_roster());
         }
@@ -133,15 +116,29 @@ impl Net {
         limit: usize,
         wait: Duration,
     ) -> Result<(T, Link), Error> {
+        let (reply, link) = self.ask_for_bytes(peer, request, limit, wait).await?;
+        Ok((decode(&reply).map_err(|_| Error::Malformed)?, link))
+    }
+
+    async fn ask_for_bytes(
+        &self,
+        peer: Peer<'_>,
+        request: &Request,
+        limit: usize,
+        wait: Duration,
+    ) -> Result<(Vec<u8>, Link), Error> {
         let deadline = Instant::now() + wait;
         let mut link = self.open(peer, wait).await?;
         link.send(&Envelope { roster_revision: self.roster_revision(), message: request }).await?;
-        let reply: Envelope<Result<T, Denial>> = link.receive(limit, deadline - Instant::now()).await?;
+        let frame = link.receive_bytes(limit, deadline - Instant::now()).await?;
+        // The message is encoded last, so what follows an empty one is the message.
+        let (reply, message) = decode_prefix::<Envelope<Result<(), Denial>>>(&frame).map_err(|_| Error::Malformed)?;
         *self.last_answer.lock() = Instant::now();
         if !matches!(request, Request::Roster) {
             self.pull_in_background(*peer.key, reply.roster_revision);
         }
-        Ok((reply.message.map_err(Error::Denied)?, link))
+        reply.message.map_err(Error::Denied)?;
+        Ok((message.to_vec(), link))
     }
 
     /// A bare stream. [`Net::ask`] is the way to use one.
@@ -162,13 +159,6 @@ impl Net {
             }
         };
         Ok(Link::new(stream, *peer.key, self.roster_revision()))
-    }
-
-    /// Held while something large comes from a member. So one member cannot take a whole budget of memory, and
-    /// transfers over one slow link do not starve each other into timeouts.
-    pub async fn turn_of(&self, member: &PublicKey) -> OwnedMutexGuard<()> {
-        let turn = Arc::clone(self.turns.lock().entry(*member).or_default());
-        turn.lock_owned().await
     }
 
     /// Since any member last answered, or since the start.

@@ -48,6 +48,14 @@ impl Link {
         self.send(&Envelope { roster_revision: self.roster_revision, message }).await
     }
 
+    /// As [`Link::reply`], for a message that is encoded already.
+    pub(crate) async fn reply_with_bytes(&mut self, reply: Result<Vec<u8>, Denial>) -> Result<(), Error> {
+        let message = reply.as_ref().map(|_| ()).map_err(|denial| *denial);
+        let mut frame = encode(&Envelope { roster_revision: self.roster_revision, message });
+        frame.extend(reply.unwrap_or_default());
+        self.send_bytes(&frame).await
+    }
+
     pub async fn deny(&mut self, denial: Denial) -> Result<(), Error> {
         self.reply::<()>(Err(denial)).await
     }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use custos_evidence::PublicKey;
+use custos_evidence::SignedRoster;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
-use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_host::fleet_file::FleetFile;
 use custos_protocol::wire::{Gossip, MAX_MESSAGE_BYTES, Request};
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
@@ -131,7 +132,7 @@ impl Net {
         let begins = |pulling: &mut BTreeSet<PublicKey>| pulling.len() < MAX_PULLS && pulling.insert(from);
         if revision > self.roster_revision() && begins(&mut self.membership.pulling_from.lock()) {
             if let Err(error) = self.pull(Peer { key: &from, addresses: &[] }).await {
-                log::debug!("no roster from a peer that claims a newer one: {error:#}");
+                tracing::debug!("no roster from a peer that claims a newer one: {error:#}");
             }
             self.membership.pulling_from.lock().remove(&from);
         }
@@ -146,7 +147,7 @@ impl Net {
                     && retry == LAST_RETRY
                     && !std::mem::replace(&mut has_explained, true)
                 {
-                    log::warn!(
+                    tracing::warn!(
                         "no roster yet from {}: {error:#}. Is the collector running, and has `custos-admin enrol` been \
                          given this folder's enrol.json? A node logs meanwhile",
                         contact.address
@@ -177,10 +178,10 @@ impl Net {
         if self.roster().is_some_and(|current| !roster.fleet.supersedes(&current.fleet)) {
             return false;
         }
-        if let Some(Err(error)) = keep_in.map(|dir| roster.write(dir)) {
-            log::warn!("the new roster is in use but not saved: {error:#}");
+        if let Some(Err(error)) = keep_in.map(|dir| custos_host::fleet_file::write_roster(dir, &roster)) {
+            tracing::warn!("the new roster is in use but not saved: {error:#}");
         }
-        log::debug!("using roster version {}", roster.fleet.roster().version);
+        tracing::debug!("using roster version {}", roster.fleet.roster().version);
         self.membership.current.send_replace(Some(Arc::new(roster)));
         true
     }

@@ -1,17 +1,23 @@
-//! A node's decisions about audits: events and the time go in, actions come out.
+//! The node machine: every decision of a node. Events and the time go in, and actions come out.
 //!
-//! Nothing here opens a socket or reads a clock. Times are a `Duration` since any fixed moment of a monotonic clock.
+//! Nothing here opens a socket, touches a disk, reads a clock or starts a thread. The daemon and the simulator drive
+//! the same [`Node`], each with its own network and its own [`host::Host`]. Begin with [`machine`], then [`node`].
 
-mod agenda;
-mod clocks;
-mod examination;
+mod access;
+pub mod audit;
+pub mod fetch;
+pub mod host;
+pub mod lifecycle;
+pub mod machine;
+pub mod node;
+mod notes;
 mod rate;
-mod sightings;
+pub mod replication;
+pub mod retention;
 pub mod timing;
 pub mod wire;
+mod work;
 
-pub use agenda::{Action, Agenda, Cause, FAIR_SHARE_BURST, FAIR_SHARE_MARGIN};
-pub use clocks::Clocks;
-pub use examination::{BlockFault, Examination};
+pub use machine::{Limits, Machine, Now};
+pub use node::Node;
 pub use rate::{Buckets, Pacer, Rate};
-pub use sightings::Sightings;

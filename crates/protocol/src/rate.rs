@@ -32,17 +32,17 @@ impl Buckets {
 #[derive(Debug, Default)]
 pub struct Pacer {
     full_at: Duration,
-    last_turn: Duration,
+    last_slot: Duration,
 }
 
 impl Pacer {
-    /// When to act. `None` if a turn is booked already, which will do for this time too.
+    /// When to act. `None` if a slot is booked already, which will do for this time too.
     pub fn book(&mut self, rate: Rate, now: Duration) -> Option<Duration> {
-        if self.last_turn > now {
+        if self.last_slot > now {
             return None;
         }
         self.full_at = self.full_at.max(now) + rate.interval;
-        self.last_turn = self.full_at.saturating_sub(rate.interval * rate.burst).max(now);
-        Some(self.last_turn)
+        self.last_slot = self.full_at.saturating_sub(rate.interval * rate.burst).max(now);
+        Some(self.last_slot)
     }
 }

@@ -87,10 +87,23 @@ pub enum Denial {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Verdict {
-    /// One for the blocks stored, and one for a block that is lost or bad.
-    pub receipts: [Option<Signed<Receipt>>; 2],
+    pub receipts: Receipts,
     /// Asks for another page.
     pub next: Option<Signed<Challenge>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Receipts {
+    /// For the blocks that were stored.
+    pub held: Option<Signed<Receipt>>,
+    /// For blocks that are lost or bad.
+    pub lost: Option<Signed<Receipt>>,
+}
+
+impl Receipts {
+    pub fn iter(&self) -> impl Iterator<Item = &Signed<Receipt>> {
+        self.held.iter().chain(&self.lost)
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -170,7 +183,8 @@ pub struct Dossier {
 impl Dossier {
     /// Keeps as many findings as fit in one message, in the order given.
     pub fn new(highest: Option<Sighting>, all: impl IntoIterator<Item = Finding>) -> Self {
-        let (mut dossier, mut room) = (Self { highest, ..Self::default() }, MAX_EVIDENCE_BYTES - MAX_MESSAGE_BYTES);
+        let mut dossier = Self { highest, ..Self::default() };
+        let mut room = MAX_EVIDENCE_BYTES - MAX_MESSAGE_BYTES;
         for finding in all {
             match room.checked_sub(custos_evidence::encoding::encoded_size(&finding)) {
                 Some(left) => {

@@ -3,8 +3,8 @@
 use custos_evidence::audit::{Accusation, Custody, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
 use custos_evidence::finding::{self, Finding};
 use custos_evidence::header::SignedHeader;
-use custos_evidence::{Error, Fleet, NodeId, Signed};
-use custos_protocol::wire::NoteBatch;
+use custos_evidence::{Error, Fleet, NodeId, Signed, Verified};
+use custos_protocol::wire::{NOTES_BYTES, NoteBatch};
 
 use crate::liveness::Liveness;
 use crate::vetting::{self, VettedBatch, VettedNote, VettedObservation, VettedReceipt};
@@ -16,12 +16,12 @@ const STALL_LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
 impl Report {
     /// `sender` is the node on whose connection the batch came. Gives the reason for each item that was refused.
     pub fn handle_batch(&mut self, sender: &NodeId, batch: NoteBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
-        let vetted = VettedBatch::of(batch, fleet, &mut self.cache);
+        let vetted = VettedBatch::of(batch, NOTES_BYTES, fleet, &mut self.cache);
         self.handle_vetted(sender, vetted, fleet, now)
     }
 
     /// As [`Report::handle_batch`], for a caller that vets on several threads.
-    pub fn handle_vetted(&mut self, sender: &NodeId, batch: VettedBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
+    pub(crate) fn handle_vetted(&mut self, sender: &NodeId, batch: VettedBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
         // Heads come first, since they stand for headers that the receipts' ranges must join up with.
         let mut take = |observation| match observation? {
             VettedObservation::Head(head) => self.count_head(head, false, fleet, now),
@@ -55,13 +55,13 @@ impl Report {
     }
 
     pub fn handle_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
-        signed.verify(fleet, &mut self.cache)?;
-        self.count_header(signed, fleet, now)
+        let header = signed.verified(fleet, &mut self.cache)?;
+        self.count_header(header, fleet, now)
     }
 
-    fn count_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
-        Finding::admitted_by(&signed).try_for_each(|finding| self.take_finding(finding, None, fleet, now))?;
-        self.observe(Sighting::Header(signed), fleet, now)
+    fn count_header(&mut self, header: Verified<SignedHeader>, fleet: &Fleet, now: Now) -> Result<(), Error> {
+        Finding::admitted_by(header.signed()).try_for_each(|finding| self.take_finding(finding, None, fleet, now))?;
+        self.observe(header.into(), fleet, now)
     }
 
     pub fn handle_probe(
@@ -72,8 +72,8 @@ impl Report {
         fleet: &Fleet,
         now: Now,
     ) {
-        let is_to_this_probe = |head: &SignedHead| head.unchecked().answers(node, nonce);
-        let head = answer.filter(|head| is_to_this_probe(head) && head.verify(fleet, &mut self.cache).is_ok());
+        let head = answer.and_then(|head| head.verified(fleet, &mut self.cache).ok());
+        let head = head.filter(|head| head.answers(node, nonce));
         let answered = head.is_some_and(|head| self.count_head(head, true, fleet, now).is_ok());
         if let Some(liveness) = self.liveness.get_mut(node) {
             liveness.end_probe(answered, &fleet.parameters(&node.name), now.monotonic);
@@ -83,7 +83,7 @@ impl Report {
     pub(crate) fn take_receipt(
         &mut self,
         sender: &NodeId,
-        receipt: &Signed<Receipt>,
+        receipt: Signed<Receipt>,
         last: SignedHeader,
         fleet: &Fleet,
         now: Now,
@@ -136,18 +136,25 @@ impl Report {
     ) -> Result<(), Error> {
         let proven = finding.verify(fleet, &mut self.cache)?;
         let incident = finding.forked_boots().map_or(Incident::Blocks(proven.kind, proven.blocks), Incident::Fork);
-        let headers = match &finding {
-            Finding::BadBlock { response, .. } | Finding::Loss(response) => Some(Sighting::Head(response.head.clone())),
+        let head = match &finding {
+            Finding::BadBlock { response, .. } | Finding::Loss(response) => {
+                response.head.clone().verified(fleet, &mut self.cache).ok()
+            }
             _ => None,
         };
         self.ledger.logs.entry(proven.node.clone()).or_default().keep_evidence(incident, finding);
         self.alerts.raise_incident(incident, proven, reporter.map(|reporter| &reporter.name), now.wall);
-        headers.map_or(Ok(()), |head| self.observe(head, fleet, now))
+        head.map_or(Ok(()), |head| self.observe(head.into(), fleet, now))
     }
 
-    fn count_head(&mut self, signed: SignedHead, answers_probe: bool, fleet: &Fleet, now: Now) -> Result<(), Error> {
-        let head = signed.unchecked().clone();
-        self.observe(Sighting::Head(signed), fleet, now)?;
+    fn count_head(
+        &mut self,
+        head: Verified<SignedHead>,
+        answers_probe: bool,
+        fleet: &Fleet,
+        now: Now,
+    ) -> Result<(), Error> {
+        self.observe(head.clone().into(), fleet, now)?;
         let node = &head.header.node;
         if self.liveness_of(node, now).take_head(head.serial, answers_probe, now.monotonic) {
             let log = self.ledger.logs.entry(node.clone()).or_default();
@@ -180,14 +187,14 @@ impl Report {
         Ok(())
     }
 
-    pub(crate) fn observe(&mut self, verified: Sighting, fleet: &Fleet, now: Now) -> Result<(), Error> {
-        let node = verified.unchecked().node.clone();
-        self.watch_header(verified.unchecked(), fleet, now);
-        if let Some(proven) = finding::source_rewritten(verified.unchecked()) {
+    pub(crate) fn observe(&mut self, header: Verified<Sighting>, fleet: &Fleet, now: Now) -> Result<(), Error> {
+        let node = header.node.clone();
+        self.watch_header(&header, fleet, now);
+        if let Some(proven) = finding::source_rewritten(&header) {
             self.alerts.raise_incident(Incident::Blocks(proven.kind, proven.blocks), proven, None, now.wall);
         }
         let log = self.ledger.logs.entry(node.clone()).or_default();
-        let fork = log.observe(verified);
+        let fork = log.observe(header.into_signed());
         let highest = log.highest().map(|highest| highest.unchecked().clone());
         self.liveness_of(&node, now).follow(highest.as_ref(), &fleet.parameters(&node.name), now.monotonic);
         fork.map_or(Ok(()), |fork| self.take_finding(fork, None, fleet, now))

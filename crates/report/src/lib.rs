@@ -1,6 +1,8 @@
-//! The Global State Report: statements go in, holders and alerts come out. There is no I/O and no clock here.
+//! The collector machine, and the Global State Report inside it: statements and results go in, and holders, alerts and
+//! orders come out. There is no I/O and no clock here.
 
 mod alerts;
+mod collector;
 mod expiries;
 mod holders;
 mod intake;
@@ -23,16 +25,17 @@ use custos_evidence::repair::Repair;
 use custos_evidence::retention::Expiry;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, NodeId, Timestamp};
-use custos_protocol::Clocks;
+use custos_protocol::retention::Clocks;
 use custos_protocol::wire::Dossier;
 use serde::{Deserialize, Serialize};
 
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
+pub use collector::{Collector, CollectorHost};
+pub use custos_protocol::Now;
 pub use expiries::{Expiries, Watches};
 pub use notices::{MAX_SILENCES, Notices, Silence};
 pub use spot_checks::{SpotCheck, SpotCheckResult};
 pub use timeline::{TIMELINE_CELLS, timeline_span};
-pub use vetting::{Caches, VettedBatch};
 pub use view::{Glance, NodeView, RangeState, RangeView};
 
 use alerts::Incident;
@@ -41,12 +44,8 @@ use log::{Log, Shortfall};
 use repairs::Repairs;
 use spot_checks::SpotChecks;
 
-/// Alerts show the wall clock. Every wait runs on the monotonic one, so a clock step raises nothing.
-#[derive(Debug, Clone, Copy)]
-pub struct Now {
-    pub wall: Timestamp,
-    pub monotonic: Duration,
-}
+/// How the machine names the failure when a node has sent something that does not count.
+pub const REFUSED_STATEMENT: &str = "a statement";
 
 /// Pass it what arrives with the `handle_*` methods, and call [`Report::poll`] a few times in each period.
 pub struct Report {
@@ -78,7 +77,7 @@ pub struct Ledger {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Action {
+pub enum Task {
     /// Ask the node for its head, and tell [`Report::handle_probe`].
     Probe(NodeId),
     /// Ask the holder for the block, and tell [`Report::handle_spot_check`].
@@ -91,22 +90,20 @@ pub enum Action {
 
 impl Report {
     pub fn new(ledger: Ledger, alerts: Alerts, seed: u64) -> Self {
-        let (liveness, fully_heard, repairs, cache, clocks, expiries, withdrawn, stalled, roster_revision) =
-            Default::default();
         Self {
             ledger,
             alerts,
-            liveness,
-            fully_heard,
+            liveness: BTreeMap::new(),
+            fully_heard: BTreeMap::new(),
             spot_checks: SpotChecks::new(seed),
-            repairs,
-            cache,
-            clocks,
-            expiries,
+            repairs: Repairs::default(),
+            cache: ChainCache::default(),
+            clocks: Clocks::default(),
+            expiries: Expiries::default(),
             watches: Watches::default(),
-            withdrawn,
-            stalled,
-            roster_revision,
+            withdrawn: BTreeMap::new(),
+            stalled: BTreeMap::new(),
+            roster_revision: (0, 0),
         }
     }
 
@@ -157,7 +154,7 @@ impl Report {
     }
 
     /// Raises and resolves what depends on time, and says what to ask of the nodes.
-    pub fn poll(&mut self, fleet: &Fleet, now: Now) -> Vec<Action> {
+    pub fn poll(&mut self, fleet: &Fleet, now: Now) -> Vec<Task> {
         if std::mem::replace(&mut self.roster_revision, fleet.revision()) != fleet.revision() {
             self.ledger.logs.values_mut().for_each(Log::recount);
             self.repairs.look_at_everything();
@@ -168,21 +165,20 @@ impl Report {
                 }
             }
         }
-        let mut actions = Vec::new();
+        let mut tasks = Vec::new();
         for node in fleet.active_nodes() {
             if self.review_liveness(node, fleet, now) {
-                actions.push(Action::Probe(node.id()));
+                tasks.push(Task::Probe(node.id()));
             }
             if node.role.logs() {
                 self.review_replication(node, fleet, now);
             }
         }
-        actions
-            .extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Action::SpotCheck));
+        tasks.extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Task::SpotCheck));
         let presence = self.presence(fleet, now.monotonic);
-        actions.extend(self.poll_expiries(&presence, fleet, now));
-        actions.extend(self.poll_repairs(&presence, fleet, now.monotonic).into_iter().map(Action::Repair));
-        actions
+        tasks.extend(self.poll_expiries(&presence, fleet, now));
+        tasks.extend(self.poll_repairs(&presence, fleet, now.monotonic).into_iter().map(Task::Repair));
+        tasks
     }
 
     /// Says whether to probe the node.

@@ -172,7 +172,7 @@ impl Report {
         }
         for note in notes {
             if let Note::Receipt { receipt, last } = note {
-                let _ = self.take_receipt(&repair.to, &receipt, last, fleet, now);
+                let _ = self.take_receipt(&repair.to, receipt, last, fleet, now);
             }
         }
         self.repairs.sweeps.entry(origin.clone()).and_modify(|it| (it.is_running, it.has_failed) = (false, has_failed));

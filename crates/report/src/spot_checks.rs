@@ -4,10 +4,9 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use custos_evidence::audit::Sighting;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{Fleet, NodeId, Span};
+use custos_evidence::{Fleet, NodeId, Span, Verified};
 
 use crate::log::Log;
 use crate::{Now, Report};
@@ -30,7 +29,7 @@ pub struct SpotCheck {
 #[derive(Debug)]
 pub enum SpotCheckResult {
     /// The block verified. This is its header.
-    Good(Box<SignedHeader>),
+    Good(Box<Verified<SignedHeader>>),
     /// The holder lacks these blocks, from the one asked for on, or sent something that fails.
     Absent(Span),
     /// As `Absent`, and the holder says that it has let the block expire.
@@ -140,7 +139,7 @@ impl Report {
         let Some(result) = result else { return };
         if let SpotCheckResult::Good(header) = result {
             (standing.passed, standing.refusals) = (standing.passed + 1, 0);
-            let _ = self.observe(Sighting::Header(*header), fleet, now);
+            let _ = self.observe((*header).into(), fleet, now);
             return;
         }
         standing.not_passed += 1;

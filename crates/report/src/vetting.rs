@@ -10,16 +10,16 @@ use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
-use custos_evidence::{Error, Fleet, Name, Signed};
-use custos_protocol::wire::{MAX_OBSERVATIONS, NOTES_BYTES, NoteBatch, Observation};
+use custos_evidence::{Error, Fleet, Name, Signed, Verified};
+use custos_protocol::wire::{MAX_OBSERVATIONS, NoteBatch, Observation};
 
 /// Lends the cache for one origin's signatures.
-pub trait Caches {
+pub(crate) trait Caches {
     fn lend<T>(&mut self, origin: &Name, work: impl FnOnce(&mut ChainCache) -> T) -> T;
 }
 
 /// It counts only under the roster that it was vetted with.
-pub struct VettedBatch {
+pub(crate) struct VettedBatch {
     pub(crate) from: Cursor,
     pub(crate) to: Cursor,
     pub(crate) is_last: bool,
@@ -27,24 +27,23 @@ pub struct VettedBatch {
     pub(crate) observations: Vec<Result<VettedObservation, Error>>,
 }
 
-/// Only a receipt has been verified. The report checks the rare kinds itself.
+/// The report checks the rare kinds itself.
 pub(crate) enum VettedNote {
     Receipt(VettedReceipt),
     Finding(Box<Finding>),
     Expiry(Expiry),
 }
 
-/// Only a head has been verified.
 pub(crate) enum VettedObservation {
-    Head(SignedHead),
+    Head(Verified<SignedHead>),
     Milestone(SignedHeader),
     Silence(Accusation),
 }
 
 pub(crate) struct VettedReceipt {
-    pub(crate) receipt: Receipt,
+    pub(crate) receipt: Verified<Signed<Receipt>>,
     /// The header that it ends with, unless a verified head in the same batch states that very header.
-    pub(crate) last: Option<SignedHeader>,
+    pub(crate) last: Option<Verified<SignedHeader>>,
 }
 
 impl Caches for ChainCache {
@@ -54,14 +53,16 @@ impl Caches for ChainCache {
 }
 
 impl VettedBatch {
-    pub fn of(batch: NoteBatch, fleet: &Fleet, caches: &mut impl Caches) -> Self {
+    /// Notes of `full_bytes` or more are not the last that their sender has.
+    pub(crate) fn of(batch: NoteBatch, full_bytes: usize, fleet: &Fleet, caches: &mut impl Caches) -> Self {
         let NoteBatch { from, to, notes, observations } = batch;
-        let (is_last, mut stated) = (encoded_size(&notes) < NOTES_BYTES, BTreeMap::new());
+        let is_last = encoded_size(&notes) < full_bytes;
+        let mut stated = BTreeMap::new();
         let vet = |observation| match observation {
             Observation::Head(head) => {
-                let header = &head.unchecked().header;
-                caches.lend(&header.node.name, |cache| head.verify(fleet, cache).map(drop))?;
-                stated.insert((header.node.name.clone(), header.number), header.clone());
+                let origin = head.unchecked().header.node.name.clone();
+                let head = caches.lend(&origin, |cache| head.verified(fleet, cache))?;
+                stated.insert((origin, head.header.number), head.header.clone());
                 Ok(VettedObservation::Head(head))
             }
             Observation::Milestone(header) => Ok(VettedObservation::Milestone(header)),
@@ -74,7 +75,7 @@ impl VettedBatch {
                 // A finding has to stand alone, so a header that admits to one needs its own signature.
                 let is_stated = stated.get(&(header.node.name.clone(), header.number)) == Some(header)
                     && Finding::admitted_by(&last).next().is_none();
-                VettedReceipt::of(&receipt, last, is_stated, fleet, caches).map(VettedNote::Receipt)
+                VettedReceipt::of(receipt, last, is_stated, fleet, caches).map(VettedNote::Receipt)
             }
             Note::Finding(finding) => Ok(VettedNote::Finding(Box::new(finding))),
             Note::Expiry(expiry) => Ok(VettedNote::Expiry(expiry)),
@@ -85,20 +86,18 @@ impl VettedBatch {
 
 impl VettedReceipt {
     pub(crate) fn of(
-        receipt: &Signed<Receipt>,
+        receipt: Signed<Receipt>,
         last: SignedHeader,
         is_stated: bool,
         fleet: &Fleet,
         caches: &mut impl Caches,
     ) -> Result<Self, Error> {
-        let receipt = receipt.verify(fleet)?.clone();
+        let receipt = receipt.verified(fleet)?;
         if !receipt.ends_with(last.unchecked()) {
             return Err(implausible());
         }
-        if !is_stated {
-            caches.lend(&receipt.origin.name, |cache| last.verify(fleet, cache).map(drop))?;
-        }
-        Ok(Self { receipt, last: (!is_stated).then_some(last) })
+        let last = (!is_stated).then(|| caches.lend(&receipt.origin.name, |cache| last.verified(fleet, cache)));
+        Ok(Self { receipt, last: last.transpose()? })
     }
 }
 

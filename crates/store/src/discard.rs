@@ -2,28 +2,20 @@
 
 use std::fs;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
-use custos_evidence::block::Block;
 use custos_evidence::note::Note;
 use custos_host::files;
+use custos_protocol::host::{Item, Segment};
 
 use crate::Shelf;
 use crate::segments::{self, SegmentId};
 
-/// A segment that is no longer written to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Segment {
-    id: SegmentId,
-    pub bytes: u64,
-    pub last_written: SystemTime,
-}
-
-#[expect(clippy::large_enum_variant, reason = "one item is in memory at a time")]
-pub enum Item<'a> {
-    Block(Block<'a>),
-    Note(Note),
+impl From<&Segment> for SegmentId {
+    fn from(segment: &Segment) -> Self {
+        Self { number: segment.number, salt: segment.salt }
+    }
 }
 
 impl Shelf {
@@ -33,7 +25,11 @@ impl Shelf {
         let (mut ids, open) = (segments::list(&self.dir)?, appender.end().map(|end| end.segment));
         drop(appender);
         ids.retain(|id| Some(*id) != open);
-        let describe = |id| self.stamp(id).map(|(bytes, last_written)| Segment { id, bytes, last_written });
+        let describe = |id: SegmentId| {
+            let (bytes, modified) = self.stamp(id)?;
+            let last_written = modified.duration_since(UNIX_EPOCH).unwrap_or_default().into();
+            Some(Segment { number: id.number, salt: id.salt, bytes, last_written })
+        };
         Ok(ids.into_iter().filter_map(describe).collect())
     }
 
@@ -46,25 +42,26 @@ impl Shelf {
 
     /// Fails if a note is one that this release could not keep.
     pub fn visit(&self, segment: &Segment, mut visit: impl FnMut(Item<'_>)) -> Result<()> {
-        let is_understood = self.scan(segment.id, |item, _| visit(item))?;
+        let is_understood = self.scan(SegmentId::from(segment), |item, _| visit(item))?;
         ensure!(
             is_understood,
             "{} holds notes of a newer release; upgrade Custos",
-            segment.id.path(&self.dir).display()
+            SegmentId::from(segment).path(&self.dir).display()
         );
         Ok(())
     }
 
     /// The notes at the beginning of what follows `segment`. A receipt comes just after its blocks.
     pub fn notes_just_after(&self, segment: &Segment, bytes: usize) -> Result<Vec<Note>> {
-        let end = custos_evidence::note::Cursor([segment.id.number, segment.id.salt, u64::MAX]);
+        let end = custos_evidence::note::Cursor([segment.number, segment.salt, u64::MAX]);
         Ok(self.notes_after(end, bytes)?.0)
     }
 
     /// Call [`Shelf::visit`] first. A crash in between leaves the wanted items in two places, which does no harm.
     pub fn discard(&self, segment: &Segment, mut is_wanted: impl FnMut(&Item<'_>) -> bool) -> Result<()> {
-        let (path, ticket, mut entries, mut copied) = (segment.id.path(&self.dir), self.ticket(), Vec::new(), Ok(()));
-        self.scan(segment.id, |item, keys| {
+        let (path, ticket, mut entries, mut copied) =
+            (SegmentId::from(segment).path(&self.dir), self.ticket(), Vec::new(), Ok(()));
+        self.scan(SegmentId::from(segment), |item, keys| {
             entries.extend(keys);
             if copied.is_ok() && is_wanted(&item) {
                 copied = match &item {
@@ -79,7 +76,7 @@ impl Shelf {
         // The file goes first, because on a full disk the index cannot be written. Keys that stay go at its next opening.
         let removed = fs::remove_file(&path).and_then(|()| files::sync_dir(&self.dir));
         removed.with_context(|| format!("cannot remove {}", path.display()))?;
-        let _ = self.remove_entries(entries, segment.id);
+        let _ = self.remove_entries(entries, SegmentId::from(segment));
         Ok(())
     }
 }

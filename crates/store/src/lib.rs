@@ -4,6 +4,7 @@
 //! and it never gives space back, so it holds nothing that the segments cannot give again.
 
 mod discard;
+mod for_machine;
 mod frame;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -20,8 +21,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use discard::{Item, Segment};
-pub use shelf::{Shelf, UnsignedBodies, WriteTicket};
+pub use custos_protocol::host::{Item, Segment, UnsignedBodies, WriteTicket};
+pub use shelf::Shelf;
 pub use state_file::StateFile;
 
 pub const LOG_DIR: &str = "log";

@@ -160,7 +160,7 @@ impl Appender {
             _ => false,
         };
         if self.active.as_ref().is_some_and(|active| !is_in_place(active)) {
-            log::warn!("something else changed {}; going on in a new segment", self.dir.display());
+            tracing::warn!("something else changed {}; going on in a new segment", self.dir.display());
             self.abandon();
         }
     }

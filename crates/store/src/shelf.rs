@@ -13,6 +13,7 @@ use custos_evidence::block::Block;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::header::SignedHeader;
 use custos_evidence::{Name, NodeId};
+use custos_protocol::host::{UnsignedBodies, WriteTicket};
 use parking_lot::Mutex;
 
 use crate::frame::{self, Frame, Kind};
@@ -21,9 +22,6 @@ use crate::indexing::Backlog;
 use crate::segments::{self, Appender, PREAMBLE_BYTES, Position, SegmentId};
 
 const SHORTEST_TAIL_BYTES: u64 = 64 << 10;
-
-/// Compressed bodies that no header follows, by block number.
-pub type UnsignedBodies = BTreeMap<u64, Vec<u8>>;
 
 pub struct Shelf {
     pub(crate) dir: PathBuf,
@@ -44,9 +42,6 @@ pub struct Shelf {
     /// Rises before the keys of a segment go, and so whenever blocks may have moved.
     pub(crate) discards: AtomicU64,
 }
-
-/// Taken before some writes. [`Shelf::sync`] then vouches for all of them, or fails.
-pub struct WriteTicket(u64);
 
 impl Shelf {
     pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>) -> Result<Self> {
@@ -97,7 +92,7 @@ impl Shelf {
     pub fn ticket(&self) -> WriteTicket {
         let mut appender = self.appender.lock();
         appender.drop_if_replaced();
-        WriteTicket(appender.mishaps)
+        WriteTicket { mishaps: appender.mishaps }
     }
 
     /// Adds a whole block. It is durable only after [`Shelf::sync`].
@@ -112,7 +107,7 @@ impl Shelf {
         let mut appender = self.appender.lock();
         appender.drop_if_replaced();
         appender.sync()?;
-        ensure!(appender.mishaps == ticket.0, "writes to {} may have been lost", self.dir.display());
+        ensure!(appender.mishaps == ticket.mishaps, "writes to {} may have been lost", self.dir.display());
         Ok(())
     }
 

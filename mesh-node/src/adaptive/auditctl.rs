@@ -24,7 +24,7 @@ impl Kernel for Auditctl {
         ensure_changeable()?;
         // A watch on what this host does not have is no reason to go without the others.
         let failures = self.baseline.iter().filter_map(|rule| add(rule).err());
-        failures.for_each(|error| log::warn!("going on without a baseline rule: {error:#}"));
+        failures.for_each(|error| tracing::warn!("going on without a baseline rule: {error:#}"));
         Ok(())
     }
 

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 
 use super::switchboard::{CHECK, START};
 use super::{DEFAULT_RUN_DIR, Level, MAX_LINE_BYTES, Report, SOCKET_FILE, Told};
-use crate::node::Node;
+use crate::logger::Logger;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// The helper's timer counts in seconds, so it need not hear of every sign in a flood.
@@ -79,33 +79,32 @@ impl Link {
     pub(crate) fn status(&self) -> Option<AdaptiveStatus> {
         self.settings.borrow().enabled.then(|| self.status.lock().clone())
     }
-}
 
-pub(crate) async fn keep_linked(node: Arc<Node>) {
-    let link = &node.urgency.adaptive;
-    let (mut settings, mut sealed) = (link.settings.subscribe(), 0);
-    loop {
-        let current = settings.borrow_and_update().clone();
-        let converse_and_rest = async {
-            if let Err(error) = converse(&node, &current.socket(), &mut sealed).await {
-                let mut status = link.status.lock();
-                (status.rules, status.error) = (None, Some(format!("{error:#}")));
+    pub(crate) async fn keep_linked(self: Arc<Self>, logger: Arc<Logger>) {
+        let (mut settings, mut sealed) = (self.settings.subscribe(), 0);
+        loop {
+            let current = settings.borrow_and_update().clone();
+            let converse_and_rest = async {
+                if let Err(error) = converse(&self, &logger, &current.socket(), &mut sealed).await {
+                    let mut status = self.status.lock();
+                    (status.rules, status.error) = (None, Some(format!("{error:#}")));
+                }
+                sleep(RETRY_INTERVAL).await;
+            };
+            tokio::select! {
+                () = converse_and_rest, if current.enabled => {}
+                _ = settings.changed() => {}
             }
-            sleep(RETRY_INTERVAL).await;
-        };
-        tokio::select! {
-            () = converse_and_rest, if current.enabled => {}
-            _ = settings.changed() => {}
         }
     }
 }
 
-async fn converse(node: &Node, socket: &Path, sealed: &mut u64) -> Result<()> {
+async fn converse(link: &Link, logger: &Logger, socket: &Path, sealed: &mut u64) -> Result<()> {
     let stream = UnixStream::connect(socket).await.with_context(|| {
         format!("run `systemctl enable --now custos-adaptive`, since no helper answers on {}", socket.display())
     })?;
     let (reader, writer) = stream.into_split();
-    let (link, writer) = (&node.urgency.adaptive, tokio::sync::Mutex::new(writer));
+    let writer = tokio::sync::Mutex::new(writer);
     let pass_signs = async {
         loop {
             let Some(sign) = *link.sign.lock() else {
@@ -119,18 +118,19 @@ async fn converse(node: &Node, socket: &Path, sealed: &mut u64) -> Result<()> {
     };
     tokio::select! {
         result = pass_signs => result,
-        result = seal_reports(node, reader, &writer, sealed) => result,
+        result = seal_reports(link, logger, reader, &writer, sealed) => result,
     }
 }
 
 /// `sealed` is the last report in the log, so that a connection that breaks seals none twice.
 async fn seal_reports(
-    node: &Node,
+    link: &Link,
+    logger: &Logger,
     reader: OwnedReadHalf,
     writer: &tokio::sync::Mutex<OwnedWriteHalf>,
     sealed: &mut u64,
 ) -> Result<()> {
-    let (mut reader, mut marks) = (BufReader::new(reader), node.logger.marks());
+    let (mut reader, mut state) = (BufReader::new(reader), logger.watch());
     loop {
         let mut line = Vec::new();
         (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
@@ -140,15 +140,15 @@ async fn seal_reports(
         let event =
             serde_json::json!({"event": "audit-rules", "rules": rules, "cause": cause, "time": time, "error": error});
         let is_new = id.is_some_and(|id| id > *sealed);
-        let block = if is_new { node.logger.record_event(&event, Flags::NONE)? } else { node.logger.hurry() };
+        let block = if is_new { logger.record_event(&event, Flags::NONE)? } else { logger.hurry() };
         {
-            let mut status = node.urgency.adaptive.status.lock();
+            let mut status = link.status.lock();
             status.switches += u64::from(is_new && error.is_none() && ![START, CHECK].contains(&cause.as_str()));
             (status.rules, status.error) = (Some(rules), error);
         }
         if let Some(id) = id {
             *sealed = id.max(*sealed);
-            drop(marks.wait_for(|marks| marks.head() >= block).await?);
+            drop(state.wait_for(|state| state.head() >= block).await?);
             tell(writer, &Told::Sealed(id)).await?;
         }
     }

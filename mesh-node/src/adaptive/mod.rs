@@ -15,7 +15,7 @@ use custos_sources::vitals::Sign;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use helper::{Options, run};
-pub(crate) use link::{AdaptiveStatus, Link, Settings, keep_linked};
+pub(crate) use link::{AdaptiveStatus, Link, Settings};
 
 const DEFAULT_RUN_DIR: &str = "/run/custos-adaptive";
 const SOCKET_FILE: &str = "socket";

@@ -27,8 +27,8 @@ impl Reports {
 
     pub(super) fn add(&mut self, Switch { level, cause, error }: Switch) -> Report {
         match &error {
-            Some(error) => log::warn!("{cause}: {error}"),
-            None => log::info!("{cause}: the {} rules are loaded", level.name()),
+            Some(error) => tracing::warn!("{cause}: {error}"),
+            None => tracing::info!("{cause}: the {} rules are loaded", level.name()),
         }
         // The time since boot rises across restarts, whatever the wall clock does. The file goes at a reboot.
         let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
@@ -38,7 +38,9 @@ impl Reports {
         if self.unsealed.len() < MAX_UNSEALED {
             self.unsealed.push(report.clone());
         } else {
-            log::warn!("{MAX_UNSEALED} switches wait for custos-node, so only auditd's own records tell of this one");
+            tracing::warn!(
+                "{MAX_UNSEALED} switches wait for custos-node, so only auditd's own records tell of this one"
+            );
         }
         self.save();
         self.latest.insert(report).clone()
@@ -52,6 +54,6 @@ impl Reports {
 
     fn save(&self) {
         let saved = files::replace(&self.path, &serde_json::to_vec(&self.unsealed).unwrap_or_default(), files::PRIVATE);
-        let _ = saved.inspect_err(|error| log::warn!("a restart would lose the unsealed switches: {error:#}"));
+        let _ = saved.inspect_err(|error| tracing::warn!("a restart would lose the unsealed switches: {error:#}"));
     }
 }

@@ -86,16 +86,18 @@ impl Gate for RestartsIfLost {
     fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
         match self.0.call(request) {
             Err(Refusal::Lost) => {
-                log::warn!(
+                tracing::warn!(
                     "the enclave is gone, as after a suspend; starting again, which counts as an unclean restart"
                 );
                 std::thread::sleep(std::time::Duration::from_secs(1));
-                log::error!("cannot start again: {}", custos_host::process::execute_anew());
+                tracing::error!("cannot start again: {}", custos_host::process::execute_anew());
                 std::process::exit(2)
             }
             // Unlike a suspend, this would most likely happen again.
             Err(Refusal::Crashed) => {
-                log::error!("the enclave crashed, so this node cannot go on; is the roster too large for its heap?");
+                tracing::error!(
+                    "the enclave crashed, so this node cannot go on; is the roster too large for its heap?"
+                );
                 std::process::exit(2)
             }
             result => result,

@@ -1,6 +1,6 @@
 //! The paper's Algorithm 6: blocks from several holders at once, each verified, handed on in order.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,12 +11,12 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::roster::Node;
 use custos_evidence::{Name, NodeId, Signed, Span, Timestamp};
 use custos_net::Error;
+use custos_protocol::fetch::{Holders, Move, Search, Standing};
 use custos_protocol::timing;
 use custos_protocol::wire::{MAX_MESSAGE_BYTES, PAGE_BYTES, Page, Request};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use super::holders::{Holders, Standing};
 use super::resume::Resume;
 use crate::survey::Reader;
 
@@ -51,6 +51,8 @@ struct Shared {
     reader: Reader,
     origin: NodeId,
     holders: Mutex<Holders>,
+    /// One transfer at a time from each holder, so that those over a slow link do not starve each other into timeouts.
+    links: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<()>>>>,
     resume: Option<Arc<Resume>>,
 }
 
@@ -69,7 +71,7 @@ impl Download {
         blocks: Option<Span>,
         resume: Option<Arc<Resume>>,
     ) -> Self {
-        let shared = Arc::new(Shared { reader, origin, holders: Mutex::new(holders), resume });
+        let shared = Arc::new(Shared { reader, origin, holders: Mutex::new(holders), links: Mutex::default(), resume });
         Self { shared, unplanned: blocks, chunk_blocks: 1.0, chunks: VecDeque::new(), ready: VecDeque::new() }
     }
 
@@ -167,26 +169,22 @@ impl Shared {
         if chunk.is_from_earlier_run {
             return Ok(chunk);
         }
-        let (mut bytes, mut tried) = (0, Vec::new());
-        while let Some(rest) = chunk.rest.filter(|_| bytes < PAGE_BYTES) {
-            let choice = self.holders.lock().begin_transfer(rest, &tried);
-            let reached = if let Some((holder, run)) = choice {
-                let Some(verified) = self.transfer(&holder, run).await? else { continue };
-                let reached = rest.first() - 1 + verified.len() as u64;
-                bytes += verified.iter().map(|block| block.encoded().len()).sum::<usize>();
-                chunk.pieces.extend(verified.into_iter().map(|block| Piece::Block(Box::new(block))));
-                tried.push(holder);
-                reached
-            } else {
-                let gap = self.holders.lock().unavailable(rest, &tried);
-                chunk.pieces.push(Piece::Gap(gap));
-                gap.last()
-            };
-            if reached >= rest.first() {
-                tried.clear();
+        let mut search = Search::of(blocks);
+        let mut bytes = 0;
+        while bytes < PAGE_BYTES {
+            let next = search.next(&mut self.holders.lock());
+            match next {
+                None => break,
+                Some(Move::Gap(gap)) => chunk.pieces.push(Piece::Gap(gap)),
+                Some(Move::Ask { holder, run }) => {
+                    let Some(verified) = self.transfer(&holder, run).await? else { continue };
+                    search.handle_transfer(holder, verified.len() as u64);
+                    bytes += verified.iter().map(|block| block.encoded().len()).sum::<usize>();
+                    chunk.pieces.extend(verified.into_iter().map(|block| Piece::Block(Box::new(block))));
+                }
             }
-            chunk.rest = Span::new(reached + 1, rest.last());
         }
+        chunk.rest = search.rest();
         Ok(chunk)
     }
 
@@ -208,7 +206,8 @@ impl Shared {
     async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Option<Vec<VerifiedBlock>>> {
         let node = self.reader.fleet().node(holder).context("a holder is not in the roster")?;
         let (standing, mut received) = (self.holders.lock().standing(holder), Vec::new());
-        let turn = self.reader.net.turn_of(&node.transport_key).await;
+        let link = Arc::clone(self.links.lock().entry(holder.clone()).or_default());
+        let only_transfer = link.lock().await;
         let has_fallen = self.holders.lock().standing(holder) > standing || standing == Standing::Offline;
         let wait = if standing == Standing::Slow { self.reader.timeout.max(timing::WORK) } else { self.reader.timeout };
         let result = if has_fallen { None } else { Some(self.receive(node, run, wait, &mut received).await) };
@@ -219,20 +218,22 @@ impl Shared {
                 self.note_failure(holder, &error);
                 return Ok(None);
             }
-            // The origin may have trimmed its own copy.
-            Some(Ok(())) if received.is_empty() && *holder != self.origin.name => {
-                self.demote(holder, Standing::Doubtful, format_args!("it lacks block {}", run.first()))
+            Some(Ok(page)) => {
+                if self.holders.lock().handle_page(holder, run.first(), &page) {
+                    tell_of_others(holder, format_args!("it lacks block {}", run.first()));
+                }
             }
-            Some(Ok(())) => self.holders.lock().note_answer(holder),
         }
-        drop(turn);
+        drop(only_transfer);
         let (shared, holder) = (Arc::clone(self), holder.clone());
         let verify = move || {
             let mut cache = ChainCache::default();
             let verified = received.into_iter().zip(run.numbers()).map_while(|(bytes, number)| {
                 VerifiedBlock::verify(&bytes, &shared.origin, number, shared.reader.fleet(), &mut cache)
                     .inspect_err(|error| {
-                        shared.demote(&holder, Standing::Doubtful, format_args!("its block {number} is bad: {error}"))
+                        if shared.holders.lock().handle_bad_block(&holder) {
+                            tell_of_others(&holder, format_args!("its block {number} is bad: {error}"));
+                        }
                     })
                     .ok()
             });
@@ -241,12 +242,15 @@ impl Shared {
         Ok(Some(tokio::task::spawn_blocking(verify).await?))
     }
 
-    async fn receive(&self, node: &Node, run: Span, wait: Duration, received: &mut Vec<Vec<u8>>) -> Result<(), Error> {
+    async fn receive(
+        &self,
+        node: &Node,
+        run: Span,
+        wait: Duration,
+        received: &mut Vec<Vec<u8>>,
+    ) -> Result<Page, Error> {
         let request = Request::Blocks { origin: self.origin.clone(), blocks: run };
         let (page, mut link) = self.reader.net.ask::<Page>(node.into(), &request, MAX_MESSAGE_BYTES, wait).await?;
-        if let (0, Some(lack)) = (page.count, page.lack_from(run.first())) {
-            self.holders.lock().note_lack(&node.name, lack);
-        }
         let (began, mut bytes) = (tokio::time::Instant::now(), 0);
         for _ in 0..run.count().min(page.count.into()) {
             let deadline = began + wait + timing::transfer(bytes);
@@ -257,17 +261,16 @@ impl Shared {
                 break;
             }
         }
-        Ok(())
+        Ok(page)
     }
 
     fn note_failure(&self, holder: &Name, error: &Error) {
-        let has_failed_before = self.holders.lock().standing(holder) >= Standing::Slow;
-        self.demote(holder, if has_failed_before { Standing::Offline } else { Standing::Slow }, error);
-    }
-
-    fn demote(&self, holder: &Name, standing: Standing, reason: impl std::fmt::Display) {
-        if self.holders.lock().lower_standing(holder, standing) {
-            custos_host::terminal::note(format_args!("Trying other holders than {holder}: {reason}."));
+        if self.holders.lock().handle_failure(holder) {
+            tell_of_others(holder, error);
         }
     }
+}
+
+fn tell_of_others(holder: &Name, reason: impl std::fmt::Display) {
+    custos_host::terminal::note(format_args!("Trying other holders than {holder}: {reason}."));
 }

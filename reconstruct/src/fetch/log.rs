@@ -9,7 +9,6 @@ use custos_evidence::{NodeId, Signed, Span, Timestamp};
 
 use super::branch::Branch;
 use super::download::{Download, Piece};
-use super::holders::Holders;
 use super::locate::locate;
 use super::selection::{Place, Selection};
 use super::sink::Sink;
@@ -69,7 +68,7 @@ pub(super) async fn fetch(
         }
     }
     let branch = forks::choose(reader, &origin, &survey, options.branch.into(), &mut progress.branches).await;
-    let holders = Holders::surveyed(&origin, &mut survey, blocks.map_or(1, Span::first), reader.fleet());
+    let holders = survey.take_holders(&origin, blocks.map_or(1, Span::first), reader.fleet());
     let download = Download::new(reader.clone(), origin.clone(), holders, blocks, sink.resume.clone());
     let mut log = LogFetch { reader, origin, survey, download, sink, has_begun: false, expired: None, true_date: None };
     if log.follow(branch, blocks, dated).await? {

@@ -4,7 +4,6 @@ mod branch;
 mod download;
 mod forks;
 mod gaps;
-mod holders;
 mod locate;
 mod log;
 mod options;

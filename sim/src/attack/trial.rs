@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use custos_protocol::{FAIR_SHARE_BURST, FAIR_SHARE_MARGIN};
+use custos_protocol::audit::{FAIR_SHARE_BURST, FAIR_SHARE_MARGIN};
 use fastrand::Rng;
 
 use crate::setting::Setting;

@@ -1,19 +1,16 @@
 //! One run of a large fleet, which is measured instead of checked.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use custos_evidence::header::Flags;
-use custos_evidence::roster::{Parameters, Roster};
-use custos_evidence::{Digest, Timestamp};
+use custos_evidence::roster::Parameters;
 use custos_report::AlertKind;
 
 use crate::output::Progress;
 use crate::setting::Setting;
 use crate::statistics::Times;
 use crate::sweep::Share;
-use crate::world::host::Host;
+use crate::world::collector::Raised;
 use crate::world::keys::Keys;
 use crate::world::meter::Meter;
 use crate::world::{World, seconds};
@@ -70,10 +67,10 @@ impl Trial {
             progress.advance(self.step_weight());
         }
         let (mut meter, mut other_alerts) = (world.meter.take().context("the meter is gone")?, 0);
-        for alert in world.collector.alerts_ever() {
+        for Raised { alert, at } in &world.collector.raised {
             match world.index_of(&alert.node.name).and_then(|host| meter.erasures.get_mut(&host)) {
                 Some(erasure) if alert.kind == AlertKind::Missing => {
-                    erasure.alerted.get_or_insert(world.since_the_epoch(alert.raised));
+                    erasure.alerted.get_or_insert(*at);
                 }
                 Some(_) if alert.kind == AlertKind::UnderReplicated => {}
                 _ => other_alerts += 1,
@@ -87,31 +84,27 @@ impl Trial {
     }
 
     /// The first f hosts collude.
-    fn set_up(&self, keys: &Keys) -> Option<World> {
-        let nodes = keys.nodes.get(..=self.setting.peers as usize)?;
-        let mut roster = Roster::new(keys.fleet.public(), self.parameters(), Timestamp(0));
-        nodes
-            .iter()
-            .try_for_each(|it| roster.admit(&it.enrolment, Timestamp(0), |_| Ok(Digest::default())).ok().map(drop))?;
-        let mut world = World::new(fastrand::Rng::with_seed(self.seed), roster, keys.fleet.clone()).ok()?;
-        (world.network.loss, world.network.latency) = (self.loss.fraction(), Some(self.latency));
-        world.hosts = nodes.iter().map(|created| Host::new(created, Rc::clone(&world.roster))).collect();
+    fn set_up(&self, keys: &Keys) -> Result<World> {
+        let hosts = self.setting.peers as usize + 1;
+        let mut world = World::new(fastrand::Rng::with_seed(self.seed), keys, hosts, self.parameters())?;
+        world.network.loss = self.loss.fraction();
+        world.network.latency = Some(self.latency);
         world.make_large();
-        world.collector.start()?;
-        world.every(seconds(1), World::poll_collector);
-        let (period, colluders) = (self.setting.period, self.setting.colluders as usize);
+        world.start_collector()?;
+        let period = self.setting.period;
         // Samples this far apart have their copies from different audits.
         let between_samples =
             period.mul_f64(3.0 * self.setting.replicas as f64 / self.setting.fanout as f64).max(period);
-        for index in 0..nodes.len() {
-            world.hosts[index].drops_results = index < colluders;
-            world.every((period / 10).min(seconds(1)), move |world| world.deliver_news(index));
-            world.every(period * 3, move |world| world.deliver_notes(index));
-            world.every(seconds(1), move |world| world.log(index, b"a record\n"));
-            (index >= colluders).then(|| world.every_about(between_samples, move |world| world.log_a_sample(index)));
-            world.start(index)?;
+        for index in 0..hosts {
+            world.every(seconds(1), move |world| _ = world.log(index, b"a record\n"));
+            if index < self.setting.colluders as usize {
+                world.hosts[index].disk.drops_findings.set(true);
+            } else {
+                world.every_about(between_samples, move |world| _ = world.log_a_sample(index));
+            }
+            world.start(index);
         }
-        Some(world)
+        Ok(world)
     }
 
     fn schedule_trouble(&self, world: &mut World) {
@@ -125,23 +118,22 @@ impl Trial {
         let honest = hosts.into_iter().rev().filter(|host| *host as u64 >= self.setting.colluders);
         for host in honest.take(self.erasures as usize) {
             let at = self.duration.mul_f64(world.random.f64() / 2.0);
-            world.after(at, move |world| world.erase_a_new_block(host));
+            world.after(at, move |world| _ = world.erase_a_new_block(host));
         }
     }
 }
 
 impl World {
     fn log_a_sample(&mut self, index: usize) -> Option<()> {
-        self.log(index, b"a sample\n")?;
-        let block = self.hosts.get(index)?.last_block + 1;
+        let block = self.log(index, b"a sample\n")?;
         self.meter.as_mut().map(|meter| meter.follow(index, block, self.now))
     }
 
     fn erase_a_new_block(&mut self, index: usize) -> Option<()> {
-        self.hosts.get(index)?.daemon.as_ref().filter(|daemon| !daemon.is_stopping)?;
-        self.log(index, b"the intruder's trace\n")?;
-        self.commit(index, Flags::NONE)?;
-        let (block, _) = self.hosts.get_mut(index)?.own.log.pop_last()?;
+        let block = self.log(index, b"the intruder's trace\n")?;
+        self.commit(index);
+        let host = &self.hosts[index];
+        host.log.contents.borrow_mut().overwrite(&host.id, block, None);
         self.meter.as_mut().map(|meter| meter.note_erasure(index, block, self.now))
     }
 }

@@ -1,39 +1,30 @@
 //! The six promises, checked against what really happened.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use custos_enclave::Gate;
-use custos_evidence::block::VerifiedBlock;
+use custos_evidence::block::{Block, VerifiedBlock, decompress};
 use custos_evidence::bundle::{Encoder, Entry, GapCause, Verifier};
-
+use custos_evidence::encoding::decode;
+use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
 use custos_evidence::{Error, Span};
 use custos_report::{Alert, AlertKind, RangeState};
 
-use crate::world::World;
-use crate::world::host::{Host, OwnFiles, Written};
+use super::cast::{Cast, Hold};
+use super::explanations::{explains_refusal, explains_silence, explains_too_few_copies};
+use crate::world::collector::Raised;
+use crate::world::faults::Fault;
+use crate::world::host::{Expired, Host, Written};
 use crate::world::keys::Keys;
+use crate::world::reader::Piece;
+use crate::world::{World, name_of};
 
 /// Less than the smallest step of a clock.
 const LONGEST_COMMIT_WAIT: Duration = Duration::from_secs(75);
 
-/// Who is not simply an honest host.
-#[derive(Default)]
-pub(crate) struct Cast {
-    pub(crate) liar: Option<usize>,
-    pub(crate) dead: Option<usize>,
-    /// The only member whose clock is ever wrong.
-    pub(crate) clock: usize,
-    /// The host whose own log the intruder has been at, and what was done there.
-    pub(crate) taken: Option<usize>,
-    pub(crate) altered: BTreeSet<u64>,
-    pub(crate) snapshot: Option<OwnFiles>,
-    pub(crate) has_rolled_back: bool,
-    /// What can make a host seem silent.
-    pub(crate) has_bad_links: bool,
-    pub(crate) were_down: BTreeSet<usize>,
-}
+/// A holder that can reach the fleet has heard of a hold by then.
+const WORD_OF_A_HOLD: Duration = Duration::from_secs(5);
 
 pub(crate) struct Broken {
     pub(crate) text: String,
@@ -56,24 +47,23 @@ enum When {
 
 pub(crate) fn check(world: &mut World, cast: &Cast, keys: &Keys) -> Result<(), Broken> {
     let alerts = world.collector.alerts_ever();
-    let mut watermarks = Vec::new();
-    for (index, host) in world.hosts.iter_mut().enumerate() {
-        let progress = host.daemon.as_mut().and_then(|daemon| daemon.enclave.progress().ok());
-        let has_resumed = progress.as_ref().is_some_and(|it| it.pending == 0) || cast.dead == Some(index);
-        require!(has_resumed, Eventually, "promise 4: {} has not resumed logging", host.id);
-        watermarks.push(progress.map_or(0, |progress| progress.watermark));
-    }
     let scene = Scene { world, cast, alerts };
+    scene.nothing_is_refused_without_cause()?;
     scene.nobody_is_framed()?;
+    scene.holds_are_kept()?;
     for (index, host) in world.hosts.iter().enumerate() {
         scene.nothing_expires_early(host)?;
-        scene.replicated_blocks_come_back(index, host, watermarks[index])?;
+        let watermark = scene.logging_goes_on(index, host)?;
+        scene.replicated_blocks_come_back(index, host, watermark)?;
         scene.changes_are_found(index, host)?;
         scene.losses_are_named(index, host)?;
     }
-    (0..world.hosts.len()).try_for_each(|index| verifies_offline(world, index, keys))?;
-    if world.hosts.iter().any(|host| !host.expired.is_empty()) {
+    (0..world.hosts.len()).try_for_each(|index| fetches_and_verifies_offline(world, cast, index, keys))?;
+    if world.hosts.iter().any(|host| !host.history.expired.is_empty()) {
         world.tell("expiry", "some blocks have expired".into());
+    }
+    if let Some(pages) = world.exercised.get("repair") {
+        world.tell("repair", format!("{pages} pages were copied"));
     }
     Ok(())
 }
@@ -85,23 +75,66 @@ struct Scene<'a> {
 }
 
 impl Scene<'_> {
+    fn nothing_is_refused_without_cause(&self) -> Result<(), Broken> {
+        for refusal in &self.world.refusals {
+            let (by, at, detail) = (name_of(refusal.by), refusal.at.as_secs_f64(), &refusal.detail);
+            require!(
+                explains_refusal(self.world, refusal),
+                Always,
+                "no fault explains this on {by} at {at:.3} s: {detail}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Gives the host's watermark.
+    fn logging_goes_on(&self, index: usize, host: &Host) -> Result<u64, Broken> {
+        let unrecovered = host.history.unrecovered_records;
+        require!(unrecovered == 0, Always, "promise 5: {} did not recover {unrecovered} unsigned records", host.id);
+        let progress = host.logger().and_then(|mut logger| logger.enclave.progress().ok());
+        if self.cast.gone == Some(index) {
+            require!(progress.is_none(), Eventually, "promise 4: {} cannot leave", host.id);
+        } else {
+            let has_resumed = progress.as_ref().is_some_and(|progress| progress.pending == 0);
+            require!(has_resumed, Eventually, "promise 4: {} has not resumed logging", host.id);
+        }
+        Ok(progress.map_or(0, |progress| progress.watermark))
+    }
+
+    fn holds_are_kept(&self) -> Result<(), Broken> {
+        let Some(Hold { host, since }) = self.cast.hold else { return Ok(()) };
+        let held = &self.world.hosts[host];
+        // One that nobody tells of the hold goes by the roster that it has.
+        let could_not_know = |at: Duration| {
+            let is_cut_off = self.world.faults.struck(&[Fault::Partition, Fault::BadLinks], None, at, WORD_OF_A_HOLD);
+            let is_untold = self.world.faults.struck(&[Fault::Down], Some(crate::world::COLLECTOR), at, WORD_OF_A_HOLD);
+            at < since + WORD_OF_A_HOLD || is_cut_off || is_untold
+        };
+        let mut deletions =
+            self.expiries_of(held).map(|expired| expired.at).chain(held.history.trimmed.iter().copied());
+        require!(deletions.all(could_not_know), Always, "promise 3: blocks of {} were deleted under a hold", held.id);
+        Ok(())
+    }
+
     fn nobody_is_framed(&self) -> Result<(), Broken> {
-        let (Cast { liar, taken, dead, .. }, fleet) = (self.cast, &self.world.roster.fleet);
-        for Alert { kind, node, detail, .. } in &self.alerts {
+        let (Cast { liar, taken, has_died, .. }, fleet) = (self.cast, &self.world.roster.fleet);
+        for Raised { alert: Alert { kind, node, detail, blocks, .. }, at } in &self.world.collector.raised {
             let index = self.world.index_of(&node.name);
             let is_deserved = match kind {
                 AlertKind::Tampered => index == *taken && !self.cast.altered.is_empty(),
                 AlertKind::Fork => index == *taken && self.cast.has_rolled_back,
                 // Two holders of two can be the liar and the dead host.
                 AlertKind::Missing => {
-                    index == *taken || (liar.and(*dead).is_some() && fleet.replicas_for(&node.name) < 3)
+                    index == *taken || (liar.is_some() && *has_died && fleet.replicas_for(&node.name) < 3)
                 }
                 AlertKind::ReplicaLost => index == *liar,
                 AlertKind::RecordsDropped | AlertKind::SourceRewritten => false,
-                AlertKind::Unresponsive => {
-                    self.cast.has_bad_links || index.is_some_and(|it| self.cast.were_down.contains(&it))
-                }
-                AlertKind::UncleanRestart | AlertKind::UnderReplicated => true,
+                AlertKind::Unresponsive => index.is_some_and(|host| explains_silence(self.world, host, *at)),
+                AlertKind::UnderReplicated => explains_too_few_copies(self.world, *at),
+                AlertKind::UncleanRestart => index.is_some_and(|host| {
+                    let is_named = |block: &&Written| blocks.iter().any(|blocks| blocks.contains(number(block)));
+                    self.world.hosts[host].history.written.iter().filter(is_named).any(|block| block.follows_a_crash)
+                }),
             };
             require!(
                 is_deserved,
@@ -110,14 +143,13 @@ impl Scene<'_> {
                 kind.name()
             );
             if matches!(kind, AlertKind::Tampered | AlertKind::Fork) {
-                let dossier =
-                    self.world.collector.report.as_ref().map(|report| report.dossier(node)).unwrap_or_default();
-                let shows = |it: &custos_evidence::finding::Finding| {
+                let dossier = self.world.collector.report().map(|report| report.dossier(node)).unwrap_or_default();
+                let shows = |it: &Finding| {
                     it.verify(fleet, &mut Default::default()).is_ok_and(|it| it.kind.name() == kind.name())
                 };
                 // The only witness may have died before the report was lost.
                 require!(
-                    dossier.findings.iter().any(shows) || dead.is_some(),
+                    dossier.findings.iter().any(shows) || *has_died,
                     Eventually,
                     "promise 6: nothing proves {} on {node}",
                     kind.name()
@@ -128,31 +160,25 @@ impl Scene<'_> {
     }
 
     fn nothing_expires_early(&self, host: &Host) -> Result<(), Broken> {
-        let expired = || {
-            self.world.hosts.iter().flat_map(|holder| &holder.expired).filter(|(it, _)| it.unchecked().node == host.id)
-        };
         let keep = Duration::from_millis(self.world.roster.fleet.roster().retention.keep_ms().unwrap_or(u64::MAX));
-        for (header, at) in expired() {
+        for Expired { last: header, at } in self.expiries_of(host) {
             // A block is as old as its last record, which may have waited for a full disk.
-            let is_old = host.truth.iter().any(|it| it.header == *header && it.at + keep <= *at + LONGEST_COMMIT_WAIT);
+            let is_old =
+                host.history.written.iter().any(|it| it.header == *header && it.at + keep <= *at + LONGEST_COMMIT_WAIT);
             require!(is_old, Always, "promise 3: block {} of {} expired early", header.unchecked().number, host.id);
         }
         let reported =
             self.states(host).into_iter().rfind(|(_, state)| *state == RangeState::Expired).map(|(it, _)| it.last());
-        let is_true = reported <= expired().map(|(header, _)| header.unchecked().number).max();
+        let is_true = reported <= self.expiries_of(host).map(|expired| expired.last.unchecked().number).max();
         require!(is_true, Always, "promise 5: the report calls blocks of {} expired that are not", host.id);
         Ok(())
     }
 
     fn replicated_blocks_come_back(&self, index: usize, host: &Host, watermark: u64) -> Result<(), Broken> {
         let (replicas, id) = (self.world.roster.fleet.replicas_for(&host.id.name), &host.id);
-        for block in host.truth.iter().filter(|block| !self.has_expired(host, block)) {
+        for block in host.history.written.iter().filter(|block| !self.has_expired(host, block)) {
             let (number, copies) = (number(block), self.copies(block));
-            let signed = |holder: &&Host| {
-                holder.notes.iter().flatten().any(|note| {
-                matches!(&**note, Note::Receipt { receipt, .. } if receipt.unchecked().origin == *id && receipt.unchecked().blocks.contains(number))
-            })
-            };
+            let signed = |holder: &&Host| has_signed_for(holder, block);
             if self.cast.taken != Some(index) {
                 let signers = self.world.hosts.iter().filter(signed).count();
                 require!(
@@ -167,7 +193,7 @@ impl Scene<'_> {
                 );
                 let wanted =
                     replicas - usize::from(self.cast.liar.is_some_and(|liar| signed(&&self.world.hosts[liar])));
-                let is_beyond_help = self.cast.dead == Some(index) && copies == 0;
+                let is_beyond_help = self.cast.has_died && self.cast.gone == Some(index) && copies == 0;
                 require!(
                     copies >= wanted || is_beyond_help,
                     Eventually,
@@ -184,11 +210,16 @@ impl Scene<'_> {
         }
         let is_fork_found = self.is_raised(host, &[AlertKind::Fork], None);
         let current = |block: &&Written| {
-            host.truth.iter().rfind(|it| number(it) == number(block)).is_some_and(|it| it.header == block.header)
+            host.history
+                .written
+                .iter()
+                .rfind(|it| number(it) == number(block))
+                .is_some_and(|it| it.header == block.header)
         };
-        for block in host.truth.iter().filter(|block| !self.has_expired(host, block)) {
+        for block in host.history.written.iter().filter(|block| !self.has_expired(host, block)) {
             let (number, header) = (number(block), block.header.unchecked());
-            let is_undone = host.truth.last().is_some_and(|last| number > self::number(last)) || !current(&block);
+            let is_undone =
+                host.history.written.last().is_some_and(|last| number > self::number(last)) || !current(&block);
             let is_found = self.is_raised(host, &[AlertKind::Tampered, AlertKind::Missing], Some(number));
             let is_safe = self.copies(block) > 0;
             // The threat model leaves out a rollback of blocks that no surviving peer ever got.
@@ -199,7 +230,7 @@ impl Scene<'_> {
                 header.node
             );
             let is_at_risk = self.is_raised(host, &[AlertKind::UnderReplicated, AlertKind::Fork], None);
-            let were_holders_bad = self.cast.dead.is_some() && is_at_risk;
+            let were_holders_bad = self.cast.has_died && is_at_risk;
             require!(
                 is_undone || is_safe || is_found || is_fork_found || were_holders_bad,
                 Eventually,
@@ -212,7 +243,7 @@ impl Scene<'_> {
 
     fn losses_are_named(&self, index: usize, host: &Host) -> Result<(), Broken> {
         let (id, states) = (&host.id, self.states(host));
-        if self.cast.dead == Some(index) {
+        if self.cast.gone == Some(index) {
             require!(
                 self.world.roster.fleet.active(id).is_none(),
                 Eventually,
@@ -220,7 +251,7 @@ impl Scene<'_> {
             );
             return Ok(());
         }
-        for block in host.truth.iter().filter(|_| self.cast.taken != Some(index)) {
+        for block in host.history.written.iter().filter(|_| self.cast.taken != Some(index)) {
             let state = states.iter().find(|(blocks, _)| blocks.contains(number(block))).map(|(_, state)| *state);
             let is_settled = matches!(state, Some(RangeState::Replicated | RangeState::Expired));
             require!(is_settled, Eventually, "promise 5: the report has block {} of {id} as {state:?}", number(block));
@@ -235,8 +266,7 @@ impl Scene<'_> {
         let conditions = self
             .world
             .collector
-            .report
-            .as_ref()
+            .report()
             .map(|report| report.view(&self.world.roster.fleet.roster().nodes[index], 0, &self.world.roster.fleet));
         let open = conditions
             .into_iter()
@@ -248,37 +278,30 @@ impl Scene<'_> {
         Ok(())
     }
 
-    /// The hosts that are alive and keep what they sign for.
+    /// The hosts that are there and keep what they sign for.
     fn honest_holders(&self) -> impl Iterator<Item = &Host> {
-        let is_honest = |(index, _): &(usize, _)| ![self.cast.liar, self.cast.dead].contains(&Some(*index));
-        self.world.hosts.iter().enumerate().filter(is_honest).map(|(_, host)| host)
+        honest_holders(self.world, self.cast)
     }
 
     fn copies(&self, block: &Written) -> usize {
-        let place = (block.header.unchecked().node.clone(), number(block));
-        let has_it = |host: &&Host| {
-            host.replicas.get(&place).is_some_and(|all| all.iter().any(|it| it.encoded() == block.encoded))
-        };
-        self.honest_holders().filter(has_it).count()
+        self.honest_holders().filter(|holder| has_copy(holder, block)).count()
+    }
+
+    fn expiries_of<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = &'a Expired> {
+        let all = self.world.hosts.iter().flat_map(|holder| &holder.history.expired);
+        all.filter(|expired| expired.last.unchecked().node == host.id)
     }
 
     fn states(&self, host: &Host) -> Vec<(Span, RangeState)> {
         let fleet = &self.world.roster.fleet;
-        let views = self
-            .world
-            .collector
-            .report
-            .as_ref()
-            .zip(fleet.node(&host.id.name))
-            .map(|(it, node)| it.view(node, 0, fleet));
+        let views =
+            self.world.collector.report().zip(fleet.node(&host.id.name)).map(|(it, node)| it.view(node, 0, fleet));
         let ranges = views.into_iter().flatten().flat_map(|view| view.ranges);
         ranges.filter_map(|range| Some((Span::new(range.first, range.last)?, range.state))).collect()
     }
 
     fn has_expired(&self, host: &Host, block: &Written) -> bool {
-        let mut expired =
-            self.world.hosts.iter().flat_map(|holder| &holder.expired).map(|(header, _)| header.unchecked());
-        expired.any(|last| last.node == host.id && last.number >= number(block))
+        self.expiries_of(host).any(|expired| expired.last.unchecked().number >= number(block))
     }
 
     fn is_raised(&self, host: &Host, kinds: &[AlertKind], block: Option<u64>) -> bool {
@@ -287,29 +310,56 @@ impl Scene<'_> {
     }
 }
 
-/// A random range of the log, from whoever serves it, verifies with the fleet's id alone and is what was written.
-fn verifies_offline(world: &mut World, index: usize, keys: &Keys) -> Result<(), Broken> {
-    let (roster, id) = (world.roster_of(crate::world::COLLECTOR), world.hosts[index].id.clone());
-    let end = world.hosts[index].truth.iter().map(number).max().unwrap_or(1);
+fn honest_holders<'a>(world: &'a World, cast: &'a Cast) -> impl Iterator<Item = &'a Host> {
+    let is_honest = |(index, _): &(usize, _)| ![cast.liar, cast.gone].contains(&Some(*index));
+    world.hosts.iter().enumerate().filter(is_honest).map(|(_, host)| host)
+}
+
+fn has_copy(holder: &Host, block: &Written) -> bool {
+    let replicas = holder.replicas.contents.borrow();
+    replicas.copies(&block.header.unchecked().node, number(block)).any(|copy| **copy == *block.encoded)
+}
+
+fn has_signed_for(holder: &Host, block: &Written) -> bool {
+    holder.replicas.contents.borrow().notes().any(|note| match note {
+        Note::Receipt { receipt, .. } => {
+            let receipt = receipt.unchecked();
+            receipt.origin == block.header.unchecked().node && receipt.blocks.contains(number(block))
+        }
+        _ => false,
+    })
+}
+
+/// A reader gets a random range of the log as it was written, and its bundle verifies with the fleet's id alone.
+fn fetches_and_verifies_offline(world: &mut World, cast: &Cast, index: usize, keys: &Keys) -> Result<(), Broken> {
+    let (roster, id) = (std::sync::Arc::clone(&world.roster), world.hosts[index].id.clone());
+    let end = world.hosts[index].history.written.iter().map(number).max().unwrap_or(1);
     let first = world.random.u64(1..=end);
-    let mut pieces = Vec::new();
-    for blocks in (first..=world.random.u64(first..=end)).filter_map(Span::single) {
-        let verify = |bytes: Vec<u8>| {
-            VerifiedBlock::verify(&bytes, &id, blocks.first(), &roster.fleet, &mut Default::default()).ok()
-        };
-        let block =
-            (0..world.hosts.len()).find_map(|holder| world.served(holder, &id, blocks.first()).and_then(verify));
-        let is_written = |block: &VerifiedBlock| world.hosts[index].truth.iter().any(|it| is_same(it, block));
-        require!(
-            block.as_ref().is_none_or(is_written),
-            Always,
-            "promise 1: an altered block {blocks} of {id} verifies"
-        );
-        pieces.push((blocks, block));
+    let Some(wanted) = Span::new(first, world.random.u64(first..=end)) else { return Ok(()) };
+    let pieces = world.fetch(&id, wanted);
+    let written = &world.hosts[index].history.written;
+    let mut fetched = 0;
+    for piece in &pieces {
+        match piece {
+            Piece::Block(block) => {
+                let number = block.header().number;
+                let is_written = written.iter().any(|it| is_same(it, block));
+                require!(is_written, Always, "promise 1: an altered block {number} of {id} verifies");
+                fetched += 1;
+            }
+            Piece::Gap(gap) => {
+                let is_held = |block: &Written| {
+                    honest_holders(world, cast).any(|holder| has_copy(holder, block) && has_signed_for(holder, block))
+                };
+                // Copies and receipts may have come while the fetch ran.
+                let is_missed = written.iter().any(|block| gap.contains(number(block)) && is_held(block));
+                require!(!is_missed, Eventually, "promise 3: a fetch misses block {gap} of {id}");
+            }
+        }
     }
-    let entries = pieces.iter().map(|(blocks, block)| match block {
-        Some(block) => Entry::Block(block.encoded()),
-        None => Entry::Gap { blocks: *blocks, cause: GapCause::NoCopy },
+    let entries = pieces.iter().map(|piece| match piece {
+        Piece::Block(block) => Entry::Block(block.encoded()),
+        Piece::Gap(blocks) => Entry::Gap { blocks: *blocks, cause: GapCause::NoCopy },
     });
     let (mut encoder, preamble) = Encoder::begin();
     let opening = [Entry::Roster(&roster.encoded), Entry::Log { node: id.clone(), first }];
@@ -320,7 +370,7 @@ fn verifies_offline(world: &mut World, index: usize, keys: &Keys) -> Result<(), 
         framed.iter().try_for_each(|entry| verifier.entry(&entry[4..]).map(drop))?;
         Ok::<_, Error>(verifier.finish()?.0.logs.iter().map(|log| log.blocks).sum::<u64>())
     };
-    let (verified, fetched) = (verify(), pieces.iter().filter(|(_, block)| block.is_some()).count() as u64);
+    let verified = verify();
     require!(verified == Ok(fetched), Always, "promise 2: a bundle of {id} from block {first} gives {verified:?}");
     Ok(())
 }
@@ -328,8 +378,8 @@ fn verifies_offline(world: &mut World, index: usize, keys: &Keys) -> Result<(), 
 /// By the records, since one body can be compressed in several ways.
 fn is_same(written: &Written, block: &VerifiedBlock) -> bool {
     let body = |encoded| {
-        let block: custos_evidence::block::Block<'_> = custos_evidence::encoding::decode(encoded).ok()?;
-        custos_evidence::block::decompress(block.compressed_body, block.header.unchecked().body.length as usize).ok()
+        let block: Block<'_> = decode(encoded).ok()?;
+        decompress(block.compressed_body, block.header.unchecked().body.length as usize).ok()
     };
     written.header == *block.signed_header() && body(&written.encoded) == body(block.encoded())
 }

@@ -1,7 +1,10 @@
 //! `custos-sim promises`.
 
+mod cast;
 mod checks;
+mod explanations;
 mod scenario;
+mod strikes;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,12 +13,62 @@ use std::thread;
 
 use anyhow::Result;
 use custos_host::terminal::{self, Outcome, count, table};
+use serde::Serialize;
+use serde_json::json;
 
+use crate::world::Told;
 use crate::world::keys::Keys;
 use scenario::Run;
 
 const MAX_SEEDS: u64 = 100_000_000;
 const FAILURES_SHOWN: usize = 20;
+
+/// What the seeds are meant to reach. Each is listed even if none did, so that a lack shows.
+const MEANT_TO_BE_EXERCISED: &[&str] = &[
+    "budget wait",
+    "declining auditor",
+    "denial: busy",
+    "denial: not allowed",
+    "denial: unable",
+    "excused silence",
+    "expiry",
+    "expiry handed on",
+    "fair share",
+    "false receipt",
+    "fetch: bad block",
+    "fetch: holder chosen",
+    "fetch: holder passed over",
+    "further batch of notes",
+    "further page",
+    "hold on replicas",
+    "hold on the own copy",
+    "leaving",
+    "probe",
+    "quota",
+    "recovered tail",
+    "repair",
+    "request: blocks",
+    "request: challenge",
+    "request: copy",
+    "request: dates",
+    "request: dossier",
+    "request: expiry",
+    "request: head",
+    "request: holdings",
+    "request: invite",
+    "request: keep expiry",
+    "request: leaving",
+    "request: neighbours",
+    "request: notes",
+    "request: repair",
+    "request: rivals",
+    "reserve",
+    "retry",
+    "spot check",
+    "trim",
+    "urgent block",
+    "urgent retry",
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -25,50 +78,104 @@ pub(crate) struct Options {
     /// Run this seed alone, and show all that happens in it
     #[arg(long, value_name = "SEED", conflicts_with = "seeds")]
     replay: Option<u64>,
+    /// Print lines of JSON: one for each failed seed or replayed event, and then the totals
+    #[arg(long)]
+    json: bool,
+}
+
+/// The last line of `--json`. `docs/commands.md` describes each field.
+#[derive(Serialize)]
+struct Totals {
+    seeds: u64,
+    failed: u64,
+    events: BTreeMap<&'static str, u64>,
+    exercised: BTreeMap<&'static str, u64>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let keys = Keys::new(scenario::MAX_HOSTS)?;
-    if let Some(seed) = options.replay {
-        let Run { story, broken, .. } = scenario::run(seed, &keys)?;
-        story.iter().try_for_each(|(at, kind, text)| {
-            terminal::print(format_args!("{:8.3} s  {kind}: {text}", at.as_secs_f64()))
-        })?;
-        terminal::print(broken.as_deref().unwrap_or("Every promise holds."))?;
-        return Ok(Outcome::finding_if(broken.is_some()));
-    }
-    let (next, (sender, runs)) = (AtomicU64::new(1), mpsc::sync_channel(64));
-    let (mut tally, mut failures) = (BTreeMap::<&str, u64>::new(), BTreeMap::new());
-    thread::scope(|scope| {
-        for sender in vec![sender; crate::cores()] {
-            let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            let (mut seeds, keys) = (seeds.take_while(|seed| *seed <= options.seeds), &keys);
-            scope.spawn(move || seeds.try_for_each(|seed| sender.send((seed, scenario::run(seed, keys)))));
-        }
-        for (done, (seed, run)) in (1u64..).zip(runs) {
-            let Run { story, broken } = run?;
-            story.iter().for_each(|(_, kind, _)| *tally.entry(kind).or_default() += 1);
-            failures.extend(broken.map(|why| (seed, why)));
-            if done % 1000 == 0 {
-                terminal::note(format_args!("{} so far, {} failed", count(done, "seed"), failures.len()));
+    let exercised = MEANT_TO_BE_EXERCISED.iter().map(|name| (*name, 0)).collect();
+    let mut totals = Totals { seeds: 0, failed: 0, events: BTreeMap::new(), exercised };
+    match options.replay {
+        Some(seed) => replay(seed, &keys, options.json, &mut totals)?,
+        None => {
+            let failures = run_seeds(options.seeds, &keys, &mut totals)?;
+            if options.json {
+                failures
+                    .iter()
+                    .try_for_each(|(seed, why)| terminal::print_json(&json!({"seed": seed, "broken": why})))?;
+            } else {
+                show(&totals, &failures)?;
             }
         }
-        anyhow::Ok(())
-    })?;
-    terminal::print(table(
-        ["EVENT", "TIMES"],
-        tally.into_iter().map(|(kind, times)| [kind.into(), times.to_string()]),
-    ))?;
-    failures
-        .iter()
-        .take(FAILURES_SHOWN)
-        .try_for_each(|(seed, why)| terminal::print(format_args!("Seed {seed}: {why}")))?;
+    }
+    if options.json {
+        terminal::print_json(&totals)?;
+    }
+    Ok(Outcome::finding_if(totals.failed > 0))
+}
+
+impl Totals {
+    fn add(&mut self, run: &Run) {
+        self.seeds += 1;
+        self.failed += u64::from(run.broken.is_some());
+        run.story.iter().for_each(|told| *self.events.entry(told.kind).or_default() += 1);
+        run.exercised.iter().for_each(|(name, times)| *self.exercised.entry(name).or_default() += times);
+    }
+}
+
+fn replay(seed: u64, keys: &Keys, as_json: bool, totals: &mut Totals) -> Result<()> {
+    let run = scenario::run(seed, keys)?;
+    totals.add(&run);
+    for Told { at, kind, details } in &run.story {
+        match as_json {
+            true => terminal::print_json(&json!({"at_s": at.as_secs_f64(), "event": kind, "details": details}))?,
+            false => terminal::print(format_args!("{:8.3} s  {kind}: {details}", at.as_secs_f64()))?,
+        }
+    }
+    match (run.broken, as_json) {
+        (Some(why), true) => terminal::print_json(&json!({"seed": seed, "broken": why})),
+        (None, true) => Ok(()),
+        (broken, false) => terminal::print(broken.as_deref().unwrap_or("Every promise holds.")),
+    }
+}
+
+/// Gives the seeds that failed, and why.
+fn run_seeds(last: u64, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64, String>> {
+    let next = AtomicU64::new(1);
+    let (sender, runs) = mpsc::sync_channel(64);
+    let mut failures = BTreeMap::new();
+    thread::scope(|scope| {
+        for sender in vec![sender; crate::cores()] {
+            let mut seeds =
+                std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|it| *it <= last);
+            scope.spawn(move || seeds.try_for_each(|seed| sender.send((seed, scenario::run(seed, keys))).ok()));
+        }
+        for (seed, run) in runs {
+            let run = run?;
+            totals.add(&run);
+            failures.extend(run.broken.map(|why| (seed, why)));
+            if totals.seeds.is_multiple_of(1000) {
+                terminal::note(format_args!("{} so far, {} failed", count(totals.seeds, "seed"), totals.failed));
+            }
+        }
+        Ok(failures)
+    })
+}
+
+fn show(totals: &Totals, failures: &BTreeMap<u64, String>) -> Result<()> {
+    let rows = |counts: &BTreeMap<&str, u64>| {
+        Vec::from_iter(counts.iter().map(|(name, times)| [name.to_string(), times.to_string()]))
+    };
+    terminal::print(table(["EVENT", "TIMES"], rows(&totals.events)))?;
+    terminal::print(format_args!("\n{}\n", table(["EXERCISED", "TIMES"], rows(&totals.exercised))))?;
+    for (seed, why) in failures.iter().take(FAILURES_SHOWN) {
+        terminal::print(format_args!("Seed {seed}: {why}"))?;
+    }
     terminal::print(match failures.keys().next() {
-        None => format!("Every promise holds in {}.", count(options.seeds, "seed")),
-        Some(seed) => format!(
-            "{} failed. See one with `custos-sim promises --replay {seed}`.",
-            count(failures.len() as u64, "seed")
-        ),
-    })?;
-    Ok(Outcome::finding_if(!failures.is_empty()))
+        None => format!("Every promise holds in {}.", count(totals.seeds, "seed")),
+        Some(seed) => {
+            format!("{} failed. See one with `custos-sim promises --replay {seed}`.", count(totals.failed, "seed"))
+        }
+    })
 }

@@ -1,52 +1,67 @@
-//! One host: its disk, and its daemon's starts, commits and stops.
+//! One host: its disk, and the starts, commits, stops and crashes of its daemon.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use custos_enclave::{Batch, Committed, Created, Enclave, Gate};
-use custos_evidence::audit::Sighting;
-use custos_evidence::block::{Block, VerifiedBlock, compress};
-use custos_evidence::block_key::ChainCache;
-use custos_evidence::body::{Run, push_length};
+use anyhow::{Context, Result};
+use custos_enclave::{Created, Enclave, Gate};
+use custos_evidence::audit::Custody;
+use custos_evidence::block::Block;
 use custos_evidence::encoding::encode;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
-use custos_evidence::{Digest, Name, NodeId, Timestamp};
-use custos_host::fleet_file::SignedRoster;
-use custos_protocol::wire::Observation;
-use custos_protocol::{Agenda, Clocks, Sightings};
+use custos_evidence::retention::Expiry;
+use custos_evidence::{NodeId, SignedRoster};
+use custos_protocol::host::{Host as _, Shelf};
+use custos_protocol::lifecycle::{self, CommitStep, Departure, LogState, Start, Stopped};
+use custos_protocol::machine::{Event, Job, JobResult};
+use custos_protocol::node::{Local, Setup};
+use custos_protocol::replication::Storage;
+use custos_protocol::{Machine, Node};
 use serde_bytes::Bytes;
 
-use crate::world::audits::Question;
-use crate::world::keys::Seeded;
-use crate::world::{World, seconds};
+use super::daemon::{Daemon, Equipment, Logger, News};
+use super::driver::{Driven, Process};
+use super::faults::{Fault, Refusal, Refused};
+use super::keys::Seeded;
+use super::shelf::{Contents, Disk, MemoryShelf};
+use super::{World, name_of, seconds};
+
+/// As in the daemon: a block is committed this long after its first record, and a failed write is tried again.
+const BLOCK_AGE: Duration = Duration::from_secs(1);
+const URGENT_PER_SECOND: u32 = 4;
 
 pub(crate) struct Host {
     pub(crate) id: NodeId,
-    pub(crate) roster: Rc<SignedRoster>,
     pub(crate) daemon: Option<Daemon>,
-    pub(crate) own: OwnFiles,
-    /// Several under one number after a fork.
-    pub(crate) replicas: BTreeMap<(NodeId, u64), Vec<Rc<VerifiedBlock>>>,
-    /// One that has expired or is forgotten leaves its place empty, so that cursors stay valid.
-    pub(crate) notes: Vec<Option<Box<Note>>>,
-    pub(crate) is_disk_full: bool,
+    pub(crate) disk: Rc<Disk>,
+    pub(crate) log: Rc<MemoryShelf>,
+    pub(crate) replicas: Rc<MemoryShelf>,
+    pub(crate) storage: Storage,
     pub(crate) is_liar: bool,
-    pub(crate) drops_results: bool,
-    pub(crate) last_block: u64,
-    /// Every block that it ever made durable. Only the checks read this.
-    pub(crate) truth: Vec<Written>,
-    /// Each block up to which it let a log expire, and when. Only the checks read this.
-    pub(crate) expired: Vec<(SignedHeader, Duration)>,
+    pub(super) roster: Arc<SignedRoster>,
+    sealed: Vec<u8>,
+    runs: u64,
+    /// The records of a body that is on the disk and not signed for.
+    unsigned_records: u64,
+    pub(crate) history: History,
 }
 
-/// What a snapshot restores.
-#[derive(Clone)]
-pub(crate) struct OwnFiles {
-    sealed: Vec<u8>,
-    pub(crate) log: BTreeMap<u64, Vec<u8>>,
+/// What really happened. Only the checks read it.
+#[derive(Default)]
+pub(crate) struct History {
+    /// Every block that passed its commit point.
+    pub(crate) written: Vec<Written>,
+    /// What it let expire by its own receipts.
+    pub(crate) expired: Vec<Expired>,
+    /// When it deleted some of its own log.
+    pub(crate) trimmed: Vec<Duration>,
+    /// Records that were on its disk at a start, and that the start did not recover.
+    pub(crate) unrecovered_records: u64,
+    pub(crate) has_left: bool,
 }
 
 pub(crate) struct Written {
@@ -56,224 +71,363 @@ pub(crate) struct Written {
     pub(crate) follows_a_crash: bool,
 }
 
-pub(crate) struct Daemon {
-    pub(crate) enclave: Enclave<Seeded>,
-    pub(crate) agenda: Agenda,
-    pub(crate) sightings: Sightings,
-    pub(crate) clocks: Clocks,
-    pub(crate) cache: ChainCache,
-    pub(crate) questions: BTreeMap<Digest, Question>,
-    pub(crate) observations: Vec<Observation>,
-    pub(crate) wakes_at: Option<Duration>,
-    pub(crate) is_stopping: bool,
-    open_runs: Vec<u8>,
-    /// Signed, and waiting for the disk.
-    closed: Option<(Committed, Vec<u8>)>,
+pub(crate) struct Expired {
+    /// Every block up to this one.
+    pub(crate) last: SignedHeader,
+    pub(crate) at: Duration,
+}
+
+/// A copy of a host's own files.
+pub(crate) struct Snapshot {
+    sealed: Vec<u8>,
+    log: Contents,
+    unsigned_records: u64,
 }
 
 impl Host {
-    pub(crate) fn new(created: &Created, roster: Rc<SignedRoster>) -> Self {
-        let (id, own) = (
-            created.enrolment.unchecked().node.clone(),
-            OwnFiles { sealed: created.sealed.to_vec(), log: BTreeMap::new() },
-        );
-        let (daemon, replicas, notes, is_disk_full, is_liar, drops_results, last_block, truth, expired) =
-            Default::default();
+    pub(super) fn new(created: &Created, roster: Arc<SignedRoster>, random: fastrand::Rng) -> Self {
+        let disk = Rc::new(Disk::new(random));
         Self {
-            id,
+            id: created.enrolment.unchecked().node.clone(),
+            daemon: None,
+            log: Rc::new(MemoryShelf::new(&disk)),
+            replicas: Rc::new(MemoryShelf::new(&disk)),
+            disk,
+            storage: Storage::default(),
+            is_liar: false,
             roster,
-            daemon,
-            own,
-            replicas,
-            notes,
-            is_disk_full,
-            is_liar,
-            drops_results,
-            last_block,
-            truth,
-            expired,
+            sealed: created.sealed.to_vec(),
+            runs: 0,
+            unsigned_records: 0,
+            history: History::default(),
         }
     }
 
-    /// `None` if it is down.
-    pub(crate) fn offer_roster(&mut self, roster: Rc<SignedRoster>) -> Option<()> {
-        let daemon = self.daemon.as_mut()?;
-        if roster.fleet.supersedes(&self.roster.fleet) {
-            daemon.enclave.set_roster(Bytes::new(&roster.encoded)).ok()?;
-            self.roster = roster;
+    /// Running, and neither stopping nor leaving.
+    pub(crate) fn is_at_work(&self) -> bool {
+        self.daemon.as_ref().is_some_and(|daemon| {
+            !daemon.equipment.logger.borrow().is_stopping && daemon.process.machine.member().departure().is_none()
+        })
+    }
+
+    pub(crate) fn logger(&self) -> Option<std::cell::RefMut<'_, Logger>> {
+        Some(self.daemon.as_ref()?.equipment.logger.borrow_mut())
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let log = self.log.contents.borrow().clone();
+        Snapshot { sealed: self.sealed.clone(), log, unsigned_records: self.unsigned_records }
+    }
+
+    pub(crate) fn restore(&mut self, snapshot: Snapshot) {
+        self.sealed = snapshot.sealed;
+        self.unsigned_records = snapshot.unsigned_records;
+        self.log.contents.replace(snapshot.log);
+    }
+
+    /// Does the next step of the commit that is under way, and says whether there was one.
+    fn commit_step(&mut self, now: Duration) -> Result<bool> {
+        let Some(daemon) = &self.daemon else { return Ok(false) };
+        let logger = &mut *daemon.equipment.logger.borrow_mut();
+        let Some(closed) = &mut logger.closed else { return Ok(false) };
+        let block = Block { header: closed.committed.header.clone(), compressed_body: &closed.compressed_body };
+        match CommitStep::IN_ORDER.get(closed.steps_done) {
+            Some(CommitStep::SyncBody) => {
+                self.log.begin_block(block.header.unchecked().number, block.compressed_body)?;
+                self.unsigned_records = closed.records;
+            }
+            Some(CommitStep::ReplaceState) => {
+                self.disk.write()?;
+                self.sealed = closed.committed.sealed.to_vec();
+                self.unsigned_records = 0;
+                self.history.add(&block, now);
+            }
+            Some(CommitStep::AddHeader) => self.log.finish_block(&block)?,
+            None => {
+                logger.enclave.confirm()?;
+                logger.state.handle_commit(block.header);
+                logger.news.has_state_changed = true;
+                logger.closed = None;
+                return Ok(false);
+            }
         }
-        Some(())
+        closed.steps_done += 1;
+        Ok(true)
     }
 
-    pub(crate) fn append(&mut self, source: Name, record: &[u8], time: Timestamp) -> Option<()> {
-        let (daemon, mut lengths) = (self.daemon.as_mut()?, Vec::new());
-        push_length(&mut lengths, record.len());
-        let numbers =
-            daemon.enclave.append(Batch { source: source.clone(), time, lengths: &lengths, data: record }).ok()?;
-        Run { source, first_number: numbers.first(), time, lengths: &lengths, data: record }
-            .append_to(&mut daemon.open_runs);
-        Some(())
+    /// From the sealed state to the signed start block.
+    fn boot(&mut self, random: fastrand::Rng) -> Result<(Equipment, Start)> {
+        let mut enclave = Enclave::new(Seeded(random));
+        let started = enclave.start(Bytes::new(&self.sealed))?;
+        let state = LogState::at_start(started.last_header.clone(), enclave.progress()?.watermark);
+        let mut logger = Logger::new(enclave, state);
+        let recovery = lifecycle::recover(&*self.log, &started, |run| logger.add_run(run).is_ok())?;
+        self.history.unrecovered_records += self.unsigned_records.saturating_sub(recovery.records);
+        let equipment = Equipment {
+            logger: RefCell::new(logger),
+            disk: Rc::clone(&self.disk),
+            log: Rc::clone(&self.log),
+            replicas: Rc::clone(&self.replicas),
+        };
+        equipment.record_event(&recovery.start_event, Flags::NONE.with(Flags::RECOVERED, recovery.records > 0))?;
+        equipment.logger.borrow_mut().close_block()?;
+        let header = equipment.logger.borrow().closed.as_ref().context("no start block")?.committed.header.clone();
+        Ok((equipment, Start { boot: started.boot, header }))
     }
+}
 
-    /// Has the enclave sign the open block, unless one is waiting already.
-    pub(crate) fn close_block(&mut self, flags: Flags) -> Option<()> {
-        let daemon = self.daemon.as_mut()?;
-        if daemon.closed.is_none() {
-            let committed = daemon.enclave.commit(flags).ok()?;
-            let body = compress(&[&committed.salt_key[..], &std::mem::take(&mut daemon.open_runs)].concat()).ok()?;
-            let encoded = encode(&Block { header: committed.header.clone(), compressed_body: &body });
-            daemon.closed = Some((committed, encoded));
-        }
-        Some(())
-    }
-
-    /// The commit point.
-    pub(crate) fn write_block(&mut self, at: Duration) -> Option<SignedHeader> {
-        let (Committed { header, sealed, .. }, encoded) =
-            self.daemon.as_mut()?.closed.take_if(|_| !self.is_disk_full)?;
-        let before = self.truth.iter().rfind(|it| it.header.unchecked().id().hash == header.unchecked().previous);
-        let is_new_boot = |it: &&Written| it.header.unchecked().boot != header.unchecked().boot;
-        let follows_a_crash =
-            before.filter(is_new_boot).is_some_and(|it| !it.header.unchecked().flags.has(Flags::STOP));
-        (self.own.sealed, self.last_block) = (sealed.to_vec(), header.unchecked().number);
-        self.own.log.insert(header.unchecked().number, encoded.clone());
-        self.truth.push(Written { header: header.clone(), encoded, at, follows_a_crash });
-        Some(header)
-    }
-
-    pub(crate) fn keep_note(&mut self, note: Note) -> Option<()> {
-        (!self.is_disk_full).then(|| self.notes.push(Some(Box::new(note))))
-    }
-
-    pub(crate) fn keep_finding(&mut self, finding: Finding) -> Option<()> {
-        if !self.is_liar && !self.drops_results && self.daemon.as_ref()?.sightings.is_news(&finding) {
-            self.keep_note(Note::Finding(finding.clone()))?;
-            self.daemon.as_mut()?.sightings.mark_stored(&finding);
-        }
-        Some(())
-    }
-
-    pub(crate) fn observe(&mut self, sighting: Sighting, now: Duration) -> Option<()> {
-        let fork = self.daemon.as_mut()?.sightings.observe(sighting, now);
-        fork.map_or(Some(()), |fork| self.keep_finding(fork))
-    }
-
-    pub(crate) fn highest_known(&mut self, node: &NodeId, now: Duration) -> Option<Sighting> {
-        if self.daemon.as_ref()?.sightings.highest(node).is_none() {
-            let (_, blocks) = self.replicas.range((node.clone(), 0)..(node.clone(), u64::MAX)).next_back()?;
-            self.observe(Sighting::Header(blocks.last()?.signed_header().clone()), now)?;
-        }
-        self.daemon.as_ref()?.sightings.highest(node).cloned()
-    }
-
-    pub(crate) fn keep_replica(&mut self, block: Rc<VerifiedBlock>) -> Option<()> {
-        let (place, header) = ((block.header().node.clone(), block.header().number), block.signed_header().clone());
-        let stored = self.replicas.get(&place).map_or(&[][..], Vec::as_slice);
-        if stored.iter().any(|stored| stored.header() == block.header()) {
-            return Some(());
-        }
-        if let Some(other) = stored.first().map(|other| other.signed_header().clone()) {
-            self.keep_finding(Finding::Conflict(Sighting::Header(other), Sighting::Header(header.clone())))?;
-        }
-        Finding::admitted_by(&header).try_for_each(|finding| self.keep_note(Note::Finding(finding)))?;
-        (!self.is_disk_full).then(|| self.replicas.entry(place).or_insert_with(|| Vec::with_capacity(1)).push(block))
-    }
-
-    /// What it serves as that block.
-    pub(crate) fn read(&self, origin: &NodeId, number: u64) -> Option<&[u8]> {
-        if *origin == self.id {
-            return self.own.log.get(&number).map(Vec::as_slice);
-        }
-        self.replicas.get(&(origin.clone(), number))?.first().map(|block| block.encoded())
+impl History {
+    fn add(&mut self, block: &Block<'_>, at: Duration) {
+        let header = block.header.unchecked();
+        let before = self.written.iter().map(|it| it.header.unchecked()).rfind(|it| it.id().hash == header.previous);
+        let follows_a_crash = before.is_some_and(|before| before.boot != header.boot && !before.flags.has(Flags::STOP));
+        self.has_left |= header.flags.has(Flags::CLOSED);
+        self.written.push(Written { header: block.header.clone(), encoded: encode(block), at, follows_a_crash });
     }
 }
 
 impl World {
-    pub(crate) fn start(&mut self, index: usize) -> Option<()> {
-        let (mut enclave, phase, time) =
-            (Enclave::new(Seeded(self.random.fork())), self.random.u32(..), self.wall_clock(index));
-        let host = self.hosts.get_mut(index).filter(|host| host.daemon.is_none())?;
-        enclave.start(Bytes::new(&host.own.sealed)).ok()?;
-        match &self.large {
-            Some(fleet) => enclave.share_roster(fleet.clone()).ok()?,
-            None => enclave.set_roster(Bytes::new(&host.roster.encoded)).ok()?,
-        }
-        let (sightings, clocks, cache, questions, observations, wakes_at, is_stopping, open_runs, closed) =
-            Default::default();
-        let agenda = Agenda::new(host.id.clone(), phase);
-        host.daemon = Some(Daemon {
-            enclave,
-            agenda,
-            sightings,
-            clocks,
-            cache,
-            questions,
-            observations,
-            wakes_at,
-            is_stopping,
-            open_runs,
-            closed,
+    /// As under a supervisor: if the last run has not ended yet, or the start fails, it is tried again.
+    pub(crate) fn start(&mut self, index: usize) {
+        let random = self.random.fork();
+        self.set_clock(index);
+        let host = &mut self.hosts[index];
+        let Some(Ok((equipment, start))) = host.daemon.is_none().then(|| host.boot(random)) else {
+            return self.after(seconds(1), move |world| world.start(index));
+        };
+        let has_recovered = start.header.unchecked().flags.has(Flags::RECOVERED);
+        let node = Node::new(Setup {
+            id: host.id.clone(),
+            transport_key: self.keys[&index],
+            start,
+            log: equipment.logger.borrow().state.clone(),
+            storage: host.storage,
+            random: self.random.u32(..),
         });
-        host.append(Name::own_source(), b"start\n", time)?;
-        self.commit(index, Flags::NONE);
-        self.follow_agenda(index)
+        host.runs += 1;
+        let process = Process::new(Machine::new(node, self.limits), host.runs);
+        host.daemon = Some(Daemon { process, equipment, vital_signs: Default::default(), commit_at: None });
+        let roster = Arc::clone(&host.roster);
+        if has_recovered {
+            self.count("recovered tail");
+        }
+        self.faults.end(Fault::Down, Some(index), self.now);
+        self.pass_to_node(index, Event::Roster(roster));
     }
 
-    pub(crate) fn log(&mut self, index: usize, record: &[u8]) -> Option<()> {
+    /// Gives the number of the record's block. `None` if the node is not running.
+    pub(crate) fn log(&mut self, index: usize, record: &[u8]) -> Option<u64> {
         let time = self.wall_clock(index);
-        self.hosts.get_mut(index)?.append("audit".parse().ok()?, record, time)
+        let block = self.hosts[index].logger()?.add_record("audit".parse().ok()?, record, time).ok()?;
+        self.schedule_commit(index);
+        Some(block)
     }
 
-    pub(crate) fn commit(&mut self, index: usize, flags: Flags) -> Option<()> {
-        let host = self.hosts.get_mut(index)?;
-        host.close_block(flags)?;
-        let header = host.write_block(self.now)?;
-        host.daemon.as_mut()?.enclave.confirm().ok()?;
-        self.large.iter().for_each(|_| host.truth.clear());
-        if header.unchecked().is_milestone() {
-            host.daemon.as_mut()?.observations.push(Observation::Milestone(header.clone()));
-            Finding::admitted_by(&header).try_for_each(|finding| host.keep_note(Note::Finding(finding)));
-            // A large fleet is taken to have been running, so its first starts are no news.
-            (self.large.is_none() || header.unchecked().number > 1).then_some(())?;
-            self.count_bytes(&header, self.hosts.len() - 1);
-            let header = Rc::new(header);
-            self.gossip(index, move |world, peer| {
-                world.hosts.get_mut(peer)?.observe(Sighting::Header((*header).clone()), world.now)
+    /// A record that shows a vital sign.
+    pub(crate) fn log_urgently(&mut self, index: usize, record: &[u8]) -> Option<u64> {
+        let block = self.log(index, record)?;
+        let signs = &mut self.hosts[index].daemon.as_mut()?.vital_signs;
+        if let Some(urgent) = signs.raise("pattern", 1, block, URGENT_PER_SECOND, self.now) {
+            self.pass_to_node(index, Event::Local(Local::Urgent(urgent)));
+        }
+        Some(block)
+    }
+
+    /// Commits what is open, at once. On a disk in trouble it goes on later.
+    pub(crate) fn commit(&mut self, index: usize) {
+        self.set_clock(index);
+        let host = &mut self.hosts[index];
+        let mut result = host.logger().map_or(Ok(()), |mut logger| logger.close_block()).map(|()| true);
+        while matches!(result, Ok(true)) {
+            result = host.commit_step(self.now);
+        }
+        if self.is_large {
+            host.history.written.clear();
+        }
+        let Some(daemon) = &mut host.daemon else { return };
+        daemon.commit_at = None;
+        if let Err(error) = result {
+            let logger = daemon.equipment.logger.get_mut();
+            logger.state.trouble = Some(error.to_string());
+            logger.news.has_state_changed = true;
+            self.commit_after(index, BLOCK_AGE);
+        }
+        self.take_news(index);
+        self.pass_to_node(index, Event::Tick);
+    }
+
+    pub(crate) fn stop(&mut self, index: usize) {
+        if self.hosts[index].is_at_work() {
+            self.faults.add(Fault::Down, Some(index), self.now, Duration::MAX);
+            self.pass_to_node(index, Event::Local(Local::Stop { closes_the_log: false }));
+        }
+    }
+
+    /// As `custos-node leave` would. The daemon ends when the fleet no longer needs it.
+    pub(crate) fn leave(&mut self, index: usize) -> Result<()> {
+        self.hosts[index].daemon.as_mut().context("it is not running")?.process.machine.member_mut().begin_leaving()?;
+        self.faults.add(Fault::Leaving, Some(index), self.now, Duration::MAX);
+        self.pass_to_node(index, Event::Tick);
+        Ok(())
+    }
+
+    /// A power cut, after `steps` of a commit.
+    pub(crate) fn crash_in_commit(&mut self, index: usize, steps: usize) {
+        let host = &mut self.hosts[index];
+        if steps > 0 && host.logger().is_some_and(|mut logger| logger.close_block().is_ok()) {
+            let done = host.logger().and_then(|logger| logger.closed.as_ref().map(|it| it.steps_done)).unwrap_or(0);
+            (done..steps).for_each(|_| drop(host.commit_step(self.now)));
+        }
+        host.log.contents.borrow_mut().lose_unsynced();
+        host.replicas.contents.borrow_mut().lose_unsynced();
+        self.faults.add(Fault::Down, Some(index), self.now, Duration::MAX);
+        self.end_process(index);
+    }
+
+    pub(crate) fn crash(&mut self, index: usize) {
+        let steps = self.random.usize(..=CommitStep::IN_ORDER.len());
+        self.crash_in_commit(index, steps);
+    }
+
+    /// As an edit of `config.toml` and a reload would.
+    pub(crate) fn set_storage(&mut self, index: usize, storage: Storage) {
+        self.hosts[index].storage = storage;
+        self.pass_to_node(index, Event::Local(Local::Storage(storage)));
+    }
+
+    fn end_process(&mut self, index: usize) {
+        self.hosts[index].daemon = None;
+        self.close_streams_of(index);
+    }
+
+    pub(super) fn set_clock(&self, index: usize) {
+        self.hosts[index].disk.time.set(self.wall_clock(index));
+    }
+
+    fn schedule_commit(&mut self, index: usize) {
+        let Some(logger) = self.hosts[index].logger() else { return };
+        let is_urgent = logger.open.is_due || logger.closed.is_some();
+        // A large fleet commits only when it is audited, which spares most of the signatures and moves no record.
+        let is_waiting = logger.has_records() && !self.is_large;
+        let is_in_trouble = logger.state.trouble.is_some();
+        drop(logger);
+        if is_urgent && !is_in_trouble {
+            let takes = Node::job_delay(self, index);
+            self.commit_after(index, takes);
+        } else if is_waiting {
+            self.commit_after(index, BLOCK_AGE);
+        }
+    }
+
+    /// Unless one is due sooner.
+    fn commit_after(&mut self, index: usize, delay: Duration) {
+        let at = self.now + delay;
+        let Some(daemon) = self.hosts[index].daemon.as_mut().filter(|it| it.commit_at.is_none_or(|set| at < set))
+        else {
+            return;
+        };
+        daemon.commit_at = Some(at);
+        let run = daemon.process.run;
+        self.later_in::<Node>(index, run, delay, move |world| {
+            if world.hosts[index].daemon.as_ref().is_some_and(|daemon| daemon.commit_at == Some(at)) {
+                world.commit(index);
+            }
+        });
+    }
+
+    /// Tells the machine of changes to the log, and notes what the checks and the meter want to know.
+    fn take_news(&mut self, index: usize) {
+        let host = &self.hosts[index];
+        let Some(mut logger) = host.logger() else { return };
+        let News { has_state_changed, receipts, refusals } = std::mem::take(&mut logger.news);
+        let state = has_state_changed.then(|| Box::new(logger.state.clone()));
+        drop(logger);
+        for note in host.disk.new_notes.take() {
+            self.watch_note(index, &note);
+        }
+        for receipt in receipts.iter().filter(|receipt| receipt.custody != Custody::LossNoted) {
+            if let Some((holder, meter)) = self.index_of(&receipt.auditor.name).zip(self.meter.as_mut()) {
+                meter.note_receipt(index, holder, receipt.blocks, self.now);
+            }
+        }
+        for refusal in refusals.into_iter().filter(|_| !self.is_large) {
+            self.refusals.push(Refusal {
+                at: self.now,
+                by: index,
+                kind: Refused::ByTheEnclave,
+                detail: refusal.to_string(),
             });
         }
-        Some(())
-    }
-
-    /// A stop that cannot commit ends as a crash does.
-    pub(crate) fn stop(&mut self, index: usize) -> Option<()> {
-        self.commit(index, Flags::NONE);
-        let time = self.wall_clock(index);
-        let host = self.hosts.get_mut(index)?;
-        host.append(Name::own_source(), b"stop\n", time)?;
-        host.daemon.as_mut()?.is_stopping = true;
-        self.commit(index, Flags::STOP).and_then(|()| self.invite(index));
-        self.deliver_notes(index);
-        self.after(seconds(2), move |world| {
-            let host = world.hosts.get_mut(index)?;
-            host.own.sealed = host.daemon.take_if(|daemon| daemon.is_stopping)?.enclave.reseal().ok()?.to_vec();
-            Some(())
-        });
-        Some(())
-    }
-
-    /// Before, at or just after the commit point of the open block.
-    pub(crate) fn crash(&mut self, index: usize) -> Option<()> {
-        let (host, steps) = (self.hosts.get_mut(index)?, self.random.u8(..3));
-        if steps > 0 && host.close_block(Flags::NONE).is_some() && steps > 1 {
-            host.write_block(self.now);
+        if let Some(state) = state {
+            self.handle::<Node>(index, Event::Local(Local::Log(state)));
         }
-        host.daemon.take().map(drop)
     }
 
-    pub(crate) fn gossip(&mut self, from: usize, arrival: impl Fn(&mut Self, usize) -> Option<()> + Clone + 'static) {
-        for peer in (0..self.hosts.len()).filter(|peer| *peer != from) {
-            let arrival = arrival.clone();
-            self.send(from, peer, move |world| arrival(world, peer));
+    fn watch_note(&mut self, index: usize, note: &Note) {
+        match note {
+            Note::Expiry(Expiry { receipt, last }) if receipt.unchecked().auditor == self.hosts[index].id => {
+                self.hosts[index].history.expired.push(Expired { last: last.clone(), at: self.now });
+            }
+            Note::Finding(loss @ Finding::Loss(_)) => {
+                if let Some((origin, meter)) = self.index_of(&loss.accused().name).zip(self.meter.as_mut()) {
+                    meter.note_loss_found(origin, self.now);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn exit(&mut self, index: usize, stopped: &Stopped) {
+        let host = &mut self.hosts[index];
+        let resealed = host.logger().and_then(|mut logger| logger.enclave.reseal().ok());
+        if let (Stopped::Cleanly { .. }, Some(sealed), Ok(())) = (stopped, resealed, host.disk.write()) {
+            host.sealed = sealed.to_vec();
+        }
+        if host.history.has_left {
+            self.tell("departure", name_of(index));
+        }
+        self.end_process(index);
+    }
+}
+
+impl Driven for Node {
+    fn process(world: &mut World, index: usize) -> Option<&mut Process<Self>> {
+        Some(&mut world.hosts.get_mut(index)?.daemon.as_mut()?.process)
+    }
+
+    fn run_job(world: &mut World, index: usize, job: Job<Self>) -> Option<JobResult<Self>> {
+        world.set_clock(index);
+        let host = &mut world.hosts[index];
+        let discards = host.log.contents.borrow().discards;
+        let result = job.run(&host.daemon.as_ref()?.equipment);
+        if host.log.contents.borrow().discards > discards {
+            host.history.trimmed.push(world.now);
+        }
+        world.take_news(index);
+        Some(result)
+    }
+
+    /// The delays differ, so jobs end in another order than they began.
+    fn job_delay(world: &mut World, index: usize) -> Duration {
+        let longest_ms = match (world.is_large, world.hosts[index].disk.is_bad.get()) {
+            (true, _) => 0,
+            (false, true) => 1500,
+            (false, false) if world.random.u8(..50) == 0 => 100,
+            (false, false) => 2,
+        };
+        Duration::from_micros(world.random.u64(..=longest_ms * 1000))
+    }
+
+    fn look_after(world: &mut World, index: usize) {
+        let Some(daemon) = &world.hosts[index].daemon else { return };
+        let node = daemon.process.machine.member();
+        if let Some(stopped) = node.stopped().cloned() {
+            world.exit(index, &stopped);
+        } else if node.departure() == Some(Departure::Ready) && !daemon.equipment.logger.borrow().is_stopping {
+            world.faults.add(Fault::Down, Some(index), world.now, Duration::MAX);
+            world.pass_to_node(index, Event::Local(Local::Stop { closes_the_log: true }));
+        } else {
+            world.schedule_commit(index);
         }
     }
 }

@@ -8,13 +8,14 @@ use zeroize::Zeroizing;
 
 pub(crate) struct Keys {
     pub(crate) fleet: SecretKey,
+    pub(crate) collector: SecretKey,
     pub(crate) reader: SecretKey,
     pub(crate) nodes: Vec<Created>,
 }
 
 impl Keys {
     pub(crate) fn new(nodes: usize) -> Result<Self> {
-        let (fleet, reader) = (SecretKey::from_seed(&[255; 32]), SecretKey::from_seed(&[254; 32]));
+        let [fleet, reader, collector] = [255, 254, 253].map(|byte| SecretKey::from_seed(&[byte; 32]));
         let create = |index: usize| {
             let (node, mut random) =
                 (NodeId { name: format!("n{index}").parse()?, generation: 1 }, fastrand::Rng::with_seed(index as u64));
@@ -39,7 +40,7 @@ impl Keys {
                 .flat_map(|it| it.join().unwrap_or_else(|it| std::panic::resume_unwind(it)))
                 .collect::<Result<_>>()
         })?;
-        Ok(Self { nodes, fleet, reader })
+        Ok(Self { nodes, fleet, collector, reader })
     }
 }
 

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use custos_evidence::Span;
+use custos_evidence::encoding::decode;
+use custos_protocol::wire::NoteBatch;
 
 use crate::setting::Setting;
 use crate::statistics::{Proportion, Times};
@@ -67,6 +69,12 @@ impl Meter {
         for sample in samples.extract_if(.., |it| it.holders.len() as u64 >= replicas) {
             self.replication.add((now - sample.logged).as_secs_f64());
             self.captured.add(sample.holders.iter().all(|holder| (*holder as u64) < colluders));
+        }
+    }
+
+    pub(super) fn note_frame_to_collector(&mut self, frame: &[u8]) {
+        if let Ok(batch) = decode::<NoteBatch>(frame) {
+            self.collector_statements += (batch.notes.len() + batch.observations.len()) as u64;
         }
     }
 

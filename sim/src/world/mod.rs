@@ -1,170 +1,178 @@
-//! Virtual time, the network, and the roster.
+//! A world for the real machines to run in: virtual time, a network, disks, and faults.
 //!
-//! Whatever happens is a closure that runs at its time. One that gives `None` has met a host that is down or a refusal,
-//! and ends there, as a task of the daemon would.
+//! It holds no rule of the protocol. Whatever happens is a closure that runs at its time.
 
-mod audits;
-mod collector;
-mod expiry;
+pub(crate) mod collector;
+mod daemon;
+mod driver;
+pub(crate) mod faults;
 pub(crate) mod host;
 pub(crate) mod keys;
 mod liar;
 pub(crate) mod meter;
+mod network;
+pub(crate) mod reader;
+pub(crate) mod shelf;
+mod streams;
+pub(crate) mod visitor;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use custos_enclave::Created;
 use custos_evidence::encoding::{encode, encoded_size};
-use custos_evidence::roster::Roster;
-use custos_evidence::{Fleet, Name, SecretKey, Signed, Timestamp};
-use custos_host::fleet_file::SignedRoster;
+use custos_evidence::roster::{Parameters, Party, Roster};
+use custos_evidence::{Digest, Name, PublicKey, SecretKey, Signed, SignedRoster, Timestamp};
+use custos_protocol::{Limits, Now};
 
-use collector::Collector;
-use host::Host;
-use meter::Meter;
+use self::collector::CollectorSite;
+use self::faults::{Faults, Refusal};
+use self::host::Host;
+use self::keys::Keys;
+use self::meter::Meter;
+pub(crate) use self::network::Network;
+use self::streams::Streams;
 
-/// Stands for the collector wherever a host's index does.
+/// These stand for the collector and the reader wherever a host's index does.
 pub(crate) const COLLECTOR: usize = usize::MAX;
+pub(crate) const READER: usize = usize::MAX - 1;
 const EPOCH: Duration = Duration::from_secs(1_800_000_000);
 
-type Event = Box<dyn FnOnce(&mut World) -> Option<()>>;
-/// When, what kind of thing, and the details.
-pub(crate) type Story = Vec<(Duration, &'static str, String)>;
+type Happening = Box<dyn FnOnce(&mut World)>;
+
+/// One line of what `--replay` shows.
+pub(crate) struct Told {
+    pub(crate) at: Duration,
+    pub(crate) kind: &'static str,
+    pub(crate) details: String,
+}
 
 pub(crate) struct World {
     pub(crate) now: Duration,
     pub(crate) random: fastrand::Rng,
     pub(crate) hosts: Vec<Host>,
-    pub(crate) collector: Collector,
+    pub(crate) collector: CollectorSite,
     pub(crate) network: Network,
     /// The administrator's, which is the newest.
-    pub(crate) roster: Rc<SignedRoster>,
-    /// Whose wall clock is wrong, and by how many seconds.
-    pub(crate) wrong_clock: Option<(usize, i64)>,
-    pub(crate) story: Story,
+    pub(crate) roster: Arc<SignedRoster>,
+    /// Of each machine that starts from now on.
+    pub(crate) limits: Limits,
+    pub(crate) faults: Faults,
+    pub(crate) refusals: Vec<Refusal>,
+    /// How often each request was granted, and each rule came into play.
+    pub(crate) exercised: BTreeMap<&'static str, u64>,
+    pub(crate) story: Vec<Told>,
     pub(crate) meter: Option<Meter>,
-    /// In a large fleet the enclaves share one copy of the roster, and hosts forget what only the checks need.
-    large: Option<Arc<Fleet>>,
+    /// A large fleet is measured and not checked, so its hosts forget what only the checks need.
+    is_large: bool,
     fleet_key: SecretKey,
-    events: BTreeMap<(Duration, u64), Event>,
+    /// Each member's transport key, and the other way round.
+    keys: BTreeMap<usize, PublicKey>,
+    members: BTreeMap<PublicKey, usize>,
+    streams: Streams,
+    agenda: BTreeMap<(Duration, u64), Happening>,
     scheduled: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct Network {
-    pub(crate) loss: f64,
-    /// Most messages take a tenth of this at most.
-    pub(crate) longest_delay_ms: u64,
-    /// If set, it rules instead, and a message takes from half to one and a half times this.
-    pub(crate) latency: Option<Duration>,
-    /// These reach each other, and nobody else.
-    pub(crate) cut_off: BTreeSet<usize>,
-}
-
 impl World {
-    pub(crate) fn new(random: fastrand::Rng, roster: Roster, fleet_key: SecretKey) -> Result<Self> {
-        let roster = sign(roster, &fleet_key)?;
-        let (now, hosts, network, wrong_clock, story, events, scheduled, meter, large) = Default::default();
-        let collector = Collector::new(Rc::clone(&roster));
-        Ok(Self {
-            now,
+    /// The first `hosts` of the keys are enrolled, and nothing is running yet.
+    pub(crate) fn new(random: fastrand::Rng, keys: &Keys, hosts: usize, parameters: Parameters) -> Result<Self> {
+        let party = |name: &str, key: &SecretKey| {
+            anyhow::Ok(Party { name: name.parse()?, key: key.public(), revoked: false, addresses: Vec::new() })
+        };
+        let mut roster = Roster::new(keys.fleet.public(), parameters, Timestamp(0));
+        roster.collectors.push(party("collector", &keys.collector)?);
+        roster.readers.push(party("reader", &keys.reader)?);
+        keys.nodes.iter().take(hosts).try_for_each(|created| admit(&mut roster, created))?;
+        let roster = sign(roster, &keys.fleet)?;
+        let mut world = Self {
+            now: Duration::ZERO,
             random,
-            hosts,
-            collector,
-            network,
+            hosts: Vec::new(),
+            collector: CollectorSite::new(keys.collector.clone()),
+            network: Network::default(),
             roster,
-            wrong_clock,
-            story,
-            fleet_key,
-            events,
-            scheduled,
-            meter,
-            large,
-        })
+            limits: Limits::NODE,
+            faults: Faults::default(),
+            refusals: Vec::new(),
+            exercised: BTreeMap::new(),
+            story: Vec::new(),
+            meter: None,
+            is_large: false,
+            fleet_key: keys.fleet.clone(),
+            keys: BTreeMap::new(),
+            members: BTreeMap::new(),
+            streams: Streams::default(),
+            agenda: BTreeMap::new(),
+            scheduled: 0,
+        };
+        world.connect(COLLECTOR, keys.collector.public());
+        world.connect(READER, keys.reader.public());
+        keys.nodes.iter().take(hosts).for_each(|created| _ = world.add_host(created));
+        Ok(world)
     }
 
     pub(crate) fn make_large(&mut self) {
-        self.large = Fleet::open(&self.roster.encoded, self.roster.fleet.id()).ok().map(Arc::new);
+        self.is_large = true;
+        self.hosts.iter().for_each(|host| host.disk.forgets_sent_notes.set(true));
     }
 
-    pub(crate) fn run_until(&mut self, end: Duration) {
-        while let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= end) {
-            let ((at, _), event) = next.remove_entry();
-            self.now = at;
-            event(self);
-        }
-        self.now = end;
+    /// Gives the new host's index. It is not running yet.
+    pub(crate) fn enrol(&mut self, created: &Created) -> Result<usize> {
+        self.change_roster(|roster| admit(roster, created))?;
+        Ok(self.add_host(created))
     }
 
-    pub(crate) fn after(&mut self, delay: Duration, event: impl FnOnce(&mut Self) -> Option<()> + 'static) {
-        self.scheduled += 1;
-        self.events.insert((self.now + delay, self.scheduled), Box::new(event));
-    }
-
-    /// From a random offset, and whatever `event` gives.
-    pub(crate) fn every(&mut self, interval: Duration, event: impl Fn(&mut Self) -> Option<()> + 'static) {
-        fn repeat(
-            world: &mut World,
-            delay: Duration,
-            interval: Duration,
-            event: impl Fn(&mut World) -> Option<()> + 'static,
-        ) {
-            world.after(delay, move |world| {
-                event(world);
-                repeat(world, interval, interval, event);
-                Some(())
-            });
-        }
-        let offset = interval.mul_f64(self.random.f64());
-        repeat(self, offset, interval, event);
-    }
-
-    /// At random times, so that it falls in step with no round.
-    pub(crate) fn every_about(&mut self, interval: Duration, event: impl Fn(&mut Self) -> Option<()> + 'static) {
-        let delay = interval.mul_f64(0.5 + self.random.f64());
-        self.after(delay, move |world| {
-            event(world);
-            world.every_about(interval, event);
-            Some(())
-        });
-    }
-
-    pub(crate) fn count_bytes(&mut self, message: &impl serde::Serialize, times: usize) {
-        self.meter.iter_mut().for_each(|meter| meter.bytes += (encoded_size(message) * times) as u64);
-    }
-
-    /// `arrival` runs at `to`, unless the message is lost. A newer roster travels with it, as with every exchange.
-    pub(crate) fn send(&mut self, from: usize, to: usize, arrival: impl FnOnce(&mut Self) -> Option<()> + 'static) {
-        let Network { loss, longest_delay_ms, latency, cut_off } = &self.network;
-        if cut_off.contains(&from) != cut_off.contains(&to) || self.random.f64() < *loss {
-            return;
-        }
-        let longest = if self.random.u8(..20) == 0 { *longest_delay_ms } else { longest_delay_ms / 10 };
-        let (delay, roster) = (Duration::from_millis(1 + self.random.u64(..=longest)), self.roster_of(from));
-        let delay = latency.map_or(delay, |latency| latency.mul_f64(0.5 + self.random.f64()));
-        self.after(delay, move |world| {
-            world.offer_roster(to, roster)?;
-            let theirs = world.roster_of(to);
-            world.offer_roster(from, theirs);
-            arrival(world)
-        });
-    }
-
-    /// Signs the next version, and gives it to the collector.
-    pub(crate) fn change_roster(&mut self, change: impl FnOnce(&mut Roster) -> Option<()>) -> Option<()> {
+    /// Signs the next version, and gives it to the collector, which tells the fleet.
+    pub(crate) fn change_roster(&mut self, change: impl FnOnce(&mut Roster) -> Result<()>) -> Result<()> {
         let mut roster = self.roster.fleet.roster().clone();
         change(&mut roster)?;
         roster.version += 1;
-        self.roster = sign(roster, &self.fleet_key).ok()?;
-        self.collector.roster = Rc::clone(&self.roster);
-        Some(())
+        self.roster = sign(roster, &self.fleet_key)?;
+        self.faults.add(faults::Fault::RosterChange, None, self.now, Duration::ZERO);
+        self.announce_roster();
+        Ok(())
     }
 
-    pub(crate) fn roster_of(&self, member: usize) -> Rc<SignedRoster> {
-        Rc::clone(self.hosts.get(member).map_or(&self.collector.roster, |host| &host.roster))
+    pub(crate) fn run_until(&mut self, end: Duration) {
+        while self.agenda.first_key_value().is_some_and(|((at, _), _)| *at <= end) {
+            self.step();
+        }
+        self.now = self.now.max(end);
+    }
+
+    pub(crate) fn run_for(&mut self, time: Duration) {
+        self.run_until(self.now + time);
+    }
+
+    /// Runs the next thing that is to happen, and says whether there was one.
+    fn step(&mut self) -> bool {
+        let Some(((at, _), happening)) = self.agenda.pop_first() else { return false };
+        self.now = at;
+        happening(self);
+        true
+    }
+
+    pub(crate) fn after(&mut self, delay: Duration, happening: impl FnOnce(&mut Self) + 'static) {
+        self.scheduled += 1;
+        self.agenda.insert((self.now + delay, self.scheduled), Box::new(happening));
+    }
+
+    /// From a random offset.
+    pub(crate) fn every(&mut self, interval: Duration, happening: impl Fn(&mut Self) + 'static) {
+        let offset = interval.mul_f64(self.random.f64());
+        self.repeat(offset, interval, happening);
+    }
+
+    /// At random times, so that it falls in step with no round.
+    pub(crate) fn every_about(&mut self, interval: Duration, happening: impl Fn(&mut Self) + 'static) {
+        let delay = interval.mul_f64(0.5 + self.random.f64());
+        self.after(delay, move |world| {
+            happening(world);
+            world.every_about(interval, happening);
+        });
     }
 
     pub(crate) fn index_of(&self, name: &Name) -> Option<usize> {
@@ -175,25 +183,43 @@ impl World {
         (EPOCH + self.now).into()
     }
 
-    pub(crate) fn since_the_epoch(&self, time: Timestamp) -> Duration {
-        Duration::from_micros(time.0).saturating_sub(EPOCH)
-    }
-
     pub(crate) fn wall_clock(&self, member: usize) -> Timestamp {
-        let seconds = self.wrong_clock.filter(|(whose, _)| *whose == member).map_or(0, |(_, seconds)| seconds);
-        Timestamp(self.true_time().0.saturating_add_signed(seconds * 1_000_000))
+        Timestamp(self.true_time().0.saturating_add_signed(self.faults.clock_error_s(member) * 1_000_000))
     }
 
     pub(crate) fn tell(&mut self, kind: &'static str, details: String) {
-        self.story.push((self.now, kind, details));
+        self.story.push(Told { at: self.now, kind, details });
     }
 
-    /// `None` if the member is down.
-    fn offer_roster(&mut self, member: usize, roster: Rc<SignedRoster>) -> Option<()> {
-        match self.hosts.get_mut(member) {
-            Some(host) => host.offer_roster(roster),
-            None => self.collector.report.as_ref().map(drop),
-        }
+    pub(crate) fn count(&mut self, exercised: &'static str) {
+        *self.exercised.entry(exercised).or_default() += 1;
+    }
+
+    fn clocks_of(&self, member: usize) -> Now {
+        Now { wall: self.wall_clock(member), monotonic: self.now }
+    }
+
+    fn count_bytes(&mut self, message: &impl serde::Serialize, times: usize) {
+        self.meter.iter_mut().for_each(|meter| meter.bytes += (encoded_size(message) * times) as u64);
+    }
+
+    fn repeat(&mut self, delay: Duration, interval: Duration, happening: impl Fn(&mut Self) + 'static) {
+        self.after(delay, move |world| {
+            happening(world);
+            world.repeat(interval, interval, happening);
+        });
+    }
+
+    fn add_host(&mut self, created: &Created) -> usize {
+        let index = self.hosts.len();
+        self.connect(index, created.enrolment.unchecked().transport_key);
+        self.hosts.push(Host::new(created, Arc::clone(&self.roster), self.random.fork()));
+        index
+    }
+
+    fn connect(&mut self, member: usize, key: PublicKey) {
+        self.keys.insert(member, key);
+        self.members.insert(key, member);
     }
 }
 
@@ -201,6 +227,19 @@ pub(crate) fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-fn sign(roster: Roster, key: &SecretKey) -> Result<Rc<SignedRoster>> {
-    Ok(Rc::new(SignedRoster::open(encode(&Signed::new(roster, key)), &key.public().fleet_id())?))
+pub(crate) fn name_of(member: usize) -> String {
+    match member {
+        COLLECTOR => "the collector".into(),
+        READER => "the reader".into(),
+        host => format!("n{host}"),
+    }
+}
+
+fn admit(roster: &mut Roster, created: &Created) -> Result<()> {
+    roster.admit(&created.enrolment, Timestamp(0), |_| Ok(Digest::default()))?;
+    Ok(())
+}
+
+fn sign(roster: Roster, key: &SecretKey) -> Result<Arc<SignedRoster>> {
+    Ok(Arc::new(SignedRoster::open(encode(&Signed::new(roster, key)), &key.public().fleet_id())?))
 }

@@ -6,7 +6,7 @@ use custos_evidence::audit::{Head, Offer, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::{Digest, Statement};
-use custos_host::fleet_file::SignedRoster;
+use custos_host::fleet_file::read_roster;
 use custos_testkit::TIME;
 use rustix::process::Signal;
 use serde_json::json;
@@ -222,8 +222,7 @@ fn all_of_a_nodes_state_cannot_cut_off_the_block_just_committed() {
     [BEFORE, EVIDENCE].iter().for_each(|text| mesh.feed("n1", "audit", text, ""));
     mesh.kill("n1");
     let mut stolen = StolenState::take(&mesh.path("n1"));
-    let (fleet, cache) =
-        (SignedRoster::read(&mesh.path("admin"), &stolen.fleet).unwrap().fleet, &mut ChainCache::default());
+    let (fleet, cache) = (read_roster(&mesh.path("admin"), &stolen.fleet).unwrap().fleet, &mut ChainCache::default());
 
     rewrite(&mesh.path("n1"), "log", "n1", |log| {
         let head_at = |header: &SignedHeader| {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use custos_evidence::delegation::Addendum;
-use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_host::fleet_file::{FleetFile, read_roster};
 use custos_host::token::Token;
 use custos_net::{Error, Net, Peer};
 use custos_protocol::wire::{Denial, MAX_MESSAGE_BYTES, Request};
@@ -130,7 +130,7 @@ fn a_stolen_delegate_key_cannot_slip_other_keys_past_the_fleet_key() {
     mesh.issue("--names n2");
     mesh.ok(&mesh.join_command("n2", "--name n2"));
     let dir = mesh.path("admin");
-    let roster = SignedRoster::read(&dir, &FleetFile::read(&dir.join("fleet.toml")).unwrap().id()).unwrap();
+    let roster = read_roster(&dir, &FleetFile::read(&dir.join("fleet.toml")).unwrap().id()).unwrap();
     let mut impostor = roster.fleet.joined().next().unwrap().clone();
     impostor.generations[0].block_key.0[0] ^= 1;
     let key = custos_host::files::read_key(&dir.join("collector.key")).unwrap();

@@ -6,15 +6,18 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use custos_evidence::SignedRoster;
 use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response, Sighting};
 use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::repair::{Repair, RepairOrder};
 use custos_evidence::{Fleet, SecretKey, Signed, Span, Statement};
-use custos_host::fleet_file::{FleetFile, SignedRoster};
-use custos_net::{Error, Event, Link, Net, Peer};
-use custos_protocol::wire::{Denial, Gossip, MAX_MESSAGE_BYTES, NoteBatch, Observation, Page, Request, Verdict};
+use custos_host::fleet_file::{FleetFile, read_roster};
+use custos_net::{Error, Incoming, Link, Net, Peer};
+use custos_protocol::wire::{
+    Denial, Gossip, MAX_MESSAGE_BYTES, NoteBatch, Observation, Page, Receipts, Request, Verdict,
+};
 use custos_testkit::{TIME, name, span};
 use serde_json::json;
 use tokio::runtime::Runtime;
@@ -38,14 +41,14 @@ impl Rogue {
     /// It has the keys in `dir`, and says that it lacks any block that it is asked for.
     fn new(mesh: &Mesh, dir: &str) -> Self {
         let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
-        let roster = Some(SignedRoster::read(&mesh.path("admin"), &fleet_file.id()).unwrap());
+        let roster = Some(read_roster(&mesh.path("admin"), &fleet_file.id()).unwrap());
         let key = custos_host::files::read_key(&mesh.path(dir).join("state/transport.key")).unwrap();
         let (runtime, listen) = (Runtime::new().unwrap(), mesh.address(dir).parse().ok());
         let config = custos_net::Config { key, listen, fleet_file, roster, roster_dir: None };
         let (net, mut events) = runtime.block_on(async { Net::start(config) }).unwrap();
         runtime.spawn(async move {
             while let Some(event) = events.recv().await {
-                if let Event::Request { request: Request::Blocks { .. }, mut link } = event {
+                if let Incoming::Request { request: Request::Blocks { .. }, mut link } = event {
                     let _ = link.reply(Ok(Page { count: 0, next_held: None })).await;
                 }
             }
@@ -112,7 +115,7 @@ impl Rogue {
 
     fn conclude(&self, mut link: Link, receipt: Signed<Receipt>) {
         self.runtime.block_on(async {
-            link.send(&Verdict { receipts: [Some(receipt), None], next: None }).await.unwrap();
+            link.send(&Verdict { receipts: Receipts { held: Some(receipt), lost: None }, next: None }).await.unwrap();
             link.finish(WAIT).await;
         });
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 use custos_evidence::encoding::encode;
 use custos_evidence::roster::Role;
 use custos_evidence::{Signed, Timestamp};
-use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_host::fleet_file::{FleetFile, read_roster};
 
 use crate::attacks::unreplicated_log;
 use crate::harness::{FAST, Mesh, NODES, wait_until};
@@ -119,7 +119,7 @@ fn system_tools_chromium_shows_a_thousand_nodes_in_pages() {
     let mut mesh = Mesh::enrolled("--period 5m --timeout 2s", &NODES);
     let (dir, unused) = (mesh.path("admin"), mesh.address("n9").parse().unwrap());
     let fleet_id = FleetFile::read(&dir.join("fleet.toml")).unwrap().id();
-    let mut roster = SignedRoster::read(&dir, &fleet_id).unwrap().fleet.roster().clone();
+    let mut roster = read_roster(&dir, &fleet_id).unwrap().fleet.roster().clone();
     custos_testkit::add_strangers(&mut roster, 995);
     for (index, node) in roster.nodes.iter_mut().skip(5).enumerate() {
         (node.role, node.addresses) = (Role::Logger, vec![Clone::clone(&unused)]);

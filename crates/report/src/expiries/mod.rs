@@ -19,7 +19,7 @@ use self::settling::Settling;
 pub use self::watch::Watches;
 use crate::log::Log;
 use crate::repairs::Presence;
-use crate::{Action, Now, Report, SpotCheck};
+use crate::{Now, Report, SpotCheck, Task};
 
 const HANDED_ON_AT_ONCE: usize = 16;
 
@@ -92,7 +92,7 @@ impl Report {
     }
 
     /// Gives orders to keep the proof, where too few of those who had it are left.
-    pub(crate) fn poll_expiries(&mut self, presence: &Presence, fleet: &Fleet, now: Now) -> Vec<Action> {
+    pub(crate) fn poll_expiries(&mut self, presence: &Presence, fleet: &Fleet, now: Now) -> Vec<Task> {
         // Until then a range may have holders whose receipts are still to come.
         let has_heard_all = presence.counted.iter().all(|node| self.fully_heard.contains_key(&node.name));
         if !has_heard_all && !self.repairs.has_stopped_waiting() {
@@ -151,7 +151,7 @@ impl Report {
         }
     }
 
-    fn hand_on_proofs(&mut self, presence: &Presence, fleet: &Fleet) -> Vec<Action> {
+    fn hand_on_proofs(&mut self, presence: &Presence, fleet: &Fleet) -> Vec<Task> {
         let wanting = self.expiries.proofs.iter().filter(|(origin, proofs)| {
             self.ledger.logs.get(origin).is_some_and(|log| log.last_expired > Some(0))
                 && lacks_keepers(origin, proofs, presence, fleet)
@@ -162,7 +162,7 @@ impl Report {
                 presence.reachable.contains(node) && node.name != origin.name && !proofs.contains_key(node)
             };
             let to = self.spot_checks.random.choice(presence.counted.iter().filter(is_free).collect::<Vec<_>>())?;
-            Some(Action::HandOn(to.clone(), Box::new(expiry.clone())))
+            Some(Task::HandOn(to.clone(), Box::new(expiry.clone())))
         });
         orders.take(HANDED_ON_AT_ONCE).collect()
     }

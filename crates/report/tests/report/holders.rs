@@ -77,14 +77,18 @@ fn a_loss_is_followed_block_by_block_although_both_ends_are_there() {
         for check in checks {
             let result = match check.holder == holder && lost.contains(check.block) {
                 true => SpotCheckResult::Absent(span(check.block, check.block)),
-                false => SpotCheckResult::Good(Box::new(world.mesh.nodes[0].header(check.block))),
+                false => SpotCheckResult::Good(Box::new(
+                    world.mesh.nodes[0]
+                        .header(check.block)
+                        .verified(&world.mesh.fleet, &mut Default::default())
+                        .unwrap(),
+                )),
             };
             world.report.handle_spot_check(check, result, &world.mesh.fleet, world.now());
         }
         world.seconds += 1;
-        let actions = world.report.poll(&world.mesh.fleet, world.now()).into_iter();
-        checks =
-            actions.filter_map(|action| if let Action::SpotCheck(it) = action { Some(it) } else { None }).collect();
+        let tasks = world.report.poll(&world.mesh.fleet, world.now()).into_iter();
+        checks = tasks.filter_map(|task| if let Task::SpotCheck(it) = task { Some(it) } else { None }).collect();
     }
     assert_eq!(world.ranges(9)[1], (50, 59, RangeState::Partial, 1));
 }

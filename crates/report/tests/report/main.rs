@@ -16,7 +16,7 @@ use custos_evidence::repair::Repair;
 use custos_evidence::retention::{Expiry, Term};
 use custos_evidence::{Name, Span, Timestamp};
 use custos_protocol::wire::{NoteBatch, Observation};
-use custos_report::{Action, AlertKind, AlertState, Notices, Now, RangeState, Report, SpotCheck, SpotCheckResult};
+use custos_report::{AlertKind, AlertState, Notices, Now, RangeState, Report, SpotCheck, SpotCheckResult, Task};
 use custos_testkit::{TIME, TestFleet, name, span};
 
 /// A fleet at the default T = 10 s and µ = 3 s, and its report, in virtual time. Node 0 is the one under test.
@@ -68,14 +68,14 @@ impl World {
         for _ in 0..seconds {
             self.seconds += 1;
             let now = self.now();
-            for action in self.report.poll(&self.mesh.fleet, now) {
-                if let Action::Repair(repair) = &action {
+            for task in self.report.poll(&self.mesh.fleet, now) {
+                if let Task::Repair(repair) = &task {
                     self.repairs.push(repair.clone());
                 }
-                if let Action::HandOn(to, expiry) = &action {
+                if let Task::HandOn(to, expiry) = &task {
                     self.handed_on.push((to.name.clone(), expiry.last_block()));
                 }
-                let Action::Probe(id) = action else { continue };
+                let Task::Probe(id) = task else { continue };
                 let index = self.mesh.nodes.iter().position(|node| node.id == id).unwrap();
                 let head = self.mesh.nodes[index]
                     .enclave

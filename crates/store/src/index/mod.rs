@@ -63,7 +63,7 @@ impl Index {
         let failed = self.latest.lock().take();
         let damage = failed.and_then(|database| database.damage());
         let opened = damage.map_or_else(|| self.open_files(openings.count), Err).or_else(|error| {
-            log::warn!("rebuilding {} from the segments: {error:#}", self.dir.display());
+            tracing::warn!("rebuilding {} from the segments: {error:#}", self.dir.display());
             remove(&self.dir)?;
             self.open_files(openings.count)
         });
@@ -92,9 +92,9 @@ impl Index {
     pub(crate) fn watch(&self, patience: Duration, on_stuck: impl FnOnce() + Send + 'static) -> Result<()> {
         let dir = self.dir.clone();
         self.watchdog.start(patience, move |why| {
-            log::warn!("{} is damaged, and will be rebuilt from the segments: {why}", dir.display());
+            tracing::warn!("{} is damaged, and will be rebuilt from the segments: {why}", dir.display());
             if let Err(error) = remove(&dir) {
-                log::warn!("{error:#}");
+                tracing::warn!("{error:#}");
             }
             on_stuck();
         })

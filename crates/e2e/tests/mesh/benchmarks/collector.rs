@@ -3,10 +3,11 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use custos_evidence::SignedRoster;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::roster::{Parameters, Party, Role};
 use custos_evidence::{Digest, SecretKey};
-use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_host::fleet_file::FleetFile;
 use custos_net::Net;
 use custos_protocol::wire::{MAX_MESSAGE_BYTES, NoteBatch, Observation, Request};
 use custos_testkit::{TestFleet, add_strangers, name};

@@ -13,7 +13,7 @@ use custos_evidence::body::Run;
 use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::Note;
-use custos_host::fleet_file::{FleetFile, SignedRoster};
+use custos_host::fleet_file::{FleetFile, read_roster};
 use custos_store::Store;
 
 use crate::harness::{FAST, Mesh, NODES, files_under, wait_until};
@@ -25,7 +25,7 @@ const RECORDS: [&str; 3] = ["first\n", "second\n", "after a restart\n"];
 struct Recording {
     before: Files,
     steps: Vec<Step>,
-    fleet: Fleet,
+    fleet: std::sync::Arc<Fleet>,
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn record(mesh: &mut Mesh) -> Recording {
     wait_until("the first segments are gone", || segments.iter().all(|segment| !segment.exists()));
     ["n1", "n2", "n3", "admin"].iter().for_each(|name| mesh.kill(name));
 
-    let fleet = SignedRoster::read(&dir, &FleetFile::read(&dir.join("fleet.toml")).unwrap().id()).unwrap().fleet;
+    let fleet = read_roster(&dir, &FleetFile::read(&dir.join("fleet.toml")).unwrap().id()).unwrap().fleet;
     let steps = disk::parse(&fs::read(mesh.path("journal")).unwrap());
     assert_eq!(steps.iter().filter(|step| **step == Step::Acknowledge).count(), RECORDS.len());
     // The kill may have come between a call and its line in the journal, which leaves one file different.

@@ -1,0 +1,197 @@
+//! When a node audits, invites, accuses and gives out blocks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use custos_evidence::audit::Accusation;
+use custos_evidence::roster::Role;
+use custos_evidence::{Fleet, Name, NodeId};
+
+use crate::{Buckets, Rate};
+
+/// An auditor gets bodies at this multiple of the rate at which honest draws would pick this node.
+pub const FAIR_SHARE_MARGIN: f64 = 1.25;
+pub const FAIR_SHARE_BURST: u32 = 3;
+const LONGEST_DECLINE_PERIODS: u32 = 16;
+const INVITATIONS: Rate = Rate { interval: Duration::from_millis(100), burst: 20 };
+
+/// Call [`Agenda::poll`] until it gives `None`, then again at [`Agenda::wake_at`] or after any `handle_*` call.
+#[derive(Debug)]
+pub struct Agenda {
+    me: NodeId,
+    /// Where in the period this node's rounds fall, from 0 to 1.
+    phase: f64,
+    next_round: Option<Duration>,
+    /// When to invite auditors, unless one comes by itself.
+    next_invitation: Duration,
+    must_invite: bool,
+    auditing: BTreeSet<Name>,
+    witnessing: BTreeMap<Name, u32>,
+    tasks: Vec<Task>,
+    bodies: Buckets,
+    invitations: Buckets,
+    accusations: Buckets,
+    /// Auditors that signed for nothing of their last page.
+    declining: BTreeMap<Name, Pause>,
+}
+
+/// A time in which an auditor gets only the head.
+#[derive(Debug)]
+struct Pause {
+    until: Duration,
+    periods: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Task {
+    /// Have the enclave draw a round, and pass it to [`Agenda::handle_round`].
+    DrawRound,
+    /// Audit the target, and tell [`Agenda::handle_audit_end`].
+    Audit {
+        target: NodeId,
+        cause: Cause,
+    },
+    /// Have the enclave draw auditors, and invite them.
+    Invite,
+    Gossip(Accusation),
+    /// Tell the collectors that this node too got no answer.
+    ReportSilence(Accusation),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Cause {
+    Round,
+    Witness(Box<Accusation>),
+}
+
+impl Agenda {
+    /// The first thing due is an invitation for the start block.
+    pub fn new(me: NodeId, random: u32) -> Self {
+        Self {
+            me,
+            phase: f64::from(random) / f64::from(u32::MAX),
+            next_round: None,
+            next_invitation: Duration::ZERO,
+            must_invite: true,
+            auditing: BTreeSet::new(),
+            witnessing: BTreeMap::new(),
+            tasks: Vec::new(),
+            bodies: Buckets::default(),
+            invitations: Buckets::default(),
+            accusations: Buckets::default(),
+            declining: BTreeMap::new(),
+        }
+    }
+
+    pub fn poll(&mut self, fleet: &Fleet, now: Duration) -> Option<Task> {
+        if let Some(task) = self.tasks.pop() {
+            return Some(task);
+        }
+        let role = fleet.active(&self.me)?.role;
+        let period = fleet.parameters(&self.me.name).period();
+        // A roster may have shortened the period.
+        let next_round = self.next_round.map_or(now + period.mul_f64(self.phase), |at| at.min(now + period));
+        self.next_round = Some(next_round);
+        if now >= next_round {
+            // After a pause, rounds resume. They are not made up for.
+            self.next_round = Some(if now < next_round + period { next_round + period } else { now + period });
+            if role.audits() {
+                return Some(Task::DrawRound);
+            }
+        }
+        if self.must_invite || now >= self.next_invitation {
+            self.must_invite = false;
+            self.next_invitation = now + period;
+            return role.logs().then_some(Task::Invite);
+        }
+        None
+    }
+
+    /// `None` while this node is not in the roster.
+    pub fn wake_at(&self, fleet: &Fleet) -> Option<Duration> {
+        fleet.active(&self.me).and(self.next_round).map(|round| round.min(self.next_invitation))
+    }
+
+    /// A target that is still being audited from an earlier round is left out.
+    pub fn handle_round(&mut self, targets: Vec<NodeId>) {
+        let fresh = targets.into_iter().filter(|target| self.auditing.insert(target.name.clone()));
+        self.tasks.extend(fresh.map(|target| Task::Audit { target, cause: Cause::Round }));
+    }
+
+    /// `unanswered` is this node's challenge, if no valid response came within µ and no signed stop excuses that.
+    pub fn handle_audit_end(&mut self, target: &NodeId, cause: Cause, unanswered: Option<Accusation>) {
+        match cause {
+            Cause::Round => {
+                self.auditing.remove(&target.name);
+                if let Some(accusation) = unanswered {
+                    self.tasks.extend([Task::Gossip(accusation.clone()), Task::ReportSilence(accusation)]);
+                }
+            }
+            Cause::Witness(accusation) => {
+                self.witnessing.entry(target.name.clone()).and_modify(|running| *running = running.saturating_sub(1));
+                self.tasks.extend(unanswered.map(|_| Task::ReportSilence(*accusation)));
+            }
+        }
+    }
+
+    /// Says whether the gossip should be passed on.
+    pub fn handle_accusation(&mut self, accusation: &Accusation, fleet: &Fleet, now: Duration) -> bool {
+        let Ok(challenge) = accusation.verify(fleet) else { return false };
+        let (Some(accuser), Some(_)) = (fleet.active(&challenge.auditor), fleet.active(&challenge.target)) else {
+            return false;
+        };
+        let per_round = round_size(fleet, &accuser.name, accuser.role).max(1) as u32;
+        let rate = Rate { interval: fleet.parameters(&accuser.name).period() / (2 * per_round), burst: 2 * per_round };
+        if !accuser.role.audits() || !self.accusations.allow(&accuser.name, rate, now) {
+            return false;
+        }
+        if challenge.witnesses(fleet).contains(&&self.me.name) {
+            let running = self.witnessing.entry(challenge.target.name.clone()).or_default();
+            // Many auditors accuse a dead node at once, and a few tries say as much as all of them.
+            if *running < 4 {
+                *running += 1;
+                let cause = Cause::Witness(Box::new(accusation.clone()));
+                self.tasks.push(Task::Audit { target: challenge.target.clone(), cause });
+            }
+        }
+        true
+    }
+
+    /// Notes that `auditor` reached this node by itself, and says whether it gets bodies or only the head.
+    pub fn handle_challenge(&mut self, auditor: &Name, fleet: &Fleet, now: Duration) -> bool {
+        let Some(role) = fleet.node(auditor).map(|node| node.role) else { return false };
+        let targets = fleet.target_count(auditor).max(1);
+        let rounds_per_visit = targets as f64 / round_size(fleet, auditor, role).max(1) as f64;
+        let interval = fleet.parameters(auditor).period().mul_f64(rounds_per_visit / FAIR_SHARE_MARGIN);
+        let gets_bodies = self.bodies.allow(auditor, Rate { interval, burst: FAIR_SHARE_BURST }, now);
+        // Otherwise a poller could keep the node from inviting the auditors that it needs.
+        if gets_bodies {
+            self.next_invitation = now + fleet.parameters(&self.me.name).period() * 2;
+        }
+        gets_bodies
+    }
+
+    /// An auditor without room would otherwise be sent the same page in every audit.
+    pub fn handle_page_end(&mut self, auditor: &Name, was_taken: bool, period: Duration, now: Duration) {
+        let periods = self.declining.remove(auditor).map_or(1, |last| (last.periods * 2).min(LONGEST_DECLINE_PERIODS));
+        if !was_taken {
+            self.declining.insert(auditor.clone(), Pause { until: now + period * periods, periods });
+        }
+    }
+
+    pub fn is_declining(&self, auditor: &Name, now: Duration) -> bool {
+        self.declining.get(auditor).is_some_and(|pause| now < pause.until)
+    }
+
+    /// Says whether to take up an invitation from `node`.
+    pub fn handle_invitation(&mut self, node: &Name, now: Duration) -> bool {
+        self.invitations.allow(node, INVITATIONS, now)
+    }
+}
+
+fn round_size(fleet: &Fleet, auditor: &Name, role: Role) -> usize {
+    match role {
+        Role::Auditor => fleet.target_count(auditor),
+        _ => fleet.target_count(auditor).min(fleet.parameters(auditor).fanout as usize),
+    }
+}

@@ -1,0 +1,282 @@
+//! This node as the target of an audit: it responds, sends the blocks that are due, and takes receipts for them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Response};
+use custos_evidence::block::{VerifiedBlock, transfer_digest};
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::roster::Parameters;
+use custos_evidence::{Fleet, Name, NodeId, Signed, SignedRoster, Span, Verified};
+
+use crate::machine::{Budget, Next};
+use crate::node::{Context, Node, Step, Work};
+use crate::replication::{PageSize, read_run};
+use crate::wire::{Request, Verdict};
+use crate::{access, timing};
+
+/// Finding where a run of lost blocks ends takes a read for each, so one response declares at most so many.
+const MAX_LOST_PER_RESPONSE: u64 = 4096;
+
+/// What the invited auditors get first.
+#[derive(Clone, Copy)]
+pub(crate) enum Invited {
+    ForTheHead,
+    ForUrgentBlock(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Opening {
+    Challenged,
+    /// The auditor comes more often than honest draws would bring it, and gets only the head.
+    OverFairShare,
+    Invited,
+    /// Invited for a block that has just been committed.
+    Urgent,
+}
+
+pub(crate) fn answer_challenge(cx: &mut Context<'_>, challenge: Verified<Signed<Challenge>>, fleet: &Fleet) -> Step {
+    tracing::debug!("challenged by {}", challenge.auditor);
+    let gets_bodies = cx.state.agenda.handle_challenge(&challenge.auditor.name, fleet, cx.now.monotonic);
+    Answer::begin(cx, challenge, if gets_bodies { Opening::Challenged } else { Opening::OverFairShare }, fleet)
+}
+
+/// An exchange that has the enclave draw auditors, and lets each audit this node now. It ends when they all have.
+pub(crate) fn invite(cx: &mut Context<'_>, invited: Invited) -> Step {
+    let roster = cx.state.require_enrolled()?;
+    ensure!(cx.state.has_log_in(&roster.fleet), "nobody keeps an auditor's log");
+    let draw = move |work: &mut Work<'_>| match invited {
+        Invited::ForTheHead => Ok(work.host.enclave().invite()?),
+        Invited::ForUrgentBlock(block) => Ok(work.host.enclave().invite_for(block)?),
+    };
+    let opening = if matches!(invited, Invited::ForTheHead) { Opening::Invited } else { Opening::Urgent };
+    cx.job(draw, move |cx, invitation| {
+        for auditor in invitation.unchecked().auditors.clone() {
+            let roster = Arc::clone(&roster);
+            let invitation = invitation.clone();
+            cx.spawn("an invited audit", move |cx| invite_one(cx, roster, invitation, &auditor, opening));
+        }
+        cx.join(|cx, audits: Vec<Result<()>>| {
+            for error in audits.into_iter().filter_map(Result::err) {
+                cx.note_failure("an invited audit", error);
+            }
+            Next::end()
+        })
+    })
+}
+
+fn invite_one(
+    cx: &mut Context<'_>,
+    roster: Arc<SignedRoster>,
+    invitation: Signed<Invitation>,
+    auditor: &Name,
+    opening: Opening,
+) -> Step {
+    let auditor = roster.fleet.node(auditor).context("it has left the roster")?;
+    let (name, key) = (auditor.name.clone(), auditor.transport_key);
+    let wait = roster.fleet.parameters(&cx.state.id.name).timeout();
+    cx.ask(auditor.into(), Request::Invite(invitation), wait, move |cx, challenge| {
+        let challenge = challenge.with_context(|| format!("{name} did not take it up"))?;
+        let challenge = access::own_challenge(challenge, &key, &cx.state.id, &roster.fleet)
+            .with_context(|| format!("{name} sent a challenge that is not its own"))?;
+        Answer::begin(cx, challenge, opening, &roster.fleet)
+    })
+}
+
+/// For each page: make room, respond, send the blocks, and take the verdict.
+struct Answer {
+    auditor: NodeId,
+    parameters: Parameters,
+    opening: Opening,
+    /// The last block to give out. With none, the auditor gets only the head.
+    goal: Option<u64>,
+    /// No block is given out after this. The next audit takes over.
+    bound: Duration,
+    is_first_page: bool,
+}
+
+impl Answer {
+    fn begin(cx: &mut Context<'_>, challenge: Verified<Signed<Challenge>>, opening: Opening, fleet: &Fleet) -> Step {
+        let parameters = fleet.parameters(&cx.state.id.name);
+        let bound = cx.after(timing::audit_bound(&parameters));
+        let auditor = challenge.auditor.clone();
+        let answer = Self { auditor, parameters, opening, goal: None, bound, is_first_page: true };
+        let challenge = challenge.into_signed();
+        match opening {
+            Opening::OverFairShare => {
+                cx.exercised("fair share");
+                cx.state.audits.answered += 1;
+                answer.make_room(cx, challenge)
+            }
+            Opening::Urgent => answer.on_committed(cx, challenge),
+            Opening::Challenged | Opening::Invited => cx.quick_job(
+                |work| Ok(work.host.hurry()),
+                move |cx, latest| {
+                    let latest = latest?;
+                    let is_durable = move |node: &Node| node.log.head() >= latest;
+                    let patience = Some(timing::commit_wait(&parameters));
+                    cx.wait_until(is_durable, patience, |cx, _| answer.on_committed(cx, challenge))
+                },
+            ),
+        }
+    }
+
+    fn on_committed(mut self, cx: &mut Context<'_>, challenge: Signed<Challenge>) -> Step {
+        let is_declining = cx.state.agenda.is_declining(&self.auditor.name, cx.now.monotonic);
+        if is_declining {
+            cx.exercised("declining auditor");
+        }
+        self.goal = Some(cx.state.log.head()).filter(|head| *head > 0 && !is_declining);
+        cx.state.audits.answered += 1;
+        self.make_room(cx, challenge)
+    }
+
+    fn is_urgent_page(&self) -> bool {
+        self.opening == Opening::Urgent && self.is_first_page
+    }
+
+    fn own_budget(&self) -> Budget {
+        Budget::PageFor(self.auditor.name.clone())
+    }
+
+    fn make_room(self, cx: &mut Context<'_>, challenge: Signed<Challenge>) -> Step {
+        if self.goal.is_none() {
+            return self.respond(cx, challenge, None);
+        }
+        let claims = match self.is_urgent_page() {
+            true => vec![(Budget::UrgentPages, 1)],
+            false => vec![(self.own_budget(), 1), (Budget::AuditorPages, 1)],
+        };
+        // The first response must come within µ.
+        let patience = if self.is_first_page { timing::commit_wait(&self.parameters) } else { timing::WORK } / 2;
+        cx.acquire(claims, Some(patience), |cx, has_room| {
+            // With no room for a page in time, the head alone is still a valid answer.
+            let up_to = self.goal.filter(|_| has_room && !cx.has_passed(self.bound));
+            self.respond(cx, challenge, up_to)
+        })
+    }
+
+    fn respond(self, cx: &mut Context<'_>, challenge: Signed<Challenge>, up_to: Option<u64>) -> Step {
+        let mut size = PageSize::of(&cx.limits());
+        // If a second invitation finds the urgent block gone, the backlog must not take its place.
+        if self.is_urgent_page() {
+            size.blocks = 1;
+        }
+        cx.job(
+            move |work| sign_response(work, challenge, up_to, size),
+            |cx, (response, blocks)| self.on_response_signed(cx, response, blocks),
+        )
+    }
+
+    fn on_response_signed(self, cx: &mut Context<'_>, response: Response, blocks: Vec<Vec<u8>>) -> Step {
+        if self.is_first_page && matches!(self.opening, Opening::Challenged | Opening::OverFairShare) {
+            cx.reply(&response);
+        } else {
+            cx.send(&response);
+        }
+        if blocks.is_empty() {
+            return self.on_page_sent(cx, response.offer);
+        }
+        blocks.into_iter().for_each(|block| cx.send_bytes(block));
+        cx.flush(|cx| self.on_page_sent(cx, response.offer))
+    }
+
+    fn on_page_sent(self, cx: &mut Context<'_>, offer: Offer) -> Step {
+        let own_budget = self.own_budget();
+        cx.release(&Budget::UrgentPages);
+        cx.release(&Budget::AuditorPages);
+        if offer.span().is_none() {
+            cx.release(&own_budget);
+        }
+        // An auditor that has died in this audit may be back with another long before the wait for its verdict is over.
+        let presumed_dead_at = cx.after(self.parameters.timeout());
+        let verdict = cx.receive(timing::WORK * 2, |cx, verdict| self.on_verdict(cx, offer, verdict))?;
+        Ok(verdict.releasing_at(presumed_dead_at, own_budget))
+    }
+
+    fn on_verdict(self, cx: &mut Context<'_>, offer: Offer, verdict: Verdict) -> Step {
+        if offer.span().is_some() {
+            let was_taken = verdict.receipts.iter().next().is_some();
+            cx.state.agenda.handle_page_end(&self.auditor.name, was_taken, self.parameters.period(), cx.now.monotonic);
+        }
+        self.take_receipts(cx, offer, verdict)
+    }
+
+    fn take_receipts(self, cx: &mut Context<'_>, offer: Offer, mut verdict: Verdict) -> Step {
+        let Some(receipt) = verdict.receipts.held.take().or_else(|| verdict.receipts.lost.take()) else {
+            return self.on_page_settled(cx, verdict.next.filter(|_| offer.span().is_some()));
+        };
+        // The enclave checks the signature. It cannot know who was sent what, so without these two checks an auditor
+        // could bring an accomplice's receipt, or sign for blocks past its fair share.
+        let Receipt { auditor, blocks, custody, time, .. } = receipt.unchecked().clone();
+        ensure!(auditor == self.auditor, "{} brought another's receipt", self.auditor);
+        let was_offered = offer.span().and_then(|offered| offered.overlap(blocks)) == Some(blocks);
+        ensure!(was_offered, "{auditor} signed for blocks that it was not offered");
+        let claims_bad_block = custody == Custody::LossNoted && !matches!(offer, Offer::Lost { .. });
+        let take = move |work: &mut Work<'_>| {
+            ensure!(!claims_bad_block || is_bad(work, blocks)?, "an auditor called a good block bad");
+            Ok(work.host.take_receipt(receipt)?)
+        };
+        cx.job(take, move |cx, ()| {
+            cx.state.clocks.observe(&auditor.name, time, cx.now.monotonic);
+            self.take_receipts(cx, offer, verdict)
+        })
+    }
+
+    fn on_page_settled(mut self, cx: &mut Context<'_>, next: Option<Signed<Challenge>>) -> Step {
+        cx.release(&self.own_budget());
+        // The enclave verifies it before it says what is due.
+        let Some(challenge) = next.filter(|next| next.unchecked().auditor == self.auditor) else {
+            return cx.finish(self.parameters.timeout(), |_| Next::end());
+        };
+        if self.is_urgent_page() && !cx.try_acquire(Budget::UrgentBacklogs) {
+            self.goal = None;
+        }
+        self.is_first_page = false;
+        self.make_room(cx, challenge)
+    }
+}
+
+/// Whether `blocks` is one block that fails here too. Serving checks only the disk's checksums.
+fn is_bad(work: &Work<'_>, blocks: Span) -> Result<bool> {
+    let (me, fleet) = (&work.brief.me, work.fleet()?);
+    let fails =
+        |block: Vec<u8>| VerifiedBlock::verify(&block, me, blocks.first(), fleet, &mut ChainCache::default()).is_err();
+    Ok(blocks.count() == 1 && work.host.log().read(me, blocks.first())?.map_or(true, fails))
+}
+
+/// Offers what is due, up to block `up_to`.
+fn sign_response(
+    work: &Work<'_>,
+    challenge: Signed<Challenge>,
+    up_to: Option<u64>,
+    size: PageSize,
+) -> Result<(Response, Vec<Vec<u8>>)> {
+    let due = work.host.enclave().due(challenge.clone())?;
+    let wanted = due.zip(up_to).and_then(|(due, up_to)| Span::new(due.first(), due.last().min(up_to)));
+    // Trouble with the disk is no reason to call a block lost, or to stay silent.
+    let page = wanted.and_then(|wanted| {
+        read_page(work, wanted, size).inspect_err(|error| tracing::warn!("cannot read the log: {error:#}")).ok()
+    });
+    let (offer, blocks) = page.unwrap_or((Offer::Nothing, Vec::new()));
+    Ok((work.host.enclave().respond(challenge, offer, work.host.wall_clock())?, blocks))
+}
+
+/// Either the readable blocks at the beginning of `due`, or the lost ones.
+fn read_page(work: &Work<'_>, due: Span, size: PageSize) -> Result<(Offer, Vec<Vec<u8>>)> {
+    let (log, me) = (work.host.log(), &work.brief.me);
+    let first = due.first();
+    let (blocks, loss) = read_run(log, me, due, size)?;
+    let Some(loss) = loss.filter(|_| blocks.is_empty()) else {
+        let digests = blocks.iter().map(|block| transfer_digest(block)).collect();
+        return Ok((Offer::Blocks { first, digests }, blocks));
+    };
+    let mut last = first;
+    while last < due.last().min(first + MAX_LOST_PER_RESPONSE - 1) && log.read(me, last + 1)? == Err(loss) {
+        last += 1;
+    }
+    let blocks = Span::new(first, last).context("no block is lost")?;
+    tracing::warn!("block {blocks} of this node's log is lost before it was replicated; telling the auditor");
+    Ok((Offer::Lost { blocks, loss }, Vec::new()))
+}

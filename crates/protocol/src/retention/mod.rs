@@ -1,0 +1,25 @@
+//! Deleting what has had its time: replicas that have expired, and the oldest of the node's own copy.
+
+mod clocks;
+mod expiry;
+mod housekeeping;
+mod trimming;
+
+use custos_evidence::Fleet;
+
+pub use clocks::Clocks;
+pub use housekeeping::SEGMENTS_PER_TERM;
+pub(crate) use housekeeping::keep_house;
+
+use crate::machine::Then;
+use crate::node::{Context, Node, Step};
+
+/// A hold may have been placed while this node was away, so the fleet is asked before anything is deleted. `then`
+/// learns whether the roster that the deletion was planned under is still the newest.
+fn confirm_roster(cx: &mut Context<'_>, planned_under: &Fleet, then: impl Then<Node, bool>) -> Step {
+    let revision = planned_under.revision();
+    cx.catch_up(move |cx| {
+        let is_current = cx.state.roster.as_ref().is_some_and(|roster| roster.fleet.revision() == revision);
+        then(cx, is_current)
+    })
+}

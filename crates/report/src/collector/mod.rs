@@ -1,0 +1,124 @@
+//! The collector machine: it takes the nodes' notes into the [`Report`], and asks of the nodes what the report wants.
+
+mod repair_orders;
+mod requests;
+mod spot_checks;
+
+use std::ops::DerefMut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::enrolment::Enrolment;
+use custos_evidence::{Fleet, Name, NodeId, PublicKey, SecretKey, Signed, SignedRoster};
+use custos_protocol::machine::{self, Member, Next, Now, Peer};
+use custos_protocol::wire::{Gossip, Request};
+
+use crate::{Report, Task};
+
+type Context<'a> = machine::Context<'a, Collector>;
+type Step = machine::Step<Collector>;
+
+/// A `custos_protocol::Machine` owns it. Saving the report and telling people of alerts are left to the driver.
+pub struct Collector {
+    pub report: Report,
+    roster: Arc<SignedRoster>,
+    /// Signs repair orders.
+    key: SecretKey,
+    next_review: Duration,
+    reviews: u64,
+}
+
+/// What a collector's jobs run on.
+pub trait CollectorHost {
+    /// Nobody may be able to foresee it.
+    fn nonce(&self) -> Result<[u8; 16]>;
+    /// The certificates of `origin` that have been verified. Jobs on other threads may want them too.
+    fn cache_for(&self, origin: &Name) -> Box<dyn DerefMut<Target = ChainCache> + '_>;
+    /// Enrols a host that has connected with a join token's key, and gives the roster that lists it.
+    fn admit(&self, token: &PublicKey, request: &Signed<Enrolment>) -> Result<Vec<u8>>;
+}
+
+impl Collector {
+    pub fn new(report: Report, roster: Arc<SignedRoster>, key: SecretKey) -> Self {
+        Self { report, roster, key, next_review: Duration::ZERO, reviews: 0 }
+    }
+
+    pub fn roster(&self) -> Arc<SignedRoster> {
+        Arc::clone(&self.roster)
+    }
+
+    /// How often it has raised and resolved what depends on time. After each, the alerts are worth saving.
+    pub fn reviews(&self) -> u64 {
+        self.reviews
+    }
+
+    /// Where to reach an active node, and how long to wait for it.
+    fn way_to(&self, node: &NodeId) -> Result<(Peer, Duration)> {
+        let listed = self.roster.fleet.active(node).with_context(|| format!("{node} has left"))?;
+        Ok((listed.into(), self.roster.fleet.parameters(&node.name).timeout()))
+    }
+}
+
+impl Member for Collector {
+    type Host = dyn CollectorHost;
+    type Brief = ();
+    type Local = std::convert::Infallible;
+
+    fn handle_request(cx: &mut Context<'_>, from: PublicKey, request: Request) -> Step {
+        requests::handle(cx, from, request)
+    }
+
+    fn handle_gossip(cx: &mut Context<'_>, gossip: Gossip) -> Step {
+        match gossip {
+            Gossip::Milestone(header) if header.unchecked().is_milestone() => {
+                update(cx, |report, fleet, now| report.handle_header(header, fleet, now))?;
+            }
+            Gossip::Unanswered(accusation) => _ = accusation.verify(&cx.state.roster.fleet)?,
+            _ => return Next::end(),
+        }
+        cx.pass_on();
+        Next::end()
+    }
+
+    fn handle_roster(cx: &mut Context<'_>, roster: Arc<SignedRoster>) -> Step {
+        cx.state.roster = roster;
+        Next::end()
+    }
+
+    fn handle_local(_: &mut Context<'_>, news: Self::Local) -> Step {
+        match news {}
+    }
+
+    fn start_what_is_due(cx: &mut Context<'_>) -> Option<Duration> {
+        if cx.has_passed(cx.state.next_review) {
+            let period = cx.state.roster.fleet.roster().parameters.period();
+            cx.state.next_review = cx.after((period / 5).min(Duration::from_secs(1)));
+            cx.state.reviews += 1;
+            for task in update(cx, Report::poll) {
+                match task {
+                    Task::Probe(node) => cx.start("a probe", |cx| spot_checks::probe(cx, node)),
+                    Task::SpotCheck(check) => cx.start("a spot check", |cx| spot_checks::spot_check(cx, check)),
+                    Task::Repair(repair) => cx.start("a repair", |cx| repair_orders::order(cx, repair)),
+                    Task::HandOn(to, expiry) => {
+                        cx.start("handing on", move |cx| repair_orders::hand_on(cx, &to, expiry))
+                    }
+                }
+            }
+        }
+        Some(cx.state.next_review)
+    }
+
+    fn brief_job(&self) {}
+
+    fn debrief_job(_: &mut Context<'_>, (): ()) {}
+
+    fn is_listening(&self) -> bool {
+        true
+    }
+}
+
+fn update<T>(cx: &mut Context<'_>, change: impl FnOnce(&mut Report, &Fleet, Now) -> T) -> T {
+    change(&mut cx.state.report, &cx.state.roster.fleet, cx.now)
+}

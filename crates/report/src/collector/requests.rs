@@ -1,0 +1,57 @@
+//! Who may ask a collector what, and its answers.
+
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::encoding::decode;
+use custos_evidence::{Member, Name, NodeId, PublicKey};
+use custos_protocol::machine::Next;
+use custos_protocol::wire::{Denial, JoinReply, MAX_EVIDENCE_BYTES, Request};
+
+use super::{CollectorHost, Context, Step, update};
+use crate::vetting::{Caches, VettedBatch};
+
+pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) -> Step {
+    let roster = cx.state.roster();
+    match (roster.fleet.member(&from), request) {
+        // The network lets in no stranger but the bearer of a token.
+        (None, Request::Join(enrolment)) => cx.try_job(
+            move |work| work.host.admit(&from, &enrolment),
+            |cx, roster| {
+                let reply: JoinReply = roster.map(Into::into).map_err(|error| format!("{error:#}"));
+                cx.answer(&reply)
+            },
+        ),
+        (Some(Member::Node(node)), Request::Notes) => take_notes(cx, node.id()),
+        (Some(Member::Node(node)), Request::Leaving) => {
+            let logs = update(cx, |report, fleet, now| report.handle_leaving(&node.id(), fleet, now));
+            cx.answer(&logs)
+        }
+        (Some(Member::Reader(_)), Request::Dossier { origin }) => cx.answer(&cx.state.report.dossier(&origin)),
+        _ => cx.deny(Denial::NotAllowed),
+    }
+}
+
+fn take_notes(cx: &mut Context<'_>, sender: NodeId) -> Step {
+    cx.reply(&cx.state.report.cursor(&sender));
+    cx.receive_large(MAX_EVIDENCE_BYTES, |cx, encoded| {
+        let roster = cx.state.roster();
+        let full_bytes = cx.limits().notes_bytes;
+        cx.job(
+            move |work| Ok((VettedBatch::of(decode(&encoded)?, full_bytes, &roster.fleet, &mut work.host), roster)),
+            move |cx, (batch, roster)| {
+                let refused = cx.state.report.handle_vetted(&sender, batch, &roster.fleet, cx.now);
+                if let Some(first) = refused.into_iter().next() {
+                    tracing::warn!("refused a statement from {sender}: {first}");
+                    cx.note_failure(crate::REFUSED_STATEMENT, anyhow::Error::new(first).context(sender.clone()));
+                }
+                cx.send(&cx.state.report.cursor(&sender));
+                Next::end()
+            },
+        )
+    })
+}
+
+impl Caches for &(dyn CollectorHost + 'static) {
+    fn lend<T>(&mut self, origin: &Name, work: impl FnOnce(&mut ChainCache) -> T) -> T {
+        work(&mut self.cache_for(origin))
+    }
+}
