@@ -17,7 +17,7 @@ use crate::{Created, Identity, Platform, Refusal, Sealed, Watermark};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct State {
-    version: Version,
+    version: Version<1>,
     pub(crate) fleet: Digest,
     pub(crate) node: NodeId,
     pub(crate) identity_seed: Zeroizing<[u8; 32]>,

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Bookmarks {
-    version: Version,
+    version: Version<1>,
     sources: BTreeMap<Name, Bookmark>,
     #[serde(skip)]
     has_changed: bool,

@@ -57,7 +57,7 @@ impl Monitored for Monitor {
         );
         out.counter("drops", "Times that records were lost before they were sealed.", by_source(|input| input.drops));
         out.gauge("failing_inputs", "Inputs that have trouble.", by_source(|input| u64::from(input.error.is_some())));
-        Ok(out.finish())
+        out.finish()
     }
 
     fn troubles(&self) -> Result<Vec<String>> {

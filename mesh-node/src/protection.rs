@@ -78,7 +78,7 @@ impl Protection {
             ("delay", "From a record's arrival to each stage.", &self.delays),
             ("urgent_delay", "The same, for records that show a vital sign.", &self.urgent_delays),
         ] {
-            out.histogram(name, help, stages.named().map(|(stage, it)| (format!("stage=\"{stage}\""), it)));
+            out.labelled_by("stage").histogram(name, help, stages.named());
         }
         let by_sign =
             |value: fn(&SignCounts) -> u64| self.vital_signs.iter().map(move |(sign, it)| (sign.name(), value(it)));

@@ -7,7 +7,7 @@ use custos_audit_log::paths::Files;
 use custos_audit_log::{Glance, Record, Socket, SystemCall, looks_like_audit, program};
 use custos_evidence::Timestamp;
 
-use crate::when::{Calendar, Edge, precise};
+use custos_host::when::{Calendar, Edge, precise};
 
 /// The whole input as one record, and its lines as one event.
 pub fn audit_line(input: &[u8]) -> bool {

@@ -22,7 +22,6 @@ mod summary;
 mod survey;
 mod verdict;
 mod verify;
-mod when;
 
 #[doc(hidden)]
 pub use cli::main;

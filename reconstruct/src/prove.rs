@@ -15,7 +15,7 @@ use custos_host::terminal::{self, Outcome, count, list, time};
 use crate::bundle_file::BundleFile;
 use crate::output::{self, Output};
 use crate::verdict;
-use crate::when::{Calendar, Edge};
+use custos_host::when::{Calendar, Edge};
 
 /// Each witness and each header on the way to its receipt adds some hundred bytes.
 const MAX_WITNESSES: usize = 3;

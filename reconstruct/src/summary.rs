@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::bundle_file::Failed;
-use crate::when::precise;
+use custos_host::when::precise;
 
 /// A record, exactly: as text if it is UTF-8.
 #[derive(Serialize)]

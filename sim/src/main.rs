@@ -9,6 +9,8 @@ mod paper;
 mod plan;
 mod plot;
 mod promises;
+#[cfg(test)]
+mod scenarios;
 mod setting;
 mod statistics;
 mod sweep;

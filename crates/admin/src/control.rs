@@ -101,7 +101,7 @@ impl Monitored for Monitor {
         let can_save = self.0.can_save.load(Ordering::Relaxed);
         let delivery = Arc::clone(&self.0.delivery);
         let traffic = self.0.net.bytes_sent_and_received();
-        self.0.with_report(move |report, fleet, _| metrics::render(report, &delivery, fleet, can_save, traffic))
+        self.0.with_report(move |report, fleet, _| metrics::render(report, &delivery, fleet, can_save, traffic))?
     }
 
     fn page(&self, query: &str) -> Option<Result<String>> {

@@ -23,7 +23,7 @@ pub(crate) struct Options {
     #[arg(long = "role", requires = "names", ignore_case = true, value_parser = text::role_parser())]
     roles: Vec<Role>,
     /// When it ends: a time from now such as 90d, or one in UTC such as 2027-12-31T18:00:00Z
-    #[arg(long, requires = "names", value_parser = |text: &str| text::parse_until(text, LONGEST))]
+    #[arg(long, requires = "names", value_parser = |text: &str| custos_host::when::parse_until(text, LONGEST))]
     until: Option<Timestamp>,
     /// Which collector [default: the first in the roster]
     #[arg(long, value_name = "NAME", requires = "names")]

@@ -14,7 +14,7 @@ pub(crate) fn render(
     fleet: &Fleet,
     can_save: bool,
     (sent, received): (u64, u64),
-) -> String {
+) -> anyhow::Result<String> {
     let mut out = Exposition::new("custos_collector");
     out.gauge("roster_version", "The version of the roster in use.", [("", fleet.roster().version)]);
     out.gauge("saving", "1 while the report can be saved.", [("", u64::from(can_save))]);

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use custos_evidence::{Name, Timestamp};
 use custos_host::terminal::{self, note, table, time};
-use custos_host::text;
 use custos_report::{AlertKind, Silence};
 
 use crate::folder::{ControlRequest, Folder};
@@ -16,7 +15,7 @@ const LONGEST: Duration = Duration::from_secs(31 * 86_400);
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// When it ends: a time from now such as 2h, or one in UTC such as 2026-12-31T18:00:00Z. Without it, silences are listed
-    #[arg(long, value_parser = |text: &str| text::parse_until(text, LONGEST), conflicts_with = "lift")]
+    #[arg(long, value_parser = |text: &str| custos_host::when::parse_until(text, LONGEST), conflicts_with = "lift")]
     until: Option<Timestamp>,
     /// Only this node's alerts [default: all]
     #[arg(long, requires = "until")]

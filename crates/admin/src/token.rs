@@ -21,7 +21,7 @@ pub(crate) struct Options {
     #[arg(long = "role", default_value = "peer", requires = "names", ignore_case = true, value_parser = text::role_parser())]
     roles: Vec<Role>,
     /// When it ends: a time from now, or one in UTC such as 2027-12-31T18:00:00Z
-    #[arg(long, default_value = "1h", requires = "names", value_parser = |text: &str| text::parse_until(text, delegate::LONGEST))]
+    #[arg(long, default_value = "1h", requires = "names", value_parser = |text: &str| custos_host::when::parse_until(text, delegate::LONGEST))]
     until: Timestamp,
     /// How many hosts may join with it
     #[arg(long, default_value_t = 1, requires = "names", value_parser = clap::value_parser!(u32).range(1..=MAX_NODES as i64))]

@@ -20,7 +20,7 @@ pub const MAX_ATTESTATION_BYTES: usize = 2 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attestation {
-    version: Version,
+    version: Version<1>,
     #[serde(with = "serde_bytes")]
     quote: Vec<u8>,
     /// Intel's certificates, revocation lists and TCB tables, as JSON.

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use crate::block_key::ChainCache;
+use crate::encoding::Version;
 use crate::header::{BlockId, Header, SignedHeader};
 use crate::{
     BlockSigned, BlockStatement, Digest, Error, Fleet, Name, NodeId, NodeStatement, Signed, Span, Statement, Timestamp,
@@ -229,16 +230,19 @@ pub type Accusation = Signed<Challenge>;
 
 impl Statement for Head {
     const TAG: &'static str = "custos/head";
+    type Version = Version<1>;
 }
 
 impl Statement for Offer {
     const TAG: &'static str = "custos/offer";
+    type Version = Version<1>;
 }
 
 macro_rules! node_statement {
     ($type:ty, $tag:literal, $signer:ident) => {
         impl Statement for $type {
             const TAG: &'static str = $tag;
+            type Version = Version<1>;
         }
 
         impl NodeStatement for $type {

@@ -8,6 +8,7 @@ use core::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::encoding::Version;
 use crate::encoding::encode;
 use crate::enrolment::{Admission, Enrolment};
 use crate::roster::{Backend, Node, Role, Roster};
@@ -104,6 +105,7 @@ pub struct Addendum {
 
 impl Statement for Addendum {
     const TAG: &'static str = "custos/addendum";
+    type Version = Version<1>;
 }
 
 impl Addendum {

@@ -1,14 +1,14 @@
 //! The one canonical encoding: postcard, with every other spelling of a value refused.
 
 use alloc::vec::Vec;
+use core::fmt::Debug;
 
 use postcard::ser_flavors::Flavor;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use zeroize::Zeroizing;
 
 use crate::Error;
-
-const FORMAT_VERSION: u8 = 1;
 
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
     // Postcard fails only on sequences of unknown length, which no type of ours has.
@@ -35,8 +35,10 @@ pub fn decode<'a, T: Serialize + Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, 
 
 /// Like [`decode`], for a value that opens with a [`Version`]: a later version is named as such.
 pub fn decode_versioned<'a, T: Serialize + Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
-    match bytes.first() {
-        Some(&version) if version > FORMAT_VERSION => Err(Error::NewerFormat(version)),
+    // Given its first byte alone, a type that knows that version only runs out of input.
+    let is_refused = |version| matches!(postcard::from_bytes::<T>(version), Err(postcard::Error::SerdeDeCustom));
+    match bytes.get(..1) {
+        Some(first @ &[version]) if version > 0 && is_refused(first) => Err(Error::NewerFormat(version)),
         _ => decode(bytes),
     }
 }
@@ -49,22 +51,27 @@ pub fn decode_prefix<'a, T: Serialize + Deserialize<'a>>(bytes: &'a [u8]) -> Res
     Ok((value, rest))
 }
 
-/// The byte that opens every stored or signed value.
+/// The byte that opens every stored or signed value. Each format names its own `N`, and so changes alone.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Version;
+pub struct Version<const N: u8>;
 
-impl Serialize for Version {
+/// Any [`Version`].
+pub trait FormatVersion: Serialize + DeserializeOwned + Debug + Copy + Default + Eq + Send + Sync {}
+
+impl<const N: u8> FormatVersion for Version<N> {}
+
+impl<const N: u8> Serialize for Version<N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_u8(FORMAT_VERSION)
+        serializer.serialize_u8(N)
     }
 }
 
-impl<'de> Deserialize<'de> for Version {
+impl<'de, const N: u8> Deserialize<'de> for Version<N> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match u8::deserialize(deserializer)? {
-            FORMAT_VERSION => Ok(Self),
+            version if version == N => Ok(Self),
             0 => Err(serde::de::Error::custom("there is no format version 0")),
-            newer => Err(serde::de::Error::custom(Error::NewerFormat(newer))),
+            other => Err(serde::de::Error::custom(Error::NewerFormat(other))),
         }
     }
 }

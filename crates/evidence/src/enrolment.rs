@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
+use crate::encoding::Version;
 use crate::encoding::encode;
 use crate::roster::{Backend, EnclavePolicy, Generation, MAX_ADDRESSES, Node, Party, Role, Roster};
 use crate::{Address, Digest, Error, Name, NodeId, PublicKey, Signed, Statement, Timestamp};
@@ -36,6 +37,7 @@ pub(crate) fn report_data(fleet: &Digest, node: &NodeId, identity_key: &PublicKe
 
 impl Statement for Enrolment {
     const TAG: &'static str = "custos/enrolment";
+    type Version = Version<1>;
 }
 
 /// A reader's or a collector's, signed with the key that it names.
@@ -50,6 +52,7 @@ pub struct PartyEnrolment {
 
 impl Statement for PartyEnrolment {
     const TAG: &'static str = "custos/party-enrolment";
+    type Version = Version<1>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

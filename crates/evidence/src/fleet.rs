@@ -4,11 +4,13 @@ use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use crate::encoding::{Version, decode_prefix, decode_versioned};
+use crate::encoding::{decode_prefix, decode_versioned};
 use crate::key_list::KeyList;
 use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster, Succession};
 use crate::roster_file::RosterFile;
-use crate::{Digest, Error, Name, NodeId, PublicKey, Signed};
+use crate::{Digest, Error, Name, NodeId, PublicKey, Signed, Statement};
+
+type RosterVersion = <Roster as Statement>::Version;
 
 /// More than a roster can hold.
 const JOINS_PER_VERSION: u64 = 1 << 20;
@@ -53,8 +55,8 @@ impl Fleet {
         }
         let RosterFile { base: encoded, key_list, addendum } = RosterFile::parse(encoded)?;
         // Decoding can take thirty times the input's size, so the signature comes first. Its key is at the front.
-        decode_versioned::<Version>(encoded.get(..1).unwrap_or_default())?;
-        let ((Version, first_key, successions), _) = decode_prefix::<(Version, PublicKey, Vec<Succession>)>(encoded)?;
+        decode_versioned::<RosterVersion>(encoded.get(..1).unwrap_or_default())?;
+        let ((_, first_key, successions), _) = decode_prefix::<(RosterVersion, PublicKey, Vec<Succession>)>(encoded)?;
         let key = signing_key(first_key, &successions, id)?;
         let mut roster: Roster = Signed::open(encoded, &key)?;
         if key_list.is_some_and(|list| list.verify_with(&key) != Ok(&KeyList::of(&roster))) {
@@ -79,7 +81,8 @@ impl Fleet {
 
     /// The id of the fleet that a roster file says it is for.
     pub fn claimed_id(encoded: &[u8]) -> Result<Digest, Error> {
-        decode_prefix::<(Version, PublicKey)>(RosterFile::parse(encoded)?.base).map(|((_, key), _)| key.fleet_id())
+        decode_prefix::<(RosterVersion, PublicKey)>(RosterFile::parse(encoded)?.base)
+            .map(|((_, key), _)| key.fleet_id())
     }
 
     pub fn id(&self) -> &Digest {

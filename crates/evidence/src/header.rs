@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::body::{MAX_BODY_BYTES, Summary};
+use crate::encoding::Version;
 use crate::{BlockSigned, BlockStatement, Digest, Error, NodeId, Statement};
 
 pub type SignedHeader = BlockSigned<Header>;
@@ -58,6 +59,7 @@ impl Header {
 
 impl Statement for Header {
     const TAG: &'static str = "custos/header";
+    type Version = Version<1>;
 }
 
 impl BlockStatement for Header {

@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
+use crate::encoding::Version;
 use crate::encoding::encode;
 use crate::merkle::{Tree, inclusion_path, leaf_hash, root_from_path};
 use crate::roster::{Generation, Node, Parameters, Role, Roster, Succession};
@@ -20,6 +21,7 @@ pub struct KeyList {
 
 impl Statement for KeyList {
     const TAG: &'static str = "custos/key-list";
+    type Version = Version<1>;
 }
 
 impl KeyList {

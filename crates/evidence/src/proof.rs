@@ -20,7 +20,7 @@ pub const MAX_PROOF_BYTES: usize = MAX_ROSTER_BYTES + MAX_RECORD_BYTES + (64 << 
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proof {
-    version: Version,
+    version: Version<1>,
     keys: Keys,
     pub inclusion: Inclusion,
     /// The headers that follow, as far as the last receipt.

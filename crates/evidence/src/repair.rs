@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
+use crate::encoding::Version;
 use crate::{Digest, Error, Fleet, NodeId, PublicKey, Signed, Span, Statement, Verified};
 
 pub const MAX_RUNS: usize = 64;
@@ -29,6 +30,7 @@ pub struct RepairOrder {
 
 impl Statement for RepairOrder {
     const TAG: &'static str = "custos/repair-order";
+    type Version = Version<1>;
 }
 
 impl Signed<RepairOrder> {

@@ -11,6 +11,7 @@ use core::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::delegation::Delegate;
+use crate::encoding::Version;
 use crate::header::BlockId;
 use crate::retention::Retention;
 use crate::{Address, Digest, Error, Name, NodeId, PublicKey, Signed, Statement, Timestamp};
@@ -86,6 +87,7 @@ impl Roster {
 
 impl Statement for Roster {
     const TAG: &'static str = "custos/roster";
+    type Version = Version<1>;
 }
 
 /// A change of the fleet key, signed by the key that it replaces. The new key countersigns by signing the roster.
@@ -99,6 +101,7 @@ pub struct NextKey {
 
 impl Statement for NextKey {
     const TAG: &'static str = "custos/next-key";
+    type Version = Version<1>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,13 +6,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::block_key::{BlockKey, BlockSignature, ChainCache};
-use crate::encoding::{Version, decode, encode};
+use crate::encoding::{FormatVersion, decode, encode};
 use crate::header::Header;
 use crate::{Digest, Error, Fleet, NodeId, PublicKey, SecretKey, Signature, Verified};
 
 pub trait Statement: Serialize + Sized {
     /// Unique to the type, so that no signature can be passed off as another kind.
     const TAG: &'static str;
+    /// It is signed too, and opens the statement's encoding.
+    type Version: FormatVersion;
 
     fn digest(&self) -> Digest {
         Digest::of(&[&signed_text(self)])
@@ -32,8 +34,8 @@ pub trait BlockStatement: Statement {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Signed<T> {
-    version: Version,
+pub struct Signed<T: Statement> {
+    version: T::Version,
     statement: T,
     signature: Signature,
 }
@@ -41,7 +43,7 @@ pub struct Signed<T> {
 impl<T: Statement> Signed<T> {
     pub fn new(statement: T, key: &SecretKey) -> Self {
         let signature = key.sign(&signed_text(&statement));
-        Self { version: Version, statement, signature }
+        Self { version: T::Version::default(), statement, signature }
     }
 
     pub fn verify_with(&self, key: &PublicKey) -> Result<&T, Error> {
@@ -61,7 +63,7 @@ impl<T: Statement> Signed<T> {
     {
         let (versioned, signature) = encoded.split_last_chunk().ok_or(Error::Malformed)?;
         key.verify(&[T::TAG.as_bytes(), &[0], versioned].concat(), &Signature(*signature))?;
-        decode(versioned).map(|(Version, statement)| statement)
+        decode::<(T::Version, T)>(versioned).map(|(_, statement)| statement)
     }
 }
 
@@ -77,8 +79,8 @@ impl<T: NodeStatement> Signed<T> {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BlockSigned<T> {
-    version: Version,
+pub struct BlockSigned<T: Statement> {
+    version: T::Version,
     statement: T,
     signature: BlockSignature,
 }
@@ -87,7 +89,7 @@ impl<T: BlockStatement> BlockSigned<T> {
     /// The result verifies only if `key` is at the statement's period.
     pub fn new(statement: T, key: &BlockKey) -> Self {
         let signature = key.sign(&signed_text(&statement));
-        Self { version: Version, statement, signature }
+        Self { version: T::Version::default(), statement, signature }
     }
 
     pub fn verify(&self, fleet: &Fleet, cache: &mut ChainCache) -> Result<&T, Error> {
@@ -120,5 +122,5 @@ impl<T: BlockStatement> BlockSigned<T> {
 }
 
 fn signed_text<T: Statement>(statement: &T) -> Vec<u8> {
-    [T::TAG.as_bytes(), &[0], &encode(&(Version, statement))].concat()
+    [T::TAG.as_bytes(), &[0], &encode(&(T::Version::default(), statement))].concat()
 }

@@ -105,7 +105,7 @@ pub(crate) fn typed(input: &[u8]) -> bool {
             .is_ok(),
         text.parse::<Token>().is_ok(),
         text::parse_size(&text).is_some(),
-        text::parse_until(&text, Duration::from_secs(1 << 34)).is_ok(),
+        custos_host::when::parse_until(&text, Duration::from_secs(1 << 34)).is_ok(),
         custos_host::files::parse_secret(&text).is_some(),
         custos_reconstruct::fuzzing::typed_time(&text),
         Dropped::parse(input).is_some(),

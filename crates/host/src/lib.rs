@@ -21,6 +21,7 @@ pub mod service;
 pub mod terminal;
 pub mod text;
 pub mod token;
+pub mod when;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

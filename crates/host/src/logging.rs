@@ -26,9 +26,9 @@ pub(crate) fn start() {
 /// A level alone, such as `debug`, is ours. Others are named, as in `debug,libp2p_gossipsub=trace`.
 fn filter(typed: &str) -> Targets {
     let parts = typed.split(',').map(|part| part.replace(' ', "")).filter(|part| !part.is_empty());
-    let asked: Targets = Vec::from_iter(parts).join(",").parse().unwrap_or_default();
-    let ours = asked.default_level().unwrap_or(LevelFilter::INFO);
-    Targets::new().with_target(OUR_TARGET, ours).with_targets(asked.iter().filter(|(target, _)| !target.is_empty()))
+    let parts: Vec<Targets> = parts.filter_map(|part| part.parse().ok()).collect();
+    let ours = parts.iter().find_map(Targets::default_level).unwrap_or(LevelFilter::INFO);
+    Targets::new().with_target(OUR_TARGET, ours).with_targets(parts.into_iter().flatten())
 }
 
 struct OneLine;

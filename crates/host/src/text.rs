@@ -2,12 +2,12 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use custos_evidence::Address;
 use custos_evidence::roster::Role;
-use custos_evidence::{Address, Timestamp};
 use serde::de::DeserializeOwned;
 
 use crate::files;
@@ -62,20 +62,6 @@ pub fn parse_size(text: &str) -> Option<u64> {
     text.trim().parse::<bytesize::ByteSize>().ok().filter(|_| text.contains(char::is_alphabetic)).map(|size| size.0)
 }
 
-/// A time in UTC, or a duration from now. It must lie within `longest`.
-pub fn parse_until(text: &str, longest: Duration) -> Result<Timestamp> {
-    let (text, now) = (text.trim(), SystemTime::now());
-    let until = match text.contains([':', '-']) {
-        true => humantime::parse_rfc3339(&text.to_uppercase())
-            .ok()
-            .context("write a time in UTC as 2026-12-31T18:00:00Z, or one from now as 2h")?,
-        false => now + parse_duration(text)?.min(longest * 2),
-    };
-    let span = until.duration_since(now).ok().context("that time has passed")?;
-    ensure!(span <= longest, "it may last at most {} days, so that it is not forgotten", longest.as_secs() / 86_400);
-    Ok(until.duration_since(UNIX_EPOCH)?.into())
-}
-
 pub fn role_parser() -> impl TypedValueParser<Value = Role> {
     const ROLES: [Role; 3] = [Role::Peer, Role::Logger, Role::Auditor];
     PossibleValuesParser::new(ROLES.map(Role::name))
@@ -105,15 +91,8 @@ pub fn host_name() -> String {
 
 /// UTF-8, or UTF-16 with a byte order mark.
 pub fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| match units.as_chunks() {
-        (units, []) => char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
-        _ => None,
-    };
-    match bytes {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => String::from_utf8(text.to_vec()).ok(),
-    }
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    (!has_errors).then(|| text.into_owned())
 }
 
 #[cfg(test)]

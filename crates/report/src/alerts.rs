@@ -95,7 +95,7 @@ impl Incident {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Alerts {
-    version: Version,
+    version: Version<1>,
     by_id: BTreeMap<u64, Alert>,
     /// The alert of each proven incident, so that a repeat opens nothing, even after an acknowledgement.
     incidents: BTreeMap<NodeId, BTreeMap<Incident, u64>>,

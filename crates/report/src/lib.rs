@@ -71,7 +71,7 @@ pub struct Report {
 /// nodes send exactly what an older copy lacks.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Ledger {
-    version: Version,
+    version: Version<1>,
     cursors: BTreeMap<NodeId, Cursor>,
     logs: BTreeMap<NodeId, Log>,
 }

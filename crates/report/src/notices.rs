@@ -15,7 +15,7 @@ pub const MAX_SILENCES: usize = 1000;
 /// Save it before the alerts that it came from. A crash in between then repeats a notice, and never loses one.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Notices {
-    version: Version,
+    version: Version<1>,
     /// Each is an alert as it was when it was raised or closed.
     queue: VecDeque<Alert>,
     /// The number of the first in the queue.

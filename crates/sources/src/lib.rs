@@ -165,7 +165,7 @@ impl Batch<'_> {
     }
 
     fn at(mut self, key: &[u8], position: &impl Serialize) -> Self {
-        self.positions.push((key.to_vec(), Some(encode(&(Version, position)))));
+        self.positions.push((key.to_vec(), Some(encode(&(Version::<1>, position)))));
         self
     }
 }
@@ -178,7 +178,7 @@ fn boot_id() -> &'static str {
 }
 
 fn decode_position<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let decoded = decode_versioned::<(Version, T)>(bytes);
+    let decoded = decode_versioned::<(Version<1>, T)>(bytes);
     Ok(decoded.map_err(|error| anyhow::anyhow!("its saved position cannot be read: {error}"))?.1)
 }
 

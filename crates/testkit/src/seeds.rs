@@ -14,7 +14,7 @@ pub type Seed = [u8; 32];
 /// A sealed state, opened. If that gains a field, decoding this fails, and with it the tests.
 #[derive(Serialize, Deserialize)]
 pub struct OpenState {
-    version: Version,
+    version: Version<1>,
     fleet: Digest,
     node: NodeId,
     identity_seed: Seed,

@@ -9,7 +9,7 @@ use custos_host::terminal;
 
 use super::records::Format;
 use crate::access::Access;
-use crate::when::{Calendar, Edge};
+use custos_host::when::{Calendar, Edge};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").args(["source", "bundle", "format"]).required(true).multiple(true))]

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::output::Output;
 use crate::summary::Bytes;
-use crate::when::precise;
+use custos_host::when::precise;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Format {

@@ -3,19 +3,19 @@
 mod figure;
 mod gather;
 
-use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use askama::Template;
 use custos_evidence::Digest;
 use custos_evidence::bundle::{Account, Seal};
-use custos_host::html::Text;
 use custos_host::terminal::{self, Outcome, time};
 
 use crate::bundle_file::{BundleFile, Trust};
 use crate::output::{self, Output};
 use crate::verdict;
-use gather::Gathered;
+use figure::Figure;
+use gather::{Excerpt, Gathered};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -43,49 +43,30 @@ pub(crate) fn run(Options { trust, bundle, output, no_records }: &Options) -> Re
     Ok(Outcome::finding_if(account.verdict().is_finding()))
 }
 
+#[derive(Template)]
+#[template(path = "report.html")]
+struct Page<'a> {
+    account: &'a Account,
+    seal: &'a Seal,
+    fleet_id: &'a Digest,
+    bundle: &'a str,
+    node: &'a str,
+    /// The verdict, and what it means.
+    word: &'a str,
+    meaning: &'a str,
+    figures: Vec<Figure>,
+    excerpts: &'a [Excerpt],
+}
+
 fn render(account: &Account, seal: &Seal, fleet_id: &Digest, gathered: &Gathered, bundle: &str) -> Result<String> {
     let node = account.logs.first().map_or("no node", |log| log.node.name.as_str());
     let headline = verdict::headline(account);
     let (word, meaning) = headline.split_once(": ").unwrap_or_default();
-    let mut out = format!(
-        "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>\
-         <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
-         <title>Case report: {node}</title><style>{}</style><h1>Case report: {node}</h1>\
-         <p class='verdict {}'><b>{word}:</b> {}</p>",
-        include_str!("style.css"),
-        if account.verdict().is_finding() { "bad" } else { "good" },
-        Text(meaning)
-    );
-    verdict::describe_window(account).into_iter().try_for_each(|window| write!(out, "<p>{}</p>", Text(window)))?;
-    for (chart, title) in gathered.charts.iter().zip(["Timeline", "Close-up"]) {
-        write!(out, "<h2>{title}</h2><p class=note>{} to {}</p>", time(chart.span.since), time(chart.span.until))?;
-        out += &figure::draw(chart, account, gathered.charts.get(1).filter(|_| title == "Timeline"))?;
-    }
-    if !gathered.charts.is_empty() {
-        out += figure::LEGEND;
-    }
-    for log in &account.logs {
-        write!(out, "<h2>{}</h2><table>", Text(verdict::title(log)))?;
-        for (label, text) in verdict::lines(account, log) {
-            let class = if matches!(label, "Gap" | "Finding" | "Dropped" | "Absent") { "bad" } else { "" };
-            write!(out, "<tr><th class='{class}'>{label}<td>{}", Text(text))?;
-        }
-        out += "</table>";
-    }
-    for excerpt in &gathered.excerpts {
-        write!(out, "<h2>{}</h2><table class=records>", Text(&excerpt.title))?;
-        for record in &excerpt.records {
-            let (arrival, text) = (time(record.time), Text(&record.text));
-            write!(out, "<tr><th>{} {}<td class=time>{arrival}<td><code>{text}</code>", record.source, record.number)?;
-        }
-        out += "</table>";
-    }
-    writeln!(
-        out,
-        "<footer><p>{}</p><p>This page proves nothing by itself. The proof is the bundle. Get the fingerprint from the \
-         fleet's administrator, and run <code>custos-reconstruct verify --fingerprint {fleet_id} {}</code></p></footer></html>",
-        Text(verdict::describe_seal(seal, fleet_id)),
-        Text(bundle)
-    )?;
-    Ok(out)
+    let charts = &gathered.charts;
+    let figures = charts.iter().enumerate().map(|(place, it)| Figure::of(it, account, charts.get(place + 1))).collect();
+    Ok(Page { account, seal, fleet_id, bundle, node, word, meaning, figures, excerpts: &gathered.excerpts }.render()?)
+}
+
+fn is_bad(label: &str) -> bool {
+    matches!(label, "Gap" | "Finding" | "Dropped" | "Absent")
 }

@@ -6,7 +6,7 @@ use custos_evidence::{Name, Timestamp};
 use rusqlite::{Connection, params};
 use serde_json::{Map, Value};
 
-use crate::when::precise;
+use custos_host::when::precise;
 
 /// A record of a mebibyte could otherwise have half a million.
 const MAX_FIELDS: usize = 1024;

@@ -13,7 +13,7 @@ use rusqlite::{Connection, params};
 use super::audit::{self, Origin};
 use super::{Needs, paths, times};
 use crate::bundle_file::BundleFile;
-use crate::when::precise;
+use custos_host::when::precise;
 
 const SETTINGS: &str = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536; BEGIN;";
 const NO_ROOM: &str =

@@ -6,7 +6,7 @@ use anyhow::Result;
 use custos_evidence::Timestamp;
 use rusqlite::Connection;
 
-use crate::when::{Calendar, Edge, precise};
+use custos_host::when::{Calendar, Edge, precise};
 
 pub(super) const COLLATION: &str = "moment";
 /// How the tables hold a time, with a 0 for each digit.

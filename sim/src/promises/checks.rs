@@ -193,7 +193,10 @@ impl Scene<'_> {
                 );
                 let wanted =
                     replicas - usize::from(self.cast.liar.is_some_and(|liar| signed(&&self.world.hosts[liar])));
-                let is_beyond_help = self.cast.has_died && self.cast.gone == Some(index) && copies == 0;
+                // With its origin dead, or its only holders the liar and the dead host, which must raise `missing`.
+                let is_written_off = self.is_raised(host, &[AlertKind::Missing], Some(number));
+                let is_beyond_help =
+                    self.cast.has_died && (self.cast.gone == Some(index) || is_written_off) && copies == 0;
                 require!(
                     copies >= wanted || is_beyond_help,
                     Eventually,

@@ -41,7 +41,11 @@ pub(super) fn explains_refusal(world: &World, refusal: &Refusal) -> bool {
         Refused::Request { denial: Denial::Busy, .. } => {
             struck(&[Leaving, TightBudgets, BadDisk, BadLinks, Partition], refuser, LONGEST_EXCHANGE)
         }
-        Refused::Request { denial: Denial::Unable, .. } => struck(&[FullDisk, BadDisk, Down], refuser, ONE_REQUEST),
+        // A node and a collector whose clocks differ also differ on what has expired.
+        Refused::Request { asker, denial: Denial::Unable } => {
+            struck(&[FullDisk, BadDisk, Down, WrongClock], refuser, ONE_REQUEST)
+                || struck(&[WrongClock], Some(asker), Duration::ZERO)
+        }
         Refused::Statement => {
             struck(&[Liar, WrongClock], None, Duration::ZERO) || struck(&[RosterChange], None, ONE_REQUEST)
         }

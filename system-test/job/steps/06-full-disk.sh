@@ -1,8 +1,11 @@
 # shellcheck shell=bash
 # With the disk full the node and the plugin wait without spinning, and go on when there is room.
 
-cpu_ticks() {
-    awk '{ ticks += $14 + $15 } END { print ticks }' "/proc/$(node_pid)/stat" "/proc/$(plugin_pid)/stat"
+# A thread that spins is always ready to run, however slow or busy the machine is.
+is_at_rest() {
+    for _ in 1 2 3 4 5; do
+        ! grep -qs '^State:.R' "/proc/$(node_pid)"/task/*/status "/proc/$(plugin_pid)"/task/*/status || return 1
+    done
 }
 
 pid=$(node_pid)
@@ -14,13 +17,7 @@ eventually status_is '.commit_error | test("No space")'
 eventually sh -c 'journalctl --identifier=custos-audit-plugin | grep "No space"'
 
 answered=$(custos-node status --json | jq .audits_answered)
-before=$(cpu_ticks) began=$SECONDS
-# This is a measurement over a span of time, so it is the one place that sleeps.
-sleep 10
-percent=$((($(cpu_ticks) - before) / (SECONDS - began)))
-echo "on a full disk, node and plugin together took $percent% of an emulated core"
-# A thread that spins takes 100%.
-((percent < 40))
+eventually is_at_rest
 eventually status_is ".audits_answered > $answered"
 
 rm /var/lib/custos/filler*

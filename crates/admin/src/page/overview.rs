@@ -33,6 +33,17 @@ pub(super) struct Row {
     pub(super) conditions: Vec<AlertKind>,
 }
 
+impl Row {
+    /// The open alerts, and then the conditions that hold and have been acknowledged.
+    pub(super) fn kinds(&self) -> Vec<AlertKind> {
+        self.open.iter().chain(self.conditions.iter().filter(|kind| !self.is_open(**kind))).copied().collect()
+    }
+
+    pub(super) fn is_open(&self, kind: AlertKind) -> bool {
+        self.open.contains(&kind)
+    }
+}
+
 impl Overview {
     pub(crate) fn gather(report: &mut Report, fleet: &Fleet, now: Now) -> Self {
         let (roster, span) = (fleet.roster(), timeline_span(fleet));

@@ -14,11 +14,11 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::case::FLEET;
-use crate::harness::{FAST, Killed, Mesh, audit_log, files_under, json_lines};
+use crate::harness::{Killed, Mesh, QUICK, audit_log, files_under, json_lines};
 
 /// Each source's log, in `case.custos`.
 fn bundled(sources: &[(&str, &[u8])]) -> Mesh {
-    let mesh = Mesh::running(FAST, &["n1"]);
+    let mesh = Mesh::running(QUICK, &["n1"]);
     sources.iter().for_each(|(source, log)| mesh.feed("n1", source, log, ""));
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --bundle case.custos");
     mesh

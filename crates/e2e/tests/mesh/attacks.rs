@@ -1,4 +1,4 @@
-//! The attacks of the Custos paper's section IX on a node's own log. `members` has those by auditors.
+//! The attacks of the Custos paper's section IX on a node's own log. Their variants are in `sim/src/scenarios`.
 
 use std::fs;
 
@@ -11,7 +11,7 @@ use custos_testkit::TIME;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{FAST, Mesh, NODES, files_under, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, files_under, wait_until};
 use crate::intruder::{Opened, StolenState, rewrite};
 
 const BEFORE: &[u8] = b"login alice\n";
@@ -20,7 +20,7 @@ const AFTER: &[u8] = b"logout alice\n";
 
 /// `n1` is stopped, and no peer has seen its log: a start block, the three texts above, and a stop block.
 pub(crate) fn unreplicated_log(nodes: &[&str]) -> Mesh {
-    let mut mesh = Mesh::enrolled(FAST, nodes);
+    let mut mesh = Mesh::enrolled(QUICK, nodes);
     mesh.start("n1");
     [BEFORE, EVIDENCE, AFTER].iter().for_each(|text| mesh.feed("n1", "audit", text, ""));
     mesh.stop("n1");
@@ -56,12 +56,6 @@ fn with_log_changed(change: impl FnOnce(&mut Vec<Opened>)) -> Mesh {
 }
 
 #[test]
-fn deleting_a_record_is_tampering() {
-    let mesh = with_log_changed(|log| log[2].change_records(|records| records.retain(|it| !it.starts_with(b"sudo"))));
-    assert_found(mesh, "tampered", 3, &[BEFORE, AFTER]);
-}
-
-#[test]
 fn deleting_a_block_leaves_it_missing() {
     assert_found(with_log_changed(|log| drop(log.remove(2))), "missing", 3, &[BEFORE, AFTER]);
 }
@@ -70,28 +64,6 @@ fn deleting_a_block_leaves_it_missing() {
 fn editing_a_record_is_tampering() {
     let mesh = with_log_changed(|log| log[2].change_records(|records| records[2] = b"cat /etc/shells\n"));
     assert_found(mesh, "tampered", 3, &[BEFORE, AFTER]);
-}
-
-#[test]
-fn inserting_a_record_is_tampering() {
-    let mesh = with_log_changed(|log| log[2].change_records(|records| records.insert(1, b"sudo by alice\n")));
-    assert_found(mesh, "tampered", 3, &[BEFORE, AFTER]);
-}
-
-#[test]
-fn reordering_records_is_tampering() {
-    assert_found(
-        with_log_changed(|log| log[2].change_records(|records| records.swap(0, 2))),
-        "tampered",
-        3,
-        &[BEFORE, AFTER],
-    );
-}
-
-#[test]
-fn reordering_blocks_is_tampering() {
-    let swap_bodies = |log: &mut Vec<Opened>| (log[2].body, log[3].body) = (log[3].body.clone(), log[2].body.clone());
-    assert_found(with_log_changed(swap_bodies), "tampered", 4, &[BEFORE]);
 }
 
 #[test]
@@ -106,7 +78,7 @@ fn truncating_the_log_leaves_its_end_missing() {
 
 #[test]
 fn editing_the_disk_under_a_running_daemon_is_declared() {
-    let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.start("n1");
     [BEFORE, EVIDENCE].iter().for_each(|text| mesh.feed("n1", "audit", text, ""));
     let [segment] = files_under(&mesh.path("n1/log")).try_into().unwrap();
@@ -120,7 +92,7 @@ fn editing_the_disk_under_a_running_daemon_is_declared() {
 
 #[test]
 fn killing_the_logger_is_reported_and_so_is_its_return() {
-    let mut mesh = Mesh::running(FAST, &NODES);
+    let mut mesh = Mesh::running(QUICK, &NODES);
     mesh.wait_until_settled("n1");
     mesh.kill("n1");
     let is_open =
@@ -143,7 +115,7 @@ fn killing_the_logger_is_reported_and_so_is_its_return() {
 
 #[test]
 fn freezing_the_logger_is_reported() {
-    let mesh = Mesh::running(FAST, &NODES[..2]);
+    let mesh = Mesh::running(QUICK, &NODES[..2]);
     mesh.wait_until_settled("n1");
     mesh.signal("n1", Signal::STOP);
     mesh.wait_for_alert("unresponsive", "n1");
@@ -154,7 +126,7 @@ fn freezing_the_logger_is_reported() {
 
 #[test]
 fn rolling_back_to_a_clean_snapshot_is_a_fork_even_if_the_new_log_outgrows_the_old() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed("n1", "audit", BEFORE, "--wait replicated");
     mesh.stop("n1");
     let snapshot: Vec<_> = ["n1/state", "n1/log"].iter().flat_map(|dir| files_under(&mesh.path(dir))).collect();
@@ -217,7 +189,7 @@ fn all_of_a_nodes_state_cannot_rewrite_a_committed_block() {
 
 #[test]
 fn all_of_a_nodes_state_cannot_cut_off_the_block_just_committed() {
-    let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.start("n1");
     [BEFORE, EVIDENCE].iter().for_each(|text| mesh.feed("n1", "audit", text, ""));
     mesh.kill("n1");

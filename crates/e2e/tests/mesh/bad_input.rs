@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{FAST, Mesh, files_under};
+use crate::harness::{Mesh, QUICK, files_under};
 
 #[test]
 fn impossible_parameters_make_no_fleet() {
@@ -22,7 +22,7 @@ fn impossible_parameters_make_no_fleet() {
 
 #[test]
 fn repeating_init_and_enrol_changes_nothing_and_other_input_is_refused() {
-    let mesh = Mesh::enrolled(FAST, &["n1"]);
+    let mesh = Mesh::enrolled(QUICK, &["n1"]);
     let contents = || {
         files_under(&mesh.path(""))
             .into_iter()
@@ -35,7 +35,7 @@ fn repeating_init_and_enrol_changes_nothing_and_other_input_is_refused() {
             .iter()
             .filter(|_| loses_config)
             .for_each(|dir| fs::remove_file(mesh.path(dir).join("config.toml")).unwrap());
-        mesh.ok(&format!("custos-admin init --dir admin --listen {} {FAST}", mesh.address("admin")));
+        mesh.ok(&format!("custos-admin init --dir admin --listen {} {QUICK}", mesh.address("admin")));
         mesh.add_node("n1");
     }
     mesh.expect("custos-admin init --dir admin", 2, "choose another --dir");
@@ -47,7 +47,7 @@ fn repeating_init_and_enrol_changes_nothing_and_other_input_is_refused() {
 
 #[test]
 fn enrol_takes_all_of_its_requests_or_none() {
-    let mesh = Mesh::enrolled(FAST, &["n1"]);
+    let mesh = Mesh::enrolled(QUICK, &["n1"]);
     mesh.init_node("n2");
     mesh.ok("custos-node init --dir twin --name n1 --fleet admin/fleet.toml");
     mesh.ok("custos-admin init --dir other");
@@ -74,7 +74,7 @@ fn enrol_takes_all_of_its_requests_or_none() {
 
 #[test]
 fn a_port_or_folder_in_use_is_named_and_a_stale_socket_is_no_obstacle() {
-    let mut mesh = Mesh::enrolled(FAST, &["n1"]);
+    let mut mesh = Mesh::enrolled(QUICK, &["n1"]);
     mesh.ok(&format!("custos-node init --dir n2 --name n2 --listen {} --fleet admin/fleet.toml", mesh.address("n1")));
     mesh.start("n1");
     mesh.expect("custos-node run --dir n2", 2, "the port is already in use");
@@ -90,7 +90,7 @@ fn a_port_or_folder_in_use_is_named_and_a_stale_socket_is_no_obstacle() {
 
 #[test]
 fn a_folder_too_deep_for_a_socket_path_works() {
-    let mut mesh = Mesh::enrolled(FAST, &[]);
+    let mut mesh = Mesh::enrolled(QUICK, &[]);
     let deep = "n".repeat(150);
     mesh.ok(&format!(
         "custos-node init --dir {deep} --name n1 --listen {} --fleet admin/fleet.toml",
@@ -102,7 +102,7 @@ fn a_folder_too_deep_for_a_socket_path_works() {
 
 #[test]
 fn bad_files_are_named() {
-    let mut mesh = Mesh::enrolled(FAST, &["n1"]);
+    let mut mesh = Mesh::enrolled(QUICK, &["n1"]);
     let config = fs::read_to_string(mesh.path("n1/config.toml")).unwrap();
     for (text, words) in [
         (format!("{config}replicas = 5\n"), "unknown field `replicas`, expected one of `version`, `listen`"),

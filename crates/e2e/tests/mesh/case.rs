@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{FAST, Mesh, NODES, audit_log, json_lines};
+use crate::harness::{Mesh, NODES, QUICK, audit_log, json_lines};
 use crate::intruder::rewrite;
 
 pub(crate) const FLEET: &str = "--fleet admin/fleet.toml";
@@ -36,7 +36,7 @@ fn split_events(sizes: [usize; 6]) -> [Vec<Vec<u8>>; 6] {
 impl Case {
     /// Leaves Tuesday in `audit.log`, `case.custos` and `summary.json`, fetched on a laptop with no collector.
     pub(crate) fn play() -> Self {
-        let (mut mesh, parts) = (Mesh::enrolled(FAST, &NODES[..4]), split_events([200, 200, 20, 5, 5, 20]));
+        let (mut mesh, parts) = (Mesh::enrolled(QUICK, &NODES[..4]), split_events([200, 200, 20, 5, 5, 20]));
         mesh.ok(&format!("custos-reconstruct init --dir laptop --name counsel {FLEET}"));
         mesh.ok("custos-admin enrol --dir admin laptop");
         fs::copy(mesh.path("admin/roster"), mesh.path("laptop/roster")).unwrap();

@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use crate::harness::{FAST, Killed, Mesh, NODES, audit_log, files_under, wait_until};
+use crate::harness::{Killed, Mesh, NODES, QUICK, audit_log, files_under, wait_until};
 
 /// Runs the manual's transcript, with each of `logs` as a source, and rebuilds them with the origin and r - 1 of the
 /// holders dead.
@@ -78,8 +78,7 @@ fn public_go_libaudit_files_come_back() {
 
 #[test]
 fn any_bytes_come_back_exactly() {
-    crate::harness::run_alone();
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     let mut noise = vec![0; 3 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
     let logs = [
@@ -108,7 +107,7 @@ fn any_bytes_come_back_exactly() {
 
 #[test]
 fn a_pipe_is_committed_as_it_flows_and_a_stop_says_how_far_it_got() {
-    let mut mesh = Mesh::enrolled(FAST, &["n1"]);
+    let mut mesh = Mesh::enrolled(QUICK, &["n1"]);
     mesh.start("n1");
     let said = File::create(mesh.path("feed.txt")).unwrap();
     let mut feed = Killed(
@@ -131,7 +130,7 @@ fn a_pipe_is_committed_as_it_flows_and_a_stop_says_how_far_it_got() {
 
 #[test]
 fn a_live_node_closes_its_bundle_and_any_change_to_that_fails() {
-    let mesh = Mesh::running(FAST, &NODES[..3]);
+    let mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed("n1", "audit", b"first\nsecond\n", "--wait replicated");
     mesh.ok("custos-reconstruct fetch --dir admin --node N1 --bundle case.custos");
     let verify = "custos-reconstruct verify --fleet admin/fleet.toml case.custos";
@@ -150,7 +149,7 @@ fn a_live_node_closes_its_bundle_and_any_change_to_that_fails() {
 
 #[test]
 fn a_log_with_no_block_never_verifies() {
-    let mut mesh = Mesh::enrolled(FAST, &NODES[..2]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..2]);
     mesh.expect("custos-reconstruct fetch --dir admin --node n1 --bundle case.custos", 2, "no node answered");
     mesh.start_all(&["n2"]);
     mesh.expect("custos-reconstruct fetch --dir admin --node n1 --bundle case.custos", 1, "EMPTY");
@@ -159,7 +158,7 @@ fn a_log_with_no_block_never_verifies() {
 
 #[test]
 fn secrets_and_logs_are_for_their_owner_only() {
-    let mesh = Mesh::running(FAST, &NODES[..2]);
+    let mesh = Mesh::running(QUICK, &NODES[..2]);
     mesh.feed("n1", "audit", b"secret\n", "--wait replicated");
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log --bundle case.custos");
     let folders = ["admin", "n1", "n2"].map(|dir| mesh.path(dir));

@@ -28,7 +28,6 @@ fn assert_ends_tidily(mesh: &Mesh, mut demo: Killed, status: i32) -> String {
 
 #[test]
 fn the_demo_catches_its_intruder_with_the_sample_or_any_file() {
-    crate::harness::run_alone();
     let mesh = Mesh::empty();
     fs::write(mesh.path("odd.log"), b"\0\xff no newline").unwrap();
     for (file, size) in [("", "696,731"), ("odd.log", "13")] {
@@ -43,7 +42,6 @@ fn the_demo_catches_its_intruder_with_the_sample_or_any_file() {
 
 #[test]
 fn no_process_outlives_an_interrupted_or_killed_demo() {
-    crate::harness::run_alone();
     let mesh = Mesh::empty();
     // So much that the demo cannot be over before the signal comes.
     File::create(mesh.path("long.log")).unwrap().set_len(300 << 20).unwrap();

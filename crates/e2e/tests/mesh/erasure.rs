@@ -7,7 +7,7 @@ use custos_testkit::memory::{self, Mapping};
 use custos_testkit::seeds::OpenState;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{FAST, Mesh, NODES, wait_for, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, wait_for, wait_until};
 use crate::intruder::StolenState;
 
 /// Root on n1, who knows what to look for: it has had every state that was ever on the disk.
@@ -96,7 +96,7 @@ fn read_memory_and_registers(mesh: &Mesh) -> Vec<Mapping> {
 
 #[test]
 fn a_daemons_memory_has_the_current_key_and_no_earlier_key_or_state() {
-    let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     let mut thief = Thief::new(&mesh);
     mesh.start_all(&NODES[..3]);
     thief.search(&mesh);

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::harness::{Mesh, NODES, PATIENT, files_under, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, files_under, wait_until};
 use crate::sources::numbered;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
@@ -82,7 +82,7 @@ fn write_a_fixture() {
     let path = Path::new(FIXTURES).join(std::env::var("CUSTOS_FIXTURE").unwrap() + ".tar.zst");
     assert!(!path.exists(), "a fixture is never replaced");
     let mut mesh = Mesh::empty().at(IP);
-    mesh.ok(&format!("custos-admin init --dir admin --listen {} {PATIENT}", mesh.address("admin")));
+    mesh.ok(&format!("custos-admin init --dir admin --listen {} {QUICK}", mesh.address("admin")));
     NODES[..3].iter().for_each(|node| mesh.add_node(node));
     mesh.configure(SOURCES);
     mesh.append("app.log", &numbered(0..200));

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{FAST, Mesh, NODES, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, wait_until};
 
 #[test]
 fn central_auditors_hold_every_log_and_loggers_hold_none() {
     let nodes = ["n1 --role logger", "n2 --role logger", "n3 --role logger", "n4 --role auditor", "n5 --role Auditor"];
-    let mut mesh = Mesh::running("--period 1s --fanout 1 --timeout 900ms --replicas 2", &nodes);
+    let mut mesh = Mesh::running("--period 2s --fanout 1 --timeout 1900ms --replicas 2", &nodes);
     for logger in &NODES[..3] {
         mesh.feed(logger, "audit", logger.as_bytes(), "--wait replicated");
         assert!(mesh.wait_until_settled(logger).iter().all(|range| range["holders"] == json!(["n4", "n5"])));
@@ -28,7 +28,7 @@ fn central_auditors_hold_every_log_and_loggers_hold_none() {
 
 #[test]
 fn a_node_logs_before_it_is_enrolled_and_joins_a_running_fleet() {
-    let mut mesh = Mesh::running(FAST, &NODES[..2]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..2]);
     mesh.init_node("n3");
     mesh.start("n3");
     mesh.feed("n3", "audit", b"early\n", "");
@@ -41,7 +41,7 @@ fn a_node_logs_before_it_is_enrolled_and_joins_a_running_fleet() {
 
 #[test]
 fn a_node_gets_the_roster_from_a_peer_and_audits_go_on_without_the_collector() {
-    let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.start_all(&NODES[..2]);
     mesh.kill("admin");
     mesh.start("n3");
@@ -52,7 +52,7 @@ fn a_node_gets_the_roster_from_a_peer_and_audits_go_on_without_the_collector() {
 
 #[test]
 fn a_node_that_nobody_can_dial_is_audited_by_invitation() {
-    let mut mesh = Mesh::enrolled(FAST, &["n2", "n3"]);
+    let mut mesh = Mesh::enrolled(QUICK, &["n2", "n3"]);
     mesh.add_node(&format!("n1 --role logger --advertise {}", mesh.address("n99")));
     mesh.start_all(&NODES[..3]);
     mesh.wait_until_settled("n1");
@@ -63,7 +63,7 @@ fn a_node_that_nobody_can_dial_is_audited_by_invitation() {
 
 #[test]
 fn a_fleet_too_small_for_r_uses_what_it_has_and_says_so() {
-    let mut mesh = Mesh::running("--period 1s --timeout 900ms --replicas 3", &["n1"]);
+    let mut mesh = Mesh::running("--period 2s --timeout 1900ms --replicas 3", &["n1"]);
     fs::write(mesh.path("input"), b"alone\n").unwrap();
     mesh.expect(
         "custos-node feed --dir n1 --source audit --wait replicated input",
@@ -79,7 +79,7 @@ fn a_fleet_too_small_for_r_uses_what_it_has_and_says_so() {
 
 #[test]
 fn a_lost_report_and_a_lost_index_are_rebuilt() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.kill("n1");
     mesh.start("n1");
     mesh.feed("n1", "audit", b"kept\n", "--wait replicated");
@@ -97,7 +97,7 @@ fn a_lost_report_and_a_lost_index_are_rebuilt() {
 
 #[test]
 fn an_old_roster_in_the_administrators_folder_is_brought_up_to_date_first() {
-    let mut mesh = Mesh::running(FAST, &["n1 --role logger", "n2 --role logger"]);
+    let mut mesh = Mesh::running(QUICK, &["n1 --role logger", "n2 --role logger"]);
     let old = fs::read(mesh.path("admin/roster")).unwrap();
     mesh.add_node("n3");
     mesh.start_all(&NODES[..3]);
@@ -114,7 +114,7 @@ fn an_old_roster_in_the_administrators_folder_is_brought_up_to_date_first() {
 
 #[test]
 fn a_worse_fetch_keeps_the_earlier_file() {
-    let mut mesh = Mesh::running(FAST, &["n1", "n2", "n3 --role logger"]);
+    let mut mesh = Mesh::running(QUICK, &["n1", "n2", "n3 --role logger"]);
     mesh.feed("n1", "audit", b"kept\n", "--wait replicated");
     mesh.wait_until_settled("n1");
     let fetch = "custos-reconstruct fetch --dir admin --node n1 --source audit --output";
@@ -128,8 +128,7 @@ fn a_worse_fetch_keeps_the_earlier_file() {
 
 #[test]
 fn the_last_holder_is_enough_over_a_slow_link() {
-    crate::harness::run_alone();
-    let mut mesh = Mesh::enrolled(FAST, &["n1 --role logger"]);
+    let mut mesh = Mesh::enrolled(QUICK, &["n1 --role logger"]);
     let proxy = std::net::TcpListener::bind(mesh.address("n9")).unwrap();
     mesh.add_node(&format!("n2 --advertise {}", mesh.address("n9")));
     let holder = mesh.address("n2");

@@ -1,13 +1,11 @@
 //! Real daemons in a temporary folder, on a loopback address of their own.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -16,9 +14,9 @@ use tempfile::TempDir;
 
 /// Far more than anything takes. It only keeps a broken build from hanging.
 const PATIENCE: Duration = Duration::from_secs(180);
-pub(crate) const FAST: &str = "--period 1s --fanout 2 --timeout 900ms --replicas 2";
-/// µ leaves room for a slow machine, for tests which say that nothing is raised.
-pub(crate) const PATIENT: &str = "--period 2s --fanout 2 --timeout 1900ms --replicas 2";
+/// Rounds come quickly. No test may rest on a node meeting this µ: one that misses it is audited in a later round, and
+/// raises only `unresponsive`, which `lasting_alerts` leaves out.
+pub(crate) const QUICK: &str = "--period 2s --fanout 2 --timeout 1900ms --replicas 2";
 pub(crate) const NODES: [&str; 5] = ["n1", "n2", "n3", "n4", "n5"];
 
 /// Builds the three commands, unless `CUSTOS_BIN_DIR` says where they are.
@@ -42,18 +40,6 @@ static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
     dir
 });
 
-/// Most meshes only wait, and share the machine. A busy one would starve the others' daemons into missing µ.
-static TURN: RwLock<()> = RwLock::new(());
-
-thread_local! {
-    static OWN_TURN: OnceCell<RwLockWriteGuard<'static, ()>> = const { OnceCell::new() };
-}
-
-/// Waits until no other test has a mesh, and keeps it so until this test's thread ends.
-pub(crate) fn run_alone() {
-    OWN_TURN.with(|turn| _ = turn.get_or_init(|| TURN.write().unwrap_or_else(PoisonError::into_inner)));
-}
-
 pub(crate) struct Mesh {
     daemons: BTreeMap<String, Child>,
     dir: TempDir,
@@ -61,7 +47,6 @@ pub(crate) struct Mesh {
     /// Each node then has a network namespace with its name, and `ip` is only their network.
     has_namespaces: bool,
     is_verbose: bool,
-    _turn: Option<RwLockReadGuard<'static, ()>>,
 }
 
 pub(crate) struct Ran {
@@ -79,8 +64,6 @@ impl Ran {
 impl Mesh {
     pub(crate) fn empty() -> Self {
         static MESHES: AtomicU8 = AtomicU8::new(1);
-        let is_alone = OWN_TURN.with(|turn| turn.get().is_some());
-        let turn = (!is_alone).then(|| TURN.read().unwrap_or_else(PoisonError::into_inner));
         let [.., high, low] = std::process::id().to_be_bytes();
         let ip = format!("127.{}.{high}.{}", MESHES.fetch_add(1, Ordering::Relaxed), low.clamp(1, 254));
         Self {
@@ -89,7 +72,6 @@ impl Mesh {
             ip,
             has_namespaces: false,
             is_verbose: false,
-            _turn: turn,
         }
     }
 
@@ -365,7 +347,7 @@ pub(crate) fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T
             return found;
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting: {what}");
-        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(200)));
     }
 }
 

@@ -78,7 +78,7 @@ pub(crate) fn rewrite(dir: &Path, folder: &str, origin: &str, change: impl FnOnc
 /// Every secret of a software node. If the sealed state gains a field, decoding this fails, and with it the test.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StolenState {
-    version: Version,
+    version: Version<1>,
     pub(crate) fleet: Digest,
     pub(crate) node: NodeId,
     pub(crate) identity_seed: [u8; 32],

@@ -8,12 +8,12 @@ use custos_host::token::Token;
 use custos_net::{Error, Net, Peer};
 use custos_protocol::wire::{Denial, MAX_MESSAGE_BYTES, Request};
 
-use crate::harness::{FAST, Killed, Mesh, NODES, wait_for, wait_until};
+use crate::harness::{Killed, Mesh, NODES, QUICK, wait_for, wait_until};
 
 impl Mesh {
     /// With a delegation of `n*`, and the fleet key moved to `offline.key`.
     fn delegated(nodes: &[&str]) -> Self {
-        let mesh = Self::running(FAST, nodes);
+        let mesh = Self::running(QUICK, nodes);
         mesh.expect("custos-admin token --dir admin --names n*", 2, "`custos-admin delegate` names one");
         mesh.expect("custos-admin delegate --dir admin --names N* --until 1d", 0, "n* as peer or logger until");
         fs::rename(mesh.path("admin/fleet.key"), mesh.path("offline.key")).unwrap();

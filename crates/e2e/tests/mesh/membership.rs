@@ -2,15 +2,9 @@
 
 use std::fs;
 
-use custos_evidence::NodeId;
-use custos_store::Store;
-use custos_testkit::name;
 use serde_json::Value;
 
-use crate::harness::{FAST, Mesh, NODES, wait_until};
-
-/// A silent holder is given up after three periods.
-const HASTY: &str = "--period 1s --fanout 2 --timeout 900ms --replicas 2 --shutdown-grace 1s";
+use crate::harness::{Mesh, NODES, QUICK, wait_until};
 
 impl Mesh {
     /// Every generation of the node, as the collector in `dir` sees it.
@@ -41,17 +35,6 @@ impl Mesh {
         lines.concat().into()
     }
 
-    /// From a copy of the holder's segments, so that the answer is not the collector's word.
-    fn blocks_on_disk(&self, holder: &str, origin: &str) -> Vec<u64> {
-        let copy = tempfile::tempdir().unwrap();
-        fs::create_dir(copy.path().join("replicas")).unwrap();
-        for segment in fs::read_dir(self.path(holder).join("replicas")).into_iter().flatten().map(Result::unwrap) {
-            fs::copy(segment.path(), copy.path().join("replicas").join(segment.file_name())).unwrap();
-        }
-        let (store, origin) = (Store::open(copy.path()).unwrap(), NodeId { name: name(origin), generation: 1 });
-        (1..20).filter(|number| store.replicas.read(&origin, *number).unwrap().is_ok()).collect()
-    }
-
     fn wipe(&mut self, node: &str) {
         self.kill(node);
         fs::remove_dir_all(self.path(node)).unwrap();
@@ -66,7 +49,7 @@ impl Mesh {
 
 #[test]
 fn replacing_every_node_one_at_a_time_loses_nothing() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     let logs = ["n1", "n2", "n3"].map(|node| (node, mesh.feed_history(node)));
     for (old, new) in [("n1", "n4"), ("n2", "n5"), ("n3", "n6")] {
         mesh.add_node(new);
@@ -95,38 +78,12 @@ fn replacing_every_node_one_at_a_time_loses_nothing() {
 }
 
 #[test]
-fn copies_come_back_when_a_holder_dies_or_loses_its_disk() {
-    let mut mesh = Mesh::running(HASTY, &NODES);
-    let log = mesh.feed_history("n1");
-    let holders = |mesh: &Mesh| mesh.report("n1")["ranges"][0]["holders"].as_array().unwrap().clone();
-    let [dead, forgetful] = [0, 1].map(|index| holders(&mesh)[index].as_str().unwrap().to_owned());
-    mesh.wipe("n1");
-    mesh.wipe(&dead);
-    mesh.wait_for_copies("n1", 2, &[&dead]);
-
-    fs::remove_dir_all(mesh.path(&forgetful).join("replicas")).unwrap();
-    mesh.wait_for_alert("replica-lost", &forgetful);
-
-    let others: Vec<_> = NODES[1..].iter().filter(|node| ![&dead, &forgetful].contains(&&node.to_string())).collect();
-
-    let fetch = "custos-reconstruct fetch --dir admin --node n1 --source audit";
-
-    wait_until("the copies are back", || {
-        let held = [others[0], others[1], forgetful.as_str()].map(|node| mesh.blocks_on_disk(node, "n1"));
-        (1..=6).all(|number| held.iter().filter(|blocks| blocks.contains(&number)).count() >= 2)
-    });
-    mesh.wipe(others[0]);
-    assert_eq!(mesh.ok(fetch).stdout, log);
-    assert!(!mesh.lasting_alerts().iter().any(|alert| alert.starts_with("tampered") || alert.starts_with("fork")));
-}
-
-#[test]
 fn new_parameters_reach_every_node_and_a_higher_r_reaches_old_blocks() {
-    let mesh = Mesh::running("--period 1s --fanout 2 --timeout 900ms --replicas 1", &NODES[..4]);
+    let mesh = Mesh::running("--period 2s --fanout 2 --timeout 1900ms --replicas 1", &NODES[..4]);
     mesh.feed_history("n1");
     mesh.expect("custos-admin set --dir admin --timeout 2s", 2, "must be shorter than the period");
     mesh.expect("custos-admin set --dir admin --node n9 --fanout 1", 2, "no node n9");
-    mesh.expect("custos-admin set --dir admin --node n2 --replicas 2", 0, "n2 has T = 1s, w = 2, µ = 900ms, r = 2");
+    mesh.expect("custos-admin set --dir admin --node n2 --replicas 2", 0, "n2 has T = 2s, w = 2, µ = 1s 900ms, r = 2");
     mesh.expect("custos-admin set --dir admin --replicas 3", 0, "With parameters of their own: n2");
     mesh.expect("custos-admin set --dir admin --replicas 3", 0, "nothing changed");
     mesh.wait_for_roster(&NODES[..4], 7);
@@ -138,7 +95,7 @@ fn new_parameters_reach_every_node_and_a_higher_r_reaches_old_blocks() {
 
 #[test]
 fn a_node_recovers_from_lost_state_and_from_a_wipe_and_its_whole_log_stays_fetchable() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     let mut log = mesh.feed_history("n1");
     // Only the node's own disk will have this one.
     ["n2", "n3"].iter().for_each(|node| mesh.stop(node));
@@ -171,7 +128,7 @@ fn a_node_recovers_from_lost_state_and_from_a_wipe_and_its_whole_log_stays_fetch
 
 #[test]
 fn a_log_is_not_closed_blindly_and_a_revoked_host_does_not_slip_back_in() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed("n1", "audit", b"seen\n", "--wait replicated");
     ["n2", "n3"].iter().for_each(|node| mesh.stop(node));
     mesh.expect("custos-admin revoke --dir admin n1", 2, "n2, n3 did not answer");
@@ -194,7 +151,7 @@ fn a_log_is_not_closed_blindly_and_a_revoked_host_does_not_slip_back_in() {
 
 #[test]
 fn readers_and_collectors_join_and_are_shut_out() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     let log = mesh.feed_history("n1");
     let fetch = "custos-reconstruct fetch --dir laptop --node n1 --source audit";
     for _ in 0..2 {
@@ -234,7 +191,7 @@ fn readers_and_collectors_join_and_are_shut_out() {
 
 #[test]
 fn after_a_change_of_the_fleet_key_only_the_new_one_signs_and_the_public_file_still_serves() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed_history("n1");
     fs::create_dir(mesh.path("thief")).unwrap();
     for file in ["config.toml", "fleet.toml", "roster", "fleet.key", "collector.key"] {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::harness::{Mesh, NODES, PATIENT, wait_for, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, wait_for, wait_until};
 
 const COMMAND: &str = "[notify.script]\ncommand = ['sh', '-c', 'test ! -e broken && cat >>notices']\n";
 
@@ -62,7 +62,7 @@ pub(crate) fn ask(address: &str, request: &str) -> String {
 
 #[test]
 fn an_alert_reaches_a_webhook_syslog_and_a_command_through_failures_and_a_killed_collector() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     let [web, log] = ["n8", "n9"].map(|port| mesh.address(port));
     mesh.configure_collector(&format!(
         "{COMMAND}[notify.web]\nwebhook = 'http://{web}/hook'\nheaders = {{ Authorization = 'Bearer t0ken' }}\n\
@@ -114,7 +114,7 @@ fn an_alert_reaches_a_webhook_syslog_and_a_command_through_failures_and_a_killed
 
 #[test]
 fn a_silence_holds_back_only_what_it_names_and_only_while_it_lasts() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure_collector(COMMAND);
     mesh.start_all(&NODES[..3]);
     for (flags, words) in [
@@ -151,7 +151,7 @@ fn a_silence_holds_back_only_what_it_names_and_only_while_it_lasts() {
 
 /// With the collector's `http` on n8's address, and n1's on n9's.
 fn monitored() -> Mesh {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure_collector(&format!("http = '{}'\n{COMMAND}", mesh.address("n8")));
     mesh.configure(&format!("http = 'SYSLOG'\n{}", crate::sources::APP));
     mesh.start_all(&NODES[..3]);

@@ -9,7 +9,7 @@ use custos_evidence::{Signed, Timestamp};
 use custos_host::fleet_file::{FleetFile, read_roster};
 
 use crate::attacks::unreplicated_log;
-use crate::harness::{FAST, Mesh, NODES, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, wait_until};
 use crate::monitoring::ask;
 
 impl Mesh {
@@ -65,7 +65,7 @@ fn rows(page: &str, table: &str) -> Vec<String> {
 
 #[test]
 fn the_page_is_on_loopback_by_default_and_answers_to_no_other_name() {
-    let mut mesh = Mesh::running(FAST, &[]);
+    let mut mesh = Mesh::running(QUICK, &[]);
     let page = ask(&mesh.page_address(), "GET /");
     assert!(
         page.contains("No node is enrolled yet") && page.contains("Content-Security-Policy: default-src 'none'"),
@@ -81,7 +81,6 @@ fn the_page_is_on_loopback_by_default_and_answers_to_no_other_name() {
 #[test]
 #[ignore = "needs chromium"]
 fn system_tools_chromium_shows_five_nodes_with_the_tampered_one_first() {
-    crate::harness::run_alone();
     let mut mesh = unreplicated_log(&NODES);
     crate::intruder::rewrite(&mesh.path("n1"), "log", "n1", |blocks| {
         blocks[2].change_records(|records| records[0] = b"x")
@@ -114,7 +113,6 @@ fn system_tools_chromium_shows_five_nodes_with_the_tampered_one_first() {
 #[test]
 #[ignore = "needs chromium"]
 fn system_tools_chromium_shows_a_thousand_nodes_in_pages() {
-    crate::harness::run_alone();
     // The 995 that never start are not reported for six periods.
     let mut mesh = Mesh::enrolled("--period 5m --timeout 2s", &NODES);
     let (dir, unused) = (mesh.path("admin"), mesh.address("n9").parse().unwrap());

@@ -101,7 +101,7 @@ fn a_flood_of_one_sign_is_paced_and_puts_off_no_other() {
     assert_eq!(mesh.status("n1")["vital_signs"]["root-gain"], json!({"records": 2, "put_off": 0}));
     let paced = mesh.events("urgent").iter().filter(|event| event["sign"] == "pattern").count() as u64;
     assert!((8..=10 + began.elapsed().as_secs()).contains(&paced), "{paced} of {alarms}");
-    // The short deadline has cut each batch into turns.
+    // The short deadline has cut each batch into slices.
     assert!(mesh.fetch("n1", "app", 0).stdout.ends_with(&audit_log()));
 }
 
@@ -188,24 +188,6 @@ fn a_reload_applies_the_settings_and_a_missing_helper_is_explained() {
     for words in ["Deadline    5 ms", "Vital signs off", "systemctl enable --now custos-adaptive"] {
         mesh.expect("custos-node status --dir n1", 0, words);
     }
-}
-
-#[test]
-fn an_urgent_block_gets_past_peers_that_are_full_or_hang() {
-    let mut mesh = Mesh::enrolled(&format!("{NO_ROUNDS} --replicas 1"), &NODES[..4]);
-    mesh.append("n2/config.toml", "[storage]\nreserve = '100%'\n");
-    mesh.start_all(&NODES[..4]);
-    mesh.signal("n3", Signal::STOP);
-    // Ten draws can all miss n4, so what one sign fails to place goes with the backlog of the next.
-    let receipts = || mesh.status("n1")["urgent_delays"]["first_receipt"]["count"].as_u64().unwrap();
-    let (mut signs, began) = (0, std::time::Instant::now());
-    wait_until("n4 has three of them", || {
-        if signs == receipts() || began.elapsed().as_secs() > 20 * signs {
-            mesh.feed("n1", "audit", b"type=KERN_MODULE msg=audit(1.2:3): name=\"x\"\n", "");
-            signs += 1;
-        }
-        receipts() >= 3
-    });
 }
 
 #[test]

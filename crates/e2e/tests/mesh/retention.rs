@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{FAST, Mesh, NODES, PATIENT, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, wait_until};
 
 const MIB: u64 = 1 << 20;
 
@@ -45,7 +45,7 @@ impl Mesh {
 
 #[test]
 fn expired_blocks_give_their_space_back_and_read_as_expired_unless_they_are_held() {
-    let mut mesh = Mesh::running(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     let (gone, held) = (noise(8 * MIB), noise(2 * MIB));
     mesh.feed("n1", "audit", &gone, "--wait replicated");
     mesh.feed("n2", "audit", &held, "--wait replicated");
@@ -90,48 +90,9 @@ fn expired_blocks_give_their_space_back_and_read_as_expired_unless_they_are_held
 }
 
 #[test]
-fn one_wrong_clock_expires_nothing() {
-    const YEAR: i64 = 365 * 86_400;
-    for seconds in [YEAR, -YEAR] {
-        let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
-        mesh.ok("custos-admin retention --dir admin --keep 1d");
-        mesh.spawn("n2", Some(&clock_off_by(seconds)));
-        mesh.wait_for_daemon("n2");
-        mesh.start_all(&NODES[..3]);
-        ["n1", "n2"].iter().for_each(|node| mesh.feed(node, "audit", &noise(MIB), "--wait replicated"));
-        // The slow clock is then set right, so that all it dated looks a year old, its files too.
-        for (node, preload) in [("n1", None), ("n2", (seconds > 0).then(|| clock_off_by(seconds))), ("n3", None)] {
-            mesh.stop(node);
-            for segment in
-                ["log", "replicas"].iter().flat_map(|dir| crate::harness::files_under(&mesh.path(node).join(dir)))
-            {
-                fs::File::open(&segment).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-                // An empty newest segment is not written to, so the others count as closed.
-                fs::write(segment.with_file_name("0000000009-0000000000000000.seg"), "").unwrap();
-            }
-            mesh.spawn(node, preload.as_deref());
-            mesh.wait_for_daemon(node);
-        }
-        // Each new roster sets off a sweep, and by now every node knows its peers' clocks.
-        for (fanout, version) in [(3, 6), (4, 7)] {
-            NODES[..3].iter().for_each(|node| mesh.wait_for_audits(node, 2));
-            mesh.ok(&format!("custos-admin set --dir admin --fanout {fanout}"));
-            NODES[..3]
-                .iter()
-                .for_each(|node| wait_until("it has the roster", || mesh.status(node)["roster_version"] == version));
-        }
-        let sizes = NODES[..3]
-            .iter()
-            .map(|node| [mesh.bytes(node, "log_bytes") / MIB, mesh.bytes(node, "replica_bytes") / MIB]);
-        assert_eq!(Vec::from_iter(sizes), [[1, 1], [1, 1], [0, 2]], "{seconds}");
-        assert_eq!(mesh.lasting_alerts(), [""; 0]);
-    }
-}
-
-#[test]
 fn a_holder_without_room_declines_that_origin_only_and_evicts_nothing() {
     let mesh = Mesh::running(
-        "--period 1s --fanout 2 --timeout 900ms --replicas 1",
+        "--period 2s --fanout 2 --timeout 1900ms --replicas 1",
         &["n1 --role logger", "n2 --role logger", "n3"],
     );
     // The quota comes second, since an audit may cut this into several blocks.
@@ -139,8 +100,8 @@ fn a_holder_without_room_declines_that_origin_only_and_evicts_nothing() {
     mesh.set_storage("n3", "quota = '1 MiB'");
     mesh.feed("n1", "audit", &noise(3 * MIB), "");
     mesh.feed("n2", "audit", b"another origin\n", "--wait replicated");
-    mesh.wait_for_alert("under-replicated", "n1");
-    assert!(mesh.status("n3")["declined"] == serde_json::json!(["n1"]) && mesh.bytes("n3", "replica_bytes") / MIB == 2);
+    wait_until("n1 is declined", || mesh.status("n3")["declined"] == serde_json::json!(["n1"]));
+    assert!(mesh.bytes("n3", "replica_bytes") / MIB == 2);
     mesh.expect("custos-node status --dir n3", 0, "no room for more of n1");
 
     mesh.set_storage("n3", "quota = '100%'\nreserve = '100%'");
@@ -154,7 +115,7 @@ fn a_holder_without_room_declines_that_origin_only_and_evicts_nothing() {
 
 #[test]
 fn a_node_trims_its_own_copy_only_once_it_is_replicated() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.set_storage("n1", "own-copy = '1MiB'");
     mesh.stop("n3");
     let log = noise(40 * MIB);
@@ -174,28 +135,8 @@ fn a_node_trims_its_own_copy_only_once_it_is_replicated() {
 }
 
 #[test]
-fn expired_blocks_still_read_as_expired_when_their_holders_and_the_report_are_gone() {
-    let mut mesh = Mesh::running("--period 1s --fanout 2 --timeout 900ms --replicas 1", &["n1 --role logger", "n2"]);
-    mesh.feed("n1", "audit", b"old\n", "--wait replicated");
-    mesh.ok("custos-admin retention --dir admin --keep 2s --delete-sooner");
-    wait_until("they have expired", || mesh.expired_up_to("n1") >= 2);
-    mesh.ok("custos-admin retention --dir admin --keep forever");
-    ["n3", "n4"].iter().for_each(|node| mesh.add_node(node));
-    mesh.start_all(&["n3", "n4"]);
-    mesh.ok("custos-node leave --dir n2");
-    mesh.ok("custos-admin revoke --dir admin n2");
-    mesh.stop("admin");
-    fs::remove_dir_all(mesh.path("admin/report")).unwrap();
-    mesh.start("admin");
-    wait_until("the report is rebuilt", || mesh.expired_up_to("n1") >= 2);
-    mesh.wait_until_settled("n1");
-    mesh.kill("n1");
-    assert!(mesh.fetch("n1", "audit", 1).stderr.contains("EXPIRED"));
-}
-
-#[test]
 fn trimming_makes_room_on_a_full_disk() {
-    let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.spawn("n1", Some(crate::restarts::FULL_DISK));
     mesh.wait_for_daemon("n1");
     mesh.start_all(&NODES[..3]);

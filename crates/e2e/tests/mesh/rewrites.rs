@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::case::FLEET;
-use crate::harness::{Mesh, NODES, PATIENT, json_lines, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, json_lines, wait_until};
 use crate::sources::numbered;
 
 fn sed(mesh: &Mesh, script: &str, file: &str) {
@@ -44,7 +44,7 @@ fn wait_for_rewrites(mesh: &Mesh, count: usize) {
 
 #[test]
 fn sed_on_a_followed_log_raises_an_alert_and_diff_compares_with_what_was_sealed_first() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     let timed = |seconds: std::ops::Range<u32>| String::from_iter(seconds.map(|it| format!("04:00:{it:02} in\n")));
     let edits = [
         ("auth", numbered(0..5), "s/line 1/forged/;/line 3/d"),
@@ -86,7 +86,7 @@ fn sed_on_a_followed_log_raises_an_alert_and_diff_compares_with_what_was_sealed_
 
 #[test]
 fn a_containers_log_that_is_rotated_twice_while_the_node_is_frozen_loses_nothing() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.configure("[sources.pods]\nkind = 'file'\npaths = ['DIR/containers/*.log']\n");
     ["containers", "pods"].iter().for_each(|folder| fs::create_dir(mesh.path(folder)).unwrap());
     mesh.append("pods/0.log", &numbered(0..5));
@@ -107,7 +107,7 @@ fn a_containers_log_that_is_rotated_twice_while_the_node_is_frozen_loses_nothing
 
 #[test]
 fn diff_does_not_clear_a_file_whose_every_line_was_changed_nor_refuse_a_link_beside_it() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     configure(&mesh, &["auth"]);
     mesh.append("auth.log", &numbered(0..20));
     mesh.start_all(&NODES[..1]);

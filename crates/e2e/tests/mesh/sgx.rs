@@ -7,12 +7,12 @@ use custos_evidence::roster::Backend;
 use custos_evidence::{SecretKey, Signed};
 use custos_host::enrol_file::EnrolFile;
 
-use crate::harness::{FAST, Mesh};
+use crate::harness::{Mesh, QUICK};
 use crate::intruder::StolenState;
 
 #[test]
 fn a_build_without_sgx_says_so_and_never_falls_back() {
-    let mut mesh = Mesh::enrolled(FAST, &["n1"]);
+    let mut mesh = Mesh::enrolled(QUICK, &["n1"]);
     mesh.expect(
         "custos-node init --dir n2 --name n2 --fleet admin/fleet.toml --backend sgx",
         2,
@@ -27,7 +27,7 @@ fn a_build_without_sgx_says_so_and_never_falls_back() {
 
 #[test]
 fn claiming_sgx_takes_a_quote_that_verifies() {
-    let mesh = Mesh::enrolled(FAST, &[]);
+    let mesh = Mesh::enrolled(QUICK, &[]);
     mesh.init_node("n1");
     let (honest, stolen) =
         (EnrolFile::read(&mesh.path("n1/enrol.json")).unwrap().request, StolenState::take(&mesh.path("n1")));
@@ -54,7 +54,7 @@ fn claiming_sgx_takes_a_quote_that_verifies() {
 
 #[test]
 fn the_policy_is_replaced_whole_and_repeating_it_changes_nothing() {
-    let (mesh, hash) = (Mesh::enrolled(FAST, &[]), "AB".repeat(32));
+    let (mesh, hash) = (Mesh::enrolled(QUICK, &[]), "AB".repeat(32));
     mesh.expect("custos-admin sgx-policy --dir admin", 0, "No SGX enclave may enrol");
     let by_signer = format!("custos-admin sgx-policy --dir admin --signer {hash} --tcb-state swhardeningneeded");
     mesh.expect(&by_signer, 0, "SWHardeningNeeded, UpToDate");
@@ -95,7 +95,7 @@ mod with_an_enclave {
     #[test]
     #[ignore = "needs Intel's SGX SDK; `cargo xtask enclave-test` runs it"]
     fn a_mixed_mesh_goes_through_feed_restart_tampering_and_fetch() {
-        let (label, log, mut mesh) = (label(), audit_log(), Mesh::enrolled(FAST, &MIXED));
+        let (label, log, mut mesh) = (label(), audit_log(), Mesh::enrolled(QUICK, &MIXED));
         assert!(!mesh.path("n1/state/sealing.key").exists());
         mesh.start("n1");
         mesh.feed("n1", "audit", &log, "");
@@ -142,7 +142,7 @@ mod with_an_enclave {
     #[test]
     #[ignore = "needs Intel's SGX SDK; `cargo xtask enclave-test` runs it"]
     fn an_enclave_that_is_lost_gives_one_unclean_restart() {
-        let (_, mut mesh) = (label(), Mesh::enrolled(FAST, &MIXED));
+        let (_, mut mesh) = (label(), Mesh::enrolled(QUICK, &MIXED));
         mesh.spawn("n1", Some(SUSPEND));
         mesh.wait_for_daemon("n1");
         mesh.start_all(&MIXED);

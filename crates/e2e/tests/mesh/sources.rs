@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::harness::{Killed, Mesh, NODES, PATIENT, audit_log, wait_for, wait_until};
+use crate::harness::{Killed, Mesh, NODES, QUICK, audit_log, wait_for, wait_until};
 
 pub(crate) const APP: &str = "[sources.app]\nkind = 'file'\npaths = ['DIR/app.log']\n";
 
@@ -56,7 +56,7 @@ pub(crate) fn numbered(lines: std::ops::Range<usize>) -> String {
 
 #[test]
 fn kills_at_any_moment_neither_lose_nor_repeat_a_line() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.configure(APP);
     mesh.spawn("n1", Some(STUCK_STATE));
     mesh.append("app.log", &numbered(0..10));
@@ -86,7 +86,7 @@ fn kills_at_any_moment_neither_lose_nor_repeat_a_line() {
 
 #[test]
 fn a_reload_changes_what_is_read_loses_nothing_and_leaves_a_trace() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure("[sources.syslog]\nkind = 'syslog'\ntcp = 'SYSLOG'\n");
     mesh.start_all(&NODES[..3]);
     let mut sender = TcpStream::connect(mesh.address("n9")).unwrap();
@@ -126,7 +126,7 @@ fn a_reload_changes_what_is_read_loses_nothing_and_leaves_a_trace() {
 
 #[test]
 fn a_source_that_cannot_be_opened_holds_up_no_other_and_recovers_by_itself() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.configure(&format!("{APP}[sources.syslog]\nkind = 'syslog'\ntcp = 'SYSLOG'\n[sources.keys]\nkind = 'file'\npaths = ['DIR/n1/state/*.key']"));
     let squatter = std::net::TcpListener::bind(mesh.address("n9")).unwrap();
     mesh.expect("custos-node check --dir n1", 1, "one of the node's own files");
@@ -142,7 +142,7 @@ fn a_source_that_cannot_be_opened_holds_up_no_other_and_recovers_by_itself() {
 
 #[test]
 fn a_flood_holds_up_no_other_source_and_is_itself_held_back() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.configure(&format!("{APP}[sources.flood]\nkind = 'syslog'\ntcp = 'SYSLOG'\n"));
     mesh.spawn("n1", Some(STUCK_STATE));
     mesh.append("app.log", "one\n");
@@ -168,7 +168,7 @@ fn a_flood_holds_up_no_other_source_and_is_itself_held_back() {
 
 #[test]
 fn each_drop_of_the_plugin_is_sealed_with_its_count_and_raises_an_alert() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure("[sources.audit]\nkind = 'auditd'\nspool-limit = '1MiB'\n");
     mesh.start_all(&NODES[1..3]);
     let log = audit_log();
@@ -210,7 +210,7 @@ fn each_drop_of_the_plugin_is_sealed_with_its_count_and_raises_an_alert() {
 
 #[test]
 fn what_a_killed_plugin_had_in_memory_is_counted_and_a_new_name_goes_on_in_the_spool() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.configure("[sources.audit]\nkind = 'auditd'\nspool-limit = '1MiB'\n");
     let plugin = |mesh: &Mesh, input: &[u8]| {
         let mut command = mesh.command("custos-node audit-plugin --dir n1");
@@ -239,7 +239,7 @@ fn what_a_killed_plugin_had_in_memory_is_counted_and_a_new_name_goes_on_in_the_s
 
 #[test]
 fn a_sealing_key_from_a_credential_never_touches_the_folder() {
-    let mesh = Mesh::enrolled(PATIENT, &[]);
+    let mesh = Mesh::enrolled(QUICK, &[]);
     let with = |credentials: &str, line: &str| {
         let output = mesh.command(line).env("CREDENTIALS_DIRECTORY", mesh.path(credentials)).output().unwrap();
         String::from_utf8(output.stderr).unwrap()

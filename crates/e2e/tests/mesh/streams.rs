@@ -11,7 +11,7 @@ use std::process::Stdio;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::harness::{Killed, Mesh, NODES, PATIENT, json_lines, wait_until};
+use crate::harness::{Killed, Mesh, NODES, QUICK, json_lines, wait_until};
 
 impl Mesh {
     fn wait_for_drops(&self, count: u64) {
@@ -37,7 +37,7 @@ fn give(plugin: &mut Killed, node: &str, seconds: u64, serials: &[u32]) {
 
 #[test]
 fn a_false_count_costs_no_byte_and_a_new_host_name_hides_no_gap() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.configure("[sources.audit]\nkind = 'auditd'\n[sources.syslog]\nkind = 'syslog'\ntcp = 'SYSLOG'\n");
     mesh.start_all(&NODES[..1]);
     let sent = include_str!("../../cases/false-count.tcp");
@@ -70,7 +70,7 @@ mod system_tools {
     #[test]
     #[ignore = "needs journalctl and systemd-journal-remote"]
     fn the_journal_comes_back_whole_whatever_the_clocks() {
-        let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+        let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
         mesh.configure("[sources.journal]\nkind = 'journald'\ndirectory = 'DIR/journal'\n");
         let (system, mut here) = (mesh.path("journal/system.journal"), Boot::new(1, 0));
         write(&system, &here.says("a b"));
@@ -106,7 +106,7 @@ mod system_tools {
     #[test]
     #[ignore = "needs journalctl and systemd-journal-remote"]
     fn each_overflow_in_the_journal_is_one_drop_and_no_user_can_forge_one() {
-        let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+        let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
         mesh.configure("[sources.audit]\nkind = 'auditd'\n");
         let system = mesh.path("journal/system.journal");
         let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().replace('-', "");

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use crate::harness::{Mesh, NODES, PATIENT};
+use crate::harness::{Mesh, NODES, QUICK};
 use crate::sources::{APP, numbered};
 
 fn run(mesh: &Mesh, line: &str) {
@@ -25,7 +25,7 @@ fn logrotate_in_each_mode_loses_and_repeats_nothing() {
         "create\ncompress\ncompresscmd /usr/bin/xz",
         "create\ncompress\ncompresscmd /usr/bin/zstd\ncompressext .gz",
     ] {
-        let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+        let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
         mesh.configure(APP);
         fs::write(mesh.path("rotate.conf"), format!("{} {{\nrotate 20\n{mode}\n}}", mesh.path("app.log").display()))
             .unwrap();
@@ -61,7 +61,7 @@ fn logrotate_in_each_mode_loses_and_repeats_nothing() {
 #[test]
 #[ignore = "needs logger"]
 fn logger_in_each_framing_loses_and_repeats_nothing() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.configure("[sources.syslog]\nkind = 'syslog'\nudp = 'SYSLOG'\ntcp = 'SYSLOG'\nunix = 'DIR/dgram'\nunix-stream = 'DIR/stream'");
     mesh.start_all(&NODES[..1]);
     let server = |address: &str| format!("--server {}", address.replace(':', " --port "));

@@ -8,7 +8,7 @@ use custos_store::Store;
 use serde_json::Value;
 
 use crate::case::now;
-use crate::harness::{FAST, Mesh, NODES, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, wait_until};
 use crate::intruder::{StolenState, rewrite};
 use crate::retention::clock_off_by;
 use crate::sources::numbered;
@@ -19,7 +19,7 @@ const UNKNOWN_END: &str = "The end is unknown";
 
 /// Block 2 has the audit records 1 to 50, block 3 has 51 to 60, and block 6 a second record 42. `case` is its bundle.
 pub(crate) fn with_a_second_record_42() -> Mesh {
-    let mut mesh = Mesh::running(FAST, &NODES[..2]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..2]);
     [1..51, 51..61].into_iter().for_each(|lines| mesh.feed("n1", "audit", numbered(lines).as_bytes(), ""));
     mesh.stop("n1");
     let mut stolen = StolenState::take(&mesh.path("n1"));
@@ -59,7 +59,7 @@ fn a_second_record_with_one_number_is_a_finding_and_the_first_is_still_proven() 
 
 #[test]
 fn the_first_line_says_when_the_end_is_unknown_and_a_proof_when_it_follows_the_compromise() {
-    let mut mesh = Mesh::running(FAST, &NODES[..2]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..2]);
     mesh.feed("n1", "audit", b"before\n", "--wait replicated");
     let taken = now();
     mesh.feed("n1", "audit", b"after\n", "--wait replicated");
@@ -91,7 +91,7 @@ fn the_first_line_says_when_the_end_is_unknown_and_a_proof_when_it_follows_the_c
 
 #[test]
 fn a_gap_after_a_young_block_is_not_expired_whatever_a_later_block_is_dated() {
-    let mut mesh = Mesh::running(FAST, &NODES[..2]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..2]);
     mesh.ok("custos-admin retention --dir admin --keep 1d");
     mesh.feed("n1", "audit", b"evidence\n", "--wait replicated");
     for node in ["n1", "n2"] {

@@ -3,7 +3,7 @@ use std::process::Stdio;
 
 use ring::digest::{Context, SHA256};
 
-use crate::harness::{FAST, Killed, Mesh, NODES, audit_log, peak_memory_mib, wait_for};
+use crate::harness::{Killed, Mesh, NODES, QUICK, audit_log, peak_memory_mib, wait_for};
 
 #[test]
 fn a_quarter_of_a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
@@ -17,8 +17,7 @@ fn long_run_of_a_gigabyte_is_fed_replicated_and_fetched_in_under_100_mib() {
 }
 
 fn feed_replicate_and_fetch(bytes: usize) {
-    crate::harness::run_alone();
-    let mut mesh = Mesh::running(FAST, &NODES[..4]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..4]);
     let mut feed = Killed(
         mesh.command("custos-node feed --dir n1 --source audit --wait replicated")
             .stdin(Stdio::piped())

@@ -6,14 +6,14 @@ use custos_protocol::wire::PAGE_BYTES;
 use rustix::process::Signal;
 
 use crate::case::now;
-use crate::harness::{FAST, Killed, Mesh, NODES, json_lines, wait_for, wait_until};
+use crate::harness::{Killed, Mesh, NODES, QUICK, json_lines, wait_for, wait_until};
 use crate::retention::{clock_off_by, noise};
 
 const FETCH: &str = "custos-reconstruct fetch --dir admin --node n1 --source audit";
 
 #[test]
 fn a_window_is_found_although_the_hosts_clock_was_set_back() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed("n1", "audit", b"before the window\n", "--wait replicated");
     mesh.stop("n1");
     mesh.spawn("n1", Some(&clock_off_by(-30 * 86_400)));
@@ -31,7 +31,7 @@ fn a_window_is_found_although_the_hosts_clock_was_set_back() {
 
 #[test]
 fn a_window_is_found_in_a_misdated_backlog_of_several_pages() {
-    let mut mesh = Mesh::running("--period 1s --fanout 1 --timeout 900ms --replicas 1", &NODES[..2]);
+    let mut mesh = Mesh::running("--period 2s --fanout 1 --timeout 1900ms --replicas 1", &NODES[..2]);
     mesh.feed("n1", "audit", b"before the window\n", "--wait replicated");
     mesh.stop("n1");
     mesh.stop("n2");
@@ -58,7 +58,7 @@ fn a_window_is_found_in_a_misdated_backlog_of_several_pages() {
 
 #[test]
 fn a_quiet_window_is_told_from_an_unknown_one() {
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed("n1", "audit", b"earlier\n", "--wait replicated");
     let window = format!("--since {} --until {}", now(), now());
     assert!(mesh.expect(&format!("{FETCH} {window}"), 0, "It was quiet").stdout.is_empty());
@@ -77,7 +77,7 @@ fn a_quiet_window_is_told_from_an_unknown_one() {
 
 #[test]
 fn an_audit_event_at_the_windows_edge_comes_whole_or_not_at_all() {
-    let (mesh, mut serial) = (Mesh::running(FAST, &NODES[..3]), 0);
+    let (mesh, mut serial) = (Mesh::running(QUICK, &NODES[..3]), 0);
     let line = |kind: &str, serial: u32| format!("type={kind} msg=audit(9000000000.000:{serial}): a=1\n");
     let between = wait_for("two feeds come within a second", || {
         serial += 2;
@@ -94,7 +94,7 @@ fn an_audit_event_at_the_windows_edge_comes_whole_or_not_at_all() {
 
 #[test]
 fn typed_times_are_shown_as_understood_or_refused_with_the_reason() {
-    let mesh = Mesh::running(FAST, &NODES[..3]);
+    let mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed("n1", "audit", b"one\n", "");
     mesh.feed("n1", "audit", b"two\n", "");
     let understood = "--since is 2020-03-04T00:00:00Z (Wed 2020-03-04 00:00:00 in UTC)";
@@ -107,8 +107,7 @@ fn typed_times_are_shown_as_understood_or_refused_with_the_reason() {
 
 #[test]
 fn an_interrupted_fetch_leaves_no_file_and_goes_on_where_it_was() {
-    crate::harness::run_alone();
-    let mut mesh = Mesh::running(FAST, &NODES[..3]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     let log = noise(96 << 20);
     mesh.feed("n1", "audit", &log, "--wait replicated");
     mesh.kill("n1");

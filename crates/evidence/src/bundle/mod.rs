@@ -30,6 +30,8 @@ use crate::finding::Finding;
 use crate::retention::Expiry;
 use crate::{Digest, Error, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp, Window};
 
+type BundleVersion = Version<1>;
+
 pub const MAGIC: &[u8; 14] = b"custos-bundle\n";
 pub const PREAMBLE_BYTES: usize = MAGIC.len() + 1;
 /// Room for a finding around the largest block.
@@ -111,6 +113,7 @@ pub struct Seal {
 
 impl Statement for Seal {
     const TAG: &'static str = "custos/bundle";
+    type Version = Version<1>;
 }
 
 /// Turns entries into the bytes of a bundle.
@@ -119,7 +122,7 @@ pub struct Encoder(Sha256);
 impl Encoder {
     /// Also gives the bytes that open the file.
     pub fn begin() -> (Self, Vec<u8>) {
-        let preamble = [MAGIC.as_slice(), &encode(&Version)].concat();
+        let preamble = [MAGIC.as_slice(), &encode(&BundleVersion::default())].concat();
         (Self(Sha256::new_with_prefix(&preamble)), preamble)
     }
 
@@ -152,7 +155,7 @@ impl Verifier {
     pub fn begin(preamble: &[u8], fleet_id: impl Into<Option<Digest>>) -> Result<Self, Error> {
         let fleet_id = fleet_id.into();
         let version = preamble.strip_prefix(MAGIC).ok_or_else(|| Error::invalid("it is not a Custos bundle"))?;
-        decode_versioned::<Version>(version)?;
+        decode_versioned::<BundleVersion>(version)?;
         let contents = Sha256::new_with_prefix(preamble);
         Ok(Self {
             fleet_id,

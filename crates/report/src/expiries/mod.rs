@@ -26,7 +26,7 @@ const HANDED_ON_AT_ONCE: usize = 16;
 /// Save it before the ledger.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Expiries {
-    version: Version,
+    version: Version<1>,
     /// For each log, the nodes whose proofs reach as far as the report has let it expire, or further.
     proofs: BTreeMap<NodeId, BTreeMap<NodeId, Expiry>>,
     /// The logs in which more may be ready to expire.

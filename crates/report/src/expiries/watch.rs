@@ -15,7 +15,7 @@ const MAX_MARKS: usize = 16;
 /// Save it before the ledger.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Watches {
-    version: Version,
+    version: Version<1>,
     logs: BTreeMap<NodeId, Watch>,
 }
 

@@ -13,7 +13,7 @@ use super::Rounds;
 use super::meter::{cpu_seconds, memory_mib};
 use crate::case::FLEET;
 use crate::chaos::site;
-use crate::harness::{FAST, Mesh, NODES, audit_log, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, audit_log, wait_until};
 
 type Figures = Vec<(&'static str, f64)>;
 
@@ -71,7 +71,7 @@ impl Mesh {
 }
 
 fn records(count: usize) -> Figures {
-    let mesh = Mesh::running(FAST, &NODES[..2]);
+    let mesh = Mesh::running(QUICK, &NODES[..2]);
     let seconds = timed(|| mesh.feed_rounds("n1", count / 13_942));
     assert_eq!(mesh.status("n1")["records"], count);
     let own = [
@@ -96,7 +96,7 @@ fn records(count: usize) -> Figures {
 
 /// A block for each second of the paper's 32 records, made while the node's one peer is away.
 fn blocks(count: usize) -> Figures {
-    let (mut mesh, capture) = (Mesh::enrolled(FAST, &NODES[..2]), audit_log());
+    let (mut mesh, capture) = (Mesh::enrolled(QUICK, &NODES[..2]), audit_log());
     mesh.configure("[vital-signs]\nsigns = []");
     mesh.start_all(&NODES[..1]);
     let lines = Vec::from_iter(capture.split_inclusive(|byte| *byte == b'\n'));

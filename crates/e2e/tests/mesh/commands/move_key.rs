@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{Killed, Mesh, NODES, PATIENT, wait_for};
+use crate::harness::{Killed, Mesh, NODES, QUICK, wait_for};
 
 const KEY: &str = "n1/state/sealing.key";
 const CREDENTIAL: &str = "credstore/custos-sealing-key";
@@ -24,7 +24,7 @@ struct Host {
 
 impl Host {
     fn new() -> Self {
-        let mut host = Self { mesh: Mesh::enrolled(PATIENT, &NODES[..1]), passes_credentials: true };
+        let mut host = Self { mesh: Mesh::enrolled(QUICK, &NODES[..1]), passes_credentials: true };
         ["bin", "credentials"].iter().for_each(|dir| fs::create_dir(host.mesh.path(dir)).unwrap());
         host.install("systemctl", SYSTEMCTL);
         host.write("version", "252.39-1~deb12u1\n");

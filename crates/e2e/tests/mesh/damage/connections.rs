@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use crate::harness::{Mesh, NODES, PATIENT, files_under, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, files_under, wait_until};
 use crate::monitoring::ask;
 use crate::sources::APP;
 
@@ -37,7 +37,7 @@ fn idle_on_control_socket(mesh: &Mesh, dir: &str) -> Vec<UnixStream> {
 
 #[test]
 fn idle_connections_leave_a_node_the_descriptors_for_its_log() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure(&format!("http = '{}'\n{APP}", mesh.address("n8")));
     mesh.append("app.log", "");
     mesh.start_with_256_files("n1", "custos-node");
@@ -65,7 +65,7 @@ fn idle_connections_leave_a_node_the_descriptors_for_its_log() {
 
 #[test]
 fn idle_connections_keep_no_alert_from_a_collector_or_its_disk() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure_collector(&format!("http = '{}'", mesh.address("n8")));
     mesh.start_with_256_files("admin", "custos-admin");
     let _idle = ["admin", "n8"].map(|port| idle_on_port(&mesh.address(port)));
@@ -83,7 +83,7 @@ fn idle_connections_keep_no_alert_from_a_collector_or_its_disk() {
 #[test]
 fn the_command_after_the_last_that_fits_is_told_why() {
     custos_host::process::allow_many_files();
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     mesh.start("n1");
     let request = serde_json::json!({"feed": {"source": "app", "wait": "committed"}});
     let begin_feed = || {
@@ -105,7 +105,7 @@ fn a_daemon_on_every_ipv6_address_is_reached_over_ipv4_too() {
     let [collector, page, node, metrics] = probes.map(|probe| probe.local_addr().unwrap().port());
     let mut mesh = Mesh::empty();
     let addresses = |port| format!("--listen [::]:{port} --advertise 127.0.0.1:{port}");
-    mesh.ok(&format!("custos-admin init --dir admin {} {PATIENT}", addresses(collector)));
+    mesh.ok(&format!("custos-admin init --dir admin {} {QUICK}", addresses(collector)));
     mesh.ok(&format!("custos-node init --dir n1 --name n1 --fleet admin/fleet.toml {}", addresses(node)));
     mesh.ok("custos-admin enrol --dir admin n1/enrol.json");
     mesh.append("admin/config.toml", &format!("http = '[::]:{page}'\n"));
@@ -125,7 +125,7 @@ fn a_daemon_on_every_ipv6_address_is_reached_over_ipv4_too() {
 #[test]
 fn idle_syslog_connections_stop_no_commit_and_those_turned_away_are_named() {
     let port = TcpListener::bind("[::]:0").unwrap().local_addr().unwrap().port();
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure(&format!("[sources.remote]\nkind = 'syslog'\ntcp = '[::]:{port}'\n"));
     mesh.start_with_256_files("n1", "custos-node");
     mesh.start_all(&NODES[..3]);

@@ -8,7 +8,7 @@ use std::process::Command;
 use custos_host::control::Connection;
 use serde_json::{Value, json};
 
-use crate::harness::{Mesh, NODES, PATIENT, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, wait_until};
 use crate::sources::numbered;
 
 const BLOCKS: usize = 1500;
@@ -29,7 +29,7 @@ enum After {
 
 impl LongLog {
     fn new() -> Self {
-        let mut log = Self { mesh: Mesh::running(PATIENT, &NODES[..1]), lines: 0 };
+        let mut log = Self { mesh: Mesh::running(QUICK, &NODES[..1]), lines: 0 };
         (0..BLOCKS).for_each(|_| log.commit_a_line());
         log.mesh.stop("n1");
         // From its second start on, sled has a snapshot, and reads the pages behind that only when they are needed.
@@ -126,7 +126,7 @@ const PANIC_IN_SLED: &str = r#"
 
 #[test]
 fn a_panic_in_the_database_leads_to_a_clean_restart_and_a_rebuild() {
-    let mut mesh = Mesh::running(PATIENT, &NODES[..2]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..2]);
     mesh.feed("n1", "app", b"before\n", "");
     mesh.stop("n1");
     fs::remove_file(mesh.path("n1/index/checksum")).unwrap();

@@ -6,11 +6,11 @@ use std::net::TcpListener;
 use serde_json::Value;
 
 use super::{answer, answer_with, ask};
-use crate::harness::{Mesh, NODES, PATIENT, json_lines, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, json_lines, wait_until};
 
 /// Three alerts wait for the webhook, which is on n9's address. The collector's `http` is on n8's.
 fn with_three_notices(headers: &str, environment: &[(&str, &str)]) -> (Mesh, TcpListener) {
-    let mut mesh = Mesh::running(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::running(QUICK, &NODES[..1]);
     for crashes in 1..=3 {
         mesh.crash("n1");
         wait_until("the crash is known", || mesh.lasting_alerts().len() == crashes);

@@ -16,7 +16,7 @@ use custos_evidence::note::Note;
 use custos_host::fleet_file::{FleetFile, read_roster};
 use custos_store::Store;
 
-use crate::harness::{FAST, Mesh, NODES, files_under, wait_until};
+use crate::harness::{Mesh, NODES, QUICK, files_under, wait_until};
 use crate::intruder::id;
 use disk::{FATES, Fate, Files, Step, after_power_loss};
 
@@ -30,8 +30,7 @@ struct Recording {
 
 #[test]
 fn no_power_loss_costs_an_acknowledged_record_or_a_receipted_block_or_looks_like_tampering() {
-    crate::harness::run_alone();
-    let mut mesh = Mesh::enrolled(FAST, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     let recording = record(&mut mesh);
     let (own, replicas) = (recording.outcomes(false), recording.outcomes(true));
     println!("{} steps leave {} own folders and {} of replicas", recording.steps.len(), own.len(), replicas.len());

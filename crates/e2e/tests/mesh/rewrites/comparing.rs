@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{bundle, differences};
 use crate::case::FLEET;
-use crate::harness::{Mesh, NODES, PATIENT, json_lines};
+use crate::harness::{Mesh, NODES, QUICK, json_lines};
 use crate::sources::numbered;
 
 #[test]
@@ -30,7 +30,7 @@ fn a_bundle_of_release_0_1_shows_a_rewrite_by_the_lines_that_it_has_twice() {
 
 #[test]
 fn forged_ends_are_printed_and_a_deleted_range_is_one_entry() {
-    let mesh = Mesh::running(PATIENT, &NODES[..1]);
+    let mesh = Mesh::running(QUICK, &NODES[..1]);
     mesh.feed("n1", "app", numbered(0..1000).as_bytes(), "");
     bundle(&mesh);
     let diff = format!("custos-reconstruct diff {FLEET} case --source app app.log");
@@ -55,7 +55,7 @@ fn forged_ends_are_printed_and_a_deleted_range_is_one_entry() {
 
 #[test]
 fn utf16_and_packed_files_are_compared_by_their_text() {
-    let mesh = Mesh::running(PATIENT, &NODES[..1]);
+    let mesh = Mesh::running(QUICK, &NODES[..1]);
     let text = "one\r\n上午 two\r\nthree\r\n";
     let utf16 = |text: &str, to_bytes: fn(u16) -> [u8; 2]| {
         Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(to_bytes))
@@ -86,7 +86,7 @@ fn utf16_and_packed_files_are_compared_by_their_text() {
 
 #[test]
 fn what_rsyslog_wrote_has_no_edit_until_it_is_edited() {
-    let mut mesh = Mesh::enrolled(PATIENT, &NODES[..1]);
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..1]);
     let table = |source, node| format!("[sources.{source}]\nkind = 'syslog'\nudp = '{}'\n", mesh.address(node));
     mesh.configure(&(table("syslog", "n9") + &table("later", "n8")));
     mesh.start_all(&NODES[..1]);

@@ -82,7 +82,7 @@ impl ReportWatch {
         let channel = Channel::Report { clean_at: self.clean_at };
         let notice = Notice { pid: self.auditd, monotonic: since_boot(), earliest: self.earliest, channel };
         let note = Note { boot: this_boot().unwrap_or_default(), notice, report_written_at };
-        files::replace(&spool.join(NOTE_FILE), &encode(&(Version, note)), 0o600)?;
+        files::replace(&spool.join(NOTE_FILE), &encode(&(Version::<1>, note)), 0o600)?;
         self.has_noted = true;
         Ok(())
     }

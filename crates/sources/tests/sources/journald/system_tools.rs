@@ -305,7 +305,7 @@ fn save_as_first_release(rig: &mut Rig) {
     last.args(["--merge", "--lines=1", "--output=export", "--directory"]).arg(rig.dir.path());
     let export = String::from_utf8(last.output().unwrap().stdout).unwrap();
     let cursor = export.lines().find_map(|line| line.strip_prefix("__CURSOR=")).unwrap();
-    rig.sealed.positions.insert(b"journald".into(), encode(&(Version, None::<u64>, Some(cursor), None::<u64>)));
+    rig.sealed.positions.insert(b"journald".into(), encode(&(Version::<1>, None::<u64>, Some(cursor), None::<u64>)));
 }
 
 #[test]

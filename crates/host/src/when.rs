@@ -1,23 +1,26 @@
-//! Times as people type them.
+//! Times as people type them. Every command reads them here.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::Timestamp;
-use custos_host::text;
 use jiff::civil::{Date, DateTime};
 use jiff::tz::TimeZone;
 use jiff::{ToSpan, ZonedDateTime};
+
+use crate::text;
 
 const FORMS: &str = "write 2026-03-04, '2026-03-04 15:30', 2026-03-04T15:30:00Z, '2h ago', yesterday, today or now";
 
 /// A day stands for its beginning or for its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Edge {
+pub enum Edge {
     Beginning,
     End,
 }
 
 /// The moment and the zone in which times are read.
-pub(crate) struct Calendar {
+pub struct Calendar {
     now: jiff::Timestamp,
     /// A minimal host has none, and many times need none.
     zone: Option<TimeZone>,
@@ -25,7 +28,7 @@ pub(crate) struct Calendar {
 
 impl Calendar {
     /// With no `zone`, it is this machine's.
-    pub(crate) fn new(zone: Option<&str>) -> Result<Self> {
+    pub fn new(zone: Option<&str>) -> Result<Self> {
         let zone = match zone.map(str::trim) {
             None => TimeZone::try_system().ok(),
             Some(name) if name.eq_ignore_ascii_case("UTC") => Some(TimeZone::UTC),
@@ -44,12 +47,12 @@ impl Calendar {
         Ok(self.now.to_zoned_datetime(self.zone()?).date())
     }
 
-    pub(crate) fn now(&self) -> Timestamp {
+    pub fn now(&self) -> Timestamp {
         from_jiff(self.now)
     }
 
     /// Gives the time, and how it was understood.
-    pub(crate) fn read(&self, typed: &str, edge: Edge) -> Result<(Timestamp, String)> {
+    pub fn read(&self, typed: &str, edge: Edge) -> Result<(Timestamp, String)> {
         let text = typed.split_whitespace().collect::<Vec<_>>().join(" ");
         let (lower, upper) = (text.to_lowercase(), text.to_uppercase());
         let exact = |time: jiff::Timestamp| (from_jiff(time), format!("{time:.0}"));
@@ -77,6 +80,21 @@ impl Calendar {
         Ok((time, format!("{utc} ({} in {zone})", local.strftime("%a %Y-%m-%d %H:%M:%S"))))
     }
 
+    fn read_until(&self, typed: &str, longest: Duration) -> Result<Timestamp> {
+        const FORMS: &str = "write a time in UTC as 2026-12-31T18:00:00Z, or one from now as 2h";
+        let lower = typed.trim().to_lowercase();
+        let until = if has_year_first(&lower) || lower == "today" {
+            self.read(typed, Edge::End).ok().with_context(|| format!("{}; {FORMS}", why_not(&lower)))?.0
+        } else {
+            ensure!(!lower.contains([':', '-', '/']), "{}; {FORMS}", why_not(&lower));
+            self.now().plus(text::parse_duration(typed)?.min(longest * 2))
+        };
+        ensure!(until >= self.now(), "that time has passed");
+        let days = longest.as_secs() / 86_400;
+        ensure!(until <= self.now().plus(longest), "it may last at most {days} days, so that it is not forgotten");
+        Ok(until)
+    }
+
     fn edge_of(&self, day: Date, edge: Edge) -> Result<ZonedDateTime> {
         let zone = self.zone()?;
         let beginning = |day: Date| day.to_zoned_datetime(zone.clone());
@@ -97,8 +115,13 @@ impl Calendar {
     }
 }
 
+/// When something is to end: a time, or a duration from now. It must lie within `longest`.
+pub fn parse_until(typed: &str, longest: Duration) -> Result<Timestamp> {
+    Calendar::new(None)?.read_until(typed, longest)
+}
+
 /// RFC 3339 in UTC, to the microsecond. Such texts sort as the times do.
-pub(crate) fn precise(time: Timestamp) -> String {
+pub fn precise(time: Timestamp) -> String {
     let time = i64::try_from(time.0).ok().and_then(|micros| jiff::Timestamp::from_microsecond(micros).ok());
     format!("{:.6}", time.unwrap_or(jiff::Timestamp::MAX))
 }
@@ -153,6 +176,18 @@ mod tests {
             ("Yesterday", Edge::Beginning, "2026-10-25T23:00:00.000000Z"),
         ] {
             assert_eq!(read(text, edge).unwrap(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn an_end_is_read_as_any_other_time_or_counted_from_now() {
+        let calendar = Calendar { now: "2026-10-27T10:00:00Z".parse().unwrap(), zone: Some(TimeZone::UTC) };
+        let read = |text| calendar.read_until(text, Duration::from_secs(86_400)).map(precise);
+        for text in ["2h", "2026-10-27t12:00:00z", "2026-10-27 13:00 +01:00", " 2026-10-27 12:00"] {
+            assert_eq!(read(text).unwrap(), "2026-10-27T12:00:00.000000Z", "{text}");
+        }
+        for (text, reason) in [("2026-10-26", "has passed"), ("2d", "at most 1 days"), ("12:00", "without its date")] {
+            assert!(read(text).unwrap_err().to_string().contains(reason), "{text}");
         }
     }
 

@@ -1,0 +1,97 @@
+//! What root does to a host's own log before any peer has seen it.
+
+use custos_evidence::block::{Block, compress, decompress};
+use custos_evidence::body::MAX_BODY_BYTES;
+use custos_evidence::encoding::{decode, encode};
+use custos_report::RangeState;
+
+use super::usual;
+use crate::world::{World, seconds};
+
+const RECORDS: &[u8] = b"login mallory\n";
+
+impl World {
+    pub(super) fn change_body(&mut self, host: usize, number: u64, change: impl FnOnce(&mut Vec<u8>)) {
+        let mut body = self.body_of(host, number);
+        change(&mut body);
+        let header = self.hosts[host].history.written[number as usize - 1].header.clone();
+        let altered = encode(&Block { header, compressed_body: &compress(&body).unwrap() });
+        self.hosts[host].log.contents.borrow_mut().overwrite(&self.id(host), number, Some(altered));
+    }
+
+    fn body_of(&self, host: usize, number: u64) -> Vec<u8> {
+        let block: Block<'_> = decode(&self.hosts[host].history.written[number as usize - 1].encoded).unwrap();
+        decompress(block.compressed_body, MAX_BODY_BYTES).unwrap()
+    }
+}
+
+/// n0 writes blocks 2 to 5, `attack` changes its disk, and then its peers come.
+#[track_caller]
+fn assert_found(finding: &str, attack: impl FnOnce(&mut World)) {
+    let mut world = World::enrolled(3, usual(2));
+    world.start_all([0]);
+    (0..4).for_each(|_| _ = world.write(0));
+    attack(&mut world);
+    world.start_all(1..3);
+    world.run_for(seconds(300));
+    assert_eq!(world.alerts(), [finding]);
+    assert_eq!([2, 5].map(|block| world.state_in_report(0, block)), [RangeState::Replicated; 2]);
+}
+
+fn place_of(text: &[u8], body: &[u8]) -> usize {
+    body.windows(text.len()).position(|window| window == text).unwrap()
+}
+
+#[test]
+fn editing_a_record_is_tampering() {
+    assert_found("tampered n0 3", |world| {
+        world.change_body(0, 3, |body| {
+            let at = place_of(RECORDS, body);
+            body[at..at + RECORDS.len()].copy_from_slice(b"login allison\n");
+        });
+    });
+}
+
+#[test]
+fn cutting_off_a_record_is_tampering() {
+    assert_found("tampered n0 3", |world| {
+        world.change_body(0, 3, |body| body.truncate(place_of(RECORDS, body) + RECORDS.len()));
+    });
+}
+
+#[test]
+fn swapping_two_blocks_is_tampering() {
+    assert_found("tampered n0 3-4", |world| {
+        let [third, fourth] = [3, 4].map(|number| world.body_of(0, number));
+        world.change_body(0, 3, |body| *body = fourth);
+        world.change_body(0, 4, |body| *body = third);
+    });
+}
+
+#[test]
+fn deleting_a_block_leaves_it_missing() {
+    assert_found("missing n0 3", |world| world.hosts[0].log.contents.borrow_mut().overwrite(&world.id(0), 3, None));
+}
+
+#[test]
+fn a_rollback_is_a_fork_even_if_every_auditor_has_restarted_since() {
+    let mut world = World::running(3, usual(2));
+    let snapshot = world.hosts[0].snapshot();
+    (0..3).for_each(|_| _ = world.write(0));
+    world.run_for(seconds(30));
+    world.crash_collector();
+    world.collector.lose_report();
+    (0..3).for_each(|host| world.crash_in_commit(host, 0));
+    world.hosts[0].restore(snapshot);
+    world.start_all(0..3);
+    world.run_for(seconds(30));
+    let has_proof = |host: usize| {
+        let is_fork =
+            |note: &_| matches!(note, custos_evidence::note::Note::Finding(it) if it.forked_boots().is_some());
+        world.hosts[host].replicas.contents.borrow().notes().any(is_fork)
+    };
+    assert!(has_proof(1) && has_proof(2));
+    world.start_collector().unwrap();
+    world.run_for(seconds(30));
+    assert!(world.findings().iter().any(|alert| alert.starts_with("fork n0")));
+}
