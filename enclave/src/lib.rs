@@ -20,16 +20,14 @@ mod watermark;
 
 use alloc::sync::Arc;
 
-use custos_evidence::SignedRoster;
-
 pub use boundary::{Boundary, HEAP_BYTES, Remote};
 pub use calls::{Batch, Committed, Created, Gate, Identity, Progress, Refusal, Reply, Request, Started};
+use custos_evidence::SignedRoster;
 pub use logger::MAX_SOURCES;
+use node::Node;
 pub use platform::Platform;
 pub use sealed::Sealed;
 pub use watermark::Watermark;
-
-use node::Node;
 
 pub struct Enclave<P> {
     platform: P,

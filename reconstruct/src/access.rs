@@ -1,15 +1,15 @@
 //! The flags and the set-up of the commands that ask the fleet.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::{Member, Name, NodeId};
-use custos_host::fleet_file::ROSTER_FILE;
-use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE, files, terminal, text};
+use custos_client::survey::Reader;
+use custos_evidence::{Name, NodeId};
+use custos_host::cli::{terminal, text};
+use custos_host::fleet::key_file;
+use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE};
 use custos_net::StopSignal;
-
-use crate::survey::Reader;
 
 #[derive(clap::Args)]
 pub(crate) struct Access {
@@ -37,7 +37,7 @@ impl Access {
             (Duration::from_millis(10)..=Duration::from_secs(3600)).contains(timeout),
             "--timeout must be between 10ms and 1h"
         );
-        let key = files::read_key(&dir.join(READER_KEY_FILE))?;
+        let key = key_file::read_key(&dir.join(READER_KEY_FILE))?;
         custos_net::run(async {
             let (reader, mut stop_signal) = (Reader::connect(dir, key, *timeout).await?, StopSignal::listen()?);
             reader.name()?;
@@ -54,22 +54,5 @@ impl Access {
             let names = terminal::list(reader.fleet().roster().nodes.iter().map(|node| &node.name), 20);
             format!("the roster has no node {}; it has {}", self.node, if names.is_empty() { "none" } else { &names })
         })
-    }
-}
-
-impl Reader {
-    pub(crate) fn name(&self) -> Result<Name> {
-        match self.fleet().member(&self.key.public()) {
-            Some(Member::Reader(me)) => Ok(me.name.clone()),
-            _ => bail!("the roster does not list {} as a reader's key", self.dir.join(READER_KEY_FILE).display()),
-        }
-    }
-
-    pub(crate) fn ensure_not_ours(&self, path: &Path) -> Result<()> {
-        let is_in_dir = path.canonicalize().is_ok_and(|path| path.parent() == self.dir.canonicalize().ok().as_deref());
-        let is_ours =
-            path.ends_with(ROSTER_FILE) || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
-        ensure!(!(is_in_dir && is_ours), "{} is one of the fleet's own files; choose another name", path.display());
-        Ok(())
     }
 }

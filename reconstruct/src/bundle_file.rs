@@ -6,13 +6,13 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::bundle::{Account, Checked, MAGIC, MAX_ENTRY_BYTES, PREAMBLE_BYTES, Scouted, Seal, Verifier};
+use custos_evidence::bundle::{Account, Checked, MAGIC, MAX_ENTRY_BYTES, PREAMBLE_BYTES, Prechecked, Seal, Verifier};
 use custos_evidence::{Digest, Error};
-use custos_host::fleet_file::{FLEET_FILE, FleetFile};
-use custos_host::terminal::{self, Outcome};
+use custos_host::cli::terminal::{self, Outcome};
+use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile};
 use indicatif::ProgressBarIter;
 
-use crate::scouts::{PARCEL_BYTES, Scouts};
+use crate::prechecks::{PARCEL_BYTES, Prechecks};
 use crate::{output, verdict};
 
 /// Which fleet a file has to be from.
@@ -39,7 +39,7 @@ pub(crate) struct BundleFile {
     pub(crate) verifier: Verifier,
     path: PathBuf,
     file: BufReader<ProgressBarIter<File>>,
-    scouts: Scouts,
+    prechecks: Prechecks,
     /// What ended the reading ahead. It counts only when all before it has been verified.
     end: Option<Result<Option<Error>>>,
     at_byte: u64,
@@ -75,31 +75,31 @@ impl BundleFile {
             verifier,
             path: path.into(),
             file,
-            scouts: Scouts::default(),
+            prechecks: Prechecks::default(),
             end: None,
             at_byte: PREAMBLE_BYTES as u64,
         })
     }
 
     pub(crate) fn next(&mut self) -> Result<Option<Checked>> {
-        if !self.scouts.is_running() {
-            self.scouts = Scouts::start(|| self.verifier.scout());
+        if !self.prechecks.is_running() {
+            self.prechecks = Prechecks::start(|| self.verifier.prechecker());
         }
-        while self.scouts.wants_more() && self.end.is_none() {
+        while self.prechecks.wants_more() && self.end.is_none() {
             let mut size = 0;
             let parcel = std::iter::from_fn(|| {
                 (size < PARCEL_BYTES).then(|| self.read_entry())?.inspect(|it| size += 4 + it.len())
             });
             let parcel = parcel.collect();
-            self.scouts.send(parcel);
+            self.prechecks.send(parcel);
         }
-        let Some(entry) = self.scouts.next()?.or_else(|| self.read_entry().map(Scouted::from)) else {
+        let Some(entry) = self.prechecks.next()?.or_else(|| self.read_entry().map(Prechecked::from)) else {
             let flaw = self.end.replace(Ok(None)).transpose()?.flatten();
             return flaw.map_or(Ok(None), |error| Err(failure(&self.path, Some(self.at_byte), error)));
         };
         let size = 4 + entry.size() as u64;
         let checked =
-            self.verifier.scouted_entry(entry).map_err(|error| failure(&self.path, Some(self.at_byte), error))?;
+            self.verifier.prechecked_entry(entry).map_err(|error| failure(&self.path, Some(self.at_byte), error))?;
         self.at_byte += size;
         Ok(Some(checked))
     }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use custos_client::survey::Reader;
 use custos_evidence::attestation::MAX_ATTESTATION_BYTES;
 use custos_evidence::audit::{Receipt, SignedHead};
 use custos_evidence::block::VerifiedBlock;
@@ -10,11 +11,11 @@ use custos_evidence::bundle::{Account, Encoder, Entry, GapCause, Inquiry};
 use custos_evidence::finding::Finding;
 use custos_evidence::retention::Expiry;
 use custos_evidence::{NodeId, Signed, Span, Window};
-use custos_host::enrol_file::attestation_path;
-use custos_host::{files, terminal};
+use custos_host::cli::terminal;
+use custos_host::fleet::enrol_file::attestation_path;
+use custos_host::os::files;
 
 use crate::output::Output;
-use crate::survey::Reader;
 
 /// Blocks, receipts, heads and expiries must have been verified.
 pub(crate) struct CaseFile<'a> {

@@ -3,9 +3,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use custos_host::fleet_file::FleetFile;
-use custos_host::manuals;
-use custos_host::terminal::{self, Outcome};
+use custos_host::cli::manuals;
+use custos_host::cli::terminal::{self, Outcome};
+use custos_host::fleet::fleet_file::FleetFile;
 
 use crate::bundle_file::as_finding;
 use crate::{diff, evidence, fetch, init, prove, report, sql, verify};
@@ -50,7 +50,7 @@ enum Command {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let (command, done) = (Cli::parse_from(arguments).command, |()| Outcome::AllIsWell);
     terminal::run("custos-reconstruct", || {
-        custos_host::process::prepare_for_transfers();
+        custos_host::os::process::prepare_for_transfers();
         as_finding(match command {
             Command::Init(options) => init::run(options).map(done),
             Command::Fetch(options) => fetch::run(&options),

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use custos_client::survey::Reader;
 use custos_evidence::NodeId;
 use custos_evidence::bundle::Inquiry;
-use custos_host::terminal::{self, Outcome};
+use custos_host::cli::terminal::{self, Outcome};
 
 use crate::access::Access;
 use crate::case_file::CaseFile;
 use crate::output::Output;
-use crate::survey::Reader;
 use crate::verdict;
 
 #[derive(clap::Args)]

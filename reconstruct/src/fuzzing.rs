@@ -1,4 +1,4 @@
-//! The parsers, for `crates/fuzz`. Each says whether the input was accepted.
+//! The parsers, for `crates/dev/fuzz`. Each says whether the input was accepted.
 
 use std::collections::HashMap;
 use std::hint::black_box;
@@ -6,8 +6,7 @@ use std::hint::black_box;
 use custos_audit_log::paths::Files;
 use custos_audit_log::{Glance, Record, Socket, SystemCall, looks_like_audit, program};
 use custos_evidence::Timestamp;
-
-use custos_host::when::{Calendar, Edge, precise};
+use custos_host::cli::when::{Calendar, Edge, precise};
 
 /// The whole input as one record, and its lines as one event.
 pub fn audit_line(input: &[u8]) -> bool {

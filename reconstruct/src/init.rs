@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use custos_evidence::Name;
 use custos_evidence::enrolment::PartyKind;
-use custos_host::fleet_file::FleetFile;
-use custos_host::{READER_KEY_FILE, joining};
+use custos_host::READER_KEY_FILE;
+use custos_host::fleet::fleet_file::FleetFile;
+use custos_host::fleet::joining;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

@@ -14,16 +14,13 @@ mod fetch;
 pub mod fuzzing;
 mod init;
 mod output;
+mod prechecks;
 mod prove;
 mod report;
-mod scouts;
 mod sql;
 mod summary;
-mod survey;
 mod verdict;
 mod verify;
 
 #[doc(hidden)]
 pub use cli::main;
-#[doc(hidden)]
-pub use survey::{LastHeader, ask_for_last_header};

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use custos_evidence::bundle::MAGIC;
-use custos_host::files::{PRIVATE, Replacement};
-use custos_host::terminal;
+use custos_host::cli::terminal;
+use custos_host::os::files::{PRIVATE, Replacement};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Buffered output. A regular file appears only at [`Output::finish`], so a failed run leaves none that looks whole.

@@ -9,13 +9,13 @@ use custos_evidence::header::Header;
 use custos_evidence::key_list::Keys;
 use custos_evidence::proof::{Inclusion, Proof};
 use custos_evidence::{Name, NodeId, Signed, Statement, Timestamp};
-use custos_host::fleet_file::FleetFile;
-use custos_host::terminal::{self, Outcome, count, list, time};
+use custos_host::cli::terminal::{self, Outcome, count, list, time};
+use custos_host::cli::when::{Calendar, Edge};
+use custos_host::fleet::fleet_file::FleetFile;
 
 use crate::bundle_file::BundleFile;
 use crate::output::{self, Output};
 use crate::verdict;
-use custos_host::when::{Calendar, Edge};
 
 /// Each witness and each header on the way to its receipt adds some hundred bytes.
 const MAX_WITNESSES: usize = 3;

@@ -5,11 +5,11 @@ use base64::Engine;
 use custos_evidence::Digest;
 use custos_evidence::bundle::{Account, End, LogAccount, Seal, Verdict};
 use custos_evidence::proof::{Inclusion, Proof, Provenance};
+use custos_host::cli::when::precise;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::bundle_file::Failed;
-use custos_host::when::precise;
 
 /// A record, exactly: as text if it is UTF-8.
 #[derive(Serialize)]

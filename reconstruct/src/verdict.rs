@@ -9,7 +9,7 @@ use custos_evidence::header::Flags;
 use custos_evidence::proof::{Inclusion, Proof, Provenance};
 use custos_evidence::roster::Backend;
 use custos_evidence::{Digest, Timestamp};
-use custos_host::terminal::{count, list, one_line, time};
+use custos_host::cli::terminal::{count, list, one_line, time};
 
 const BY_DELEGATE: &str = "with a join token: the fleet key has signed the delegate, and not yet this node";
 const RECOVERED: &str = "holds records found unsigned after a crash; they rest on the host's word only";

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use custos_evidence::Digest;
 use custos_evidence::proof::{self, MAX_PROOF_BYTES, Proof};
-use custos_host::terminal::{self, Outcome};
+use custos_host::cli::terminal::{self, Outcome};
 
 use crate::bundle_file::{self, BundleFile, Failed, Trust};
 use crate::{summary, verdict};

@@ -9,6 +9,7 @@ mod paper;
 mod plan;
 mod plot;
 mod promises;
+mod row;
 #[cfg(test)]
 mod scenarios;
 mod setting;
@@ -19,7 +20,7 @@ mod world;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use custos_host::terminal::{self, Outcome};
+use custos_host::cli::terminal::{self, Outcome};
 
 /// Works out the odds of an attack on a Custos fleet, and runs the protocol in virtual time.
 #[derive(Parser)]

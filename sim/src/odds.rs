@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use crate::output::{Cell, Format, Row};
+use crate::output::Format;
 use crate::plot::Measure;
+use crate::row::{Cell, Row};
 use crate::setting::{Flags, Setting};
 use crate::sweep;
 

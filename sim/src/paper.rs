@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use custos_host::chart::{Chart, Point};
-use custos_host::terminal;
+use custos_host::cli::terminal;
+use custos_host::monitoring::chart::{Chart, Point};
 
 use crate::mesh::trial::{Measured, Trial};
 use crate::odds::{Odds, all_collude};
-use crate::output::{Cell, Progress, Row, aligned, print_for_programs};
-
+use crate::output::{Progress, aligned, print_for_programs};
+use crate::row::{Cell, Row};
 use crate::setting::Setting;
 use crate::statistics::Times;
 use crate::world::keys::Keys;

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use custos_evidence::roster::Parameters;
-use custos_host::terminal::{self, Outcome};
+use custos_host::cli::terminal::{self, Outcome};
 
 use crate::cost::Cost;
 use crate::odds::{Odds, all_collude};
-use crate::output::{Cell, Format, Row};
+use crate::output::Format;
 use crate::plot::Measure;
+use crate::row::{Cell, Row};
 use crate::setting::Setting;
 use crate::sweep::{self, Amount, Bytes, Sweep, combine};
 

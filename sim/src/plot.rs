@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use custos_host::chart::{Chart, Point};
+use custos_host::monitoring::chart::{Chart, Point};
 
-use crate::output::{Cell, Role, Row, label};
+use crate::row::{Cell, Role, Row, label};
 
 const MAX_LINES: usize = 12;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::output::{Cell, Row};
+use crate::row::{Cell, Row};
 use crate::sweep::{Amount, Share, Sweep, combine};
 
 const MAX_PEERS: u64 = 1_000_000_000;

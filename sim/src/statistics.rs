@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::output::{Cell, Row};
+use crate::row::{Cell, Row};
 
 const Z: f64 = 1.959_963_984_540_054;
 /// A bin spans 1/256 of a power of two, so a quantile is within 0.2%.

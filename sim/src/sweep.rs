@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_host::text;
+use custos_host::cli::text;
 
 pub(crate) const HELP: &str = "Any number can be a list or a range: 1,2,4 or 1..8 or 10s..60s:10s or 10..1000000:x10. \
     Every combination is run.";
@@ -105,7 +105,7 @@ pub(crate) fn possible<S>(mut all: Vec<S>, check: impl Fn(&S) -> Result<()>) -> 
     all.retain(|it| check(it).is_ok());
     match reason {
         Some(reason) if all.is_empty() => return Err(reason),
-        Some(reason) => custos_host::terminal::note(format_args!(
+        Some(reason) => custos_host::cli::terminal::note(format_args!(
             "Left out {} of {before} combinations. In the first, {reason}.",
             before - all.len()
         )),

@@ -6,10 +6,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use custos_evidence::Name;
-use custos_host::{config, http, text};
+use custos_host::cli::text;
+use custos_host::fleet::config;
+use custos_host::monitoring::http;
 use serde::Deserialize;
 
-use crate::destination::Destination;
+use crate::notify::destination::Destination;
 
 const EXAMPLES: &str = r#"
 # Where alerts are sent. After a change, restart the collector.

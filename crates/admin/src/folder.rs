@@ -3,17 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use custos_evidence::Name;
-use custos_evidence::SignedRoster;
-use custos_host::config;
-use custos_host::control;
-use custos_host::fleet_file::{FLEET_FILE, FleetFile, read_roster};
+use custos_evidence::{Name, SignedRoster};
+use custos_host::fleet::config;
+use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, read_roster};
+use custos_host::os::control;
 use custos_report::Silence;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::admission::Grant;
 use crate::config::Config;
+use crate::grant::Grant;
 
 pub(crate) const FLEET_KEY_FILE: &str = "fleet.key";
 pub(crate) const COLLECTOR_KEY_FILE: &str = "collector.key";

@@ -6,7 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use custos_host::{files, terminal};
+use custos_host::cli::terminal;
+use custos_host::os::files;
 use serde_json::{Value, json};
 
 const HISTORY_FILE: &str = "history.jsonl";

@@ -1,44 +1,24 @@
 //! `custos-admin`: the fleet key, the roster, the collector and its alerts.
 
-mod admission;
-mod closing;
 mod collector;
+mod commands;
 mod config;
-mod control;
-mod delegate;
-mod delivery;
 mod demo;
-mod destination;
-mod enrol;
 mod folder;
+mod grant;
 mod history;
-mod init;
-mod jobs;
-mod metrics;
+mod notify;
 mod page;
-mod proxy;
-mod retention;
-mod revoke;
-mod rotate_key;
-mod running;
-mod saved;
-mod set;
-mod sgx_policy;
-mod show;
-mod signing;
-mod silence;
-mod token;
-mod webhook;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use commands::{delegate, enrol, init, retention, revoke, rotate_key, set, sgx_policy, show, silence, token};
 use custos_evidence::Name;
-use custos_host::manuals;
-use custos_host::terminal::{self, Outcome};
-
+use custos_host::cli::manuals;
+use custos_host::cli::terminal::{self, Outcome};
 use folder::Folder;
 
 /// Runs a Custos fleet: its roster, its collector and its alerts.

@@ -29,6 +29,22 @@ impl Digest {
     }
 }
 
+impl custos_leaf_hash::Sha256Digest for Digest {
+    fn of(parts: &[&[u8]]) -> Self {
+        Self::of(parts)
+    }
+
+    #[inline]
+    fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+}
+
 /// Microseconds since 1970 UTC, by the clock of whoever signed it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);

@@ -1,27 +1,9 @@
-//! Files, sockets and terminal habits that the three commands share.
+//! What the commands share of their host, by job.
 
-pub mod chart;
-pub mod config;
-pub mod control;
-pub mod descriptors;
-pub mod enrol_file;
-pub mod files;
-pub mod fleet_file;
-pub mod histogram;
-pub mod html;
-pub mod http;
-pub mod joining;
-pub mod listen;
-mod logging;
-pub mod manuals;
-pub mod metrics;
-pub mod priority;
-pub mod process;
-pub mod service;
-pub mod terminal;
-pub mod text;
-pub mod token;
-pub mod when;
+pub mod cli;
+pub mod fleet;
+pub mod monitoring;
+pub mod os;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
-use custos_host::descriptors;
+use custos_host::os::descriptors;
 use futures::future::BoxFuture;
 use futures::{FutureExt, future};
 use libp2p::core::muxing::StreamMuxerBox;

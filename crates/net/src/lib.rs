@@ -22,26 +22,23 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use custos_evidence::SignedRoster;
 use custos_evidence::encoding::{decode, decode_prefix};
-use custos_evidence::{Address, PublicKey, SecretKey};
-use custos_host::fleet_file::FleetFile;
-use custos_protocol::wire::{Denial, Envelope, Gossip, Request};
-use parking_lot::Mutex;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, timeout, timeout_at};
-
+use custos_evidence::{Address, PublicKey, SecretKey, SignedRoster};
+use custos_host::fleet::fleet_file::FleetFile;
 pub use custos_protocol::machine::StreamError as Error;
+use custos_protocol::wire::{Denial, Envelope, Gossip, Request};
 pub use driver::Driver;
 pub use link::Link;
-pub use membership::Rosters;
-pub use runtime::{StopSignal, run};
-pub use swarm::GossipTicket;
-
 use membership::Membership;
+pub use membership::Rosters;
+use parking_lot::Mutex;
+pub use runtime::{StopSignal, run};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use swarm::Command;
+pub use swarm::GossipTicket;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout, timeout_at};
 
 pub struct Config {
     pub key: SecretKey,
@@ -79,8 +76,8 @@ impl<'a> From<&'a custos_evidence::roster::Party> for Peer<'a> {
     }
 }
 
-impl<'a> From<&'a custos_host::fleet_file::Contact> for Peer<'a> {
-    fn from(contact: &'a custos_host::fleet_file::Contact) -> Self {
+impl<'a> From<&'a custos_host::fleet::fleet_file::Contact> for Peer<'a> {
+    fn from(contact: &'a custos_host::fleet::fleet_file::Contact) -> Self {
         Self { key: &contact.transport_key, addresses: std::slice::from_ref(&contact.address) }
     }
 }

@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use custos_evidence::PublicKey;
-use custos_evidence::SignedRoster;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
-use custos_host::fleet_file::FleetFile;
+use custos_evidence::{PublicKey, SignedRoster};
+use custos_host::fleet::fleet_file::FleetFile;
 use custos_protocol::wire::{Gossip, MAX_MESSAGE_BYTES, Request};
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
@@ -178,7 +177,7 @@ impl Net {
         if self.roster().is_some_and(|current| !roster.fleet.supersedes(&current.fleet)) {
             return false;
         }
-        if let Some(Err(error)) = keep_in.map(|dir| custos_host::fleet_file::write_roster(dir, &roster)) {
+        if let Some(Err(error)) = keep_in.map(|dir| custos_host::fleet::fleet_file::write_roster(dir, &roster)) {
             tracing::warn!("the new roster is in use but not saved: {error:#}");
         }
         tracing::debug!("using roster version {}", roster.fleet.roster().version);

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use custos_evidence::{PublicKey, SecretKey};
-use custos_host::descriptors::{self, Place};
+use custos_host::os::descriptors::{self, Place};
 use futures::{AsyncRead, AsyncWrite, future};
 use libp2p::core::ConnectedPoint;
 use libp2p::core::muxing::StreamMuxerBox;
@@ -51,7 +51,7 @@ pub(crate) fn listeners_for(address: SocketAddr) -> impl Iterator<Item = SocketA
 
 /// libp2p listens with `SO_REUSEPORT`, so a second daemon would share a port without a word. A plain bind does not.
 pub(crate) fn ensure_free(address: SocketAddr) -> Result<()> {
-    let cure = match custos_host::listen::tcp(address).map_err(|error| (error.kind(), error)) {
+    let cure = match custos_host::os::listen::tcp(address).map_err(|error| (error.kind(), error)) {
         Ok(_) => return Ok(()),
         Err((io::ErrorKind::AddrInUse, _)) => "the port is already in use; stop what is using it, or".to_owned(),
         Err((io::ErrorKind::AddrNotAvailable, _)) => "this host does not have that address;".to_owned(),

@@ -18,6 +18,9 @@ mod view;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use alerts::Incident;
+pub use alerts::{Alert, AlertKind, AlertState, Alerts};
+pub use collector::{Collector, CollectorHost};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::Version;
 use custos_evidence::note::Cursor;
@@ -25,24 +28,19 @@ use custos_evidence::repair::Repair;
 use custos_evidence::retention::Expiry;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Name, NodeId, Timestamp};
+pub use custos_protocol::Now;
 use custos_protocol::retention::Clocks;
 use custos_protocol::wire::Dossier;
-use serde::{Deserialize, Serialize};
-
-pub use alerts::{Alert, AlertKind, AlertState, Alerts};
-pub use collector::{Collector, CollectorHost};
-pub use custos_protocol::Now;
 pub use expiries::{Expiries, Watches};
+use liveness::Liveness;
+use log::{Log, Shortfall};
 pub use notices::{MAX_SILENCES, Notices, Silence};
+use repairs::Repairs;
+use serde::{Deserialize, Serialize};
+use spot_checks::SpotChecks;
 pub use spot_checks::{SpotCheck, SpotCheckResult};
 pub use timeline::{TIMELINE_CELLS, timeline_span};
 pub use view::{Glance, NodeView, RangeState, RangeView};
-
-use alerts::Incident;
-use liveness::Liveness;
-use log::{Log, Shortfall};
-use repairs::Repairs;
-use spot_checks::SpotChecks;
 
 /// How the machine names the failure when a node has sent something that does not count.
 pub const REFUSED_STATEMENT: &str = "a statement";

@@ -11,9 +11,8 @@ use std::ptr;
 
 use anyhow::{Result, ensure};
 use custos_enclave::{Gate, Refusal, Remote};
-use sgx_types::{sgx_enclave_id_t, sgx_misc_attribute_t, sgx_status_t};
-
 pub use quoting::QuotingEnclave;
+use sgx_types::{sgx_enclave_id_t, sgx_misc_attribute_t, sgx_status_t};
 
 // Intel's runtime, and the untrusted half of the bridge that its tools generate from `custos.edl`. Teaclave's
 // `sgx_urts` declares the first two unsoundly: the runtime writes to the image, and has codes that its enum lacks.

@@ -25,10 +25,9 @@ use anyhow::Result;
 use custos_evidence::encoding::{Version, decode_versioned, encode};
 use custos_evidence::replaced::Replaced;
 use custos_evidence::{Name, Timestamp};
+pub use lines::Lines;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-pub use lines::Lines;
 pub use settings::{Endpoint, Input, Settings};
 pub use syslog::Inherited;
 

@@ -6,9 +6,8 @@ use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-
 use custos_evidence::Name;
-use custos_host::text;
+use custos_host::cli::text;
 use serde::{Deserialize, Serialize};
 
 use crate::auditd::DEFAULT_SPOOL_BYTES;
@@ -116,7 +115,7 @@ impl fmt::Display for Input {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Auditd => f.write_str("auditd"),
-            Self::Files(settings) => write!(f, "file {}", custos_host::terminal::list(&settings.paths, 3)),
+            Self::Files(settings) => write!(f, "file {}", custos_host::cli::terminal::list(&settings.paths, 3)),
             Self::Journald(JournalSettings { directory: Some(dir), .. }) => write!(f, "journald in {}", dir.display()),
             Self::Journald(_) => f.write_str("journald"),
             Self::Vm(settings) => write!(f, "a VM through {}", settings.memory.display()),

@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use custos_evidence::note::Note;
-use custos_host::files;
+use custos_host::os::files;
 use custos_protocol::host::{Item, Segment};
 
 use crate::Shelf;

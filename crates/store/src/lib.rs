@@ -20,7 +20,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-
 pub use custos_protocol::host::{Item, Segment, UnsignedBodies, WriteTicket};
 pub use shelf::Shelf;
 pub use state_file::StateFile;

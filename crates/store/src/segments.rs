@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use custos_host::files;
+use custos_host::os::files;
 
 use crate::frame::{self, Frame, Kind};
 

@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_host::files;
+use custos_host::os::files;
 use zeroize::Zeroizing;
 
 const MAGIC: &[u8; 13] = b"custos-state\n";

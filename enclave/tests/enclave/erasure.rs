@@ -1,4 +1,4 @@
-//! What the enclave's own fields keep of erased keys. `crates/e2e` searches a whole daemon.
+//! What the enclave's own fields keep of erased keys. `crates/dev/e2e` searches a whole daemon.
 
 use custos_enclave::{Batch, Enclave, Gate};
 use custos_evidence::Digest;

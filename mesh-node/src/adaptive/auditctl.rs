@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_host::terminal;
+use custos_host::cli::terminal;
 use custos_sources::auditd::ADAPTIVE_KEY;
 
 use super::rule_file::{self, Rule, is_marked};

@@ -10,15 +10,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use custos_host::files::Lock;
-use custos_host::{service, text};
+use custos_host::cli::text;
+use custos_host::os::files::Lock;
+use custos_host::os::service;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::auditctl::Auditctl;
 use super::reports::Reports;
 use super::switchboard::{Switch, Switchboard};
 use super::{DEFAULT_RUN_DIR, MAX_LINE_BYTES, Report, SOCKET_FILE, Told, rule_file};
-use crate::folder::Folder;
+use crate::config::folder::Folder;
 
 const QUIET_LIMITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(86_400)];
 /// For a write to the daemon, and at a stop for its word that the last switch is sealed.

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 
 use super::switchboard::{CHECK, START};
 use super::{DEFAULT_RUN_DIR, Level, MAX_LINE_BYTES, Report, SOCKET_FILE, Told};
-use crate::logger::Logger;
+use crate::ingest::logger::Logger;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// The helper's timer counts in seconds, so it need not hear of every sign in a flood.

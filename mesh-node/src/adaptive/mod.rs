@@ -12,10 +12,9 @@ mod suppression;
 mod switchboard;
 
 use custos_sources::vitals::Sign;
-use serde::{Deserialize, Serialize};
-
 pub(crate) use helper::{Options, run};
 pub(crate) use link::{AdaptiveStatus, Link, Settings};
+use serde::{Deserialize, Serialize};
 
 const DEFAULT_RUN_DIR: &str = "/run/custos-adaptive";
 const SOCKET_FILE: &str = "socket";

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use custos_host::files;
+use custos_host::os::files;
 
 use super::Report;
 use super::switchboard::Switch;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_host::text;
+use custos_host::cli::text;
 use custos_sources::auditd::ADAPTIVE_KEY;
 
 /// Each is one run of auditctl, and a switch should be quick.

@@ -1,6 +1,9 @@
 //! Where a node's enclave core runs. The choice is made once, at `init`, and nothing ever falls back to another.
 
+pub(crate) mod machine_id;
 pub(crate) mod registers;
+pub(crate) mod sealing_key;
+pub(crate) mod software;
 mod vault;
 
 use std::sync::LazyLock;
@@ -8,11 +11,13 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use custos_enclave::{Created, Gate, Identity, Refusal, Reply, Request};
-use custos_host::{files, text};
+use custos_host::cli::text;
+use custos_host::fleet::key_file;
+use custos_host::os::files;
 
+use self::sealing_key::SealingKey;
 pub(crate) use self::vault::Vault;
-use crate::folder::Folder;
-use crate::sealing_key::{self, SealingKey};
+use crate::config::folder::Folder;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Kind {
@@ -43,7 +48,7 @@ impl Kind {
 
     /// Fails for want of SGX before anything is written.
     pub(crate) fn prepare(self) -> Result<Maker> {
-        custos_host::process::forbid_core_dumps();
+        custos_host::os::process::forbid_core_dumps();
         Ok(match self {
             Self::Software => Maker::Software(sealing_key::from_credential()?),
             Self::Sgx => Maker::Sgx(sgx::load()?),
@@ -56,7 +61,7 @@ impl Maker {
     pub(crate) fn create(self, folder: &Folder, identity: Identity) -> Result<(Created, Option<Vec<u8>>)> {
         let (name, made) = match self {
             Self::Software(given) => {
-                let key = given.map_or_else(|| files::read_or_create_secret(&folder.sealing_key()), Ok)?;
+                let key = given.map_or_else(|| key_file::read_or_create_secret(&folder.sealing_key()), Ok)?;
                 ("software\n", (Vault::new(&key)?.create(identity, None)?, None))
             }
             Self::Sgx(mut enclave) => ("sgx\n", sgx::create(enclave.as_mut(), identity)?),
@@ -90,7 +95,7 @@ impl Gate for RestartsIfLost {
                     "the enclave is gone, as after a suspend; starting again, which counts as an unclean restart"
                 );
                 std::thread::sleep(std::time::Duration::from_secs(1));
-                tracing::error!("cannot start again: {}", custos_host::process::execute_anew());
+                tracing::error!("cannot start again: {}", custos_host::os::process::execute_anew());
                 std::process::exit(2)
             }
             // Unlike a suspend, this would most likely happen again.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use custos_enclave::{Enclave, Gate, Refusal, Reply, Request};
 use custos_evidence::SignedRoster;
 
-use crate::software::Software;
+use crate::backend::software::Software;
 
 /// The enclave core holds every seed in its own fields. Here it never moves, is locked into memory, and is reached only
 /// through calls that wipe their traces.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use custos_audit_log::Record;
-use custos_host::terminal::{count, harmless, one_line};
+use custos_host::cli::terminal::{count, harmless, one_line};
 use serde_json::json;
 
 use super::lines::Line;

@@ -26,10 +26,8 @@ use anyhow::{Context, Result, ensure};
 use custos_audit_log::Record;
 use custos_evidence::bundle::Account;
 use custos_evidence::{Digest, Name, Timestamp};
-use custos_host::terminal::{self, Outcome};
+use custos_host::cli::terminal::{self, Outcome};
 use encoding_rs::Encoding;
-
-use crate::bundle_file::{self, Trust};
 use hashes::{HashWriter, Hashes, Sequence};
 use lines::{FileLines, Filter, Filtered, Line, LineSource};
 use listing::Listing;
@@ -39,6 +37,8 @@ use rewrites::{Announced, MAX_REWRITES, Rewrites};
 use sealed::SealedLines;
 use syslog::{Facilities, Gist, Message, Programs};
 use texts::Texts;
+
+use crate::bundle_file::{self, Trust};
 
 const MAX_FILES: usize = 1000;
 const DATED_LINES: u64 = 10_000;

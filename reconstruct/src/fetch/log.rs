@@ -1,36 +1,27 @@
 //! Fetching one key generation: its blocks in order, and an account of each that is absent.
 
 use anyhow::{Context, Result};
-use custos_evidence::audit::{Receipt, Sighting};
+use custos_client::branch::Branch;
+use custos_client::download::{Download, Piece};
+use custos_client::locate::locate;
+use custos_client::survey::{Reader, Survey};
+use custos_client::{forks, gaps};
+use custos_evidence::audit::Sighting;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::Flags;
-use custos_evidence::{NodeId, Signed, Span, Timestamp};
+use custos_evidence::{NodeId, Span, Timestamp};
 
-use super::branch::Branch;
-use super::download::{Download, Piece};
-use super::locate::locate;
+use super::Options;
 use super::selection::{Place, Selection};
-use super::sink::Sink;
-use super::{Options, forks, gaps};
+use super::sink::{Fetched, Sink};
 use crate::output;
-use crate::survey::{Reader, Survey};
 
 /// What the generations so far have shown.
 #[derive(Default)]
 pub(super) struct Progress {
     pub(super) branches: usize,
     is_window_over: bool,
-}
-
-/// A block of the chosen branch, with what its holders signed for it.
-pub(super) struct Fetched {
-    pub(super) block: VerifiedBlock,
-    pub(super) place: Place,
-    /// The time of its first receipt.
-    pub(super) witnessed: Option<Timestamp>,
-    /// Those that end with it.
-    pub(super) receipts: Vec<Signed<Receipt>>,
 }
 
 struct LogFetch<'a, 'b> {

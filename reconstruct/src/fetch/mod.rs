@@ -1,26 +1,18 @@
 //! `custos-reconstruct fetch`.
 
-mod branch;
-mod download;
-mod forks;
-mod gaps;
-mod locate;
 mod log;
 mod options;
 mod records;
-mod resume;
 mod selection;
 mod sink;
 
 use anyhow::{Result, ensure};
+use custos_client::survey::Reader;
 use custos_evidence::NodeId;
 use custos_evidence::bundle::Inquiry;
-use custos_host::terminal::{self, Outcome};
-
+use custos_host::cli::terminal::{self, Outcome};
 pub(crate) use options::Options;
 use sink::Sink;
-
-use crate::survey::Reader;
 
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let inquiry = options.inquiry()?;

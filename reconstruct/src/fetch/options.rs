@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use custos_evidence::bundle::Inquiry;
 use custos_evidence::{Name, Span, Timestamp, Window};
-use custos_host::terminal;
+use custos_host::cli::terminal;
+use custos_host::cli::when::{Calendar, Edge};
 
 use super::records::Format;
 use crate::access::Access;
-use custos_host::when::{Calendar, Edge};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").args(["source", "bundle", "format"]).required(true).multiple(true))]

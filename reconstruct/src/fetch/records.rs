@@ -4,12 +4,12 @@ use anyhow::Result;
 use custos_evidence::body::Run;
 use custos_evidence::header::Header;
 use custos_evidence::{Name, Timestamp};
-use custos_host::terminal::harmless;
+use custos_host::cli::terminal::harmless;
+use custos_host::cli::when::precise;
 use serde::Serialize;
 
 use crate::output::Output;
 use crate::summary::Bytes;
-use custos_host::when::precise;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Format {

@@ -5,20 +5,31 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use custos_evidence::Name;
+use custos_client::resume::Resume;
+use custos_client::survey::Reader;
+use custos_evidence::audit::Receipt;
+use custos_evidence::block::VerifiedBlock;
 use custos_evidence::body::Run;
 use custos_evidence::bundle::Inquiry;
-use custos_host::terminal::{self, Outcome, count};
+use custos_evidence::{Name, Signed, Timestamp};
+use custos_host::cli::terminal::{self, Outcome, count};
 
 use super::Options;
-use super::log::Fetched;
 use super::records::{Format, Records};
-use super::resume::Resume;
 use super::selection::{Place, Selection};
 use crate::case_file::CaseFile;
 use crate::output::{self, Output};
-use crate::survey::Reader;
 use crate::{summary, verdict};
+
+/// A block of the chosen branch, with what its holders signed for it.
+pub(super) struct Fetched {
+    pub(super) block: VerifiedBlock,
+    pub(super) place: Place,
+    /// The time of its first receipt.
+    pub(super) witnessed: Option<Timestamp>,
+    /// Those that end with it.
+    pub(super) receipts: Vec<Signed<Receipt>>,
+}
 
 /// Takes verified blocks in order.
 pub(super) struct Sink<'a> {

@@ -3,7 +3,7 @@
 
 use custos_evidence::Timestamp;
 use custos_evidence::bundle::Account;
-use custos_host::terminal::{count, list, time};
+use custos_host::cli::terminal::{count, list, time};
 
 use super::gather::{COLUMNS, Chart};
 use crate::verdict;

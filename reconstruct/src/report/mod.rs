@@ -9,13 +9,13 @@ use anyhow::Result;
 use askama::Template;
 use custos_evidence::Digest;
 use custos_evidence::bundle::{Account, Seal};
-use custos_host::terminal::{self, Outcome, time};
+use custos_host::cli::terminal::{self, Outcome, time};
+use figure::Figure;
+use gather::{Excerpt, Gathered};
 
 use crate::bundle_file::{BundleFile, Trust};
 use crate::output::{self, Output};
 use crate::verdict;
-use figure::Figure;
-use gather::{Excerpt, Gathered};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

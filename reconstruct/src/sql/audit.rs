@@ -3,10 +3,9 @@
 use anyhow::Result;
 use custos_audit_log::{Field, Record, Socket, looks_like_audit, program};
 use custos_evidence::{Name, Timestamp};
+use custos_host::cli::when::precise;
 use rusqlite::{Connection, params};
 use serde_json::{Map, Value};
-
-use custos_host::when::precise;
 
 /// A record of a mebibyte could otherwise have half a million.
 const MAX_FIELDS: usize = 1024;

@@ -7,13 +7,13 @@ use custos_evidence::Digest;
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::bundle::{Account, Checked};
+use custos_host::cli::when::precise;
 use rusqlite::limits::Limit;
 use rusqlite::{Connection, params};
 
 use super::audit::{self, Origin};
 use super::{Needs, paths, times};
 use crate::bundle_file::BundleFile;
-use custos_host::when::precise;
 
 const SETTINGS: &str = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536; BEGIN;";
 const NO_ROOM: &str =

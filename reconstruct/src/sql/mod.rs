@@ -10,14 +10,14 @@ mod times;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use custos_host::terminal::{self, Outcome, count};
-use custos_host::text;
+use custos_host::cli::terminal::{self, Outcome, count};
+use custos_host::cli::text;
+use rows::{Format, Printer};
 use rusqlite::fallible_iterator::FallibleIterator;
 use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Batch, Connection, Statement};
 
 use crate::bundle_file::{self, Trust};
-use rows::{Format, Printer};
 
 const DEFAULT_CHECKS: &str = include_str!("../../checks.sql");
 const TABLES: &str = "records, audit_events, audit_records, audit_fields, audit_arguments, audit_paths, \

@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Stdout, Write};
 
 use anyhow::Result;
-use custos_host::terminal::{harmless, one_line};
+use custos_host::cli::terminal::{harmless, one_line};
 use rusqlite::types::Value;
 
 /// A table's columns are as wide as so many rows need, and the rest are printed as they come.

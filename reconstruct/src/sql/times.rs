@@ -4,9 +4,8 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 use custos_evidence::Timestamp;
+use custos_host::cli::when::{Calendar, Edge, precise};
 use rusqlite::Connection;
-
-use custos_host::when::{Calendar, Edge, precise};
 
 pub(super) const COLLATION: &str = "moment";
 /// How the tables hold a time, with a 0 for each digit.

@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use custos_evidence::Digest;
+pub(crate) use trial::polling_odds;
+use trial::{Adversary, Attack, Fate};
 
-use crate::output::{Cell, Format, Progress, Row};
+use crate::output::{Format, Progress};
 use crate::plot::Measure;
+use crate::row::{Cell, Row};
 use crate::setting::Flags;
 use crate::statistics::{Proportion, Times};
 use crate::sweep::{self, Sweep, Value, combine};
-pub(crate) use trial::polling_odds;
-use trial::{Adversary, Attack, Fate};
 
 /// Each has its own seed, so the number of threads changes nothing.
 const TRIALS_IN_A_CHUNK: u64 = 1 << 16;

@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use custos_evidence::roster::Parameters;
+use trial::{Measured, Trial};
 
-use crate::output::{Cell, Format, Progress, Row};
+use crate::output::{Format, Progress};
 use crate::plot::Measure;
+use crate::row::{Cell, Row};
 use crate::setting::{Flags, Setting};
 use crate::statistics::Times;
 use crate::sweep::{self, Share, Sweep, combine};
 use crate::world::keys::Keys;
-use trial::{Measured, Trial};
 
 const MAX_PEERS: u64 = 10_000;
 /// Each audit, and each node that hears of a reboot, leaves some kilobytes in memory until the run ends.

@@ -30,8 +30,10 @@ pub(super) fn explains_too_few_copies(world: &World, at: Duration) -> bool {
 }
 
 pub(super) fn explains_refusal(world: &World, refusal: &Refusal) -> bool {
-    use Fault::{BadDisk, BadLinks, Down, FullDisk, Intruder, Leaving, Liar, Partition, Quota};
-    use Fault::{RosterChange, TightBudgets, WrongClock};
+    use Fault::{
+        BadDisk, BadLinks, Down, FullDisk, Intruder, Leaving, Liar, Partition, Quota, RosterChange, TightBudgets,
+        WrongClock,
+    };
     let struck = |faults: &[Fault], member, lately| world.faults.struck(faults, member, refusal.at, lately);
     let refuser = Some(refusal.by);
     match refusal.kind {

@@ -5,6 +5,7 @@ mod checks;
 mod explanations;
 mod scenario;
 mod strikes;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,13 +13,13 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::Result;
-use custos_host::terminal::{self, Outcome, count, table};
+use custos_host::cli::terminal::{self, Outcome, count, table};
+use scenario::Run;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::world::Told;
 use crate::world::keys::Keys;
-use scenario::Run;
 
 const MAX_SEEDS: u64 = 100_000_000;
 const FAILURES_SHOWN: usize = 20;

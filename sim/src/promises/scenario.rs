@@ -8,18 +8,16 @@ use custos_evidence::Timestamp;
 use custos_evidence::retention::Term;
 use custos_evidence::roster::Parameters;
 use custos_protocol::Limits;
-use custos_protocol::replication::{Share, Storage};
 use custos_report::AlertKind;
 
 use super::cast::{self, Cast};
+use super::workload::{LONGEST_TROUBLE_S, STORM, put_to_work};
 use super::{checks, strikes};
 use crate::world::faults::Fault;
 use crate::world::keys::Keys;
 use crate::world::{COLLECTOR, Network, Told, World, seconds};
 
 pub(crate) const MAX_HOSTS: usize = 8;
-const STORM: Duration = Duration::from_secs(200);
-pub(super) const LONGEST_TROUBLE_S: u64 = 70;
 /// A healthy fleet has settled long before this.
 const CALM: Duration = Duration::from_secs(2400);
 const CHECK_INTERVAL: Duration = Duration::from_secs(50);
@@ -87,20 +85,6 @@ fn set_up_lasting_faults(world: &mut World, cast: &mut Cast) {
         world.hosts[cast::LIAR].disk.drops_findings.set(true);
         world.faults.add(Fault::Liar, Some(cast::LIAR), Duration::ZERO, Duration::MAX);
     }
-}
-
-/// Starts a host, which logs until the storm is over. One in four keeps little of its own log.
-pub(super) fn put_to_work(world: &mut World, host: usize) {
-    if world.random.u8(..4) == 0 {
-        world.hosts[host].storage = Storage { own_copy: Some(Share::Bytes(20 << 10)), ..Storage::default() };
-    }
-    world.every(seconds(7), move |world| {
-        if world.now < STORM + seconds(LONGEST_TROUBLE_S) {
-            let record = format!("n{host} at {:?}\n", world.now);
-            world.log(host, record.as_bytes());
-        }
-    });
-    world.start(host);
 }
 
 /// An error is a promise that was broken on the spot.

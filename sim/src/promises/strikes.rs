@@ -13,7 +13,7 @@ use custos_protocol::replication::{Share, Storage};
 use custos_protocol::wire::{Denial, Request};
 
 use super::cast::{Cast, GONE, Hold, TAKEN};
-use super::scenario::{LONGEST_TROUBLE_S, put_to_work};
+use super::workload::{LONGEST_TROUBLE_S, put_to_work};
 use crate::world::faults::Fault;
 use crate::world::keys::Keys;
 use crate::world::{COLLECTOR, World, name_of, seconds};

@@ -12,7 +12,8 @@ use custos_evidence::{Span, Statement, Timestamp};
 use custos_protocol::host::Shelf;
 use custos_protocol::wire::{Gossip, NoteBatch, Observation, Request, Verdict};
 
-use super::{COLLECTOR, World, faults::Fault};
+use super::faults::Fault;
+use super::{COLLECTOR, World};
 
 impl World {
     /// One lie about a block that `me` holds. `None` if it found nothing to lie about.

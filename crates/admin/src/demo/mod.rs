@@ -8,10 +8,9 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use custos_host::terminal::{count, print};
+use custos_host::cli::terminal::{count, print};
 use rustix::process::Signal;
 use serde_json::Value;
-
 pub(crate) use stage::run_as_child;
 use stage::{Daemon, Stage};
 

@@ -6,9 +6,8 @@ mod overview;
 mod timeline;
 
 use askama::Template;
-use custos_host::terminal::{count, list, time};
+use custos_host::cli::terminal::{count, list, time};
 use custos_report::{Alert, AlertState, TIMELINE_CELLS};
-
 pub(crate) use overview::Overview;
 use overview::Row;
 use timeline::Timeline;

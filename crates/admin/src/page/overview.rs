@@ -70,8 +70,10 @@ impl Overview {
         rows.sort_by_key(|row| {
             (!row.open.iter().any(|it| is_grave(*it)), row.open.is_empty(), row.conditions.is_empty())
         });
-        let (parameters, kept) =
-            (crate::set::describe(&roster.parameters), crate::retention::describe(&roster.retention));
+        let (parameters, kept) = (
+            crate::commands::set::describe(&roster.parameters),
+            crate::commands::retention::describe(&roster.retention),
+        );
         let settings = format!("Roster version {} · {parameters} · blocks kept {kept}", roster.version);
         Self { now: now.wall, settings, span, uptime: now.monotonic, rows, alerts }
     }

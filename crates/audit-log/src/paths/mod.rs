@@ -8,8 +8,9 @@ mod descriptors;
 
 use std::collections::HashMap;
 
-use crate::{Field, Record};
 use descriptors::Descriptors;
+
+use crate::{Field, Record};
 
 /// Twice what the kernel takes in one name.
 const MAX_PATH_BYTES: usize = 8192;

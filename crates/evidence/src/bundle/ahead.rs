@@ -10,14 +10,14 @@ use crate::block::{Block, VerifiedBlock};
 use crate::block_key::ChainCache;
 use crate::encoding::{decode, decode_versioned};
 
-/// From [`super::Verifier::scout`].
-pub struct Scout {
+/// From [`super::Verifier::prechecker`].
+pub struct Prechecker {
     pub(super) fleet: Arc<Fleet>,
     pub(super) cache: ChainCache,
 }
 
 /// An encoded entry, and what has been found true of it. A failure is not kept: the verifier finds it again in turn.
-pub struct Scouted {
+pub struct Prechecked {
     pub(super) encoded: Vec<u8>,
     pub(super) found: Option<(Arc<Fleet>, Found)>,
 }
@@ -27,14 +27,14 @@ pub(super) enum Found {
     ReceiptIsSigned,
 }
 
-impl Scout {
-    pub fn check(&mut self, encoded: Vec<u8>) -> Scouted {
+impl Prechecker {
+    pub fn check(&mut self, encoded: Vec<u8>) -> Prechecked {
         let found = match decode(&encoded) {
             Ok(Entry::Block(bytes)) => self.verify(bytes).map(|block| Found::Block(Box::new(block))),
             Ok(Entry::Receipt(receipt)) => receipt.verify(&self.fleet).ok().map(|_| Found::ReceiptIsSigned),
             _ => None,
         };
-        Scouted { encoded, found: found.map(|found| (Arc::clone(&self.fleet), found)) }
+        Prechecked { encoded, found: found.map(|found| (Arc::clone(&self.fleet), found)) }
     }
 
     fn verify(&mut self, bytes: &[u8]) -> Option<VerifiedBlock> {
@@ -44,13 +44,13 @@ impl Scout {
     }
 }
 
-impl Scouted {
+impl Prechecked {
     pub fn size(&self) -> usize {
         self.encoded.len()
     }
 }
 
-impl From<Vec<u8>> for Scouted {
+impl From<Vec<u8>> for Prechecked {
     fn from(encoded: Vec<u8>) -> Self {
         Self { encoded, found: None }
     }

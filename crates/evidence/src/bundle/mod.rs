@@ -13,12 +13,11 @@ use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
+pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount, Witness};
+pub use ahead::{Prechecked, Prechecker};
+pub use in_window::InWindow;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
-
-pub use account::{Account, ClosingHead, Gap, LogAccount, SealedDrop, SourceAccount, Witness};
-pub use ahead::{Scout, Scouted};
-pub use in_window::InWindow;
 pub use verdict::{End, Verdict};
 
 use self::ahead::Found;
@@ -169,8 +168,8 @@ impl Verifier {
     }
 
     /// `None` until the roster has come.
-    pub fn scout(&self) -> Option<Scout> {
-        Some(Scout { fleet: Arc::clone(self.fleet.as_ref()?), cache: ChainCache::default() })
+    pub fn prechecker(&self) -> Option<Prechecker> {
+        Some(Prechecker { fleet: Arc::clone(self.fleet.as_ref()?), cache: ChainCache::default() })
     }
 
     pub fn entry(&mut self, encoded: &[u8]) -> Result<Checked, Error> {
@@ -178,7 +177,7 @@ impl Verifier {
     }
 
     /// The same as [`Verifier::entry`] gives.
-    pub fn scouted_entry(&mut self, Scouted { encoded, found }: Scouted) -> Result<Checked, Error> {
+    pub fn prechecked_entry(&mut self, Prechecked { encoded, found }: Prechecked) -> Result<Checked, Error> {
         let is_ours = |fleet: &Arc<Fleet>| self.fleet.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, fleet));
         self.take(&encoded, found.filter(|(fleet, _)| is_ours(fleet)).map(|(_, found)| found))
     }

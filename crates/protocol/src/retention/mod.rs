@@ -5,9 +5,8 @@ mod expiry;
 mod housekeeping;
 mod trimming;
 
-use custos_evidence::Fleet;
-
 pub use clocks::Clocks;
+use custos_evidence::Fleet;
 pub use housekeeping::SEGMENTS_PER_TERM;
 pub(crate) use housekeeping::keep_house;
 

@@ -7,12 +7,12 @@ use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use custos_host::control::through_short_path;
+use custos_host::os::control::through_short_path;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
+use super::numbering::Numbering;
 use super::spool::{self, Frame};
-use super::writer::Numbering;
 
 const SOCKET_FILE: &str = "direct";
 const VERSION: u8 = 1;

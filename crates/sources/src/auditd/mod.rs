@@ -7,6 +7,7 @@
 //! While both run, the daemon also gets each record over a socket, and by those numbers takes whichever comes first.
 
 mod direct;
+mod numbering;
 mod overflow;
 mod plugin;
 mod position;

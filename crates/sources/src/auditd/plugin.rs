@@ -14,13 +14,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use custos_evidence::Timestamp;
-use custos_host::terminal::count;
+use custos_host::cli::terminal::count;
 use parking_lot::{Condvar, Mutex};
 
 use super::direct::Sender;
+use super::numbering::Numbering;
 use super::overflow::report::ReportWatch;
 use super::spool::{Frame, SAME_TIME_MICROS};
-use super::writer::{Numbering, Writer};
+use super::writer::Writer;
 use crate::{BATCH_BYTES, Lines, waiting};
 
 const MAX_BACKLOG_BYTES: usize = 32 << 20;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use custos_evidence::Timestamp;
-use custos_host::terminal::{list, one_line};
+use custos_host::cli::terminal::{list, one_line};
 use serde::{Deserialize, Serialize};
 
 use super::overflow::Overflows;

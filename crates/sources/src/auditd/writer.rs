@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::Digest;
-use custos_host::files;
+use custos_host::os::files;
 
 use super::direct::Sender;
+use super::numbering::Numbering;
 use super::spool::{self, BootId, FRAME_HEAD_BYTES, Frame, Frames, PREAMBLE_BYTES, SegmentId, TALLY_FILE, Tally};
 
 const MAX_SEGMENT_BYTES: u64 = 4 << 20;
@@ -20,13 +21,6 @@ pub(super) struct Writer {
     shift: u64,
     boot: BootId,
     active: Option<Active>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Numbering {
-    pub(super) run: u64,
-    /// What turns the plugin's own count of a record into its number in the spool.
-    pub(super) shift: u64,
 }
 
 struct Active {

@@ -9,8 +9,10 @@ use std::path::{Path, PathBuf};
 use custos_packed::Packing;
 use rustix::fs::{OFlags, SeekFrom};
 
-use super::folders::Seen;
-use super::mark::FINGERPRINT_BYTES;
+use super::seen::Seen;
+
+/// So much of the text's beginning is hashed, and so much of what lies just before the place.
+pub(super) const FINGERPRINT_BYTES: usize = 1024;
 
 /// A writer that does not append goes on at its old offset after a truncation, which leaves a run of zeros at the
 /// start. Nobody logged those. UTF-32 text begins with three zeros at most.
@@ -198,4 +200,18 @@ fn skip_zeros(text: &mut impl BufRead) -> io::Result<u64> {
         text.consume(zeros);
         total += zeros as u64;
     }
+}
+
+pub(super) fn unless_unreadable<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if is_passing(&error) => Err(error),
+        result => Ok(result.ok()),
+    }
+}
+
+/// Whether to try again, and not to give the file up.
+pub(super) fn is_passing(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    error.kind() == ErrorKind::Interrupted
+        || matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
 }

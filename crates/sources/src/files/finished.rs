@@ -6,10 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Context;
-use super::content::Content;
-use super::folders::{Identity, Seen};
+use super::content::{Content, unless_unreadable};
 use super::mark::Beginning;
-use super::search::unless_unreadable;
+use super::seen::{Identity, Seen};
 
 /// Older copies than so many are known by their time alone.
 const MAX_REMEMBERED: usize = 32;

@@ -11,9 +11,10 @@ use std::time::Duration;
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
-use super::folders::{self, Seen};
+use super::folders::{self};
 use super::mark::Mark;
 use super::naming::{self, Age};
+use super::seen::Seen;
 
 /// So many files of a series are looked at.
 const MAX_SERIES: usize = 100_000;

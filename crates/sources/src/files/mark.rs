@@ -7,13 +7,11 @@ use custos_evidence::Digest;
 use custos_evidence::body::MAX_RECORD_BYTES;
 use serde::{Deserialize, Serialize};
 
-use super::content::Content;
-use super::folders::Identity;
+use super::content::{Content, FINGERPRINT_BYTES};
 use super::sealed_text::SealedText;
+use super::seen::Identity;
 use crate::BATCH_BYTES;
 
-/// So much of the text's beginning is hashed, and so much of what lies just before the place.
-pub(super) const FINGERPRINT_BYTES: usize = 1024;
 const OPENING_BYTES: usize = 48;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 
-use super::folders::Seen;
 use super::naming::{self, Age};
+use super::seen::Seen;
 use crate::settings::FileSettings;
 
 pub(super) const MAX_LOGS: usize = 4096;

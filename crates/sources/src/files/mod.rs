@@ -16,6 +16,7 @@ mod recheck;
 mod renames;
 mod sealed_text;
 mod search;
+mod seen;
 mod strays;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,16 +28,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use custos_host::terminal::{count, list};
+use custos_host::cli::terminal::{count, list};
 
 use self::content::Content;
 use self::finished::Finished;
-use self::folders::{Folders, Identity, Seen};
+use self::folders::Folders;
 use self::log::Log;
 use self::mark::Mark;
 use self::matching::{MAX_LOGS, Matches};
 use self::place::{PLACE_KEY, Place, Trail};
 use self::renames::Renames;
+use self::seen::{Identity, Seen};
 use crate::settings::{FileSettings, Start};
 use crate::waiting::{self, FolderWatch};
 use crate::{Batch, Closed, Pace, Positions, Reader, Remark, Sink, saved_position};
@@ -97,7 +99,7 @@ impl Context {
             self.ends.clear();
         }
         if !self.ends.contains_key(&key) {
-            self.ends.extend(search::unless_unreadable(Mark::at_end(content))?.map(|end| (key, end)));
+            self.ends.extend(content::unless_unreadable(Mark::at_end(content))?.map(|end| (key, end)));
         }
         Ok(self.ends.get(&key).cloned())
     }
@@ -111,7 +113,7 @@ impl Files {
         sink: &mut dyn Sink,
     ) -> Result<Self> {
         let saved_began = saved_position(positions, BEGAN_KEY)?;
-        let began = saved_began.unwrap_or_else(|| folders::since_epoch(Ok(SystemTime::now())));
+        let began = saved_began.unwrap_or_else(|| seen::since_epoch(Ok(SystemTime::now())));
         let (mut logs, mut batch) = (BTreeMap::new(), Batch::default().at(BEGAN_KEY, &began));
         for (key, position) in positions {
             let Some(path) = key.strip_prefix(PLACE_KEY).map(|path| Path::new(OsStr::from_bytes(path))) else {

@@ -3,8 +3,8 @@
 //! Names come first, since no clock upsets them and packers do not all keep a file's time. But a counter may run
 //! either way, and an hour comes round again. The copy that is known to be the oldest shows that.
 
-use super::folders::Seen;
 use super::naming::Age;
+use super::seen::Seen;
 
 /// Oldest first, if names mean what they mostly do.
 pub(super) fn by_name(copies: &mut [Seen]) {

@@ -3,7 +3,7 @@
 use custos_evidence::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::mark::FINGERPRINT_BYTES;
+use super::content::FINGERPRINT_BYTES;
 
 /// No longer than a mark's fingerprint, so that the unfinished piece is always read along with new text.
 const PIECE_BYTES: usize = FINGERPRINT_BYTES;

@@ -3,17 +3,16 @@
 //! A *generation* is what a log held between two rotations. Its file may since have been renamed, copied or packed,
 //! and its inode given to another, so it is known by its text.
 
-use std::io::{self, ErrorKind};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 
-use super::Context;
-use super::content::Content;
+use super::content::{Content, FINGERPRINT_BYTES, is_passing, unless_unreadable};
 use super::finished::Finished;
-use super::folders::{Identity, Seen};
-use super::mark::{FINGERPRINT_BYTES, Mark, Relation};
+use super::mark::{Mark, Relation};
 use super::naming::{Age, MAX_COUNTER};
-use super::order;
 use super::place::Place;
+use super::seen::{Identity, Seen};
+use super::{Context, order};
 
 pub(super) enum Found {
     /// It continues the current mark.
@@ -239,18 +238,4 @@ fn find_previous(copies: &[Seen], mark: &Mark, context: &Context) -> io::Result<
         }
     }
     Ok(unreadable)
-}
-
-/// Whether to try again, and not to give the file up.
-pub(super) fn is_passing(error: &io::Error) -> bool {
-    use rustix::io::Errno;
-    error.kind() == ErrorKind::Interrupted
-        || matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
-}
-
-pub(super) fn unless_unreadable<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if is_passing(&error) => Err(error),
-        result => Ok(result.ok()),
-    }
 }

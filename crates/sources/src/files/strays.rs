@@ -8,12 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::Context;
-use super::content::Content;
-use super::folders::Seen;
+use super::content::{Content, unless_unreadable};
 use super::mark::{Mark, Relation};
 use super::naming::{self, Age};
 use super::place::Trail;
-use super::search::unless_unreadable;
+use super::seen::Seen;
 
 /// So many of the newest files are opened in the search for one generation.
 const MAX_OPENED: usize = 256;

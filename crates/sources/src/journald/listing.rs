@@ -64,7 +64,7 @@ impl Listing {
             }
         }
         if listing.files.is_empty() {
-            let roots = custos_host::terminal::list(roots.iter().map(|root| root.display()), HOST_FOLDERS.len());
+            let roots = custos_host::cli::terminal::list(roots.iter().map(|root| root.display()), HOST_FOLDERS.len());
             listing.complaint.get_or_insert(format!("no journal file was found in {roots}"));
         }
         listing.sort();

@@ -12,10 +12,9 @@ use std::os::unix::fs::FileTypeExt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use custos_host::listen;
+use custos_host::os::listen;
 use rustix::fs::Access;
 use rustix::net::SocketAddrAny;
-
 pub use sockets::Inherited;
 
 use crate::{Batch, Endpoint, Lines, Pace, Positions, Reader, Remark, Sink};

@@ -8,7 +8,7 @@ use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use custos_host::listen;
+use custos_host::os::listen;
 use listenfd::ListenFd;
 
 use crate::Endpoint;

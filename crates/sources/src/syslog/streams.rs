@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use custos_host::descriptors::{self, Place};
+use custos_host::os::descriptors::{self, Place};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, sockopt};
 
@@ -133,7 +133,7 @@ impl Streams {
 
     fn report_refusals(&mut self, sink: &mut dyn Sink) -> Result<()> {
         if self.refused > 0 {
-            let refused = custos_host::terminal::count(std::mem::take(&mut self.refused), "connection");
+            let refused = custos_host::cli::terminal::count(std::mem::take(&mut self.refused), "connection");
             let detail = format!(
                 "{} closed {refused} unread, because it had {MAX_CONNECTIONS} already, or as many as the limit on open \
                  files allows",

@@ -2,7 +2,7 @@
 
 use custos_audit_log::{Process, Record, SystemCall, program};
 
-use super::lineage::Lineage;
+use super::lineage::{Lineage, NO_LOGIN};
 use super::{Rules, Sign, Symptom};
 use crate::auditd::ADAPTIVE_KEY;
 
@@ -10,8 +10,6 @@ use crate::auditd::ADAPTIVE_KEY;
 const AUDIT_TRAIL_KEY: &[u8] = b"audit-trail";
 /// These open a session for root as a matter of course.
 const SCHEDULERS: [&str; 3] = ["cron", "atd", "systemd"];
-/// The login user of a process that no login began.
-pub(super) const NO_LOGIN: u32 = u32::MAX;
 
 pub(super) fn symptom(record: &Record<'_>, rules: &Rules, lineage: &mut Lineage) -> Option<Symptom> {
     match record.kind {

@@ -2,7 +2,8 @@
 
 use custos_audit_log::Process;
 
-use super::audit::NO_LOGIN;
+/// The login user of a process that no login began.
+pub(super) const NO_LOGIN: u32 = u32::MAX;
 
 /// A process that is forgotten is judged by its record alone.
 const REMEMBERED: usize = 4096;

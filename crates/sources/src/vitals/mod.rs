@@ -8,10 +8,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use custos_audit_log::{Carrier, Glance, Record};
-
-pub use rules::{Rules, Sign};
-
 use lineage::Lineage;
+pub use rules::{Rules, Sign};
 
 /// What one input has seen so far. Each carrier is followed apart, so that a forged line can hide nothing that the
 /// kernel said, and a login that fails counts once.

@@ -13,12 +13,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use ring::{Cursor, Header, ID_AT, MAGIC, Memory, Ring, TAIL_AT};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::settings::VmSettings;
 use crate::{Batch, Lines, Pace, Positions, Reader, Remark, Sink, saved_position, waiting};
-use ring::{Cursor, Header, ID_AT, MAGIC, Memory, Ring, TAIL_AT};
 
 const KEY: &[u8] = b"vm";
 const MEMORY_BYTES: std::ops::RangeInclusive<u64> = 1 << 20..=1 << 30;

@@ -315,7 +315,7 @@ fn no_link_leads_to_the_nodes_keys() {
 
 #[test]
 fn files_past_the_limit_are_named_and_the_others_are_read() {
-    custos_host::process::allow_many_files();
+    custos_host::os::process::allow_many_files();
     let mut rig = Rig::new("kind = 'file'\npaths = ['DIR/*.log']");
     (0..4100).for_each(|index| rig.append(&format!("{index}.log"), "line\n"));
     rig.read_until(|rig| rig.sealed.records.len() == 4096);

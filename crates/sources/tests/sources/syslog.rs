@@ -60,7 +60,7 @@ fn a_stream_that_is_not_read_holds_its_sender_back_and_a_stalled_one_holds_up_no
 
 #[test]
 fn connections_past_the_limit_are_refused_and_named() {
-    custos_host::process::allow_many_files();
+    custos_host::os::process::allow_many_files();
     let (mut rig, mut senders) = (listening("tcp", &address(202)), Vec::new());
     for _ in 0..1025 {
         senders.push(TcpStream::connect(address(202)).unwrap());
@@ -73,7 +73,7 @@ fn connections_past_the_limit_are_refused_and_named() {
 
 #[test]
 fn a_false_count_costs_no_byte_and_a_true_one_needs_no_next_message() {
-    let sent = include_str!("../../../e2e/cases/false-count.tcp");
+    let sent = include_str!("../../../dev/e2e/cases/false-count.tcp");
     let mut rig = listening("tcp", &address(203));
     let mut sender = TcpStream::connect(address(203)).unwrap();
     sender.write_all(sent.as_bytes()).unwrap();

@@ -119,7 +119,7 @@ fn journal_entry(transport: &str, kind: u16, message: &str) -> String {
 fn a_record_inside_another_line_is_urgent_but_no_reason_to_switch() {
     let off = "op=set audit_enabled=0 old=1 auid=1000 res=1";
     for line in [
-        include_str!("../../../e2e/cases/in-syslog.log").to_owned(),
+        include_str!("../../../dev/e2e/cases/in-syslog.log").to_owned(),
         format!("[   12.500000] audit: type=1305 audit(1.2:3): {off}"),
         journal_entry("audit", 1305, &format!("CONFIG_CHANGE {off}")),
     ] {

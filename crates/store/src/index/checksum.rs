@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use custos_host::files;
+use custos_host::os::files;
 
 const FILE: &str = "checksum";
 const PREFIX: &str = "custos-index-1";

@@ -16,12 +16,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use custos_host::files;
-use parking_lot::Mutex;
-
+use custos_host::os::files;
 pub(crate) use database::{Change, Database, Row};
 pub(crate) use keys::{Key, Table, parse, parse_mark};
-
+use parking_lot::Mutex;
 use watchdog::Watchdog;
 
 pub(crate) struct Index {

@@ -134,7 +134,7 @@ impl OverflowWatch {
 
 impl Notice {
     fn loss(&self) -> Loss {
-        let time = custos_host::terminal::time(self.earliest);
+        let time = custos_host::cli::terminal::time(self.earliest);
         let evidence = match self.channel {
             Channel::Journal => format!("at {time}, as it says in the journal"),
             Channel::Report { .. } => format!("after {time}, as it says in its state report"),

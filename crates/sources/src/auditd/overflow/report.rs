@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use custos_evidence::Timestamp;
 use custos_evidence::encoding::{Version, encode};
-use custos_host::files;
+use custos_host::os::files;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::content::Content;
-use super::folders::Seen;
+use super::content::{Content, is_passing, unless_unreadable};
 use super::mark::{Following, Mark, Relation};
 use super::open::Open;
 use super::place::Place;
-use super::search::{Found, Search, is_passing, unless_unreadable};
+use super::search::{Found, Search};
+use super::seen::Seen;
 use super::{Context, links, strays};
 use crate::{Batch, Lines, Pace, Sink};
 
@@ -342,7 +342,7 @@ impl Log {
                     "{} was cut, replaced or removed, and no rotated copy of it can be read; if anything followed its \
                      first {}, that is lost",
                     self.path.display(),
-                    custos_host::terminal::count(self.place.current.offset, "byte")
+                    custos_host::cli::terminal::count(self.place.current.offset, "byte")
                 );
                 // The copies that are left need no second alarm for not following on.
                 let search = Search::begin(&self.path, &self.place, context)?;
@@ -390,7 +390,7 @@ impl Log {
         let detail = format!(
             "cannot read {} past its first {}: {error}",
             copy.path.display(),
-            custos_host::terminal::count(self.place.current.offset, "byte")
+            custos_host::cli::terminal::count(self.place.current.offset, "byte")
         );
         self.retire(copy, context)?;
         self.end_judging();

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 
+use super::super::seen;
 use super::Log;
-use crate::files::content::Content;
-use crate::files::folders::Seen;
+use crate::files::content::{Content, unless_unreadable};
 use crate::files::likeness::{self, Comparison, Likeness};
 use crate::files::mark::Mark;
 use crate::files::place::Predecessor;
 use crate::files::recheck::Outcome;
-use crate::files::search::unless_unreadable;
-use crate::files::{Context, folders, naming};
+use crate::files::seen::Seen;
+use crate::files::{Context, naming};
 use crate::{Batch, Pace, Replacement, Sink};
 
 /// Half of a file that is being saved looks like a file that was cut. So it has to stay unchanged this long.
@@ -48,7 +48,7 @@ impl Log {
             return self.seal_replacement(replacement, sink).map(Some);
         }
 
-        let is_quiet = folders::since_epoch(Ok(SystemTime::now())).saturating_sub(new.modified) >= QUIET_BEFORE_JUDGING;
+        let is_quiet = seen::since_epoch(Ok(SystemTime::now())).saturating_sub(new.modified) >= QUIET_BEFORE_JUDGING;
         let is_out_of_time = self.unquiet_since.is_some_and(|since| since.elapsed() >= LONGEST_WAIT_FOR_QUIET);
         let is_complete = is_put_in_place || is_quiet || is_out_of_time;
         if self.unquiet_since.is_some() && !is_complete {

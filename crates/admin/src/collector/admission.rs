@@ -1,0 +1,207 @@
+//! The collector as the fleet's delegate: the tokens that it has issued, and the hosts that come with them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use custos_evidence::delegation::{Delegate, Scope};
+use custos_evidence::enrolment::Enrolment;
+use custos_evidence::roster::Node;
+use custos_evidence::{Fleet, PublicKey, SecretKey, Signed, SignedRoster};
+use custos_host::cli::{terminal, text};
+use custos_host::os::files;
+use custos_net::Net;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::collector::saved;
+use crate::commands::delegate;
+use crate::folder::{Folder, ROSTER_LOCK_FILE};
+use crate::grant::Grant;
+use crate::history;
+
+const TOKENS_FILE: &str = "tokens.json";
+const MAX_TOKENS: usize = 10_000;
+const MAX_TOKENS_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Tokens {
+    #[serde(deserialize_with = "text::version_one")]
+    version: u32,
+    issued: u64,
+    grants: BTreeMap<u64, Grant>,
+}
+
+pub(crate) struct Admission {
+    folder: Folder,
+    net: Net,
+    key: SecretKey,
+    tokens: Tokens,
+    /// The roster as of the last look, to notice a joined host that a newer one leaves out.
+    seen: Option<Arc<SignedRoster>>,
+}
+
+impl Tokens {
+    /// Damage withdraws every token, which is safe, and must not keep the collector from its alerts.
+    fn read(path: &Path) -> Result<Self> {
+        let none = Self { version: 1, issued: 0, grants: BTreeMap::new() };
+        if !path.exists() {
+            return Ok(none);
+        }
+        let json = files::read_limited(path, MAX_TOKENS_BYTES).and_then(|it| Ok(serde_json::from_slice::<Value>(&it)?));
+        let is_newer = json.as_ref().is_ok_and(|json| json["version"].as_u64() > Some(1));
+        match json.and_then(|json| Ok(serde_json::from_value(json)?)) {
+            Ok(tokens) => Ok(tokens),
+            Err(error) if is_newer => {
+                Err(error.context(format!("cannot read {}; removing it withdraws every token", path.display())))
+            }
+            Err(error) => {
+                saved::set_aside(path, &format!("every token is withdrawn: {error:#}"));
+                Ok(none)
+            }
+        }
+    }
+}
+
+impl Admission {
+    pub(crate) fn open(folder: Folder, net: Net, key: SecretKey) -> Result<Self> {
+        let tokens = Tokens::read(&folder.0.join(TOKENS_FILE))?;
+        let admission = Self { folder, seen: net.roster(), net, key, tokens };
+        admission.let_guests_in();
+        Ok(admission)
+    }
+
+    pub(crate) fn grants(&self) -> Vec<(u64, Grant)> {
+        self.tokens.grants.clone().into_iter().collect()
+    }
+
+    /// A token ends with the delegation at the latest.
+    pub(crate) fn issue(&mut self, mut grant: Grant) -> Result<(u64, Grant)> {
+        let roster = self.newest_roster()?;
+        let allowed = &self.delegation(&roster.fleet)?.scope;
+        ensure!(
+            allowed.names.covers(&grant.scope.names) && grant.scope.roles.iter().all(|it| allowed.roles.contains(it)),
+            "this collector may enrol only {}; ask for less, or widen that with `custos-admin delegate`",
+            delegate::describe(allowed)
+        );
+        ensure!(self.tokens.grants.len() < MAX_TOKENS, "there are {MAX_TOKENS} tokens already; withdraw some");
+        grant.scope.expires = grant.scope.expires.min(allowed.expires);
+        let (id, Scope { names, roles, expires }) = (self.tokens.issued + 1, &grant.scope);
+        let what = json!({"token": id, "names": names, "roles": roles, "until": terminal::time(*expires), "hosts": grant.hosts});
+        history::record(&self.folder.0, "token", &grant.by, what)?;
+        self.change(|tokens| (tokens.issued, _) = (id, tokens.grants.insert(id, grant.clone())))?;
+        Ok((id, grant))
+    }
+
+    pub(crate) fn withdraw(&mut self, id: u64, by: &str) -> Result<()> {
+        ensure!(self.tokens.grants.contains_key(&id), "there is no token {id}; `custos-admin token` lists them");
+        history::record(&self.folder.0, "withdraw", by, json!({"token": id}))?;
+        self.change(|tokens| drop(tokens.grants.remove(&id)))
+    }
+
+    /// `token` is the key that the host connected with. Gives the roster that lists the host, or nothing if the host was
+    /// enrolled in another way, since anyone may have its request.
+    pub(crate) fn join(&mut self, token: &PublicKey, request: &Signed<Enrolment>) -> Result<Vec<u8>> {
+        let (id, grant) =
+            self.tokens.grants.iter().find(|(_, it)| it.key == *token).context("the token was withdrawn")?;
+        let (id, Enrolment { node, role, addresses, .. }, now) = (*id, request.unchecked(), custos_host::now());
+        grant.scope.check(&node.name, *role, now).context("the token does not hold")?;
+        let is_repeat = grant.joined.contains(&node.name);
+        ensure!(is_repeat || grant.joined.len() < grant.hosts as usize, "the token is used up; get another");
+
+        let _lock = files::Lock::wait_for(&self.folder.0.join(ROSTER_LOCK_FILE))?;
+        let roster = self.newest_roster()?;
+        self.delegation(&roster.fleet)?;
+        let Some(new) = roster.fleet.vet_join(request, now)? else {
+            return Ok(if is_repeat { roster.encoded.clone() } else { Vec::new() });
+        };
+        let mut nodes = self.left_out_of(&roster.fleet);
+        nodes.retain(|other| other.name != new.name);
+        nodes.push(new);
+        let extended = self.extended(&roster, nodes)?;
+        // The use is counted first, so that a crash cannot stretch a token.
+        if !is_repeat {
+            let what = json!({"token": id, "role": role, "addresses": addresses});
+            history::record(&self.folder.0, "join", node.name.as_str(), what)?;
+            self.change(|tokens| _ = tokens.grants.entry(id).and_modify(|it| it.joined.push(node.name.clone())))?;
+        }
+        tracing::info!("{node} joins with token {id}");
+        let encoded = extended.encoded.clone();
+        self.publish(extended).map(|()| encoded)
+    }
+
+    /// Forgets expired tokens, and signs hosts in again that joined while the fleet key was signing elsewhere.
+    pub(crate) fn review(&mut self) -> Result<()> {
+        let now = custos_host::now();
+        if self.tokens.grants.values().any(|grant| grant.scope.expires < now) {
+            self.change(|tokens| tokens.grants.retain(|_, grant| grant.scope.expires >= now))?;
+        }
+        let Some(current) = self.net.roster() else { return Ok(()) };
+        if self.left_out_of(&current.fleet).is_empty() {
+            self.seen = Some(current);
+            return Ok(());
+        }
+        let _lock = files::Lock::wait_for(&self.folder.0.join(ROSTER_LOCK_FILE))?;
+        let roster = self.newest_roster()?;
+        let left_out = self.left_out_of(&roster.fleet);
+        let names = terminal::list(left_out.iter().map(|node| &node.name), 20);
+        self.seen = Some(Arc::clone(&roster));
+        let extended = self.delegation(&roster.fleet).and_then(|_| self.extended(&roster, left_out));
+        self.publish(
+            extended
+                .with_context(|| format!("the new roster lacks {names}, which had joined, so nobody audits them"))?,
+        )
+    }
+
+    fn left_out_of(&self, fleet: &Fleet) -> Vec<Node> {
+        self.seen
+            .iter()
+            .flat_map(|seen| seen.fleet.joined())
+            .filter(|node| fleet.node(&node.name).is_none())
+            .cloned()
+            .collect()
+    }
+
+    fn delegation<'a>(&self, fleet: &'a Fleet) -> Result<&'a Delegate> {
+        let delegate = fleet.roster().delegate();
+        let delegate = delegate.context("the roster has no delegate; `custos-admin delegate` names one")?;
+        ensure!(delegate.key == self.key.public(), "the fleet's delegate is another collector, {}", delegate.name);
+        let expires = delegate.scope.expires;
+        (custos_host::now() <= expires).then_some(delegate).ok_or_else(|| {
+            anyhow!("the delegation ended at {}; renew it with `custos-admin delegate`", terminal::time(expires))
+        })
+    }
+
+    /// A command may have signed a roster that this daemon has not been told of yet.
+    fn newest_roster(&self) -> Result<Arc<SignedRoster>> {
+        self.folder.roster().into_iter().for_each(|saved| self.net.announce(saved));
+        self.net.roster().context("there is no roster")
+    }
+
+    fn extended(&self, roster: &SignedRoster, new: Vec<Node>) -> Result<SignedRoster> {
+        let encoded = roster.fleet.with_joined(&roster.encoded, new, &self.key)?;
+        SignedRoster::open(encoded, roster.fleet.id()).context("the roster would not be valid")
+    }
+
+    fn publish(&mut self, roster: SignedRoster) -> Result<()> {
+        custos_host::fleet::fleet_file::write_roster(&self.folder.0, &roster)?;
+        // If a newer roster has come meanwhile, this one is not taken, and the next review has to know of it.
+        self.seen = Some(Arc::new(SignedRoster::open(roster.encoded.clone(), roster.fleet.id())?));
+        self.net.announce(roster);
+        Ok(())
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut Tokens)) -> Result<()> {
+        let mut tokens = self.tokens.clone();
+        change(&mut tokens);
+        files::replace(&self.folder.0.join(TOKENS_FILE), &serde_json::to_vec(&tokens)?, files::PRIVATE)?;
+        self.tokens = tokens;
+        self.let_guests_in();
+        Ok(())
+    }
+
+    fn let_guests_in(&self) {
+        self.net.set_guests(self.tokens.grants.values().map(|grant| grant.key).collect());
+    }
+}

@@ -1,0 +1,43 @@
+//! What the collector machine's jobs run on.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::DerefMut;
+use std::sync::Arc;
+
+use anyhow::Result;
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::enrolment::Enrolment;
+use custos_evidence::{Name, PublicKey, Signed};
+use custos_report::CollectorHost;
+use parking_lot::Mutex;
+
+use crate::collector::admission::Admission;
+
+/// So many that two threads seldom want the same.
+const CACHES: usize = 256;
+
+pub(crate) struct ThisHost {
+    admission: Arc<Mutex<Admission>>,
+    caches: Vec<Mutex<ChainCache>>,
+    hasher: RandomState,
+}
+
+impl ThisHost {
+    pub(crate) fn new(admission: Arc<Mutex<Admission>>) -> Self {
+        Self { admission, caches: (0..CACHES).map(|_| Mutex::default()).collect(), hasher: RandomState::new() }
+    }
+}
+
+impl CollectorHost for ThisHost {
+    fn nonce(&self) -> Result<[u8; 16]> {
+        custos_host::random()
+    }
+
+    fn cache_for(&self, origin: &Name) -> Box<dyn DerefMut<Target = ChainCache> + '_> {
+        Box::new(self.caches[self.hasher.hash_one(origin.as_str()) as usize % CACHES].lock())
+    }
+
+    fn admit(&self, token: &PublicKey, request: &Signed<Enrolment>) -> Result<Vec<u8>> {
+        self.admission.lock().join(token, request)
+    }
+}

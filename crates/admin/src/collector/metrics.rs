@@ -1,0 +1,48 @@
+//! The collector's Prometheus metrics.
+
+use std::collections::BTreeMap;
+
+use custos_evidence::Fleet;
+use custos_host::monitoring::metrics::Exposition;
+use custos_report::{AlertKind, AlertState, Report};
+
+use crate::notify::delivery::Delivery;
+
+pub(crate) fn render(
+    report: &mut Report,
+    delivery: &Delivery,
+    fleet: &Fleet,
+    can_save: bool,
+    (sent, received): (u64, u64),
+) -> anyhow::Result<String> {
+    let mut out = Exposition::new("custos_collector");
+    out.gauge("roster_version", "The version of the roster in use.", [("", fleet.roster().version)]);
+    out.gauge("saving", "1 while the report can be saved.", [("", u64::from(can_save))]);
+    out.counter("sent_bytes", "Bytes sent to other members.", [("", sent)]);
+    out.counter("received_bytes", "Bytes received from other members.", [("", received)]);
+    let mut open: BTreeMap<_, u64> = AlertKind::ALL.map(|kind| (kind.name(), 0)).into();
+    report
+        .alerts()
+        .all()
+        .filter(|it| it.state == AlertState::Open)
+        .for_each(|it| *open.entry(it.kind.name()).or_default() += 1);
+    out.labelled_by("kind").gauge("open_alerts", "Alerts that are neither resolved nor acknowledged.", open);
+    let notices = delivery.notices.lock();
+    let backlogs = notices.backlogs().map(|(name, count)| (name.as_str(), count));
+    out.labelled_by("destination").gauge("undelivered_notices", "Notices that a destination has yet to get.", backlogs);
+    let given_up = delivery.given_up.lock().clone();
+    let given_up = given_up.iter().map(|(name, count)| (name.as_str(), *count));
+    out.counter("refused_notices", "Notices that were given up, because a destination refused them.", given_up);
+
+    let nodes: Vec<_> = fleet.active_nodes().map(|node| (node.name.as_str(), report.glance(node))).collect();
+    out.labelled_by("node");
+    out.gauge("node_blocks", "The highest block known of the node.", nodes.iter().map(|(name, it)| (*name, it.blocks)));
+    out.gauge(
+        "node_lag_blocks",
+        "Blocks from the oldest that is short of copies to the highest.",
+        nodes.iter().map(|(name, it)| (*name, it.lag)),
+    );
+    let audits = nodes.iter().filter_map(|(name, it)| Some((*name, it.last_audit?.0 / 1_000_000)));
+    out.gauge("node_last_audit_timestamp_seconds", "When the collector last heard of an answered audit.", audits);
+    out.finish()
+}

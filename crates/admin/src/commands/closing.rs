@@ -1,0 +1,46 @@
+//! Finding the last header of a key generation, to pin it in the roster.
+
+use anyhow::{Context, Result, ensure};
+use custos_evidence::header::{BlockId, SignedHeader};
+use custos_evidence::{Digest, NodeId};
+use custos_host::cli::terminal::{list, note};
+
+use crate::folder::Folder;
+
+#[derive(clap::Args, Clone, Copy)]
+pub(crate) struct Closing {
+    /// Close a log although so many nodes are silent that later blocks may exist. Those would never count again
+    #[arg(long)]
+    despite_silence: bool,
+}
+
+/// `claimed` is the last header on the node's own disk.
+pub(crate) fn last_block(
+    folder: &Folder,
+    node: &NodeId,
+    claimed: Option<SignedHeader>,
+    closing: Closing,
+) -> Result<BlockId> {
+    let known = custos_client::survey::ask_for_last_header(&folder.0, node)
+        .with_context(|| format!("cannot learn where the log of {node} ends"))?;
+    ensure!(
+        known.has_answers,
+        "no node or collector answers, so nobody knows where the log of {node} ends; reach the fleet first"
+    );
+    let (roster, silent) = (folder.roster()?, list(&known.silent, 10));
+    if !known.silent.is_empty() {
+        let is_safe = known.header.is_some() && known.silent.len() < roster.fleet.replicas_for(&node.name);
+        ensure!(
+            is_safe || closing.despite_silence,
+            "{silent} did not answer, and may hold later blocks of {node}, which closing its log would cut off for \
+             good; try again when they are up, or add --despite-silence"
+        );
+        note(format_args!("No answer from {silent}. Any later block of {node} that only they know of is left out."));
+    }
+    let claimed = claimed.and_then(|it| it.verify(&roster.fleet, &mut Default::default()).ok().cloned());
+    // After a restored snapshot the disk may end on another branch. What the fleet saw then counts.
+    let claimed =
+        claimed.filter(|it| it.node == *node && known.header.as_ref().is_none_or(|seen| !seen.conflicts_with(it)));
+    let last = claimed.into_iter().chain(known.header).max_by_key(|header| header.number);
+    Ok(last.map_or(BlockId { number: 0, hash: Digest::default() }, |header| header.id()))
+}

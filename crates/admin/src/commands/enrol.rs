@@ -1,0 +1,154 @@
+//! `custos-admin enrol`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use custos_evidence::attestation::{Attestation, check_collateral};
+use custos_evidence::encoding::encode;
+use custos_evidence::enrolment::Admission;
+use custos_evidence::roster::{Backend, Roster};
+use custos_evidence::{Error, Fleet, Name, Span};
+use custos_host::cli::terminal::{list, note};
+use custos_host::cli::text;
+use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile, attestation_path};
+use custos_host::fleet::joining;
+use custos_host::os::files;
+
+use crate::commands::closing::{self, Closing};
+use crate::commands::signing::{KeyOption, change_roster, warn_of_shortfalls};
+use crate::folder::Folder;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    key: KeyOption,
+    /// Intel's collateral for the platform of these sgx nodes, as JSON
+    #[arg(long, value_name = "FILE")]
+    collateral: Option<PathBuf>,
+    /// Let a node's next generation replace its keys. Its log so far is closed, and stays fetchable
+    #[arg(long)]
+    recover: bool,
+    #[command(flatten)]
+    closing: Closing,
+    /// The enrol.json of each node, reader or collector, or its folder. If one is refused, none is enrolled
+    #[arg(required = true, value_name = "FILE")]
+    requests: Vec<PathBuf>,
+}
+
+pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, requests }: Options) -> Result<()> {
+    let (collateral, mut added) = (collateral.as_deref().map(read_collateral).transpose()?, Vec::new());
+    folder.config()?;
+    let paths = requests.into_iter().map(|path| if path.is_dir() { path.join(ENROL_FILE) } else { path });
+    let (mut nodes, mut parties, mut news) = (Vec::new(), Vec::new(), Vec::new());
+    for path in paths {
+        match joining::read_request(&path)? {
+            Some(request) => parties.push((request, path)),
+            None => nodes.push((EnrolFile::read(&path)?, path)),
+        }
+    }
+    let changed = change_roster(folder, key, |roster| {
+        for (request, path) in parties {
+            if roster.admit_party(&request).with_context(|| format!("cannot enrol {}", path.display()))?
+                == Admission::Added
+            {
+                news.push(format!("the {} {}", request.unchecked().kind.name(), request.unchecked().name));
+            }
+        }
+        for (file, path) in nodes {
+            let closed = close_earlier_generation(folder, &file, roster, recover.then_some(closing));
+            let admitted = closed.and_then(|()| admit(&file, collateral.as_deref(), roster, &folder.0));
+            let admitted = admitted.with_context(|| format!("cannot enrol {}", path.display()))?;
+            news.extend(admitted.as_ref().map(|_| file.request.unchecked().node.to_string()));
+            added.extend(admitted);
+        }
+        Ok(())
+    })?;
+    let Some(signed) = changed else {
+        note("Already enrolled; nothing changed.");
+        return Ok(());
+    };
+    note(format_args!("Enrolled {}. The roster is at version {}.", list(news, 20), signed.fleet.roster().version));
+    for (name, backend) in
+        added.iter().filter(|(_, backend)| matches!(backend, Backend::SgxDebug | Backend::SgxSimulation))
+    {
+        note(format_args!("{name} is listed as {}, which protects no more than software.", backend.name()));
+    }
+    if collateral.is_some() && added.iter().all(|(_, backend)| *backend != Backend::Sgx) {
+        note("None of them has a quote, so the collateral was not verified.");
+    }
+    warn_of_shortfalls(&signed.fleet);
+    warn_of_shared_addresses(&signed.fleet, &added.iter().map(|(name, _)| name).collect());
+    Ok(())
+}
+
+fn close_earlier_generation(
+    folder: &Folder,
+    file: &EnrolFile,
+    roster: &mut Roster,
+    closing: Option<Closing>,
+) -> Result<()> {
+    let new = &file.request.unchecked().node;
+    let Some(node) = roster.node_mut(&new.name).ok().filter(|node| node.id().generation + 1 == new.generation) else {
+        return Ok(());
+    };
+    let id = node.id();
+    // Even if the log is closed already, or an intruder could undo a revocation by way of a routine enrolment.
+    let closing =
+        closing.with_context(|| format!("it would replace the keys of {id}; if you mean that, add --recover"))?;
+    let Some(latest) = node.generations.last_mut() else { return Ok(()) };
+    let last = latest.closed.map_or_else(|| closing::last_block(folder, &id, file.previous(), closing), Ok)?;
+    latest.closed = Some(last);
+    if let Some(excluded) = file.previous().and_then(|header| Span::new(last.number + 1, header.unchecked().number)) {
+        note(format_args!(
+            "The disk of {id} has block {excluded}, past the end of its closed log. Their records count in neither \
+             generation; if the host's own logs still have them, seal those with `custos-node feed`."
+        ));
+    }
+    Ok(())
+}
+
+fn read_collateral(path: &Path) -> Result<String> {
+    let read = text::read(path).and_then(|json| Ok(check_collateral(&json).map(|()| json)?));
+    read.with_context(|| format!("cannot use {} as --collateral", path.display()))
+}
+
+/// Gives the node's name and back end if it is new.
+fn admit(
+    file: &EnrolFile,
+    collateral: Option<&str>,
+    roster: &mut Roster,
+    dir: &Path,
+) -> Result<Option<(Name, Backend)>> {
+    let (request, quote, now, mut checked) = (file.request.unchecked(), file.quote()?, custos_host::now(), None);
+    let admission = roster.admit(&file.request, now, |policy| {
+        let quote = quote.ok_or(Error::Invalid("it claims the sgx back end, but has no quote".into()))?;
+        let collateral = collateral.ok_or(Error::Invalid("checking its quote needs --collateral".into()))?;
+        let attestation = checked.insert(Attestation::new(quote, collateral.into()));
+        attestation.check_for(request, policy, now).map(|_| attestation.digest())
+    })?;
+    // Before the roster that names it. If the roster is not signed after all, the file does no harm.
+    if let Some(attestation) = checked {
+        let path = attestation_path(dir, &attestation.digest());
+        path.parent().map(files::create_private_dir).transpose()?;
+        files::replace(&path, &encode(&attestation), files::PRIVATE)?;
+    }
+    Ok((admission == Admission::Added).then(|| (request.node.name.clone(), request.backend)))
+}
+
+/// No refusal, because a new node may well replace a dead one at its address.
+fn warn_of_shared_addresses(fleet: &Fleet, added: &BTreeSet<&Name>) {
+    let mut by_address = BTreeMap::new();
+    for (node, address) in
+        fleet.active_nodes().flat_map(|node| node.addresses.iter().map(move |address| (node, address)))
+    {
+        if let Some(other) =
+            by_address.insert(address, &node.name).filter(|other| added.contains(other) || added.contains(&node.name))
+        {
+            note(format_args!(
+                "{other} and {} both have the address {address}, so only one of them can be dialled.",
+                node.name
+            ));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! `custos-admin init`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use custos_evidence::encoding::{decode, encode};
+use custos_evidence::enrolment::PartyKind;
+use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
+use custos_evidence::{Address, Name, Signed, SignedRoster};
+use custos_host::READER_KEY_FILE;
+use custos_host::cli::{terminal, text};
+use custos_host::fleet::config::CONFIG_FILE;
+use custos_host::fleet::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE};
+use custos_host::fleet::{joining, key_file};
+use custos_host::os::files;
+
+use crate::commands::set::millis;
+use crate::config::Config;
+use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Where the collector listens
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7400", value_parser = text::parse_listen)]
+    listen: SocketAddr,
+    /// Where nodes dial the collector [default: the listening address, with this host's name for 0.0.0.0]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<Address>,
+    /// T: the time between a node's rounds of audits
+    #[arg(long, default_value = "10s", value_parser = text::parse_duration)]
+    period: Duration,
+    /// w: how many peers a node challenges in each round
+    #[arg(long, default_value_t = Parameters::default().fanout)]
+    fanout: u32,
+    /// µ: how long an auditor waits for a response. It must be shorter than the period
+    #[arg(long, default_value = "3s", value_parser = text::parse_duration)]
+    timeout: Duration,
+    /// r: how many peers keep a copy of each block
+    #[arg(long, default_value_t = Parameters::default().replicas)]
+    replicas: u32,
+    /// How long a node may stay away after a clean shutdown before it is reported
+    #[arg(long, default_value = "10m", value_parser = text::parse_duration)]
+    shutdown_grace: Duration,
+    /// Make no fleet, but a further collector for the fleet with this public file
+    #[arg(long, value_name = "FILE", requires = "name", conflicts_with_all = ["period", "fanout", "timeout", "replicas", "shutdown_grace"])]
+    fleet: Option<std::path::PathBuf>,
+    /// That collector's name
+    #[arg(long, requires = "fleet")]
+    name: Option<Name>,
+}
+
+pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+    if let Some((fleet, name)) = options.fleet.as_ref().zip(options.name) {
+        let (fleet_file, address) = (FleetFile::read(fleet)?, text::advertised(options.listen, options.advertise)?);
+        custos_host::os::process::become_owner_of(&folder.0)?;
+        joining::prepare(&folder.0, COLLECTOR_KEY_FILE, &fleet_file, PartyKind::Collector, name, Some(address))?;
+        return if folder.0.join(CONFIG_FILE).exists() { Ok(()) } else { Config::write(&folder.0, options.listen) };
+    }
+    let parameters = Parameters {
+        period_ms: millis(options.period),
+        fanout: options.fanout,
+        timeout_ms: millis(options.timeout),
+        replicas: options.replicas,
+        shutdown_grace_ms: millis(options.shutdown_grace),
+    };
+    parameters.check()?;
+    let (dir, address) = (&folder.0, text::advertised(options.listen, options.advertise)?);
+
+    custos_host::os::process::become_owner_of(dir)?;
+
+    // The fleet file is written after the keys and the roster, so a folder without it or a configuration holds an
+    // `init` that was cut short.
+    let holds_a_fleet =
+        || dir.join(CONFIG_FILE).exists() || (dir.join(FLEET_FILE).exists() && dir.join(COLLECTOR_KEY_FILE).exists());
+    if !holds_a_fleet() {
+        files::claim_dir(dir, &[FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE, ROSTER_FILE, ROSTER_LOCK_FILE])?;
+    }
+    let has_config = dir.join(CONFIG_FILE).exists();
+    let listens_elsewhere = has_config && folder.config()?.listen != options.listen;
+    let _lock = files::Lock::wait_for(&dir.join(ROSTER_LOCK_FILE))?;
+    if holds_a_fleet() {
+        let roster = folder.roster()?;
+        let is_at_address = roster.fleet.active_collectors().any(|party| party.addresses.contains(&address));
+        if listens_elsewhere || !is_at_address || roster.fleet.roster().parameters != parameters {
+            bail!(
+                "{} already holds a fleet with another address or other parameters; repeat those, or choose another --dir",
+                dir.display()
+            );
+        }
+        let outcome = if has_config {
+            "nothing changed"
+        } else {
+            Config::write(dir, options.listen).map(|()| "its configuration is back")?
+        };
+        terminal::note(format_args!("{} already holds this fleet; {outcome}.", dir.display()));
+        return Ok(());
+    }
+    let old_roster = files::read_limited(&dir.join(ROSTER_FILE), MAX_ROSTER_BYTES).ok();
+    ensure!(
+        old_roster.is_none_or(|old| decode::<Signed<Roster>>(&old).is_ok_and(|old| old.unchecked().version == 1)),
+        "{} has lost its {FLEET_FILE}; any node has a copy to put back",
+        dir.display()
+    );
+
+    let key = |file: &str| key_file::read_or_create_key(&dir.join(file));
+    let (fleet_key, collector, reader) =
+        (key(FLEET_KEY_FILE)?, key(COLLECTOR_KEY_FILE)?.public(), key(READER_KEY_FILE)?.public());
+    let mut roster = Roster::new(fleet_key.public(), parameters, custos_host::now());
+    roster.collectors.push(Party {
+        name: "collector".parse()?,
+        key: collector,
+        revoked: false,
+        addresses: vec![address.clone()],
+    });
+    roster.readers.push(Party { name: "admin".parse()?, key: reader, revoked: false, addresses: Vec::new() });
+    let fleet_file =
+        FleetFile::new(fleet_key.public(), vec![Contact { address: address.clone(), transport_key: collector }]);
+    custos_host::fleet::fleet_file::write_roster(
+        dir,
+        &SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?,
+    )?;
+    fleet_file.write(&dir.join(FLEET_FILE))?;
+    Config::write(dir, options.listen)?;
+    terminal::note(format_args!(
+        "Created fleet {}, whose collector nodes will dial at {address}.\n\
+         Give {} to `custos-node init` on each host. Only changes to the roster need {}, so it can be kept offline.",
+        fleet_file.id(),
+        dir.join(FLEET_FILE).display(),
+        dir.join(FLEET_KEY_FILE).display()
+    ));
+    Ok(())
+}

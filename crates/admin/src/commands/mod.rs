@@ -1,0 +1,15 @@
+//! Each command but `run` and `demo`, and what they share.
+
+pub(crate) mod closing;
+pub(crate) mod delegate;
+pub(crate) mod enrol;
+pub(crate) mod init;
+pub(crate) mod retention;
+pub(crate) mod revoke;
+pub(crate) mod rotate_key;
+pub(crate) mod set;
+pub(crate) mod sgx_policy;
+pub(crate) mod show;
+pub(crate) mod signing;
+pub(crate) mod silence;
+pub(crate) mod token;

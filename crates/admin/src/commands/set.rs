@@ -1,0 +1,94 @@
+//! `custos-admin set`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use custos_evidence::roster::Parameters;
+use custos_evidence::{Address, Name};
+use custos_host::cli::terminal::{self, duration, note};
+use custos_host::cli::text;
+
+use crate::commands::signing::{KeyOption, change_roster, warn_of_shortfalls};
+use crate::folder::Folder;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("changes").required(true).multiple(true))]
+pub(crate) struct Options {
+    /// Change this node only. It then no longer follows the fleet's parameters
+    #[arg(long)]
+    node: Option<Name>,
+    /// T: the time between a node's rounds of audits
+    #[arg(long, group = "changes", value_parser = text::parse_duration)]
+    period: Option<Duration>,
+    /// w: how many peers a node challenges in each round
+    #[arg(long, group = "changes")]
+    fanout: Option<u32>,
+    /// µ: how long an auditor waits for a response. It must be shorter than the period
+    #[arg(long, group = "changes", value_parser = text::parse_duration)]
+    timeout: Option<Duration>,
+    /// r: how many peers keep a copy of each block. Raising it has old blocks copied too
+    #[arg(long, group = "changes")]
+    replicas: Option<u32>,
+    /// How long a node may stay away after a clean shutdown before it is reported
+    #[arg(long, group = "changes", value_parser = text::parse_duration)]
+    shutdown_grace: Option<Duration>,
+    /// Let the node follow the fleet's parameters again
+    #[arg(long, group = "changes", requires = "node")]
+    reset: bool,
+    /// Where peers dial the node from now on. May be repeated
+    #[arg(long = "address", value_name = "HOST:PORT", group = "changes", requires = "node")]
+    addresses: Vec<Address>,
+    #[command(flatten)]
+    key: KeyOption,
+}
+
+pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+    let Options { node, period, fanout, timeout, replicas, shutdown_grace, reset, addresses, key } = options;
+    let change = |old: Parameters| {
+        let new = Parameters {
+            period_ms: period.map_or(old.period_ms, millis),
+            fanout: fanout.unwrap_or(old.fanout),
+            timeout_ms: timeout.map_or(old.timeout_ms, millis),
+            replicas: replicas.unwrap_or(old.replicas),
+            shutdown_grace_ms: shutdown_grace.map_or(old.shutdown_grace_ms, millis),
+        };
+        new.check().map(|()| new)
+    };
+    let changed = change_roster(folder, key, |roster| {
+        let fleet_wide = roster.parameters;
+        let Some(node) = node.as_ref().map(|name| roster.node_mut(name)).transpose()? else {
+            roster.parameters = change(fleet_wide)?;
+            return Ok(());
+        };
+        let own = node.parameters.filter(|_| !reset);
+        let new = change(own.unwrap_or(fleet_wide))?;
+        node.parameters = Some(new).filter(|new| own.is_some() || *new != fleet_wide);
+        if !addresses.is_empty() {
+            node.addresses = addresses;
+        }
+        Ok(())
+    })?;
+    let Some(signed) = changed else {
+        note("It is so already; nothing changed.");
+        return Ok(());
+    };
+    let (fleet, version) = (&signed.fleet, signed.fleet.roster().version);
+    let (whose, parameters) = node
+        .map_or(("the fleet".into(), fleet.roster().parameters), |name| (name.to_string(), fleet.parameters(&name)));
+    note(format_args!("The roster is at version {version}, and {whose} has {}.", describe(&parameters)));
+    let apart: Vec<_> = fleet.active_nodes().filter(|node| node.parameters.is_some()).map(|node| &node.name).collect();
+    if !apart.is_empty() {
+        note(format_args!("With parameters of their own: {}.", terminal::list(apart, 20)));
+    }
+    warn_of_shortfalls(fleet);
+    Ok(())
+}
+
+pub(crate) fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+pub(crate) fn describe(parameters: &Parameters) -> String {
+    let (period, timeout) = (duration(parameters.period()), duration(parameters.timeout()));
+    format!("T = {period}, w = {}, µ = {timeout}, r = {}", parameters.fanout, parameters.replicas)
+}

@@ -1,0 +1,139 @@
+//! Changing the roster: the only thing that needs the fleet key.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use custos_evidence::roster::{NextKey, Roster};
+use custos_evidence::{Fleet, SecretKey, Signed, SignedRoster};
+use custos_host::READER_KEY_FILE;
+use custos_host::cli::terminal::{count, list, note};
+use custos_host::fleet::key_file::read_key;
+use custos_host::os::{control, files};
+use custos_net::Net;
+
+use crate::folder::{ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
+
+#[derive(clap::Args)]
+pub(crate) struct KeyOption {
+    /// The fleet's signing key [default: fleet.key in the administrator's folder]
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+}
+
+/// What becomes of the hosts that only the delegate has signed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Joined {
+    TakeOver,
+    Drop,
+}
+
+/// Signs and saves the next version if `change` changes anything, and gives it. A running collector gets it at once.
+pub(crate) fn change_roster(
+    folder: &Folder,
+    key: KeyOption,
+    change: impl FnOnce(&mut Roster) -> Result<()>,
+) -> Result<Option<SignedRoster>> {
+    sign_next(folder, key, None, Joined::TakeOver, change)
+}
+
+/// With a `successor`, the current key signs that one in, and the successor signs the roster.
+pub(crate) fn sign_next(
+    folder: &Folder,
+    KeyOption { key }: KeyOption,
+    successor: Option<SecretKey>,
+    joined: Joined,
+    change: impl FnOnce(&mut Roster) -> Result<()>,
+) -> Result<Option<SignedRoster>> {
+    folder.config()?;
+    // An offline key may be for root's eyes only.
+    let offline_key = key.as_deref().map(read_key);
+    let is_absent = |path: &PathBuf| path.try_exists().is_ok_and(|exists| !exists);
+    custos_host::os::process::become_owner_of(&folder.0)?;
+    let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
+    let (current, is_contradicted) = newest_roster(folder)?;
+    ensure!(
+        !is_contradicted || joined == Joined::Drop,
+        "the delegate has given the fleet another list of joined hosts than this folder has, so its key may be stolen; \
+         run `custos-admin delegate --revoke --drop-joined`, and enrol the true hosts again"
+    );
+    let names: BTreeSet<_> = current.fleet.joined().map(|node| &node.name).collect();
+    let (mut roster, mut next) = (current.fleet.roster().clone(), None);
+    roster.nodes.retain(|node| joined == Joined::TakeOver || !names.contains(&node.name));
+    change(&mut roster)?;
+    let successor = successor.filter(|successor| successor.public() != roster.signing_key());
+    if roster != *current.fleet.roster() || successor.is_some() {
+        let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
+        ensure!(!is_absent(&key_path), "there is no {}; name the fleet's signing key with --key", key_path.display());
+        (roster.version, roster.issued) = (roster.version + 1, custos_host::now());
+        // A delegate dates its own enrolments, so only this ends an expired one for certain.
+        let now = roster.issued;
+        roster.delegates.iter_mut().for_each(|delegate| delegate.revoked |= delegate.scope.expires < now);
+        let key = offline_key.unwrap_or_else(|| read_key(&key_path))?;
+        let was_replaced = if roster.successions.is_empty() { "" } else { ", which `rotate-key` has changed" };
+        ensure!(
+            key.public() == roster.signing_key(),
+            "{} is not this fleet's signing key{was_replaced}",
+            key_path.display()
+        );
+        let next_key =
+            successor.as_ref().map(|successor| NextKey { fleet: *current.fleet.id(), key: successor.public() });
+        roster.successions.extend(next_key.map(|next_key| Signed::new(next_key, &key)));
+        let signed = SignedRoster::open(roster.sign(&successor.unwrap_or(key)), current.fleet.id());
+        custos_host::fleet::fleet_file::write_roster(
+            &folder.0,
+            next.insert(signed.context("the roster would not be valid")?),
+        )?;
+        let fate =
+            if joined == Joined::Drop { "The roster no longer has" } else { "The fleet key now also vouches for" };
+        if !names.is_empty() {
+            note(format_args!("{fate} these hosts, which joined with tokens: {}.", list(&names, 50)));
+        }
+    }
+    drop(lock);
+    if control::is_daemon_running(&folder.0) {
+        let reloaded = folder.ask::<()>(&ControlRequest::ReloadRoster);
+        reloaded.context("the roster is saved, but the collector did not take it; restart the collector")?;
+    }
+    Ok(next)
+}
+
+pub(crate) fn warn_of_shortfalls(fleet: &Fleet) {
+    let wanted = fleet.roster().parameters;
+    let loggers = fleet.active_nodes().filter(|node| node.role.logs());
+    if let Some(copies) =
+        loggers.map(|node| fleet.replicas_for(&node.name)).min().filter(|copies| *copies < wanted.replicas as usize)
+    {
+        note(format_args!(
+            "r is {}, but until more nodes join, a block gets only {}.",
+            wanted.replicas,
+            count(copies as u64, "replica")
+        ));
+    }
+    let peers = fleet.active_nodes().filter(|node| node.role.logs() && node.role.audits());
+    if let Some(targets) =
+        peers.map(|node| fleet.target_count(&node.name)).min().filter(|targets| *targets < wanted.fanout as usize)
+    {
+        note(format_args!(
+            "w is {}, but until more nodes join, a round has only {}.",
+            wanted.fanout,
+            count(targets as u64, "challenge")
+        ));
+    }
+}
+
+/// The folder may have been restored from a backup. Signing on top of its roster would drop the nodes that joined
+/// since, and put two rosters with one version into the fleet. It also says whether a member contradicts it.
+fn newest_roster(folder: &Folder) -> Result<(Arc<SignedRoster>, bool)> {
+    let (saved, reader_key) = (folder.roster()?, folder.0.join(READER_KEY_FILE));
+    if !reader_key.exists() {
+        return Ok((Arc::new(saved), false));
+    }
+    let (key, fleet_file, roster_dir) = (read_key(&reader_key)?, folder.fleet_file()?, Some(folder.0.clone()));
+    let config = custos_net::Config { key, listen: None, fleet_file, roster: Some(saved), roster_dir };
+    custos_net::run(async {
+        let (net, _) = Net::start(config)?;
+        Ok((net.catch_up().await.context("there is no roster")?, net.is_roster_contradicted()))
+    })
+}

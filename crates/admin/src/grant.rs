@@ -1,0 +1,15 @@
+//! What the collector remembers of a join token.
+
+use custos_evidence::delegation::Scope;
+use custos_evidence::{Name, PublicKey};
+use serde::{Deserialize, Serialize};
+
+/// What a token may do. The secret is not kept.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub(crate) key: PublicKey,
+    pub(crate) scope: Scope,
+    pub(crate) hosts: u32,
+    pub(crate) joined: Vec<Name>,
+    pub(crate) by: String,
+}

@@ -1,0 +1,6 @@
+//! Telling people of alerts.
+
+pub(crate) mod delivery;
+pub(crate) mod destination;
+pub(crate) mod proxy;
+pub(crate) mod webhook;

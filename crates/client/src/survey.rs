@@ -1,0 +1,343 @@
+//! Asks the whole fleet what it knows about one log.
+//!
+//! A collector could name the holders, but it may be down or a few seconds behind, and the last seconds are the ones
+//! that matter. A long log is spread over nearly every node anyway.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use custos_evidence::audit::{Sighting, SignedHead};
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::finding::{Finding, Kind, Proven};
+use custos_evidence::header::Header;
+use custos_evidence::retention::Expiry;
+use custos_evidence::roster::Node;
+use custos_evidence::{Fleet, Member, Name, NodeId, SecretKey, SignedRoster, Span};
+use custos_host::READER_KEY_FILE;
+use custos_host::cli::terminal;
+use custos_host::fleet::enrol_file::ENROL_FILE;
+use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, read_roster_if_there};
+use custos_host::fleet::key_file;
+use custos_net::{Error, Net, Peer};
+use custos_protocol::fetch::Holders;
+use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request};
+use futures::{StreamExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const MAX_BOOTS_SEEN: usize = 64;
+pub const NODES_AT_ONCE: usize = 64;
+/// A finding may hold a block. Those past this size in all are counted and left out.
+const MAX_EVIDENCE_IN_MEMORY: usize = 32 << 20;
+
+/// A reader's way to the fleet.
+#[derive(Clone)]
+pub struct Reader {
+    pub net: Net,
+    pub roster: Arc<SignedRoster>,
+    pub timeout: Duration,
+    pub dir: PathBuf,
+    pub key: SecretKey,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    /// The highest block that the node is proven to have signed.
+    pub highest: u64,
+    /// Present if the node itself answered.
+    pub head: Option<SignedHead>,
+    pub findings: BTreeMap<(Span, Kind), (Proven, Finding)>,
+    /// The highest header that anyone knows of each boot. The blocks that arrive must agree with them.
+    pub sightings: BTreeMap<[u8; 16], Sighting>,
+    pub omitted_findings: u64,
+    pub holdings: Vec<(Name, Holdings)>,
+    /// The auditing nodes that answered.
+    pub answered: Vec<Name>,
+    /// Nodes that did not answer, the origin among them.
+    pub silent: Vec<(Name, Error)>,
+    pub silent_collectors: Vec<(Name, Error)>,
+    evidence_bytes: usize,
+}
+
+/// What the fleet knows of where a log ends.
+pub struct LastHeader {
+    pub header: Option<Header>,
+    pub has_answers: bool,
+    /// The other nodes that did not answer.
+    pub silent: Vec<Name>,
+}
+
+/// `dir` is a reader's folder. The origin itself is not asked, since it may be in a thief's hands.
+pub fn ask_for_last_header(dir: &Path, origin: &NodeId) -> Result<LastHeader> {
+    custos_net::run(async {
+        let reader =
+            Reader::connect(dir, key_file::read_key(&dir.join(READER_KEY_FILE))?, Duration::from_secs(5)).await?;
+        let survey = reader.survey(origin, false).await?;
+        let (has_collector, Survey { sightings, holdings, silent, .. }) = (reader.has_collector(&survey), survey);
+        Ok(LastHeader {
+            header: sightings.values().map(Sighting::unchecked).max_by_key(|header| header.number).cloned(),
+            has_answers: !holdings.is_empty() || has_collector,
+            silent: silent.into_iter().map(|(name, _)| name).collect(),
+        })
+    })
+}
+
+impl Reader {
+    /// A reader's own folder keeps the newest roster. The administrator's is written by `custos-admin` only.
+    pub async fn connect(dir: &Path, key: SecretKey, timeout: Duration) -> Result<Self> {
+        let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
+        let roster = read_roster_if_there(dir, &fleet_file.id())?;
+        let roster_dir = dir.join(ENROL_FILE).exists().then(|| dir.to_owned());
+        let (net, _) =
+            Net::start(custos_net::Config { key: key.clone(), listen: None, fleet_file, roster, roster_dir })?;
+        let roster = net.catch_up().await.with_context(|| {
+            format!(
+                "{} has no roster, and no contact in its {FLEET_FILE} gives one; is this reader enrolled? \
+                 If the collector is down, copy the file `roster` there from any member's folder",
+                dir.display()
+            )
+        })?;
+        Ok(Self { net, roster, timeout, dir: dir.into(), key })
+    }
+
+    pub fn name(&self) -> Result<Name> {
+        match self.fleet().member(&self.key.public()) {
+            Some(Member::Reader(me)) => Ok(me.name.clone()),
+            _ => bail!("the roster does not list {} as a reader's key", self.dir.join(READER_KEY_FILE).display()),
+        }
+    }
+
+    pub fn ensure_not_ours(&self, path: &Path) -> Result<()> {
+        let is_in_dir = path.canonicalize().is_ok_and(|path| path.parent() == self.dir.canonicalize().ok().as_deref());
+        let is_ours =
+            path.ends_with(ROSTER_FILE) || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
+        ensure!(!(is_in_dir && is_ours), "{} is one of the fleet's own files; choose another name", path.display());
+        Ok(())
+    }
+
+    pub fn fleet(&self) -> &Fleet {
+        &self.roster.fleet
+    }
+
+    pub async fn ask<T: Serialize + DeserializeOwned>(
+        &self,
+        peer: Peer<'_>,
+        request: &Request,
+        limit: usize,
+    ) -> Result<(T, custos_net::Link), Error> {
+        match self.net.ask(peer, request, limit, self.timeout).await {
+            // An idle connection may close just as it is used.
+            Err(Error::Closed) => self.net.ask(peer, request, limit, self.timeout).await,
+            answer => answer,
+        }
+    }
+
+    pub async fn holdings(&self, holder: Peer<'_>, origin: &NodeId, from: u64) -> Result<Holdings, Error> {
+        let request = Request::Holdings { origin: origin.clone(), from };
+        Ok(self.ask(holder, &request, MAX_MESSAGE_BYTES).await?.0)
+    }
+
+    pub async fn survey(&self, origin: &NodeId, asks_origin: bool) -> Result<Survey> {
+        let (fleet, mut survey, mut cache) = (self.fleet(), Survey::default(), ChainCache::default());
+        let request = &Request::Dossier { origin: origin.clone() };
+        let from_collectors =
+            fleet.active_collectors().map(|party| self.ask::<Dossier>(party.into(), request, MAX_EVIDENCE_BYTES));
+        let auditors = fleet.active_nodes().filter(|node| node.role.audits() && node.name != origin.name);
+        let mut from_auditors = stream::iter(auditors)
+            .map(async |node| {
+                let dossier =
+                    self.ask::<Dossier>(node.into(), request, MAX_EVIDENCE_BYTES).await.map(|(dossier, _)| dossier);
+                let answer = match dossier {
+                    Ok(dossier) => self.holdings(node.into(), origin, 1).await.map(|holdings| (dossier, holdings)),
+                    Err(error) => Err(error),
+                };
+                (node.name.clone(), answer)
+            })
+            .buffer_unordered(NODES_AT_ONCE);
+        let gather = async {
+            while let Some((name, answer)) = from_auditors.next().await {
+                match answer {
+                    Ok((dossier, holdings)) => {
+                        survey.take(dossier, origin, fleet, &mut cache);
+                        survey.answered.push(name.clone());
+                        survey.holdings.push((name, holdings));
+                    }
+                    Err(error) => survey.silent.push((name, error)),
+                }
+            }
+        };
+        let ((), collected, head) = futures::join!(gather, futures::future::join_all(from_collectors), async {
+            if asks_origin { self.head_of(origin).await } else { Ok(None) }
+        });
+        for (collector, answer) in fleet.active_collectors().zip(collected) {
+            match answer {
+                Ok((dossier, _)) => survey.take(dossier, origin, fleet, &mut cache),
+                Err(error) => survey.silent_collectors.push((collector.name.clone(), error)),
+            }
+        }
+        // The auditors may have been a moment ahead of the first answer, so the node gets one more chance to agree.
+        let is_behind = |head: &Option<SignedHead>| {
+            head.as_ref().is_some_and(|head| head.unchecked().header.number < survey.highest)
+        };
+        match if head.as_ref().is_ok_and(is_behind) { self.head_of(origin).await } else { head } {
+            Ok(head) => survey.head = head,
+            Err(error) => survey.silent.push((origin.name.clone(), error)),
+        }
+        survey.head.clone().into_iter().for_each(|head| survey.see(Sighting::Head(head)));
+        survey.add_unreported_fork(fleet, &mut cache);
+        survey.highest = fleet
+            .generation(origin)
+            .and_then(|generation| generation.closed)
+            .map_or(survey.highest, |last| last.number);
+        survey.silent.sort_by(|one, other| one.0.cmp(&other.0));
+        Ok(survey)
+    }
+
+    /// Asks all who have answered so far. One that does not answer now counts as silent from here on.
+    pub async fn ask_all<T: Serialize + DeserializeOwned>(
+        &self,
+        origin: &NodeId,
+        survey: &mut Survey,
+        request: &Request,
+    ) -> Vec<T> {
+        let ask = async |node: &Node| {
+            (node.name.clone(), self.ask::<T>(node.into(), request, MAX_MESSAGE_BYTES).await.map(|(it, _)| it))
+        };
+        let asked: Vec<_> =
+            survey.reachable(origin, self.fleet()).filter_map(|name| self.fleet().node(&name)).collect();
+        let (mut answers, mut answered) = (stream::iter(asked).map(ask).buffer_unordered(NODES_AT_ONCE), Vec::new());
+        while let Some((name, answer)) = answers.next().await {
+            match answer {
+                Ok(answer) => answered.push(answer),
+                Err(error) => {
+                    terminal::note(format_args!("No further answer from {name}: {error}."));
+                    survey.answered.retain(|other| *other != name);
+                    survey.holdings.retain(|(other, _)| *other != name);
+                    survey.silent.push((name, error));
+                }
+            }
+        }
+        answered
+    }
+
+    /// The highest valid expiry that any holder has.
+    pub async fn expiry(&self, origin: &NodeId, survey: &mut Survey) -> Option<Expiry> {
+        self.fleet().roster().retention.terms.first()?;
+        let answers: Vec<Option<Expiry>> =
+            self.ask_all(origin, survey, &Request::Expiry { origin: origin.clone() }).await;
+        let is_valid = |it: &Expiry| {
+            it.verify(self.fleet(), custos_host::now(), &mut ChainCache::default()).is_ok_and(|it| it.origin == *origin)
+        };
+        answers.into_iter().flatten().filter(is_valid).max_by_key(Expiry::last_block)
+    }
+
+    pub fn has_collector(&self, survey: &Survey) -> bool {
+        survey.silent_collectors.len() < self.fleet().active_collectors().count()
+    }
+
+    /// `None` if the generation is no longer active, so that there is nobody to ask.
+    async fn head_of(&self, origin: &NodeId) -> Result<Option<SignedHead>, Error> {
+        let Some(node) = self.fleet().active(origin) else { return Ok(None) };
+        let nonce = custos_host::random().map_err(|error| Error::Unreachable(error.to_string()))?;
+        let (signed, _) = self.ask::<SignedHead>(node.into(), &Request::Head { nonce }, MAX_MESSAGE_BYTES).await?;
+        let is_valid =
+            signed.verify(self.fleet(), &mut ChainCache::default()).is_ok_and(|head| head.answers(origin, &nonce));
+        is_valid.then_some(Some(signed)).ok_or(Error::Malformed)
+    }
+}
+
+impl Survey {
+    /// Who holds the blocks from `first` on.
+    pub fn take_holders(&mut self, origin: &NodeId, first: u64, fleet: &Fleet) -> Holders {
+        // A node that has recovered may still have its earlier generations on its disk.
+        let has_recovered = fleet.node(&origin.name).is_some_and(|node| node.is_active() && node.id() != *origin);
+        let own =
+            self.head.as_ref().map(|head| head.unchecked().header.number).or(has_recovered.then_some(self.highest));
+        let is_reachable = self.reachable(origin, fleet).any(|name| name == origin.name);
+        let mut holders =
+            Holders::new(origin.clone(), own.filter(|_| is_reachable).and_then(|last| Span::new(1, last)));
+        for (name, mut holdings) in std::mem::take(&mut self.holdings) {
+            holdings.receipts.retain(|receipt| receipt.unchecked().blocks.last() >= first);
+            holdings.more_from = holdings.more_from.map(|more| more.max(first));
+            holders.add(name, 1, holdings, fleet);
+        }
+        holders
+    }
+
+    /// The auditors that have answered, and the origin's host unless it is silent or gone.
+    pub fn reachable(&self, origin: &NodeId, fleet: &Fleet) -> impl Iterator<Item = Name> {
+        let is_silent = self.silent.iter().any(|(name, _)| *name == origin.name);
+        let itself =
+            fleet.node(&origin.name).filter(|node| node.is_active() && !is_silent).map(|node| node.name.clone());
+        self.answered.iter().cloned().chain(itself)
+    }
+
+    /// A sentence for each kind of thing that the survey lacks.
+    pub fn absences(&self) -> Vec<String> {
+        let mut absences = Vec::new();
+        if let [(name, error)] = self.silent.as_slice() {
+            absences.push(format!("No answer from {name}: {error}."));
+        } else if let Some((name, error)) = self.silent.first() {
+            let names = terminal::list(self.silent.iter().map(|(name, _)| name), 20);
+            absences.push(format!("No answer from {names}. For {name}, {error}."));
+        }
+        for (name, error) in &self.silent_collectors {
+            absences.push(format!("No answer from {name}, so only what the nodes know is used: {error}."));
+        }
+        if self.omitted_findings > 0 {
+            let omitted = terminal::count(self.omitted_findings, "further finding");
+            absences.push(format!("Too large to include: {omitted}."));
+        }
+        absences
+    }
+
+    fn see(&mut self, verified: Sighting) {
+        let header = verified.unchecked();
+        self.highest = self.highest.max(header.number);
+        let known = self.sightings.get(&header.boot.nonce);
+        if known.map_or(self.sightings.len() < MAX_BOOTS_SEEN, |known| {
+            known.unchecked().number < header.number || verified.renews(known)
+        }) {
+            self.sightings.insert(header.boot.nonce, verified);
+        }
+    }
+
+    /// No auditor may have met both branches yet.
+    fn add_unreported_fork(&mut self, fleet: &Fleet, cache: &mut ChainCache) {
+        let seen = || self.sightings.values();
+        let mut pairs = seen().flat_map(|one| seen().map(move |other| (one, other)));
+        let pair = pairs.find(|(one, other)| one.unchecked().conflicts_with(other.unchecked()));
+        let is_reported = self.findings.keys().any(|(_, kind)| *kind == Kind::Fork);
+        let fork = pair.filter(|_| !is_reported).map(|(one, other)| Finding::Conflict(one.clone(), other.clone()));
+        let proven = fork.and_then(|fork| Some((fork.verify(fleet, cache).ok()?, fork)));
+        self.findings.extend(proven.map(|(proven, fork)| ((proven.blocks, proven.kind), (proven, fork))));
+    }
+
+    /// Whatever does not verify is ignored, so a lying node can withhold but not invent.
+    fn take(&mut self, dossier: Dossier, origin: &NodeId, fleet: &Fleet, cache: &mut ChainCache) {
+        let is_genuine = |sighting: &Sighting| sighting.verify(fleet, cache).is_ok_and(|header| header.node == *origin);
+        dossier.highest.filter(is_genuine).into_iter().for_each(|sighting| self.see(sighting));
+        self.omitted_findings += dossier.omitted;
+        for finding in dossier.findings.into_iter().filter(|finding| finding.accused() == origin) {
+            let Ok(proven) = finding.verify(fleet, cache) else { continue };
+            self.highest = self.highest.max(proven.blocks.last());
+            // Auditors follow the branch that they saw last, so this may be the only word of the other.
+            match &finding {
+                Finding::Conflict(one, other) => [one, other].into_iter().for_each(|it| self.see(it.clone())),
+                Finding::Regression { quoted, .. } => self.see(quoted.clone()),
+                _ => {}
+            }
+            if !self.findings.contains_key(&(proven.blocks, proven.kind)) {
+                self.evidence_bytes += custos_evidence::encoding::encoded_size(&finding);
+                if self.evidence_bytes <= MAX_EVIDENCE_IN_MEMORY {
+                    self.findings.insert((proven.blocks, proven.kind), (proven, finding));
+                } else {
+                    self.omitted_findings += 1;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Members and what they do to one another, over real connections.
+
+pub(crate) mod attacks;
+pub(crate) mod fleets;
+pub(crate) mod joining;
+pub(crate) mod members;
+pub(crate) mod membership;
+pub(crate) mod retention;

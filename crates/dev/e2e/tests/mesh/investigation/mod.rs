@@ -1,0 +1,7 @@
+//! Fetching, verifying and searching a log.
+
+pub(crate) mod analysis;
+pub(crate) mod case;
+pub(crate) mod second_verifier;
+pub(crate) mod verdicts;
+pub(crate) mod windows;

@@ -1,0 +1,10 @@
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a failure here is a failed test")]
+
+mod benchmarks;
+mod chaos;
+mod fleet;
+mod ingest;
+mod investigation;
+mod operation;
+mod releases;
+mod support;

@@ -1,0 +1,198 @@
+//! A fleet of the released build, upgraded one host at a time.
+//!
+//! `cargo xtask release-check upgrade` builds the released commands, and names their folder in
+//! `CUSTOS_RELEASED_BIN_DIR`.
+
+mod load;
+
+use std::fs;
+use std::path::Path;
+
+use load::Load;
+
+use crate::ingest::sources::numbered;
+use crate::support::harness::{Mesh, NODES, Ran, wait_until};
+use crate::support::intruder::rewrite;
+
+const HOSTS: &[&str] = NODES.split_at(4).0;
+/// µ leaves room for a machine that is busy with the load.
+const PARAMETERS: &str = "--period 4s --fanout 3 --timeout 3900ms --replicas 2";
+const FLEET: &str = "--fleet admin/fleet.toml";
+const SOURCES: [&str; 3] = ["app", "audit", "fed"];
+
+#[derive(Debug, Clone, Copy)]
+enum Build {
+    Released,
+    Current,
+}
+
+const BUILDS: [Build; 2] = [Build::Released, Build::Current];
+
+impl Build {
+    /// The command line that runs this build's program.
+    fn line(self, mesh: &Mesh, line: &str) -> String {
+        match self {
+            Self::Released => format!("{}/{line}", mesh.path("released").display()),
+            Self::Current => line.into(),
+        }
+    }
+
+    #[track_caller]
+    fn run(self, mesh: &Mesh, line: &str, status: i32, words: &str) -> Ran {
+        mesh.expect(&self.line(mesh, line), status, words)
+    }
+
+    fn start(self, mesh: &mut Mesh, name: &str) {
+        let program = if name == "admin" { "custos-admin" } else { "custos-node" };
+        let mut daemon = mesh.command(&self.line(mesh, &format!("{program} run --dir {name}")));
+        mesh.spawn_as(name, &mut daemon);
+        mesh.wait_for_daemon(name);
+    }
+}
+
+fn released_fleet() -> Mesh {
+    let released = std::env::var_os("CUSTOS_RELEASED_BIN_DIR").unwrap();
+    let mut mesh = Mesh::empty();
+    std::os::unix::fs::symlink(Path::new(&released), mesh.path("released")).unwrap();
+    let run = |line: String| Build::Released.run(&mesh, &line, 0, "");
+    run(format!("custos-admin init --dir admin --listen {} {PARAMETERS}", mesh.address("admin")));
+    for host in HOSTS {
+        run(format!("custos-node init --dir {host} --name {host} --listen {} {FLEET}", mesh.address(host)));
+        run(format!("custos-admin enrol --dir admin {host}/enrol.json"));
+        let log = mesh.path(format!("{host}.log"));
+        let sources = format!("[sources.app]\nkind = 'file'\npaths = [{log:?}]\n[sources.audit]\nkind = 'auditd'\n");
+        let config = format!("version = 1\nlisten = '{}'\n{sources}", mesh.address(host));
+        fs::write(mesh.path(host).join("config.toml"), config).unwrap();
+        fs::write(log, "").unwrap();
+    }
+    ["admin"].iter().chain(HOSTS).for_each(|name| Build::Released.start(&mut mesh, name));
+    mesh.start_all(HOSTS);
+    mesh
+}
+
+/// Each build fetches the host's log. Each verifies both bundles and proves a record of both, and verifies all proofs.
+fn assert_readers_agree(mesh: &Mesh, host: &str) {
+    for fetcher in BUILDS {
+        let bundle = format!("{host}-{fetcher:?}.custos");
+        let _ = fs::remove_file(mesh.path(&bundle));
+        fetcher.run(mesh, &format!("custos-reconstruct fetch --dir admin --node {host} --bundle {bundle}"), 0, "");
+        for prover in BUILDS {
+            prover.run(mesh, &format!("custos-reconstruct verify {FLEET} {bundle}"), 0, "VERIFIED");
+            let _ = fs::remove_file(mesh.path("one.proof"));
+            let prove = format!("custos-reconstruct prove {bundle} --source app --record 2 --output one.proof");
+            prover.run(mesh, &prove, 0, "");
+            for verifier in BUILDS {
+                verifier.run(mesh, &format!("custos-reconstruct verify {FLEET} one.proof"), 0, "line 1");
+            }
+        }
+    }
+}
+
+/// Both builds' commands work with the collector, whichever it is, and it has raised nothing.
+fn assert_no_alert(mesh: &Mesh) {
+    assert_eq!(mesh.alerts(), [0; 0]);
+    Build::Released.run(mesh, "custos-admin alerts --dir admin --all", 0, "");
+}
+
+fn feed_each_host(mesh: &Mesh, round: usize) {
+    fs::write(mesh.path("input"), numbered(round..round + 1)).unwrap();
+    for (host, build) in HOSTS.iter().zip(BUILDS.iter().cycle().skip(round)) {
+        build.run(mesh, &format!("custos-node feed --dir {host} --source fed --wait replicated input"), 0, "");
+    }
+}
+
+fn upgrade_in_this_order(order: [&str; 5]) {
+    let mut mesh = released_fleet();
+    let mut load = Load::start(&mesh, HOSTS);
+    load.wait_for_more();
+    feed_each_host(&mesh, 0);
+    for (done, name) in order.into_iter().enumerate() {
+        mesh.stop(name);
+        // The new build has to go on from the released one's position and spool, and find a rotation.
+        load.wait_for_more();
+        if HOSTS.contains(&name) {
+            load.rotate(name);
+            load.wait_for_more();
+        }
+        Build::Current.start(&mut mesh, name);
+        if HOSTS.contains(&name) {
+            load.upgrade_plugin(&mesh, name);
+        }
+        feed_each_host(&mesh, done + 1);
+        if done == 2 {
+            ["n1", "n4"].iter().for_each(|host| assert_readers_agree(&mesh, host));
+        }
+        assert_no_alert(&mesh);
+    }
+    let lines = load.finish();
+    for host in HOSTS {
+        for source in ["app", "audit"] {
+            wait_until("all is sealed", || mesh.status(host)["sources"][source].as_u64() >= Some(lines as u64));
+        }
+        wait_until("all is committed", || mesh.status(host)["pending_records"] == 0);
+    }
+    for host in HOSTS {
+        mesh.wait_until_settled(host);
+        assert_readers_agree(&mesh, host);
+    }
+    assert_no_alert(&mesh);
+
+    // With the origin gone, the copies that either build has stored must do.
+    mesh.stop("n1");
+    let written = [numbered(0..lines), load::audit_records(0..lines), numbered(0..order.len() + 1)];
+    for (host, reader) in HOSTS.iter().flat_map(|host| BUILDS.map(|reader| (host, reader))) {
+        for (source, written) in SOURCES.iter().zip(&written) {
+            let fetch = format!("custos-reconstruct fetch --dir admin --node {host} --source {source}");
+            assert!(reader.run(&mesh, &fetch, 0, "").stdout == written.as_bytes(), "{source} of {host} by {reader:?}");
+        }
+    }
+    eprintln!("{lines} lines in each of two sources on each of {} hosts", HOSTS.len());
+}
+
+#[test]
+#[ignore = "needs the released build; `cargo xtask release-check upgrade` runs it"]
+fn the_collector_first_and_then_each_host_loses_nothing_and_raises_nothing() {
+    upgrade_in_this_order(["admin", "n1", "n2", "n3", "n4"]);
+}
+
+#[test]
+#[ignore = "needs the released build; `cargo xtask release-check upgrade` runs it"]
+fn so_does_the_collector_last() {
+    upgrade_in_this_order(["n1", "n2", "n3", "n4", "admin"]);
+}
+
+#[test]
+#[ignore = "needs the released build; `cargo xtask release-check upgrade` runs it"]
+fn either_build_finds_tampering_in_the_other_and_each_verifies_the_others_evidence() {
+    let mut mesh = released_fleet();
+    HOSTS.iter().for_each(|host| mesh.stop(host));
+    for (host, build) in [("n1", Build::Released), ("n2", Build::Current)] {
+        build.start(&mut mesh, host);
+        mesh.feed(host, "fed", b"login mallory\nsudo by mallory\n", "");
+        mesh.stop(host);
+        rewrite(&mesh.path(host), "log", host, |log| {
+            let has_trace = |body: &[u8]| body.windows(7).any(|word| word == b"mallory");
+            log.iter_mut().find(|block| has_trace(&block.body)).unwrap().change_records(|records| records.truncate(1));
+        });
+    }
+    HOSTS.iter().zip(BUILDS.iter().cycle()).for_each(|(host, build)| build.start(&mut mesh, host));
+    let findings = |mesh: &Mesh| ["n1", "n2"].map(|host| mesh.wait_for_alert("tampered", host)["id"].take());
+    let ids = findings(&mesh);
+    for collector in BUILDS {
+        mesh.stop("admin");
+        collector.start(&mut mesh, "admin");
+        assert_eq!(findings(&mesh), ids);
+        for (host, exporter) in ["n1", "n2"].into_iter().flat_map(|host| BUILDS.map(|exporter| (host, exporter))) {
+            let _ = fs::remove_file(mesh.path("evidence"));
+            exporter.run(
+                &mesh,
+                &format!("custos-reconstruct evidence --dir admin --node {host} --output evidence"),
+                1,
+                "",
+            );
+            for verifier in BUILDS {
+                verifier.run(&mesh, &format!("custos-reconstruct verify {FLEET} evidence"), 1, "Finding    tampered");
+            }
+        }
+    }
+}

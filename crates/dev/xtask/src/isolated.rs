@@ -1,0 +1,63 @@
+//! `cargo xtask chaos` and `measure`: tests of `crates/dev/e2e` that run in namespaces of their own.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use crate::tools;
+
+/// Each name, and its test in `benchmarks`.
+const BENCHMARKS: [(&str, &str); 12] = [
+    ("audit-time", "fleet::audit_time"),
+    ("enclave", "speed::enclave"),
+    ("footprint", "speed::footprint"),
+    ("growth", "growth::growth"),
+    ("hundred", "fleet::hundred"),
+    ("peers", "speed::peers"),
+    ("receipts", "collector::receipts"),
+    ("case-study", "window::case_study"),
+    ("deadline", "window::deadline"),
+    ("flooded", "window::flooded"),
+    ("holders", "holders"),
+    ("sizing", "sizing"),
+];
+
+pub(crate) fn chaos(seconds: u64, seed: u64) -> Result<()> {
+    eprintln!("{seconds} s of chaos, with the seed {seed}");
+    let binaries = std::env::var_os("CUSTOS_BIN_DIR").map_or(tools::target().join("debug"), Into::into);
+    let mut test = isolated("chaos::chaos", &["--workspace", "--bins", "--tests"], binaries)?;
+    tools::run(test.env("CUSTOS_CHAOS_SECONDS", seconds.to_string()).env("CUSTOS_CHAOS_SEED", seed.to_string()))
+}
+
+pub(crate) fn measure(name: &str) -> Result<()> {
+    let names = BENCHMARKS.map(|(name, _)| name).join(", ");
+    let (_, test) = BENCHMARKS
+        .iter()
+        .find(|it| it.0 == name)
+        .with_context(|| format!("there is no benchmark {name}; there are {names} and rules"))?;
+    let peers = (name == "peers").then(crate::peers::unpack_peers).transpose()?;
+    // The benchmark shares the cores with what it measures, so it is optimized too.
+    let targets = ["--release", "--package", "custos-e2e", "--tests"];
+    let mut benchmark = isolated(&format!("benchmarks::{test}"), &targets, crate::package::binaries()?)?;
+    tools::run(benchmark.envs(peers.map(|root| ("CUSTOS_PEERS", root))))
+}
+
+fn isolated(name: &str, targets: &[&str], binaries: PathBuf) -> Result<Command> {
+    let mut build = tools::cargo();
+    build.args(["build", "--locked", "--message-format=json-render-diagnostics"]).args(targets);
+    let messages = tools::output(build.current_dir(tools::root()).stderr(Stdio::inherit()))?;
+    let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let test =
+        artifacts.find(|it| it["target"]["name"] == "mesh").and_then(|it| it["executable"].as_str().map(String::from));
+
+    // The test is the first process of its namespace, so every daemon, link and mount ends with it.
+    let mut unshare = Command::new("unshare");
+    unshare.args((!tools::is_root()?).then_some("--map-root-user"));
+    unshare
+        .args(["--net", "--mount", "--pid", "--mount-proc", "--kill-child"])
+        .arg(test.context("the test was not built")?);
+    unshare.args(["--ignored", "--exact", "--nocapture", name]).env("CUSTOS_BIN_DIR", binaries);
+    unshare.env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default()));
+    Ok(unshare)
+}

@@ -1,0 +1,46 @@
+//! The tools that the benchmarks set Custos beside.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::tools;
+
+/// Those of one line can be installed together.
+const PACKAGES: [&[&str]; 3] = [
+    &["rsyslog", "rsyslog-relp"],
+    &["syslog-ng-core", "syslog-ng-mod-slog"],
+    &["systemd", "libsystemd-shared", "systemd-journal-remote"],
+];
+
+/// Installing them would start daemons, and two of them conflict. So they are unpacked, with what they need.
+pub(crate) fn unpack_peers() -> Result<PathBuf> {
+    let root = tools::target().join("peers");
+    if !root.join("complete").exists() {
+        eprintln!("Downloading rsyslog, syslog-ng and journald's tools from Debian");
+        let downloads = tempfile::tempdir()?;
+        PACKAGES.iter().try_for_each(|packages| download(packages, downloads.path()))?;
+        fs::create_dir_all(&root)?;
+        for package in fs::read_dir(downloads.path())? {
+            tools::output(Command::new("dpkg-deb").arg("--extract").arg(package?.path()).arg(&root))?;
+        }
+        fs::write(root.join("complete"), "")?;
+    }
+    ensure!(
+        Path::new("/etc/machine-id").exists(),
+        "journald's tools need a file /etc/machine-id; an empty one will do"
+    );
+    Ok(root)
+}
+
+fn download(packages: &[&str], dir: &Path) -> Result<()> {
+    let mut simulate = Command::new("apt-get");
+    simulate.args(["install", "--simulate", "--no-install-recommends"]).args(packages).env("LC_ALL", "C");
+    let plan = tools::output(&mut simulate).context("the peers come from Debian 12; run `apt-get update`")?;
+    let lacking = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    let mut names = Vec::from_iter(lacking.filter(|name| !packages.contains(name)));
+    names.extend(packages);
+    tools::output(Command::new("apt-get").arg("download").args(names).current_dir(dir)).map(drop)
+}

@@ -1,0 +1,12 @@
+//! A node's log: records, bodies, headers and blocks, and the node's own events.
+
+pub mod block;
+pub mod body;
+pub mod dropped;
+pub mod header;
+pub mod merkle;
+#[cfg(feature = "verifier")]
+pub(crate) mod recent;
+pub mod replaced;
+#[cfg(feature = "verifier")]
+pub(crate) mod scratch;

@@ -1,0 +1,194 @@
+//! A roster whose signature has been checked, and the questions that everyone asks of it.
+
+use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use crate::encoding::{decode_prefix, decode_versioned};
+use crate::key_list::KeyList;
+use crate::membership::roster_file::RosterFile;
+use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster, Succession};
+use crate::{Digest, Error, Name, NodeId, PublicKey, Signed, Statement};
+
+type RosterVersion = <Roster as Statement>::Version;
+
+/// More than a roster can hold.
+const JOINS_PER_VERSION: u64 = 1 << 20;
+
+#[derive(Debug)]
+pub struct Fleet {
+    id: Digest,
+    roster: Roster,
+    node_by_transport_key: BTreeMap<PublicKey, usize>,
+    active_auditors: usize,
+    active_loggers: usize,
+    /// The nodes that only the delegate has signed for, in the order in which they joined.
+    joined: Vec<Name>,
+}
+
+/// A verified roster with the bytes that it came from, which is what others need to verify it.
+#[derive(Debug)]
+pub struct SignedRoster {
+    pub fleet: Arc<Fleet>,
+    pub encoded: Vec<u8>,
+}
+
+impl SignedRoster {
+    pub fn open(encoded: Vec<u8>, fleet_id: &Digest) -> Result<Self, Error> {
+        Ok(Self { fleet: Arc::new(Fleet::open(&encoded, fleet_id)?), encoded })
+    }
+}
+
+/// Who is at the other end of a connection.
+#[derive(Debug, Clone, Copy)]
+pub enum Member<'a> {
+    Node(&'a Node),
+    Collector(&'a Party),
+    Reader(&'a Party),
+}
+
+impl Fleet {
+    /// Opens an encoded, signed roster of the fleet `id`.
+    pub fn open(encoded: &[u8], id: &Digest) -> Result<Self, Error> {
+        if encoded.len() > MAX_ROSTER_BYTES {
+            return Err(Error::TooLarge(MAX_ROSTER_BYTES));
+        }
+        let RosterFile { base: encoded, key_list, addendum } = RosterFile::parse(encoded)?;
+        // Decoding can take thirty times the input's size, so the signature comes first. Its key is at the front.
+        decode_versioned::<RosterVersion>(encoded.get(..1).unwrap_or_default())?;
+        let ((_, first_key, successions), _) = decode_prefix::<(RosterVersion, PublicKey, Vec<Succession>)>(encoded)?;
+        let key = signing_key(first_key, &successions, id)?;
+        let mut roster: Roster = Signed::open(encoded, &key)?;
+        if key_list.is_some_and(|list| list.verify_with(&key) != Ok(&KeyList::of(&roster))) {
+            return Err(Error::invalid("its key list is not the one that the fleet key signed"));
+        }
+        let joined = if addendum.is_empty() { Vec::new() } else { roster.append(encoded, addendum)? };
+        roster.check()?;
+        Ok(Self::assemble(*id, roster, joined))
+    }
+
+    pub(crate) fn assemble(id: Digest, roster: Roster, joined: Vec<Name>) -> Self {
+        let active = || roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
+        Self {
+            id,
+            node_by_transport_key: active().map(|(index, node)| (node.transport_key, index)).collect(),
+            active_auditors: active().filter(|(_, node)| node.role.audits()).count(),
+            active_loggers: active().filter(|(_, node)| node.role.logs()).count(),
+            joined,
+            roster,
+        }
+    }
+
+    /// The id of the fleet that a roster file says it is for.
+    pub fn claimed_id(encoded: &[u8]) -> Result<Digest, Error> {
+        decode_prefix::<(RosterVersion, PublicKey)>(RosterFile::parse(encoded)?.base)
+            .map(|((_, key), _)| key.fleet_id())
+    }
+
+    pub fn id(&self) -> &Digest {
+        &self.id
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    /// Orders rosters: by changes of the key, then by version, then by nodes that have joined. So a replaced key
+    /// cannot outbid its successor, nor a delegate the fleet key.
+    pub fn revision(&self) -> (u64, u64) {
+        let version = self.roster.version.saturating_mul(JOINS_PER_VERSION);
+        (self.roster.successions.len() as u64, version.saturating_add(self.joined.len() as u64))
+    }
+
+    /// A replaced key could sign a longer chain of successors, and a delegate a longer list with other keys in it. So
+    /// what is known of either must be kept.
+    pub fn supersedes(&self, older: &Self) -> bool {
+        self.revision() > older.revision()
+            && self.roster.successions.starts_with(&older.roster.successions)
+            && !self.contradicts(older)
+    }
+
+    /// Whether the delegate has signed two lists of hosts under one version, which an honest one never does.
+    pub fn contradicts(&self, other: &Self) -> bool {
+        let has_same_base = (self.revision().0, self.roster.version) == (other.revision().0, other.roster.version);
+        has_same_base && self.joined().zip(other.joined()).any(|(ours, theirs)| ours != theirs)
+    }
+
+    /// The nodes that the delegate has enrolled since the fleet key last signed.
+    pub fn joined(&self) -> impl Iterator<Item = &Node> {
+        self.joined.iter().filter_map(|name| self.node(name))
+    }
+
+    pub fn node(&self, name: &Name) -> Option<&Node> {
+        let index = self.roster.nodes.binary_search_by(|node| node.name.cmp(name)).ok()?;
+        self.roster.nodes.get(index)
+    }
+
+    /// The node, if it is active and `id` is its latest generation.
+    pub fn active(&self, id: &NodeId) -> Option<&Node> {
+        self.node(&id.name).filter(|node| node.is_active() && node.generations.len() == id.generation as usize)
+    }
+
+    pub fn active_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.roster.nodes.iter().filter(|node| node.is_active())
+    }
+
+    pub fn active_collectors(&self) -> impl Iterator<Item = &Party> {
+        self.roster.collectors.iter().filter(|party| !party.revoked)
+    }
+
+    pub fn generation(&self, id: &NodeId) -> Option<&Generation> {
+        self.node(&id.name)?.generations.get((id.generation as usize).checked_sub(1)?)
+    }
+
+    pub fn member(&self, transport_key: &PublicKey) -> Option<Member<'_>> {
+        let matches = |party: &&Party| !party.revoked && party.key == *transport_key;
+        let node = self.node_by_transport_key.get(transport_key).and_then(|&index| self.roster.nodes.get(index));
+        node.map(Member::Node)
+            .or_else(|| self.roster.collectors.iter().find(matches).map(Member::Collector))
+            .or_else(|| self.roster.readers.iter().find(matches).map(Member::Reader))
+    }
+
+    /// A node's own T and w rule its rounds. Its µ and r rule audits of it.
+    pub fn parameters(&self, name: &Name) -> Parameters {
+        self.node(name).and_then(|node| node.parameters).unwrap_or(self.roster.parameters)
+    }
+
+    /// The active nodes that may audit `target`, by name.
+    pub fn auditors_of<'a>(&'a self, target: &Name) -> impl Iterator<Item = &'a Name> + use<'a> {
+        let target = target.clone();
+        self.active_nodes().filter(move |node| node.role.audits() && node.name != target).map(|node| &node.name)
+    }
+
+    /// The active nodes that `auditor` may audit, by name.
+    pub fn targets_of<'a>(&'a self, auditor: &Name) -> impl Iterator<Item = &'a Name> + use<'a> {
+        let auditor = auditor.clone();
+        self.active_nodes().filter(move |node| node.role.logs() && node.name != auditor).map(|node| &node.name)
+    }
+
+    pub fn target_count(&self, auditor: &Name) -> usize {
+        self.active_loggers - usize::from(self.node(auditor).is_some_and(|node| node.is_active() && node.role.logs()))
+    }
+
+    /// The copies that `origin`'s blocks need: r, or fewer in a fleet with fewer auditors.
+    pub fn replicas_for(&self, origin: &Name) -> usize {
+        let is_auditor = self.node(origin).is_some_and(|node| node.is_active() && node.role.audits());
+        (self.parameters(origin).replicas as usize).min(self.active_auditors - usize::from(is_auditor))
+    }
+
+    pub(crate) fn generation_in(&self, fleet: &Digest, id: &NodeId) -> Result<&Generation, Error> {
+        if *fleet != self.id {
+            return Err(Error::OtherFleet);
+        }
+        self.generation(id).ok_or_else(|| Error::UnknownNode(id.clone()))
+    }
+}
+
+/// The key that the first has handed on to.
+pub(crate) fn signing_key(first: PublicKey, successions: &[Succession], id: &Digest) -> Result<PublicKey, Error> {
+    let start = Some(first).filter(|key| key.fleet_id() == *id).ok_or(Error::OtherFleet)?;
+    successions.iter().try_fold(start, |key, succession| {
+        let next = succession.verify_with(&key)?;
+        (next.fleet == *id).then_some(next.key).ok_or(Error::OtherFleet)
+    })
+}

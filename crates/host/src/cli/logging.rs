@@ -1,0 +1,78 @@
+//! A command's own log, on stderr. `CUSTOS_LOG` says how much of it, and of which libraries.
+
+use std::fmt;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use super::escaping::harmless;
+use crate::os::service;
+
+/// Every crate of ours begins with it.
+const OUR_TARGET: &str = "custos";
+
+pub(crate) fn start() {
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let wanted = filter(&std::env::var("CUSTOS_LOG").unwrap_or_default());
+    let _ = tracing_subscriber::registry().with(lines.event_format(OneLine)).with(wanted).try_init();
+}
+
+/// A level alone, such as `debug`, is ours. Others are named, as in `debug,libp2p_gossipsub=trace`.
+fn filter(typed: &str) -> Targets {
+    let parts = typed.split(',').map(|part| part.replace(' ', "")).filter(|part| !part.is_empty());
+    let parts: Vec<Targets> = parts.filter_map(|part| part.parse().ok()).collect();
+    let ours = parts.iter().find_map(Targets::default_level).unwrap_or(LevelFilter::INFO);
+    Targets::new().with_target(OUR_TARGET, ours).with_targets(parts.into_iter().flatten())
+}
+
+struct OneLine;
+
+impl<S, N> FormatEvent<S, N> for OneLine
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(&self, context: &FmtContext<'_, S, N>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        let target = event.metadata().target();
+        let mut text = if target.starts_with(OUR_TARGET) { String::new() } else { format!("{target}: ") };
+        context.format_fields(Writer::new(&mut text), event)?;
+        let text = harmless(&text.replace('\n', " "));
+        let (level, priority) = match *event.metadata().level() {
+            Level::ERROR => ("error", 3),
+            Level::WARN => ("warning", 4),
+            Level::INFO => ("info", 6),
+            Level::DEBUG => ("debug", 7),
+            Level::TRACE => ("trace", 7),
+        };
+        if service::logs_to_journal() {
+            // The journal adds the time, and reads the priority from the prefix.
+            return writeln!(line, "<{priority}>{text}");
+        }
+        writeln!(line, "{} {level}: {text}", humantime::format_rfc3339_millis(SystemTime::now().max(UNIX_EPOCH)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_level_alone_is_ours_and_a_library_must_be_named() {
+        let shown = |typed: &str, level: Level| {
+            ["custos_node::daemon", "libp2p_swarm"].map(|target| filter(typed).would_enable(target, &level))
+        };
+        assert_eq!([shown("", Level::INFO), shown("", Level::DEBUG)], [[true, false], [false, false]]);
+        assert_eq!([shown("DEBUG", Level::DEBUG), shown("off", Level::ERROR)], [[true, false], [false, false]]);
+        assert_eq!(
+            [shown("warn, libp2p=debug", Level::INFO), shown("loud", Level::INFO)],
+            [[false, true], [true, false]]
+        );
+    }
+}

@@ -1,0 +1,8 @@
+//! The files that make a host a fleet's member.
+
+pub mod config;
+pub mod enrol_file;
+pub mod fleet_file;
+pub mod joining;
+pub mod key_file;
+pub mod token;

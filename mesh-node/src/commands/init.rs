@@ -1,0 +1,146 @@
+//! `custos-node init`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use custos_enclave::Identity;
+use custos_evidence::roster::Role;
+use custos_evidence::{Address, Digest, Name, NodeId};
+use custos_host::cli::{terminal, text};
+use custos_host::fleet::config::CONFIG_FILE;
+use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile};
+use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile};
+use custos_host::fleet::key_file;
+use custos_host::os::control::LOCK_FILE;
+use custos_host::os::{control, files};
+use custos_store::StateFile;
+
+use crate::backend::{Kind, Maker, machine_id};
+use crate::commands::join;
+use crate::config::Config;
+use crate::config::folder::{Folder, SPOOL_DIR, STATE_DIR};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The fleet's public file, from `custos-admin init`
+    #[arg(long, value_name = "FILE")]
+    fleet: PathBuf,
+    /// The node's name in the fleet [default: this host's name]
+    #[arg(long)]
+    name: Option<Name>,
+    /// Where to listen for peers
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7401", value_parser = text::parse_listen)]
+    listen: SocketAddr,
+    /// Where peers dial this node [default: the listening address, with this host's name for 0.0.0.0]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<Address>,
+    /// A peer logs and audits. For centralized auditing, use loggers and auditors
+    #[arg(long, default_value = "peer", ignore_case = true, value_parser = text::role_parser())]
+    role: Role,
+    /// Where the node's keys live
+    #[arg(long, value_enum, default_value = "software", ignore_case = true)]
+    backend: Kind,
+    /// For a wiped host that takes its old name back: one more than its last generation in `custos-admin report`
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    generation: u32,
+    /// Enrol at once, with a token from `custos-admin token` in this file, or - for standard input
+    #[arg(long, value_name = "FILE", conflicts_with = "generation")]
+    token: Option<PathBuf>,
+}
+
+pub(crate) struct NewNode {
+    pub(crate) fleet: Digest,
+    pub(crate) node: NodeId,
+    pub(crate) role: Role,
+    pub(crate) addresses: Vec<Address>,
+    /// How far an earlier generation had read the sources.
+    pub(crate) positions: Vec<u8>,
+}
+
+pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+    let fleet_file = FleetFile::read(&options.fleet)?;
+    let token = options.token.as_deref().map(|path| join::read_token(path, &fleet_file)).transpose()?;
+    let name = options
+        .name
+        .clone()
+        .map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
+    // This host's clock may be wrong, so the delegate decides whether the token has expired.
+    let fits = token.iter().try_for_each(|token| token.scope.check(&name, options.role, Default::default()));
+    fits.context("nothing was made, because the token does not fit --name or --role")?;
+    create(folder, &fleet_file, name, options)?;
+    token.map_or(Ok(()), |token| join::run(folder, &token, fleet_file))
+}
+
+fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options) -> Result<()> {
+    let Options { listen, advertise, role, backend, generation, token, .. } = options;
+
+    let address = text::advertised(listen, advertise)?;
+    let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
+
+    let maker = backend.prepare()?;
+    custos_host::os::process::become_owner_of(dir)?;
+
+    // Once the request exists the keys may be enrolled, so they are never made again.
+    let has_config = dir.join(CONFIG_FILE).exists();
+    if has_config || (enrol_path.exists() && folder.state().exists()) {
+        let listens_there = !has_config || Config::read(folder)?.listen == listen;
+        let earlier = EnrolFile::read(&enrol_path)?.request;
+        let earlier = earlier.unchecked();
+        let settings = [
+            ("--fleet", earlier.fleet == fleet_file.id()),
+            ("--name", earlier.node.name == name),
+            ("--generation", earlier.node.generation == generation || generation == 1),
+            ("--listen", listens_there),
+            ("--advertise", earlier.addresses == [address]),
+            ("--role", earlier.role == role),
+            ("--backend", Kind::of(folder)? == backend),
+        ];
+        if let Some((flag, _)) = settings.iter().find(|(_, is_same)| !is_same) {
+            let cure = match *flag {
+                "--generation" => "`custos-node recover --generation N` makes that generation here",
+                _ => "choose another --dir, or, if that node was a slip and has logged nothing, empty this one",
+            };
+            bail!("{} already holds the node {}, made with another {flag}; {cure}", dir.display(), earlier.node);
+        }
+        machine_id::check(folder)?;
+        let outcome = if has_config {
+            "nothing changed"
+        } else {
+            Config::write(folder, listen, role).map(|()| "its configuration is back")?
+        };
+        terminal::note(format_args!("{} already holds {name}; {outcome}.", dir.display()));
+        return Ok(());
+    }
+
+    files::claim_dir(dir, &[STATE_DIR, SPOOL_DIR, FLEET_FILE, LOCK_FILE])?;
+    let _lock = control::lock_folder(dir)?;
+    let (fleet, node) = (fleet_file.id(), NodeId { name, generation });
+    let new = NewNode { fleet, node: node.clone(), role, addresses: vec![address.clone()], positions: Vec::new() };
+    let enrol_file = make_keys(folder, maker, new)?;
+    let label = enrol_file.request.unchecked().backend.name();
+    fleet_file.write(&dir.join(FLEET_FILE))?;
+    enrol_file.write(&enrol_path)?;
+    Config::write(folder, listen, role)?;
+    let flag = if generation > 1 { " --recover" } else { "" };
+    let next = token.is_none().then(|| format!(" Give {} to `custos-admin enrol{flag}`.", enrol_path.display()));
+    terminal::note(format_args!(
+        "Created {node} on the {label} back end. Peers will dial it at {address}.{}",
+        next.unwrap_or_default()
+    ));
+    Ok(())
+}
+
+/// Fills `state/`, and gives the request to enrol.
+pub(crate) fn make_keys(folder: &Folder, maker: Maker, new: NewNode) -> Result<EnrolFile> {
+    let NewNode { fleet, node, role, addresses, positions } = new;
+    files::create_private_dir(&folder.state())?;
+    let transport_key = key_file::read_or_create_key(&folder.transport_key())?.public();
+    let (created, quote) = maker.create(folder, Identity { fleet, node, role, addresses, transport_key })?;
+    let mut state = StateFile::create(&folder.state(), &created.sealed)?;
+    if !positions.is_empty() {
+        state.positions = positions;
+        state.replace(&created.sealed)?;
+    }
+    machine_id::bind(folder).map(|()| EnrolFile::new(created.enrolment, quote))
+}

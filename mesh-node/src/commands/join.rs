@@ -1,0 +1,80 @@
+//! `custos-node init --token`: a new host enrols itself through the fleet's delegate.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use custos_evidence::SignedRoster;
+use custos_evidence::roster::MAX_ROSTER_BYTES;
+use custos_host::cli::{terminal, text};
+use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile};
+use custos_host::fleet::fleet_file::{FleetFile, read_roster_if_there};
+use custos_host::fleet::token::Token;
+use custos_host::os::control;
+use custos_net::{Error, Net, Peer};
+use custos_protocol::timing;
+use custos_protocol::wire::{JoinReply, MAX_MESSAGE_BYTES, Request};
+
+use crate::config::folder::Folder;
+
+/// Hosts that share a token share its few connections, so a refused one is tried again for this long.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// `-` is standard input.
+pub(crate) fn read_token(path: &Path, fleet_file: &FleetFile) -> Result<Token> {
+    ensure!(
+        !path.to_string_lossy().to_lowercase().starts_with("custos-token-1-"),
+        "--token takes a file, or - for standard input, because every user of this host can read a command line"
+    );
+    let text = text::read(if path.as_os_str() == "-" { Path::new("/dev/stdin") } else { path })?;
+    let token: Token = text.parse().with_context(|| format!("cannot use {} as --token", path.display()))?;
+    ensure!(token.fleet == fleet_file.id(), "the token is for another fleet than --fleet");
+    Ok(token)
+}
+
+pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Result<()> {
+    let request = EnrolFile::read(&folder.0.join(ENROL_FILE))?.request;
+    let (node, fleet_id) = (request.unchecked().node.clone(), fleet_file.id());
+    let known = read_roster_if_there(&folder.0, &fleet_id).unwrap_or_default();
+    let was_enrolled = known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some());
+    let config = custos_net::Config { key: token.key(), listen: None, fleet_file, roster: None, roster_dir: None };
+    let roster = match custos_net::run(async { ask(&Net::start(config)?.0, token, &Request::Join(request)).await }) {
+        Ok(roster) if !roster.is_empty() && !was_enrolled => {
+            SignedRoster::open(roster, &fleet_id).context("the delegate's roster is not valid")?
+        }
+        Err(error) if !was_enrolled => {
+            bail!("{error:#}. {node} is made, and joins when this is repeated with a token that holds")
+        }
+        _ => {
+            terminal::note(format_args!("{node} is enrolled already."));
+            return Ok(());
+        }
+    };
+    // A daemon that has started meanwhile keeps that file itself.
+    if !control::is_daemon_running(&folder.0) {
+        custos_host::fleet::fleet_file::write_roster(&folder.0, &roster)?;
+    }
+    terminal::note(format_args!("Enrolled {node}."));
+    Ok(())
+}
+
+async fn ask(net: &Net, token: &Token, request: &Request) -> Result<Vec<u8>> {
+    let (delegate, began) = (Peer { key: &token.delegate, addresses: &token.addresses }, Instant::now());
+    let place = terminal::list(&token.addresses, 8);
+    loop {
+        match net.ask::<JoinReply>(delegate, request, MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES, timing::WORK).await {
+            Ok((reply, _)) => return reply.map(|roster| roster.into_vec()).map_err(|why| anyhow!("{why}")),
+            Err(_) if custos_host::now() > token.scope.expires => {
+                bail!("the token expired at {}; get a new one", terminal::time(token.scope.expires))
+            }
+            Err(_) if began.elapsed() < PATIENCE => {
+                let [jitter] = custos_host::random()?;
+                tokio::time::sleep(Duration::from_millis(100 + 4 * u64::from(jitter))).await;
+            }
+            Err(Error::Closed | Error::Denied(_)) => {
+                bail!("the collector at {place} does not know the token; it was withdrawn or has expired")
+            }
+            Err(error) => bail!("no answer from the collector at {place}: {error}"),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! `[storage]` in `config.toml`: how much of the disk peers and the node's own copy may take.
+
+use anyhow::{Context, Result};
+use custos_host::cli::text;
+use custos_protocol::replication::{Share, Storage};
+use serde::Deserialize;
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case", expecting = "a table, [storage]")]
+pub(crate) struct StorageTable {
+    quota: Option<WrittenShare>,
+    reserve: Option<WrittenShare>,
+    own_copy: Option<WrittenShare>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+struct WrittenShare(Share);
+
+impl From<StorageTable> for Storage {
+    fn from(table: StorageTable) -> Self {
+        let share = |written: Option<WrittenShare>| written.map(|written| written.0);
+        Self { quota: share(table.quota), reserve: share(table.reserve), own_copy: share(table.own_copy) }
+    }
+}
+
+impl TryFrom<String> for WrittenShare {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let share = match text.trim().strip_suffix('%') {
+            Some(percent) => percent.trim().parse().ok().filter(|percent| *percent <= 100).map(Share::Percent),
+            None => text::parse_size(&text).map(Share::Bytes),
+        };
+        share.map(Self).with_context(|| {
+            format!("write a size such as \"10GiB\" or a share of the disk such as \"25%\", not {text:?}")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_needs_a_unit() {
+        let read = |text: &str| WrittenShare::try_from(text.to_owned()).ok().map(|written| written.0);
+        let expected = [Some(Share::Percent(10)), Some(Share::Bytes(2048)), None, None];
+        assert_eq!([" 10 % ", "2kib", "10", "101%"].map(read), expected);
+    }
+}

@@ -1,0 +1,134 @@
+//! Start-up, and the thread that makes blocks durable.
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use custos_enclave::{Refusal, Started};
+use custos_evidence::Digest;
+use custos_evidence::block::{self, Block};
+use custos_evidence::header::{Flags, SignedHeader};
+use custos_host::cli::terminal;
+use custos_host::fleet::fleet_file::FLEET_FILE;
+use custos_protocol::lifecycle::{self, CommitStep};
+use custos_store::{StateFile, Store};
+use serde_bytes::Bytes;
+
+use crate::backend;
+use crate::backend::sealing_key;
+use crate::config::folder::Folder;
+use crate::ingest::bookmarks::Bookmarks;
+use crate::ingest::logger::Logger;
+use crate::ingest::open_block::ClosedBlock;
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const LOST_STATE_CURE: &str =
+    "its keys are lost. `custos-node recover` makes new ones, and its log so far stays fetchable";
+
+pub(crate) struct Running {
+    pub(crate) logger: Arc<Logger>,
+    pub(crate) started: Started,
+    /// It may not be durable yet, and must not leave the host before it is.
+    pub(crate) start_header: SignedHeader,
+    /// Ends after the stop block, and gives back the state file.
+    pub(crate) thread: JoinHandle<StateFile>,
+}
+
+pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Result<Running> {
+    let lost = || format!("{} holds no usable state; {LOST_STATE_CURE}", folder.state().display());
+    let (state, sealed) = StateFile::open(&folder.state())?.with_context(lost)?;
+    let mut enclave = backend::load(folder)?;
+    let started = match enclave.start(Bytes::new(&sealed)) {
+        Err(Refusal::CannotUnseal) if backend::Kind::of(folder)? == backend::Kind::Sgx => {
+            bail!(
+                "{}. Try the custos-node that last ran here. If that fails too, {LOST_STATE_CURE}",
+                Refusal::CannotUnseal
+            )
+        }
+        Err(Refusal::CannotUnseal) if sealing_key::from_credential()?.is_some() => {
+            bail!(sealing_key::wrong_credential())
+        }
+        Err(Refusal::CannotUnseal) => bail!(lost()),
+        started => started?,
+    };
+    drop(sealed);
+    ensure!(
+        started.fleet == *fleet,
+        "{FLEET_FILE} in {} is another fleet's; put back the one that `init` used",
+        folder.0.display()
+    );
+    let logger = Arc::new(Logger::new(enclave, started.last_header.clone(), Bookmarks::decode(&state.positions)?)?);
+
+    let recovery = lifecycle::recover(&store.log, &started, |run| logger.recover(run))?;
+    if started.unclean {
+        let recovered = terminal::count(recovery.records, "unsigned record");
+        tracing::warn!("the last run ended without a shutdown; recovered {recovered}");
+    }
+    logger.record_event(&recovery.start_event, Flags::NONE)?;
+    let first = logger.close_when_due(Vec::new())?;
+    let start_header = first.committed.header.clone();
+
+    let committer = Committer { logger: Arc::clone(&logger), store, state };
+    let thread = thread::Builder::new().name("committer".into()).spawn(move || committer.run(first))?;
+    Ok(Running { logger, started, start_header, thread })
+}
+
+struct Committer {
+    logger: Arc<Logger>,
+    store: Arc<Store>,
+    state: StateFile,
+}
+
+impl Committer {
+    fn run(mut self, first: ClosedBlock) -> StateFile {
+        if let Err(error) = self.commit_until_stop(first) {
+            // Only a failing enclave gets here. A restart is the cure, and logging must not just stop.
+            tracing::error!("cannot commit: {error:#}");
+            std::process::exit(2);
+        }
+        self.state
+    }
+
+    fn commit_until_stop(&mut self, mut closed: ClosedBlock) -> Result<()> {
+        loop {
+            let ClosedBlock { committed, body, bookmarks } = closed;
+            if let Some(bookmarks) = bookmarks {
+                self.state.positions = bookmarks;
+            }
+            let compressed = block::compress(&body)?;
+            let block = Block { header: committed.header, compressed_body: &compressed };
+            let logger = &self.logger;
+            for step in CommitStep::IN_ORDER {
+                until_done(logger, || match step {
+                    CommitStep::SyncBody => self.store.log.begin_block(block.header.unchecked().number, &compressed),
+                    CommitStep::ReplaceState => self.state.replace(&committed.sealed),
+                    CommitStep::AddHeader => self.store.log.finish_block(&block),
+                });
+            }
+            drop(committed.sealed);
+            let is_last = block.header.unchecked().flags.has(Flags::STOP);
+            logger.confirm(block.header)?;
+            if is_last {
+                return Ok(());
+            }
+            drop(compressed);
+            closed = logger.close_when_due(body)?;
+        }
+    }
+}
+
+/// A full disk holds the log up. It loses nothing, and logging resumes when there is room.
+fn until_done(logger: &Logger, mut step: impl FnMut() -> Result<()>) {
+    let mut has_failed = false;
+    while let Err(error) = step() {
+        if !std::mem::replace(&mut has_failed, true) {
+            tracing::warn!("cannot commit, and will keep trying: {error:#}");
+        }
+        logger.report_trouble(format!("{error:#}"));
+        thread::sleep(RETRY_INTERVAL);
+    }
+    if has_failed {
+        tracing::info!("committing again");
+    }
+}
