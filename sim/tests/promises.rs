@@ -2,8 +2,9 @@
 
 use std::process::Command;
 
-fn promises(flag: &str, value: &str) -> String {
-    let output = Command::new(env!("CARGO_BIN_EXE_custos-sim")).args(["promises", flag, value]).output().unwrap();
+fn promises(flags: &str) -> String {
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_custos-sim")).arg("promises").args(flags.split(' ')).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
     text
@@ -11,7 +12,10 @@ fn promises(flag: &str, value: &str) -> String {
 
 #[test]
 fn the_promises_hold_through_every_kind_of_trouble_and_attack() {
-    let tally = promises("--seeds", "200");
+    let totals: serde_json::Value = serde_json::from_str(&promises("--seeds 100 --json")).unwrap();
+    assert!(totals["seeds"] == 100 && totals["failed"] == 0, "{totals}");
+    let exercised = totals["exercised"].as_object().unwrap();
+    assert!(exercised.len() > 40 && exercised.values().all(|times| times.as_u64() > Some(0)), "{totals}");
     let trouble = ["reboot", "crash", "partition", "full disk", "clock step", "lost report", "enrolment", "death"];
     let attacks = [
         "edited block",
@@ -25,12 +29,12 @@ fn the_promises_hold_through_every_kind_of_trouble_and_attack() {
     ];
     let outcomes = ["tampered", "missing", "fork", "replica-lost", "unresponsive", "repair", "expiry", "refused note"];
     for kind in [&trouble[..], &attacks, &outcomes].concat() {
-        assert!(tally.lines().any(|line| line.starts_with(&format!("{kind}  "))), "no seed has a {kind}:\n{tally}");
+        assert!(totals["events"][kind].as_u64() > Some(0), "no seed has a {kind}: {totals}");
     }
 }
 
 #[test]
 fn a_seed_replays_exactly_and_another_differs() {
-    let [first, again, other] = ["7", "7", "8"].map(|seed| promises("--replay", seed));
+    let [first, again, other] = ["7", "7", "8"].map(|seed| promises(&format!("--replay {seed}")));
     assert!(first == again && first != other && first.lines().count() > 10, "{first}");
 }

@@ -252,13 +252,10 @@ impl Reader {
 impl Survey {
     /// Who holds the blocks from `first` on.
     pub fn take_holders(&mut self, origin: &NodeId, first: u64, fleet: &Fleet) -> Holders {
-        // A node that has recovered may still have its earlier generations on its disk.
-        let has_recovered = fleet.node(&origin.name).is_some_and(|node| node.is_active() && node.id() != *origin);
-        let own =
-            self.head.as_ref().map(|head| head.unchecked().header.number).or(has_recovered.then_some(self.highest));
+        let head = self.head.as_ref().map(|head| head.unchecked().header.number);
         let is_reachable = self.reachable(origin, fleet).any(|name| name == origin.name);
-        let mut holders =
-            Holders::new(origin.clone(), own.filter(|_| is_reachable).and_then(|last| Span::new(1, last)));
+        let own = Holders::own_blocks(origin, head, self.highest, fleet).filter(|_| is_reachable);
+        let mut holders = Holders::new(origin.clone(), own);
         for (name, mut holdings) in std::mem::take(&mut self.holdings) {
             holdings.receipts.retain(|receipt| receipt.unchecked().blocks.last() >= first);
             holdings.more_from = holdings.more_from.map(|more| more.max(first));

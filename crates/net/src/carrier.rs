@@ -6,7 +6,7 @@ use custos_protocol::machine::{self, Received, StreamOp};
 use custos_protocol::wire::Request;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::{Error, Link, Net, Peer};
+use crate::{Error, Link, Net};
 
 /// Takes the result of each operation that has one.
 pub(crate) trait Report: Fn(Result<Received, Error>) + Send + Sync + 'static {}
@@ -26,7 +26,7 @@ pub(crate) async fn ask_and_carry(
     operations: UnboundedReceiver<StreamOp>,
     report: impl Report,
 ) {
-    match net.ask_for_bytes(Peer { key: &peer.key, addresses: &peer.addresses }, &request, limit, wait).await {
+    match net.ask_for_bytes((&peer).into(), &request, limit, wait).await {
         Ok((reply, link)) => {
             report(Ok(Received::Frame(reply)));
             carry(link, operations, report).await;

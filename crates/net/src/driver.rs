@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use custos_evidence::{Member as Listed, PublicKey};
 use custos_protocol::machine::{Action, Event, Job, JobResult, Machine, Member, Now, StreamId, StreamOp};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
@@ -17,16 +18,21 @@ pub struct Driver<M: Member> {
 
 enum Message<M: Member> {
     Event(Event<M>),
-    Call(Box<dyn FnOnce(&mut M, Now) + Send>),
+    Call(Call<M>),
     Watch(Watcher<M>),
 }
 
+type Call<M> = Box<dyn FnOnce(&mut M, Now) + Send>;
 /// It is shown the member after every event, until it says that it has seen enough.
 type Watcher<M> = Box<dyn FnMut(&M) -> bool + Send>;
 type JobRunner<M> = Arc<dyn Fn(Job<M>) -> JobResult<M> + Send + Sync>;
 
-struct Task<M: Member> {
+/// A machine that has not been started yet.
+#[must_use]
+pub struct MachineTask<M: Member> {
     machine: Machine<M>,
+    messages: mpsc::UnboundedReceiver<Message<M>>,
+    incoming: mpsc::Receiver<Incoming>,
     net: Net,
     run_job: JobRunner<M>,
     driver: Driver<M>,
@@ -45,17 +51,19 @@ impl<M: Member> Clone for Driver<M> {
 }
 
 impl<M: Member> Driver<M> {
-    /// Needs a running tokio runtime. `run_job` is called on threads that may block, but for quick jobs.
-    pub fn spawn(
+    /// What it is told waits until the task is started. `run_job` is called on threads that may block, but for quick jobs.
+    pub fn new(
         machine: Machine<M>,
         net: Net,
         incoming: mpsc::Receiver<Incoming>,
         run_job: impl Fn(Job<M>) -> JobResult<M> + Send + Sync + 'static,
-    ) -> Self {
+    ) -> (Self, MachineTask<M>) {
         let (inbox, messages) = mpsc::unbounded_channel();
         let driver = Self { inbox };
-        let task = Task {
+        let task = MachineTask {
             machine,
+            messages,
+            incoming,
             net,
             run_job: Arc::new(run_job),
             driver: driver.clone(),
@@ -65,8 +73,7 @@ impl<M: Member> Driver<M> {
             watchers: Vec::new(),
             began: Instant::now(),
         };
-        tokio::spawn(task.run(messages, incoming));
-        driver
+        (driver, task)
     }
 
     /// It never waits.
@@ -100,8 +107,20 @@ impl<M: Member> Driver<M> {
     }
 }
 
-impl<M: Member> Task<M> {
-    async fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message<M>>, mut incoming: mpsc::Receiver<Incoming>) {
+impl<M: Member> MachineTask<M> {
+    /// For a machine whose every step is short. It then shares the network's threads, and wakes none.
+    pub fn start(self) {
+        tokio::spawn(self.run());
+    }
+
+    /// For one with long steps, which would hold up the network.
+    pub fn start_on_own_thread(self) -> Result<()> {
+        let runtime = tokio::runtime::Handle::current();
+        std::thread::Builder::new().name("machine".into()).spawn(move || runtime.block_on(self.run()))?;
+        Ok(())
+    }
+
+    async fn run(mut self) {
         let mut rosters = self.net.rosters();
         rosters.mark_changed();
         let timer = sleep_until(self.began);
@@ -115,8 +134,8 @@ impl<M: Member> Task<M> {
             let event = tokio::select! {
                 biased;
                 Ok(()) = rosters.changed() => rosters.borrow_and_update().clone().map_or(Event::Tick, Event::Roster),
-                Some(message) = messages.recv() => self.unpack(message),
-                Some(arrival) = incoming.recv(), if self.machine.member().is_listening() => self.admit(arrival),
+                Some(message) = self.messages.recv() => self.unpack(message),
+                Some(arrival) = self.incoming.recv(), if self.machine.member().is_listening() => self.admit(arrival),
                 () = &mut timer, if wake_at.is_some() => Event::Tick,
                 else => return,
             };
@@ -137,8 +156,7 @@ impl<M: Member> Task<M> {
         let now = self.now();
         match message {
             Message::Event(event) => return event,
-            // A collector's report may take long to draw up, and the network must go on meanwhile.
-            Message::Call(call) => tokio::task::block_in_place(|| call(self.machine.member_mut(), now)),
+            Message::Call(call) => call(self.machine.member_mut(), now),
             Message::Watch(watcher) => self.watchers.push(watcher),
         }
         Event::Tick
@@ -203,8 +221,18 @@ impl<M: Member> Task<M> {
                 let driver = self.driver.clone();
                 tokio::task::spawn_blocking(move || driver.pass(Event::JobDone(run_job(job))));
             }
-            Action::Failed { what, error } => tracing::debug!("{what} ended early: {error:#}"),
+            Action::Failed { what, peer, error } => tracing::debug!("{what}{} ended early: {error:#}", self.with(peer)),
             Action::Exercised(rule) => tracing::trace!("met a rule: {rule}"),
+        }
+    }
+
+    /// " with" and the member's name, or nothing.
+    fn with(&self, peer: Option<PublicKey>) -> String {
+        let roster = self.net.roster();
+        match peer.zip(roster.as_ref()).and_then(|(key, roster)| roster.fleet.member(&key)) {
+            Some(Listed::Node(node)) => format!(" with {}", node.name),
+            Some(Listed::Collector(party) | Listed::Reader(party)) => format!(" with {}", party.name),
+            None => String::new(),
         }
     }
 

@@ -27,7 +27,7 @@ use custos_evidence::{Address, PublicKey, SecretKey, SignedRoster};
 use custos_host::fleet::fleet_file::FleetFile;
 pub use custos_protocol::machine::StreamError as Error;
 use custos_protocol::wire::{Denial, Envelope, Gossip, Request};
-pub use driver::Driver;
+pub use driver::{Driver, MachineTask};
 pub use link::Link;
 use membership::Membership;
 pub use membership::Rosters;
@@ -79,6 +79,12 @@ impl<'a> From<&'a custos_evidence::roster::Party> for Peer<'a> {
 impl<'a> From<&'a custos_host::fleet::fleet_file::Contact> for Peer<'a> {
     fn from(contact: &'a custos_host::fleet::fleet_file::Contact) -> Self {
         Self { key: &contact.transport_key, addresses: std::slice::from_ref(&contact.address) }
+    }
+}
+
+impl<'a> From<&'a custos_protocol::machine::Peer> for Peer<'a> {
+    fn from(peer: &'a custos_protocol::machine::Peer) -> Self {
+        Self { key: &peer.key, addresses: &peer.addresses }
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_evidence::{PublicKey, SignedRoster};
 use custos_host::fleet::fleet_file::FleetFile;
+use custos_protocol::retention::asked_for_the_roster;
 use custos_protocol::wire::{Gossip, MAX_MESSAGE_BYTES, Request};
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
@@ -16,7 +17,6 @@ use tokio::sync::watch;
 use crate::{Net, Peer};
 
 const PULL_WAIT: Duration = Duration::from_secs(5);
-const CATCH_UP_NODES: usize = 6;
 const CATCH_UP_WAIT: Duration = Duration::from_secs(2);
 const MAX_PULLS: usize = 4;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -108,9 +108,8 @@ impl Net {
             futures::future::join_all(self.membership.fleet_file.contacts.iter().map(|it| self.pull(it.into()))).await;
             return self.roster();
         };
-        let nodes: Vec<Peer<'_>> = known.fleet.active_nodes().map(Peer::from).collect();
-        let sample = nodes.iter().step_by(nodes.len().div_ceil(CATCH_UP_NODES).max(1)).copied();
-        let pulls = known.fleet.active_collectors().map(Peer::from).chain(sample).map(|peer| self.pull(peer));
+        let asked: Vec<_> = asked_for_the_roster(&known.fleet).collect();
+        let pulls = asked.iter().map(|peer| self.pull(peer.into()));
         let _ = tokio::time::timeout(CATCH_UP_WAIT, futures::future::join_all(pulls)).await;
         self.roster()
     }

@@ -219,7 +219,11 @@ impl SwarmTask {
                     }
                 });
             }
-            (Some(_), Some(Ok(gossip))) => drop(self.events.try_send(Incoming::Gossip { gossip, ticket })),
+            (Some(_), Some(Ok(gossip))) => {
+                if self.events.try_send(Incoming::Gossip { gossip, ticket }).is_err() {
+                    tracing::debug!("dropped gossip, because too much is waiting");
+                }
+            }
             _ => tracing::debug!("dropped gossip that is malformed or from a stranger"),
         }
     }

@@ -89,6 +89,13 @@ impl Search {
 }
 
 impl Holders {
+    /// How much of the log its own host may have, given the head that it has answered with and the highest block known.
+    pub fn own_blocks(origin: &NodeId, head: Option<u64>, highest: u64, fleet: &Fleet) -> Option<Span> {
+        // A node that has recovered may still have its earlier generations on its disk.
+        let has_recovered = fleet.node(&origin.name).is_some_and(|node| node.is_active() && node.id() != *origin);
+        Span::new(1, head.or(has_recovered.then_some(highest))?)
+    }
+
     /// `own` is the origin's log, if the origin answered.
     pub fn new(origin: NodeId, own: Option<Span>) -> Self {
         let itself = own.map(|_| (origin.name.clone(), Holder { own, ..Holder::default() }));

@@ -34,6 +34,8 @@ pub struct Node {
     pub(crate) agenda: Agenda,
     pub(crate) sightings: Sightings,
     pub(crate) incidents: Arc<Incidents>,
+    /// Those whose proof is on its way to the disk.
+    pub(crate) proofs_waiting: Incidents,
     pub(crate) urgent: UrgentBlocks,
     pub(crate) clocks: Clocks,
     pub(crate) room: Room,
@@ -90,6 +92,7 @@ impl Node {
             lifecycle: Lifecycle::new(start),
             sightings: Sightings::default(),
             incidents: Arc::default(),
+            proofs_waiting: Incidents::default(),
             urgent: UrgentBlocks::default(),
             clocks: Clocks::default(),
             room: Room::new(storage),

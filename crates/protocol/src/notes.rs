@@ -3,6 +3,7 @@
 //! The collector says how far it has read this node's notes, and the node sends what follows. So a collector that was
 //! down catches up, and one that lost its report gets everything again.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,8 +56,8 @@ impl Outboxes {
 /// Starts a courier for each collector that has none.
 pub(crate) fn start_couriers(cx: &mut Context<'_>, fleet: &Fleet) {
     for collector in fleet.active_collectors().map(|party| party.key) {
-        if !cx.state.outboxes.0.contains_key(&collector) {
-            cx.state.outboxes.0.insert(collector, Outbox::default());
+        if let Entry::Vacant(outbox) = cx.state.outboxes.0.entry(collector) {
+            outbox.insert(Outbox::default());
             cx.start("a courier", move |cx| Courier { collector, told_of_rewrite: None }.gather(cx));
         }
     }
@@ -90,7 +91,7 @@ impl Courier {
             move |cx| deliver(cx, collector, observations),
             move |cx, delivered: Result<()>| match delivered {
                 Ok(()) => Self { told_of_rewrite: rewrite, ..self }.on_delivered(cx, period),
-                Err(error) => self.on_failed(cx, period, error),
+                Err(_) => self.on_failed(cx, period),
             },
         )
     }
@@ -102,8 +103,7 @@ impl Courier {
         cx.wait_until(has_news, Some(period * 3), |cx, _| self.gather(cx))
     }
 
-    fn on_failed(self, cx: &mut Context<'_>, period: Duration, error: anyhow::Error) -> Step {
-        cx.note_failure("a visit to a collector", error);
+    fn on_failed(self, cx: &mut Context<'_>, period: Duration) -> Step {
         cx.sleep(period, |cx| {
             // Old heads would pass for signs of life.
             drop(cx.state.outboxes.empty(self.collector));

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use alerts::Incident;
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
-pub use collector::{Collector, CollectorHost};
+pub use collector::{Collector, CollectorHost, SavedReport};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::Version;
 use custos_evidence::note::Cursor;

@@ -70,7 +70,7 @@ impl PluginHost for Host<'_> {
 
     fn limit(&self) -> u64 {
         let mut limit = self.limit.lock();
-        *limit = crate::config::Config::read(&self.folder).map_or(*limit, |config| config.sources.spool_bytes());
+        *limit = crate::config::Config::read(self.folder).map_or(*limit, |config| config.sources.spool_bytes());
         *limit
     }
 

@@ -11,7 +11,7 @@ use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, read_roster_if_there
 use custos_host::fleet::key_file;
 use custos_host::monitoring::http;
 use custos_host::os::{control, service};
-use custos_net::{Driver, Net, StopSignal};
+use custos_net::{Driver, MachineTask, Net, StopSignal};
 use custos_protocol::lifecycle::{Start, Stopped};
 use custos_protocol::node::{Local, Setup};
 use custos_protocol::{Limits, Machine, Node};
@@ -52,7 +52,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let hangup = signal(SignalKind::hangup())?;
         let config = Config::read(folder)?;
         let monitors = http::bind(config.http)?;
-        let (node, committer) = start(folder, &config, &index_watch, &mut stop_signal).await?;
+        let Prepared { node, machine, committer } = prepare(folder, &config, &index_watch, &mut stop_signal).await?;
         let sources = Sources::start(folder, Arc::clone(&node), inherited, &config)?;
 
         let (close, mut closings) = mpsc::channel(1);
@@ -65,6 +65,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let backend = node.logger.enclave().backend()?.name();
         let listen = config.listen;
         tracing::info!("{} is running on the {backend} back end: boot {}, listening on {listen}", node.id, node.boot);
+        // Only now, since word of the start ends the excuse of the last stop, and a start that fails must not.
+        machine.start();
         tokio::spawn(Arc::clone(&node.urgency.adaptive).keep_linked(Arc::clone(&node.logger)));
         tokio::spawn(Arc::clone(&sources).reload_on(hangup));
         let watched = Arc::clone(&node);
@@ -87,12 +89,18 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     ended
 }
 
-async fn start(
+struct Prepared {
+    node: Arc<RunningNode>,
+    machine: MachineTask<Node>,
+    committer: Committer,
+}
+
+async fn prepare(
     folder: &Folder,
     config: &Config,
     index_watch: &Arc<IndexWatch>,
     stop_signal: &mut StopSignal,
-) -> Result<(Arc<RunningNode>, Committer)> {
+) -> Result<Prepared> {
     let fleet_file = FleetFile::read(&folder.0.join(FLEET_FILE))?;
     let fleet_id = fleet_file.id();
     let roster = read_roster_if_there(&folder.0, &fleet_id);
@@ -117,11 +125,13 @@ async fn start(
         random: u32::from_le_bytes(custos_host::random()?),
     });
     let host = ThisHost { logger: Arc::clone(&logger), store: Arc::clone(&store), recent_blocks: Default::default() };
-    let machine = Driver::spawn(Machine::new(node, Limits::NODE), net.clone(), incoming, move |job| job.run(&host));
+    let (machine, task) =
+        Driver::new(Machine::new(node, Limits::NODE), net.clone(), incoming, move |job| job.run(&host));
     let told = machine.clone();
     logger.tell_changes_to(move |state| told.tell(Local::Log(Box::new(state.clone()))));
     let urgency = Urgency::default();
-    Ok((Arc::new(RunningNode { id: started.node, boot: started.boot, logger, store, net, machine, urgency }), thread))
+    let node = Arc::new(RunningNode { id: started.node, boot: started.boot, logger, store, net, machine, urgency });
+    Ok(Prepared { node, machine: task, committer: thread })
 }
 
 /// A start may have to repair the last block. On a full disk it waits, so that logging resumes with no supervisor.

@@ -65,7 +65,7 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
         let recovered = terminal::count(recovery.records, "unsigned record");
         tracing::warn!("the last run ended without a shutdown; recovered {recovered}");
     }
-    logger.record_event(&recovery.start_event, Flags::NONE)?;
+    logger.record_event(&recovery.start_event, recovery.flags)?;
     let first = logger.close_when_due(Vec::new())?;
     let start_header = first.committed.header.clone();
 

@@ -143,10 +143,7 @@ impl OpenBlock {
     }
 
     pub(crate) fn recover(&mut self, run: &Run<'_>) -> bool {
-        let is_wanted = !self.bookmarks.is_replayable(&run.source);
-        let is_taken = is_wanted && self.add(&run.source, run.time, run.lengths, run.data).is_ok();
-        self.flags = self.flags.with(Flags::RECOVERED, is_taken);
-        is_taken
+        !self.bookmarks.is_replayable(&run.source) && self.add(&run.source, run.time, run.lengths, run.data).is_ok()
     }
 
     pub(crate) fn hurry(&mut self) {

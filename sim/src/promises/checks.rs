@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use custos_enclave::Gate;
-use custos_evidence::block::{Block, VerifiedBlock, decompress};
+use custos_evidence::block::{Block, VerifiedBlock, compress, decompress};
 use custos_evidence::bundle::{Encoder, Entry, GapCause, Verifier};
-use custos_evidence::encoding::decode;
+use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
-use custos_evidence::{Error, Span};
+use custos_evidence::{Error, NodeId, Span};
 use custos_report::{Alert, AlertKind, RangeState};
 
 use super::cast::{Cast, Hold};
@@ -81,7 +81,8 @@ impl Scene<'_> {
             require!(
                 explains_refusal(self.world, refusal),
                 Always,
-                "no fault explains this on {by} at {at:.3} s: {detail}"
+                "no fault explains this on {by} at {at:.3} s, with {}: {detail}",
+                refusal.peer.map_or("nobody".into(), name_of)
             );
         }
         Ok(())
@@ -130,7 +131,7 @@ impl Scene<'_> {
                 AlertKind::ReplicaLost => index == *liar,
                 AlertKind::RecordsDropped | AlertKind::SourceRewritten => false,
                 AlertKind::Unresponsive => index.is_some_and(|host| explains_silence(self.world, host, *at)),
-                AlertKind::UnderReplicated => explains_too_few_copies(self.world, *at),
+                AlertKind::UnderReplicated => index.is_some_and(|host| explains_too_few_copies(self.world, host, *at)),
                 AlertKind::UncleanRestart => index.is_some_and(|host| {
                     let is_named = |block: &&Written| blocks.iter().any(|blocks| blocks.contains(number(block)));
                     self.world.hosts[host].history.written.iter().filter(is_named).any(|block| block.follows_a_crash)
@@ -256,7 +257,8 @@ impl Scene<'_> {
         }
         for block in host.history.written.iter().filter(|_| self.cast.taken != Some(index)) {
             let state = states.iter().find(|(blocks, _)| blocks.contains(number(block))).map(|(_, state)| *state);
-            let is_settled = matches!(state, Some(RangeState::Replicated | RangeState::Expired));
+            let is_written_off = self.cast.has_died && self.is_raised(host, &[AlertKind::Missing], Some(number(block)));
+            let is_settled = is_written_off || matches!(state, Some(RangeState::Replicated | RangeState::Expired));
             require!(is_settled, Eventually, "promise 5: the report has block {} of {id} as {state:?}", number(block));
             let is_raised = self.is_raised(host, &[AlertKind::UncleanRestart], Some(number(block)));
             require!(
@@ -335,7 +337,7 @@ fn has_signed_for(holder: &Host, block: &Written) -> bool {
 
 /// A reader gets a random range of the log as it was written, and its bundle verifies with the fleet's id alone.
 fn fetches_and_verifies_offline(world: &mut World, cast: &Cast, index: usize, keys: &Keys) -> Result<(), Broken> {
-    let (roster, id) = (std::sync::Arc::clone(&world.roster), world.hosts[index].id.clone());
+    let id = world.hosts[index].id.clone();
     let end = world.hosts[index].history.written.iter().map(number).max().unwrap_or(1);
     let first = world.random.u64(1..=end);
     let Some(wanted) = Span::new(first, world.random.u64(first..=end)) else { return Ok(()) };
@@ -364,18 +366,34 @@ fn fetches_and_verifies_offline(world: &mut World, cast: &Cast, index: usize, ke
         Piece::Block(block) => Entry::Block(block.encoded()),
         Piece::Gap(blocks) => Entry::Gap { blocks: *blocks, cause: GapCause::NoCopy },
     });
-    let (mut encoder, preamble) = Encoder::begin();
-    let opening = [Entry::Roster(&roster.encoded), Entry::Log { node: id.clone(), first }];
-    let mut framed: Vec<_> = opening.into_iter().chain(entries).map(|entry| encoder.entry(&entry)).collect();
-    let verify = || {
-        framed.push(encoder.seal("reader".parse()?, world.true_time(), &keys.reader));
-        let mut verifier = Verifier::begin(&preamble, keys.fleet.public().fleet_id())?;
-        framed.iter().try_for_each(|entry| verifier.entry(&entry[4..]).map(drop))?;
-        Ok::<_, Error>(verifier.finish()?.0.logs.iter().map(|log| log.blocks).sum::<u64>())
-    };
-    let verified = verify();
+    let verified = bundle_and_verify(world, &id, first, entries.collect(), keys);
     require!(verified == Ok(fetched), Always, "promise 2: a bundle of {id} from block {first} gives {verified:?}");
+
+    // A reader seals whatever it likes, so the verifier must not rely on that seal.
+    let Some(Piece::Block(block)) = pieces.first() else { return Ok(()) };
+    let mut body = block.body().unwrap_or_default();
+    body.last_mut().into_iter().for_each(|byte| *byte ^= 1);
+    let altered = encode(&Block { compressed_body: &compress(&body).unwrap_or_default(), ..block.as_block() });
+    let verified = bundle_and_verify(world, &id, first, vec![Entry::Block(&altered)], keys);
+    require!(verified.is_err(), Always, "promise 2: a bundle with an altered block {first} of {id} verifies");
     Ok(())
+}
+
+/// Gives the number of blocks that a stranger finds verified.
+fn bundle_and_verify(
+    world: &World,
+    id: &NodeId,
+    first: u64,
+    entries: Vec<Entry<'_>>,
+    keys: &Keys,
+) -> Result<u64, Error> {
+    let (mut encoder, preamble) = Encoder::begin();
+    let opening = [Entry::Roster(&world.roster.encoded), Entry::Log { node: id.clone(), first }];
+    let mut framed: Vec<_> = opening.into_iter().chain(entries).map(|entry| encoder.entry(&entry)).collect();
+    framed.push(encoder.seal("reader".parse()?, world.true_time(), &keys.reader));
+    let mut verifier = Verifier::begin(&preamble, keys.fleet.public().fleet_id())?;
+    framed.iter().try_for_each(|entry| verifier.entry(&entry[4..]).map(drop))?;
+    Ok(verifier.finish()?.0.logs.iter().map(|log| log.blocks).sum())
 }
 
 /// By the records, since one body can be compressed in several ways.

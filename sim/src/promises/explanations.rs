@@ -5,8 +5,8 @@ use std::time::Duration;
 use custos_protocol::wire::Denial;
 use custos_report::patience_with_copies;
 
+use crate::world::World;
 use crate::world::faults::{Fault, Refusal, Refused};
-use crate::world::{World, seconds};
 
 /// The longest wait on a stream, and some more.
 const LONGEST_EXCHANGE: Duration = Duration::from_secs(130);
@@ -21,46 +21,53 @@ pub(super) fn explains_silence(world: &World, host: usize, at: Duration) -> bool
 }
 
 /// The alert comes when blocks have lacked copies for a while, so the cause may have ended that long before.
-pub(super) fn explains_too_few_copies(world: &World, at: Duration) -> bool {
+pub(super) fn explains_too_few_copies(world: &World, origin: usize, at: Duration) -> bool {
     use Fault::{BadDisk, BadLinks, Down, FullDisk, Intruder, Leaving, Liar, Partition, Quota};
     let parameters = world.roster.fleet.roster().parameters;
     let patience = patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
-    let causes = [Down, Partition, BadLinks, FullDisk, BadDisk, Quota, Leaving, Liar, Intruder];
-    world.faults.struck(&causes, None, at, patience + parameters.shutdown_grace())
+    let lately = patience + parameters.shutdown_grace();
+    // Any host may be a holder, and a liar may discard a copy whose loss shows much later.
+    let of_anyone = [Down, Partition, BadLinks, FullDisk, BadDisk, Quota, Leaving, Liar];
+    world.faults.struck(&of_anyone, None, at, lately) || world.faults.struck(&[Intruder], Some(origin), at, lately)
 }
 
+/// The fault must have struck one of the two ends, or the network between them.
 pub(super) fn explains_refusal(world: &World, refusal: &Refusal) -> bool {
     use Fault::{
         BadDisk, BadLinks, Down, FullDisk, Intruder, Leaving, Liar, Partition, Quota, RosterChange, TightBudgets,
         WrongClock,
     };
-    let struck = |faults: &[Fault], member, lately| world.faults.struck(faults, member, refusal.at, lately);
-    let refuser = Some(refusal.by);
+    let here = |faults: &[Fault], lately| world.faults.struck(faults, Some(refusal.by), refusal.at, lately);
+    let there = |faults: &[Fault], lately| {
+        refusal.peer.is_some_and(|peer| world.faults.struck(faults, Some(peer), refusal.at, lately))
+    };
+    let either = |faults: &[Fault], lately| here(faults, lately) || there(faults, lately);
+    let is_of_two_rosters = here(&[RosterChange], ONE_REQUEST);
+    // A member that was cut off or down may not have heard of a change for as long as that lasted.
+    let is_of_an_old_roster =
+        here(&[RosterChange], LONGEST_EXCHANGE) && either(&[Down, Partition, BadLinks], LONGEST_EXCHANGE);
+    let is_of_rosters = is_of_two_rosters || is_of_an_old_roster;
     match refusal.kind {
-        Refused::Request { asker, denial: Denial::NotAllowed } => {
-            struck(&[Liar], Some(asker), Duration::ZERO) || struck(&[RosterChange], None, ONE_REQUEST)
-        }
-        Refused::Request { denial: Denial::Busy, .. } => {
-            struck(&[Leaving, TightBudgets, BadDisk, BadLinks, Partition], refuser, LONGEST_EXCHANGE)
+        Refused::Request(Denial::NotAllowed) => there(&[Liar], Duration::ZERO) || is_of_two_rosters,
+        Refused::Request(Denial::Busy) => {
+            here(&[Leaving, TightBudgets, BadDisk, BadLinks, Partition], LONGEST_EXCHANGE)
         }
         // A node and a collector whose clocks differ also differ on what has expired.
-        Refused::Request { asker, denial: Denial::Unable } => {
-            struck(&[FullDisk, BadDisk, Down, WrongClock], refuser, ONE_REQUEST)
-                || struck(&[WrongClock], Some(asker), Duration::ZERO)
+        Refused::Request(Denial::Unable) => {
+            here(&[FullDisk, BadDisk, Down], ONE_REQUEST) || either(&[WrongClock], ONE_REQUEST)
         }
-        Refused::Statement => {
-            struck(&[Liar, WrongClock], None, Duration::ZERO) || struck(&[RosterChange], None, ONE_REQUEST)
-        }
-        Refused::ByTheEnclave => {
-            struck(&[Down, FullDisk, BadDisk], refuser, LONGEST_EXCHANGE)
-                || struck(&[Liar], None, Duration::ZERO)
-                || struck(&[RosterChange], None, ONE_REQUEST)
-        }
+        Refused::Statement => there(&[Liar], Duration::ZERO) || either(&[WrongClock], ONE_REQUEST) || is_of_rosters,
         Refused::Exchange => {
-            struck(&[Down, FullDisk, BadDisk, Quota, Liar, Intruder], None, LONGEST_EXCHANGE)
-                || struck(&[RosterChange], None, ONE_REQUEST)
+            here(&[Down, FullDisk, BadDisk, Quota, Liar, Intruder], LONGEST_EXCHANGE)
+                || there(&[Liar], Duration::ZERO)
+                || is_of_rosters
         }
         // The other end has a reason of its own, which is judged there.
-        Refused::Stream => world.faults.is_any_before(refusal.at, LONGEST_EXCHANGE + seconds(10)),
+        Refused::Stream => {
+            let causes =
+                [Down, Partition, BadLinks, FullDisk, BadDisk, Leaving, TightBudgets, Liar, Intruder, WrongClock];
+            either(&causes, LONGEST_EXCHANGE) || is_of_rosters
+        }
+        Refused::Bug => false,
     }
 }

@@ -84,7 +84,7 @@ pub(crate) struct Options {
     json: bool,
 }
 
-/// The last line of `--json`. `docs/commands.md` describes each field.
+/// The last line of `--json`. `docs/simulator.md` describes each field.
 #[derive(Serialize)]
 struct Totals {
     seeds: u64,

@@ -91,6 +91,7 @@ fn reboot(world: &mut World, host: usize, lasts: Duration) -> Struck {
 fn crash(world: &mut World, host: usize, lasts: Duration) -> Struck {
     world.hosts[host].is_at_work().then(|| world.log(host, b"the last record\n"))?;
     world.crash(host);
+    world.hosts[host].index_opens_in = Duration::from_millis(world.random.choice([2, 2, 15_000])?);
     world.after(lasts, move |world| world.start(host));
     Some(("crash", format!("{} for {lasts:?}", name_of(host))))
 }
@@ -131,8 +132,12 @@ fn clock_step(world: &mut World, cast: &Cast) -> Struck {
 
 fn collector_crash(world: &mut World, loses_report: bool, lasts: Duration) -> Struck {
     world.is_up(COLLECTOR).then(|| world.crash_collector())?;
-    if loses_report {
-        world.collector.lose_report();
+    match loses_report.then(|| world.random.u8(..6)) {
+        None => {}
+        Some(0) => world.collector.files.alerts = None,
+        Some(1) => world.collector.files.expiries = None,
+        Some(2) => world.collector.files.watches = None,
+        Some(_) => world.collector.lose_report(),
     }
     world.after(lasts, |world| drop(world.start_collector()));
     Some((if loses_report { "lost report" } else { "collector crash" }, format!("for {lasts:?}")))

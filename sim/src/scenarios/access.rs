@@ -43,7 +43,8 @@ fn a_node_may_not_ask_what_a_reader_may() {
         for asked in [0, 1, COLLECTOR] {
             assert_eq!(world.ask::<()>(3, asked, request.clone()).err(), NOT_ALLOWED, "{request:?}");
         }
-        assert_ne!(world.ask::<()>(READER, 1, request.clone()).err(), NOT_ALLOWED, "{request:?}");
+        // Whatever the answer is, it is not `()`.
+        assert_eq!(world.ask::<()>(READER, 1, request.clone()), Err(StreamError::Malformed), "{request:?}");
     }
 }
 

@@ -116,9 +116,13 @@ fn a_node_trims_its_own_copy_only_once_it_is_replicated() {
     world.run_for(seconds(60));
     assert!(world.has_own_block(0, 1));
 
+    // Nor before a commit has sealed the watermark, which a crash would otherwise set back below the trimmed blocks.
+    world.hosts[0].do_commits_hang = true;
     world.start(2);
+    world.run_for(seconds(100));
+    assert!(world.watermark(0) > 40 && world.has_own_block(0, 1));
+    world.hosts[0].do_commits_hang = false;
     world.run_until_true("it is trimmed", |world| !world.has_own_block(0, 1));
-    // The watermark must have been sealed first.
     world.crash_in_commit(0, 0);
     world.start(0);
     world.run_for(seconds(100));

@@ -95,3 +95,23 @@ fn a_rollback_is_a_fork_even_if_every_auditor_has_restarted_since() {
     world.run_for(seconds(30));
     assert!(world.findings().iter().any(|alert| alert.starts_with("fork n0")));
 }
+
+#[test]
+fn an_auditor_whose_disk_is_full_keeps_the_proof_of_a_rollback_until_there_is_room() {
+    let mut world = World::running(2, usual(1));
+    let snapshot = world.hosts[0].snapshot();
+    world.crash_collector();
+    // n1 declines the blocks, so all that it has of them is a head in its memory.
+    world.hosts[1].disk.is_full.set(true);
+    (0..3).for_each(|_| _ = world.write(0));
+    world.run_for(seconds(30));
+    world.crash_in_commit(0, 0);
+    world.hosts[0].restore(snapshot);
+    world.start(0);
+    world.run_for(seconds(30));
+    world.hosts[1].disk.is_full.set(false);
+    world.run_for(seconds(30));
+    world.start_collector().unwrap();
+    world.run_for(seconds(30));
+    assert!(world.findings().iter().any(|alert| alert.starts_with("fork n0")), "{:?}", world.findings());
+}

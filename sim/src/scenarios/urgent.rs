@@ -54,3 +54,18 @@ fn a_flood_of_signs_is_paced_and_its_last_block_still_gets_its_copy() {
     assert!((20..=8 + 4 * 5 + 1).contains(&world.exercised["urgent block"]), "{:?}", world.exercised);
     assert_eq!(world.holders_of(0, last), [1]);
 }
+
+#[test]
+fn a_node_tells_nobody_of_its_start_or_of_an_urgent_block_until_its_index_is_open() {
+    let mut world = World::running(2, no_rounds(1));
+    world.stop(0);
+    world.run_until_true("it has stopped", |world| !world.is_up(0));
+    world.hosts[0].index_opens_in = seconds(20);
+    world.start_all([0]);
+    let invitations = world.exercised["request: invite"];
+    let block = world.log_urgently(0, b"a vital sign\n").unwrap();
+    world.run_for(seconds(15));
+    assert!(world.has_own_block(0, block) && world.exercised["request: invite"] == invitations);
+    world.run_for(seconds(5));
+    assert_eq!(world.holders_of(0, block), [1]);
+}

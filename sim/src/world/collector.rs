@@ -12,7 +12,7 @@ use custos_evidence::enrolment::Enrolment;
 use custos_evidence::{Name, PublicKey, SecretKey, Signed, Span};
 use custos_protocol::machine::{Event, Job, JobResult};
 use custos_protocol::{Limits, Machine};
-use custos_report::{Alert, AlertState, Collector, CollectorHost, Report};
+use custos_report::{Alert, AlertState, Collector, CollectorHost, Report, SavedReport};
 
 use super::driver::{Driven, Process};
 use super::faults::Fault;
@@ -22,15 +22,22 @@ pub(crate) struct CollectorSite {
     pub(super) process: Option<Process<Collector>>,
     key: SecretKey,
     equipment: Equipment,
-    /// The ledger is saved now and then, and the alerts at once.
-    saved_ledger: Option<Vec<u8>>,
-    saved_alerts: Option<Vec<u8>>,
+    pub(crate) files: Files,
     /// The alerts of earlier runs, which people were told of even if the report was lost since.
     earlier_alerts: Vec<Alert>,
     /// Each alert as it was when it opened, with the true time.
     pub(crate) raised: Vec<Raised>,
     runs: u64,
     reviews_seen: u64,
+}
+
+/// The alerts are saved at once, and the rest now and then.
+#[derive(Default)]
+pub(crate) struct Files {
+    pub(crate) alerts: Option<Vec<u8>>,
+    pub(crate) expiries: Option<Vec<u8>>,
+    pub(crate) watches: Option<Vec<u8>>,
+    ledger: Option<Vec<u8>>,
 }
 
 pub(crate) struct Raised {
@@ -64,8 +71,7 @@ impl CollectorSite {
             process: None,
             key,
             equipment,
-            saved_ledger: None,
-            saved_alerts: None,
+            files: Files::default(),
             earlier_alerts: Vec::new(),
             raised: Vec::new(),
             runs: 0,
@@ -83,14 +89,15 @@ impl CollectorSite {
     }
 
     pub(crate) fn save(&mut self) {
-        if let Some(report) = self.report() {
-            self.saved_ledger = Some(encode(&(report.ledger(), report.expiries(), report.watches())));
+        if let Some(report) = self.process.as_ref().map(|process| &process.machine.member().report) {
+            self.files.ledger = Some(encode(report.ledger()));
+            self.files.expiries = Some(encode(report.expiries()));
+            self.files.watches = Some(encode(report.watches()));
         }
     }
 
     pub(crate) fn lose_report(&mut self) {
-        self.saved_ledger = None;
-        self.saved_alerts = None;
+        self.files = Files::default();
     }
 
     pub(crate) fn alerts_ever(&mut self) -> Vec<Alert> {
@@ -102,11 +109,20 @@ impl CollectorSite {
 
 impl World {
     pub(crate) fn start_collector(&mut self) -> Result<()> {
+        let now = self.wall_clock(COLLECTOR);
         let site = &mut self.collector;
-        let (ledger, expiries, watches) = site.saved_ledger.as_deref().map(decode).transpose()?.unwrap_or_default();
-        let alerts = site.saved_alerts.as_deref().map(decode).transpose()?.unwrap_or_default();
-        let mut report = Report::new(ledger, alerts, self.random.u64(..));
-        report.restore_expiries(expiries, watches);
+        let saved = SavedReport {
+            alerts: site.files.alerts.as_deref().map(decode).transpose()?,
+            expiries: site.files.expiries.as_deref().map(decode).transpose()?,
+            watches: site.files.watches.as_deref().map(decode).transpose()?,
+            ledger: site.files.ledger.as_deref().map(decode).transpose()?,
+            is_of_release_0_1: false,
+        };
+        let must_save_ledger = saved.lacks_what_notes_gave();
+        let report = saved.restore(self.random.u64(..), &self.roster.fleet, now);
+        if must_save_ledger {
+            site.files.ledger = Some(encode(report.ledger()));
+        }
         let collector = Collector::new(report, Arc::clone(&self.roster), site.key.clone());
         let limits = Limits { incoming_bytes: Limits::COLLECTOR.incoming_bytes, ..self.limits };
         site.runs += 1;
@@ -121,7 +137,7 @@ impl World {
         let Some(mut process) = self.collector.process.take() else { return };
         let alerts = process.machine.member_mut().report.alerts();
         self.collector.earlier_alerts.extend(alerts.all().cloned());
-        self.collector.saved_alerts = Some(encode(alerts));
+        self.collector.files.alerts = Some(encode(alerts));
         self.faults.add(Fault::Down, Some(COLLECTOR), self.now, Duration::MAX);
         self.close_streams_of(COLLECTOR);
     }

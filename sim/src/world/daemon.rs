@@ -67,7 +67,6 @@ pub(super) struct ClosedBlock {
 pub(super) struct News {
     pub(super) has_state_changed: bool,
     pub(super) receipts: Vec<Receipt>,
-    pub(super) refusals: Vec<Refusal>,
 }
 
 impl Logger {
@@ -116,13 +115,11 @@ impl Logger {
     }
 }
 
-/// Notes what the enclave refuses the machine.
-struct WatchedGate<'a>(&'a RefCell<Logger>);
+struct Borrowed<'a>(&'a RefCell<Logger>);
 
-impl Gate for WatchedGate<'_> {
+impl Gate for Borrowed<'_> {
     fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
-        let logger = &mut *self.0.borrow_mut();
-        logger.enclave.call(request).inspect_err(|refusal| logger.news.refusals.push(refusal.clone()))
+        self.0.borrow_mut().enclave.call(request)
     }
 }
 
@@ -132,7 +129,7 @@ impl Host for Equipment {
     }
 
     fn enclave(&self) -> Box<dyn Gate + '_> {
-        Box::new(WatchedGate(&self.logger))
+        Box::new(Borrowed(&self.logger))
     }
 
     fn set_roster(&self, roster: &SignedRoster) -> Result<(), Refusal> {

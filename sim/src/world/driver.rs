@@ -6,19 +6,21 @@ use std::time::Duration;
 use custos_evidence::PublicKey;
 use custos_protocol::Node;
 use custos_protocol::audit::ROUND_AUDIT;
-use custos_protocol::machine::{Action, Event, Job, JobResult, Machine, Member, Received, StreamError, StreamId};
+use custos_protocol::machine::{Action, Bug, Event, Job, JobResult, Machine, Member, Received, StreamError, StreamId};
 use custos_protocol::wire::{Gossip, Request};
 use custos_report::{Collector, REFUSED_STATEMENT};
 
 use super::faults::{Refusal, Refused};
 use super::streams::Opening;
-use super::{COLLECTOR, World};
+use super::{COLLECTOR, World, name_of};
 
 /// A machine while its process runs.
 pub(crate) struct Process<M: Member> {
     pub(crate) machine: Machine<M>,
     /// Tells this run from the member's others, whose timers and jobs end with them.
     pub(super) run: u64,
+    /// A node's first job opens its index.
+    pub(super) first_job_takes: Option<Duration>,
     wakes_at: Option<Duration>,
     /// What came while the machine was not listening.
     backlog: VecDeque<Arrival>,
@@ -43,7 +45,7 @@ pub(super) trait Driven: Member {
 
 impl<M: Member> Process<M> {
     pub(super) fn new(machine: Machine<M>, run: u64) -> Self {
-        Self { machine, run, wakes_at: None, backlog: VecDeque::new() }
+        Self { machine, run, first_job_takes: None, wakes_at: None, backlog: VecDeque::new() }
     }
 }
 
@@ -171,29 +173,34 @@ impl World {
                 }
             }
             Action::Job(job) => {
-                let delay = M::job_delay(self, member);
+                let first = M::process(self, member).and_then(|process| process.first_job_takes.take());
+                let delay = first.unwrap_or_else(|| M::job_delay(self, member));
                 self.later_in::<M>(member, run, delay, move |world| {
                     if let Some(result) = M::run_job(world, member, job) {
                         world.pass(member, Event::JobDone(result));
                     }
                 });
             }
-            Action::Failed { what, error } => self.note_failure(member, what, &error),
+            Action::Failed { what, peer, error } => {
+                self.note_failure(member, peer.map(|key| self.members[&key]), what, &error)
+            }
             Action::Exercised(rule) => self.count(rule),
         }
     }
 
-    fn note_failure(&mut self, member: usize, what: &'static str, error: &anyhow::Error) {
+    fn note_failure(&mut self, member: usize, peer: Option<usize>, what: &'static str, error: &anyhow::Error) {
         let kind = if what == REFUSED_STATEMENT {
-            self.tell("refused note", format!("from {error:#}"));
+            self.tell("refused note", format!("from {}: {error:#}", peer.map(name_of).unwrap_or_default()));
             Refused::Statement
+        } else if error.is::<Bug>() {
+            Refused::Bug
         } else if error.chain().any(|cause| cause.is::<StreamError>()) {
             Refused::Stream
         } else {
             Refused::Exchange
         };
         if !self.is_large {
-            self.refusals.push(Refusal { at: self.now, by: member, kind, detail: format!("{what}: {error:#}") });
+            self.refusals.push(Refusal { at: self.now, by: member, peer, kind, detail: format!("{what}: {error:#}") });
         }
     }
 }

@@ -52,23 +52,23 @@ struct WrongClock {
 pub(crate) struct Refusal {
     pub(crate) at: Duration,
     pub(crate) by: usize,
+    /// The member at the other end, if there was one.
+    pub(crate) peer: Option<usize>,
     pub(crate) kind: Refused,
     pub(crate) detail: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Refused {
-    Request {
-        asker: usize,
-        denial: Denial,
-    },
+    Request(Denial),
     /// The collector did not count something that a node sent.
     Statement,
-    ByTheEnclave,
     /// An exchange ended because its stream did.
     Stream,
     /// An exchange ended for any other reason.
     Exchange,
+    /// Nothing explains this.
+    Bug,
 }
 
 impl Faults {
@@ -88,10 +88,6 @@ impl Faults {
             let is_of_member = member.is_none() || it.member.is_none() || it.member == member;
             faults.contains(&it.fault) && is_of_member && it.from <= at && at <= it.until.saturating_add(lately)
         })
-    }
-
-    pub(crate) fn is_any_before(&self, at: Duration, lately: Duration) -> bool {
-        self.episodes.iter().any(|it| it.from <= at && at <= it.until.saturating_add(lately))
     }
 
     /// Only one member's clock is wrong at a time. What it has dated wrongly stays so.

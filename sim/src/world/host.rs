@@ -25,7 +25,7 @@ use serde_bytes::Bytes;
 
 use super::daemon::{Daemon, Equipment, Logger, News};
 use super::driver::{Driven, Process};
-use super::faults::{Fault, Refusal, Refused};
+use super::faults::Fault;
 use super::keys::Seeded;
 use super::shelf::{Contents, Disk, MemoryShelf};
 use super::{World, name_of, seconds};
@@ -42,6 +42,10 @@ pub(crate) struct Host {
     pub(crate) replicas: Rc<MemoryShelf>,
     pub(crate) storage: Storage,
     pub(crate) is_liar: bool,
+    /// At each start.
+    pub(crate) index_opens_in: Duration,
+    /// No commit ends, and none fails.
+    pub(crate) do_commits_hang: bool,
     pub(super) roster: Arc<SignedRoster>,
     sealed: Vec<u8>,
     runs: u64,
@@ -95,6 +99,8 @@ impl Host {
             disk,
             storage: Storage::default(),
             is_liar: false,
+            index_opens_in: Duration::from_millis(2),
+            do_commits_hang: false,
             roster,
             sealed: created.sealed.to_vec(),
             runs: 0,
@@ -169,7 +175,7 @@ impl Host {
             log: Rc::clone(&self.log),
             replicas: Rc::clone(&self.replicas),
         };
-        equipment.record_event(&recovery.start_event, Flags::NONE.with(Flags::RECOVERED, recovery.records > 0))?;
+        equipment.record_event(&recovery.start_event, recovery.flags)?;
         equipment.logger.borrow_mut().close_block()?;
         let header = equipment.logger.borrow().closed.as_ref().context("no start block")?.committed.header.clone();
         Ok((equipment, Start { boot: started.boot, header }))
@@ -205,13 +211,15 @@ impl World {
             random: self.random.u32(..),
         });
         host.runs += 1;
-        let process = Process::new(Machine::new(node, self.limits), host.runs);
+        let mut process = Process::new(Machine::new(node, self.limits), host.runs);
+        process.first_job_takes = Some(host.index_opens_in);
+        let answers_at = self.now + host.index_opens_in;
         host.daemon = Some(Daemon { process, equipment, vital_signs: Default::default(), commit_at: None });
         let roster = Arc::clone(&host.roster);
         if has_recovered {
             self.count("recovered tail");
         }
-        self.faults.end(Fault::Down, Some(index), self.now);
+        self.faults.end(Fault::Down, Some(index), answers_at);
         self.pass_to_node(index, Event::Roster(roster));
     }
 
@@ -237,6 +245,10 @@ impl World {
     pub(crate) fn commit(&mut self, index: usize) {
         self.set_clock(index);
         let host = &mut self.hosts[index];
+        if let Some(daemon) = host.daemon.as_mut().filter(|_| host.do_commits_hang) {
+            daemon.commit_at = None;
+            return;
+        }
         let mut result = host.logger().map_or(Ok(()), |mut logger| logger.close_block()).map(|()| true);
         while matches!(result, Ok(true)) {
             result = host.commit_step(self.now);
@@ -311,7 +323,7 @@ impl World {
         let is_waiting = logger.has_records() && !self.is_large;
         let is_in_trouble = logger.state.trouble.is_some();
         drop(logger);
-        if is_urgent && !is_in_trouble {
+        if is_urgent && !is_in_trouble && !self.hosts[index].do_commits_hang {
             let takes = Node::job_delay(self, index);
             self.commit_after(index, takes);
         } else if is_waiting {
@@ -339,7 +351,7 @@ impl World {
     fn take_news(&mut self, index: usize) {
         let host = &self.hosts[index];
         let Some(mut logger) = host.logger() else { return };
-        let News { has_state_changed, receipts, refusals } = std::mem::take(&mut logger.news);
+        let News { has_state_changed, receipts } = std::mem::take(&mut logger.news);
         let state = has_state_changed.then(|| Box::new(logger.state.clone()));
         drop(logger);
         for note in host.disk.new_notes.take() {
@@ -349,14 +361,6 @@ impl World {
             if let Some((holder, meter)) = self.index_of(&receipt.auditor.name).zip(self.meter.as_mut()) {
                 meter.note_receipt(index, holder, receipt.blocks, self.now);
             }
-        }
-        for refusal in refusals.into_iter().filter(|_| !self.is_large) {
-            self.refusals.push(Refusal {
-                at: self.now,
-                by: index,
-                kind: Refused::ByTheEnclave,
-                detail: refusal.to_string(),
-            });
         }
         if let Some(state) = state {
             self.handle::<Node>(index, Event::Local(Local::Log(state)));

@@ -85,7 +85,7 @@ impl World {
         let mut roster = Roster::new(keys.fleet.public(), parameters, Timestamp(0));
         roster.collectors.push(party("collector", &keys.collector)?);
         roster.readers.push(party("reader", &keys.reader)?);
-        keys.nodes.iter().take(hosts).try_for_each(|created| admit(&mut roster, created))?;
+        keys.nodes.iter().take(hosts).try_for_each(|created| admit(&mut roster, created, EPOCH.into()))?;
         let roster = sign(roster, &keys.fleet)?;
         let mut world = Self {
             now: Duration::ZERO,
@@ -121,7 +121,8 @@ impl World {
 
     /// Gives the new host's index. It is not running yet.
     pub(crate) fn enrol(&mut self, created: &Created) -> Result<usize> {
-        self.change_roster(|roster| admit(roster, created))?;
+        let now = self.true_time();
+        self.change_roster(|roster| admit(roster, created, now))?;
         Ok(self.add_host(created))
     }
 
@@ -235,8 +236,8 @@ pub(crate) fn name_of(member: usize) -> String {
     }
 }
 
-fn admit(roster: &mut Roster, created: &Created) -> Result<()> {
-    roster.admit(&created.enrolment, Timestamp(0), |_| Ok(Digest::default()))?;
+fn admit(roster: &mut Roster, created: &Created, now: Timestamp) -> Result<()> {
+    roster.admit(&created.enrolment, now, |_| Ok(Digest::default()))?;
     Ok(())
 }
 

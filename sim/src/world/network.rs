@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use custos_evidence::SignedRoster;
 use custos_protocol::machine::{Event, StreamId};
+use custos_protocol::retention::asked_for_the_roster;
 use custos_protocol::wire::Gossip;
 
 use super::driver::Arrival;
@@ -68,7 +69,8 @@ impl World {
 
     /// From those who can be reached, unless all their answers are lost.
     pub(super) fn catch_up(&mut self, member: usize) {
-        for other in (0..self.hosts.len().min(6)).chain([COLLECTOR]) {
+        for peer in asked_for_the_roster(&self.roster_of(member).fleet) {
+            let other = self.members[&peer.key];
             if self.is_up(other) && self.flight(other, member).is_some() {
                 self.offer_roster(member, self.roster_of(other));
             }

@@ -47,7 +47,8 @@ impl World {
         let roster = self.roster_of(READER);
         let itself = self.index_of(&origin.name).filter(|_| roster.fleet.active(origin).is_some());
         let head = itself.and_then(|host| self.ask::<SignedHead>(READER, host, Request::Head { nonce: [0; 16] }).ok());
-        let mut holders = Holders::new(origin.clone(), head.and_then(|it| Span::new(1, it.unchecked().header.number)));
+        let head = head.map(|head| head.unchecked().header.number);
+        let mut holders = Holders::new(origin.clone(), Holders::own_blocks(origin, head, blocks.last(), &roster.fleet));
         let mut pages: Vec<(Name, u64)> =
             roster.fleet.auditors_of(&origin.name).map(|name| (name.clone(), 1)).collect();
         while !pages.is_empty() {

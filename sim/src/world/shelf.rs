@@ -42,10 +42,12 @@ pub(crate) struct MemoryShelf {
     pub(crate) contents: RefCell<Contents>,
 }
 
+type StoredBlock = Stored<Rc<[u8]>>;
+
 #[derive(Clone, Default)]
 pub(crate) struct Contents {
     /// Several under one number after a fork.
-    blocks: BTreeMap<(NodeId, u64), Vec<Stored<Rc<[u8]>>>>,
+    blocks: BTreeMap<(NodeId, u64), Vec<StoredBlock>>,
     /// By their places.
     notes: BTreeMap<u64, Stored<Rc<Note>>>,
     /// Those of commits that have begun, until their headers are synced.

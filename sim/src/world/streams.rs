@@ -184,7 +184,8 @@ impl World {
         self.refusals.push(Refusal {
             at: self.now,
             by: *member,
-            kind: Refused::Request { asker: *asker, denial },
+            peer: Some(*asker),
+            kind: Refused::Request(denial),
             detail,
         });
         self.count(match denial {

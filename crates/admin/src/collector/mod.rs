@@ -22,7 +22,7 @@ use custos_host::os::control::{lock_folder, serve};
 use custos_host::os::service;
 use custos_net::{Driver, Net, StopSignal};
 use custos_protocol::{Limits, Machine};
-use custos_report::{Collector, Report};
+use custos_report::{Collector, Report, SavedReport};
 use parking_lot::Mutex;
 
 use crate::collector::admission::Admission;
@@ -89,12 +89,14 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let delivery = Delivery::start(dir, fleet_id, notify, report.alerts())?;
         let host = ThisHost::new(Arc::clone(&admission));
         let machine = Machine::new(Collector::new(report, roster, key), Limits::COLLECTOR);
+        let (machine, task) = Driver::new(machine, net.clone(), incoming, move |job| job.run(&host));
+        task.start_on_own_thread()?;
         let collector = Arc::new(RunningCollector {
             folder: Folder(dir.clone()),
             admission,
             delivery,
             can_save: AtomicBool::new(true),
-            machine: Driver::spawn(machine, net.clone(), incoming, move |job| job.run(&host)),
+            machine,
             net,
             alerts_file: Mutex::new(AlertsFile { saved: saved_alerts, is_save_owed: true }),
             ledger_files: Mutex::new(ledger_files),
@@ -124,25 +126,19 @@ fn read_roster(folder: &Folder, fleet_file: &FleetFile) -> Result<Option<SignedR
     if has_joined { read_roster_if_there(&folder.0, &fleet_file.id()) } else { folder.roster().map(Some) }
 }
 
-/// The ledger says how far each node's notes have been read. So if what those notes gave is lost, they are read again.
 fn restore_report(alerts: &Saved, files: &LedgerFiles, fleet: &Fleet) -> Result<Report> {
-    let alerts = alerts.load()?;
-    let expiries = files.expiries.load()?;
-    let watches = files.watches.load()?;
-    let ledger = files.ledger.load()?;
-    let mut report = Report::new(ledger.value, alerts.value, u64::from_le_bytes(custos_host::random()?));
-    report.restore_expiries(expiries.value, watches.value);
-    if alerts.is_lost {
-        report.raise_findings_again(fleet, custos_host::now());
-    }
-    // Release 0.1 wrote no watches, and no alerts before the first. Its ledger has the evidence of all its findings.
-    let has_lost_more = (alerts.is_lost || watches.is_lost) && files.ledger.has_copy();
-    if expiries.is_lost || has_lost_more {
-        report.ask_for_all_notes_again();
-        // Before the lost file is written anew, or after a crash nothing would show that notes are owed.
-        if files.ledger.store(encode(report.ledger())).is_err() {
-            files.ledger.remove();
-        }
+    let saved = SavedReport {
+        alerts: alerts.load()?,
+        expiries: files.expiries.load()?,
+        watches: files.watches.load()?,
+        ledger: files.ledger.load()?,
+        is_of_release_0_1: !files.ledger.has_copy(),
+    };
+    let must_save_ledger = saved.lacks_what_notes_gave();
+    let report = saved.restore(u64::from_le_bytes(custos_host::random()?), fleet, custos_host::now());
+    // Before the lost file is written anew, or after a crash nothing would show that notes are owed.
+    if must_save_ledger && files.ledger.store(encode(report.ledger())).is_err() {
+        files.ledger.remove();
     }
     Ok(report)
 }
@@ -164,9 +160,9 @@ async fn review_admissions(collector: Arc<RunningCollector>) {
 /// Saves the alerts after each of the machine's reviews, and the ledger now and then.
 async fn keep_saving(collector: &Arc<RunningCollector>) -> Result<()> {
     let mut save_ledger_at = Instant::now() + SAVE_INTERVAL;
-    let mut reviews = 0;
     loop {
-        reviews = collector.machine.until(move |machine| Some(machine.reviews()).filter(|now| *now > reviews)).await?;
+        let so_far = collector.machine.until(|machine| Some(machine.reviews())).await?;
+        collector.machine.until(move |machine| (machine.reviews() > so_far).then_some(())).await?;
         let began = Instant::now();
         let is_ledger_due = began >= save_ledger_at;
         let saver = Arc::clone(collector);

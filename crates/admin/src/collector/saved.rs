@@ -18,28 +18,24 @@ pub(crate) struct Saved {
     copy: PathBuf,
 }
 
-pub(crate) struct Loaded<T> {
-    pub(crate) value: T,
-    /// Neither file could be read, so the value is empty. A copy lacks nothing that was saved before the ledger was.
-    pub(crate) is_lost: bool,
-}
-
 impl Saved {
     pub(crate) fn new(admin_dir: &Path, name: &str) -> Self {
         let path = admin_dir.join("report").join(name);
         Self { copy: path.with_extension("copy"), path }
     }
 
+    /// `None` if neither file can be read. A copy lacks nothing that was saved before the ledger was.
+    ///
     /// It fails only for what a newer release has written.
-    pub(crate) fn load<T: Default + Serialize + DeserializeOwned>(&self) -> Result<Loaded<T>> {
+    pub(crate) fn load<T: Serialize + DeserializeOwned>(&self) -> Result<Option<T>> {
         if let Some(value) = read(&self.path)? {
-            return Ok(Loaded { value, is_lost: false });
+            return Ok(Some(value));
         }
         let copy = read(&self.copy)?;
         if copy.is_some() {
             tracing::warn!("{} is restored from its copy", self.path.display());
         }
-        Ok(Loaded { is_lost: copy.is_none(), value: copy.unwrap_or_default() })
+        Ok(copy)
     }
 
     pub(crate) fn store(&self, mut encoded: Vec<u8>) -> Result<()> {

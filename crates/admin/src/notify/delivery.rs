@@ -66,7 +66,7 @@ impl Delivery {
         alerts: &Alerts,
     ) -> Result<Arc<Self>> {
         let saved = Saved::new(dir, "notices");
-        let mut notices: Notices = saved.load()?.value;
+        let mut notices: Notices = saved.load()?.unwrap_or_default();
         notices.set_destinations(destinations.keys().cloned(), alerts);
         let delivery = Arc::new(Self {
             notices: Mutex::new(notices),

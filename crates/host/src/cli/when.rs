@@ -86,7 +86,7 @@ impl Calendar {
         let until = if has_year_first(&lower) || lower == "today" {
             self.read(typed, Edge::End).ok().with_context(|| format!("{}; {FORMS}", why_not(&lower)))?.0
         } else {
-            ensure!(!lower.contains([':', '-', '/']), "{}; {FORMS}", why_not(&lower));
+            ensure!(!lower.contains([':', '-']), "{}; {FORMS}", why_not(&lower));
             self.now().plus(text::parse_duration(typed)?.min(longest * 2))
         };
         ensure!(until >= self.now(), "that time has passed");

@@ -11,6 +11,7 @@ use custos_evidence::finding::Finding;
 use custos_evidence::roster::Parameters;
 use custos_evidence::{Fleet, NodeId, Signed, SignedRoster, Span, Verified};
 
+use super::sightings::keep_proof;
 use super::{BlockFault, Cause, Examination, Invited, ROUND_AUDIT, Task, WITNESS_AUDIT, invite, with_highest_known};
 use crate::machine::{Budget, Next, Peer, StreamError, Then};
 use crate::node::{Context, Node, Step, Work};
@@ -64,12 +65,11 @@ fn audit_for(cx: &mut Context<'_>, target: NodeId, cause: Cause) -> Step {
         what,
         |cx| cx.acquire([(Budget::Audits, 1)], None, |cx, _| Challenging::begin(cx, audited)),
         move |cx, ending: Result<Ending>| {
-            let unanswered = match &ending {
-                Ok(Ending::Unanswered(accusation)) => Some(Accusation::clone(accusation)),
+            let unanswered = match ending {
+                Ok(Ending::Unanswered(accusation)) => Some(*accusation),
                 _ => None,
             };
             cx.state.agenda.handle_audit_end(&target, cause, unanswered);
-            ending.context(target)?;
             Next::end()
         },
     )
@@ -142,7 +142,7 @@ impl Challenging {
 
     fn on_failed_try(self, cx: &mut Context<'_>, error: anyhow::Error, retry_at: Duration) -> Step {
         cx.close();
-        cx.note_failure("a challenge", error.context(format!("{} gave no valid response", self.audit.target)));
+        cx.note_failure("a challenge", error);
         cx.sleep(retry_at.saturating_sub(cx.now.monotonic), |cx| {
             if cx.has_passed(self.deadline) {
                 return self.on_silence(cx);
@@ -226,7 +226,15 @@ impl Audit {
         if forks.is_empty() && !matches!(page.examination.offer(), Offer::Lost { .. }) {
             return self.take_blocks(cx, page);
         }
-        cx.job(move |work| page.keep_findings(work, forks).map(|()| page), |cx, page| self.take_blocks(cx, page))
+        let proofs = forks.clone();
+        cx.try_job(
+            move |work| page.keep_findings(work, proofs).map(|()| page),
+            |cx, page| {
+                // The sightings have moved on to the new branch, so no later audit would show these again.
+                let page = page.inspect_err(|_| forks.into_iter().for_each(|fork| keep_proof(cx, fork)))?;
+                self.take_blocks(cx, page)
+            },
+        )
     }
 
     fn take_blocks(self, cx: &mut Context<'_>, mut page: Box<Page>) -> Step {

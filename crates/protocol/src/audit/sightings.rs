@@ -10,11 +10,12 @@ use custos_evidence::finding::Finding;
 use custos_evidence::header::Flags;
 use custos_evidence::{NodeId, Verified};
 
-use crate::machine::{Next, Then};
+use crate::machine::{Budget, Next, Then};
 use crate::node::{Context, Node, Step, Work};
 
 /// A node that keeps misbehaving cannot fill its auditors' disks with the proof.
 const MAX_INCIDENTS_PER_NODE: usize = 64;
+const BETWEEN_TRIES: Duration = Duration::from_secs(5);
 
 /// The highest header known of each node. This memory is what makes the mesh a rollback counter.
 #[derive(Debug, Default)]
@@ -112,8 +113,33 @@ pub(crate) fn with_highest_known(
 /// Remembers a header of another node, and stores the proof if it shows a fork.
 pub(super) fn observe(cx: &mut Context<'_>, sighting: Verified<Sighting>) {
     if let Some(fork) = cx.state.sightings.observe(sighting, cx.now.monotonic) {
-        cx.start("keeping a fork's proof", |cx| cx.job(|work| work.keep_finding(fork), |_, ()| Next::end()));
+        keep_proof(cx, fork);
     }
+}
+
+/// Stores a proof that may never show again, so it is tried until the disk takes it.
+pub(super) fn keep_proof(cx: &mut Context<'_>, proof: Finding) {
+    let Some(incident) = Incident::of(&proof).filter(|_| cx.state.incidents.is_news(&proof)) else { return };
+    let waiting = cx.state.proofs_waiting.0.entry(proof.accused().clone()).or_default();
+    // The proofs of one node are stored one at a time, so that each sees those before it.
+    if waiting.len() < MAX_INCIDENTS_PER_NODE && waiting.insert(incident) {
+        let claim = (Budget::ProofAgainst(proof.accused().name.clone()), 1);
+        cx.start("keeping a proof", move |cx| cx.acquire([claim], None, move |cx, _| store(cx, proof, incident)));
+    }
+}
+
+fn store(cx: &mut Context<'_>, proof: Finding, incident: Incident) -> Step {
+    let copy = proof.clone();
+    cx.try_job(
+        |work| work.keep_finding(copy),
+        move |cx, kept| {
+            if kept.is_err() {
+                return cx.sleep(BETWEEN_TRIES, move |cx| store(cx, proof, incident));
+            }
+            cx.state.proofs_waiting.0.entry(proof.accused().clone()).or_default().remove(&incident);
+            Next::end()
+        },
+    )
 }
 
 fn highest_stored(work: &Work<'_>, node: &NodeId) -> Result<Option<Verified<Sighting>>> {

@@ -57,12 +57,7 @@ pub(crate) fn invite(cx: &mut Context<'_>, invited: Invited) -> Step {
             let invitation = invitation.clone();
             cx.spawn("an invited audit", move |cx| invite_one(cx, roster, invitation, &auditor, opening));
         }
-        cx.join(|cx, audits: Vec<Result<()>>| {
-            for error in audits.into_iter().filter_map(Result::err) {
-                cx.note_failure("an invited audit", error);
-            }
-            Next::end()
-        })
+        cx.join(|_, _: Vec<Result<()>>| Next::end())
     })
 }
 
@@ -74,12 +69,11 @@ fn invite_one(
     opening: Opening,
 ) -> Step {
     let auditor = roster.fleet.node(auditor).context("it has left the roster")?;
-    let (name, key) = (auditor.name.clone(), auditor.transport_key);
+    let key = auditor.transport_key;
     let wait = roster.fleet.parameters(&cx.state.id.name).timeout();
     cx.ask(auditor.into(), Request::Invite(invitation), wait, move |cx, challenge| {
-        let challenge = challenge.with_context(|| format!("{name} did not take it up"))?;
-        let challenge = access::own_challenge(challenge, &key, &cx.state.id, &roster.fleet)
-            .with_context(|| format!("{name} sent a challenge that is not its own"))?;
+        let challenge = access::own_challenge(challenge?, &key, &cx.state.id, &roster.fleet);
+        let challenge = challenge.context("it sent a challenge that is not its own")?;
         Answer::begin(cx, challenge, opening, &roster.fleet)
     })
 }

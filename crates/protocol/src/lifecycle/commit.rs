@@ -4,6 +4,7 @@ use anyhow::Result;
 use custos_enclave::Started;
 use custos_evidence::block::{self, Block};
 use custos_evidence::body::{self, MAX_BODY_BYTES, Run};
+use custos_evidence::header::Flags;
 use serde_json::json;
 
 use crate::host::Shelf;
@@ -28,8 +29,9 @@ impl CommitStep {
 pub struct Recovery {
     /// How many unsigned records were taken into the start block.
     pub records: u64,
-    /// To be recorded next.
+    /// To be recorded next, with these flags.
     pub start_event: serde_json::Value,
+    pub flags: Flags,
 }
 
 /// Completes a block that had passed its commit point, and offers `take` the runs of one that had not.
@@ -48,5 +50,5 @@ pub fn recover(log: &dyn Shelf, started: &Started, mut take: impl FnMut(&Run<'_>
     let taken = runs.filter(|run| !run.source.is_own_source() && take(run));
     let records = taken.map(|run| run.records().count() as u64).sum();
     let start_event = json!({"event": "start", "boot": started.boot, "unclean": started.unclean, "recovered": records});
-    Ok(Recovery { records, start_event })
+    Ok(Recovery { records, start_event, flags: Flags::NONE.with(Flags::RECOVERED, records > 0) })
 }

@@ -32,6 +32,8 @@ pub enum Budget {
     EarlyUrgentBlock,
     /// Pages and long answers on their way to readers, collectors and new holders.
     ReaderPages,
+    /// One proof at a time is stored against each node.
+    ProofAgainst(Name),
     Probes,
     SpotChecks,
 }
@@ -74,7 +76,7 @@ impl Limits {
             Budget::Audits => self.audits,
             Budget::Repairs => self.repairs,
             Budget::IncomingBytes => self.incoming_bytes,
-            Budget::FrameFrom(_) | Budget::PageFor(_) | Budget::EarlyUrgentBlock => 1,
+            Budget::FrameFrom(_) | Budget::PageFor(_) | Budget::EarlyUrgentBlock | Budget::ProofAgainst(_) => 1,
             Budget::AuditorPages | Budget::UrgentPages | Budget::ReaderPages => self.pages,
             Budget::UrgentBacklogs => self.urgent_backlogs,
             Budget::Probes => self.probes,

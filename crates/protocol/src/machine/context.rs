@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 
 use super::events::Value;
 use super::exchanges::{Exchange, Exchanges, Input, Wait};
-use super::{Action, Budget, ExchangeId, Job, Limits, Member, Now, Step, Work};
+use super::{Action, Budget, Bug, ExchangeId, Job, Limits, Member, Now, Step, Work};
 use crate::wire::Gossip;
 
 /// The method of an exchange that takes a `T` when it has come.
@@ -53,7 +53,8 @@ impl<'a, M: Member> Context<'a, M> {
 
     /// For a failure that does not end the exchange.
     pub fn note_failure(&mut self, what: &'static str, error: anyhow::Error) {
-        self.exchanges.actions.push_back(Action::Failed { what, error });
+        let peer = self.peer();
+        self.exchanges.actions.push_back(Action::Failed { what, peer, error });
     }
 
     /// Starts an exchange that runs by itself.
@@ -76,7 +77,7 @@ impl<'a, M: Member> Context<'a, M> {
     pub fn join<T: 'static>(&mut self, then: impl Then<M, Vec<Result<T>>>) -> Step<M> {
         let wait = Wait::new(|cx, input| match input {
             Input::Children(results) => then(cx, results.into_iter().map(|result| downcast(result?)).collect()),
-            _ => bail!("the exchange woke too early"),
+            _ => bail!(Bug("an exchange woke too early")),
         });
         Wait { for_children: true, ..wait }.begin()
     }
@@ -104,7 +105,7 @@ impl<'a, M: Member> Context<'a, M> {
         then: impl Then<M, Result<T>>,
     ) -> Step<M> {
         self.spawn(what, first);
-        self.join(|cx, mut results| then(cx, results.pop().unwrap_or_else(|| Err(anyhow!("it gave no result")))))
+        self.join(|cx, mut results| then(cx, results.pop().unwrap_or_else(|| Err(anyhow!(Bug("it gave no result"))))))
     }
 
     pub fn sleep(
@@ -191,7 +192,7 @@ impl<'a, M: Member> Context<'a, M> {
     }
 
     pub(super) fn own_id(&self) -> Result<ExchangeId> {
-        self.id.ok_or_else(|| anyhow!("only an exchange can wait"))
+        self.id.ok_or_else(|| anyhow!(Bug("only an exchange can wait")))
     }
 
     fn start_job<T: Send + 'static>(
@@ -209,7 +210,7 @@ impl<'a, M: Member> Context<'a, M> {
         self.exchanges.actions.push_back(Action::Job(job));
         let wait = Wait::new(|cx, input| match input {
             Input::Job(result) => then(cx, result.and_then(downcast)),
-            _ => bail!("the exchange woke too early"),
+            _ => bail!(Bug("an exchange woke too early")),
         });
         wait.begin()
     }
@@ -251,5 +252,5 @@ impl<'a, M: Member> Context<'a, M> {
 }
 
 fn downcast<T: 'static>(value: Value) -> Result<T> {
-    value.downcast().map(|value| *value).map_err(|_| anyhow!("it gave another type than was expected"))
+    value.downcast().map(|value| *value).map_err(|_| anyhow!(Bug("it gave another type than was expected")))
 }

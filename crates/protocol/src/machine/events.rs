@@ -62,6 +62,8 @@ pub enum Action<M: Member> {
     /// Peers come and go, so this is no news to an operator. The simulator asks whether a fault explains it.
     Failed {
         what: &'static str,
+        /// Who was at the other end of the exchange's last stream.
+        peer: Option<PublicKey>,
         error: anyhow::Error,
     },
     /// A rule has come into play that most runs never meet. The simulator counts these.
@@ -130,6 +132,16 @@ pub enum StreamError {
     #[error("it refused: {0:?}")]
     Denied(Denial),
 }
+
+/// A mistake in the code of an exchange, which nothing from outside can cause.
+#[derive(Debug, thiserror::Error)]
+#[error("a bug: {0}")]
+pub struct Bug(pub(super) &'static str);
+
+/// What an exchange gets in place of its child's error, which has been told as [`Action::Failed`] already.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} failed")]
+pub(super) struct ChildFailed(pub(super) &'static str);
 
 /// Someone to dial.
 #[derive(Debug, Clone)]

@@ -7,7 +7,7 @@ use anyhow::Result;
 use custos_evidence::PublicKey;
 
 use super::budgets::Counters;
-use super::events::Value;
+use super::events::{ChildFailed, Value};
 use super::{Action, Budget, Context, Limits, Member, Now, Received, StreamError, StreamId, StreamOp};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,7 +51,7 @@ pub(super) enum Input {
 pub(super) struct Exchange<M: Member> {
     pub(super) what: &'static str,
     pub(super) stream: Option<StreamId>,
-    /// Who is at the other end of the stream.
+    /// Who is at the other end of the stream, or of the last one.
     pub(super) peer: Option<PublicKey>,
     pub(super) held: Vec<(Budget, usize)>,
     pub(super) parent: Option<ExchangeId>,
@@ -155,7 +155,7 @@ impl<M: Member> Exchanges<M> {
     /// Closes the stream that the exchange had before.
     pub(super) fn set_stream(&mut self, id: ExchangeId, stream: Option<StreamId>, peer: Option<PublicKey>) {
         let Some(exchange) = self.running.get_mut(&id) else { return };
-        exchange.peer = peer;
+        exchange.peer = peer.or(exchange.peer);
         if let Some(earlier) = std::mem::replace(&mut exchange.stream, stream) {
             self.by_stream.remove(&earlier);
             self.actions.push_back(Action::Stream { stream: earlier, op: StreamOp::Close });
@@ -235,17 +235,20 @@ impl<M: Member> Exchanges<M> {
 
     fn end(&mut self, id: ExchangeId, result: Result<Value>) {
         self.set_stream(id, None, None);
-        let Some(Exchange { what, held, parent, .. }) = self.running.remove(&id) else { return };
+        let Some(Exchange { what, peer, held, parent, .. }) = self.running.remove(&id) else { return };
         for (budget, amount) in held {
             self.give_back(&budget, amount);
         }
-        let waiting_parent = parent.and_then(|parent| self.running.get_mut(&parent));
-        match waiting_parent.filter(|parent| parent.children.contains(&id)) {
-            Some(parent) => {
-                parent.children.remove(&id);
-                parent.results.push(result);
+        let result = result.map_err(|error| {
+            if !error.is::<ChildFailed>() {
+                self.actions.push_back(Action::Failed { what, peer, error });
             }
-            None => self.actions.extend(result.err().map(|error| Action::Failed { what, error })),
+            ChildFailed(what).into()
+        });
+        if let Some(parent) = parent.and_then(|parent| self.running.get_mut(&parent))
+            && parent.children.remove(&id)
+        {
+            parent.results.push(result);
         }
         if let Some(parent) = parent {
             self.check_children(parent);

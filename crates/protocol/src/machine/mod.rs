@@ -18,7 +18,7 @@ use custos_evidence::{PublicKey, SignedRoster, Timestamp};
 
 pub use self::budgets::{Budget, Limits};
 pub use self::context::{Context, Then};
-pub use self::events::{Action, Event, Job, JobResult, Peer, Received, StreamError, StreamId, StreamOp, Work};
+pub use self::events::{Action, Bug, Event, Job, JobResult, Peer, Received, StreamError, StreamId, StreamOp, Work};
 pub use self::exchanges::{ExchangeId, Next, Step};
 use self::exchanges::{Exchanges, Input};
 use crate::wire::{Gossip, Request};

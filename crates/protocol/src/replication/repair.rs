@@ -31,7 +31,8 @@ pub(crate) fn obey(cx: &mut Context<'_>, order: Verified<Signed<RepairOrder>>, r
     }
     cx.reply(&());
     let runs = order.repair.runs.iter().copied().collect();
-    Repair { order: Arc::new(order), roster, runs, bound: cx.after(REPAIR_BOUND), notes: Vec::new() }.go_on(cx)
+    let repair = Repair { order: Arc::new(order), roster, runs, bound: cx.after(REPAIR_BOUND), notes: Vec::new() };
+    cx.flush(|cx| repair.go_on(cx))
 }
 
 /// The exchange with the collector. It has one page copied after another, and then sends their receipts.
@@ -63,17 +64,11 @@ impl Repair {
     }
 
     fn on_page(mut self, cx: &mut Context<'_>, wanted: Span, copied: Result<Copied>) -> Step {
-        match copied {
-            Ok(Copied { up_to, receipt }) => {
-                self.notes.extend(receipt);
-                if let Some(rest) = Span::new(up_to.saturating_add(1), wanted.last()) {
-                    self.runs.push_front(rest);
-                }
-            }
-            Err(error) => {
-                let repair = &self.order.repair;
-                let which = format!("block {wanted} of {} from {}", repair.origin, repair.from);
-                cx.note_failure("copying a page", error.context(which));
+        // After a failure, the rest of that run is left for the collector to order anew.
+        if let Ok(Copied { up_to, receipt }) = copied {
+            self.notes.extend(receipt);
+            if let Some(rest) = Span::new(up_to.saturating_add(1), wanted.last()) {
+                self.runs.push_front(rest);
             }
         }
         self.go_on(cx)

@@ -10,8 +10,17 @@ use custos_evidence::Fleet;
 pub use housekeeping::SEGMENTS_PER_TERM;
 pub(crate) use housekeeping::keep_house;
 
-use crate::machine::Then;
+use crate::machine::{Peer, Then};
 use crate::node::{Context, Node, Step};
+
+/// Beside the collectors, so many nodes are asked for a newer roster.
+const NODES_ASKED: usize = 6;
+
+/// Whom a member asks whether its roster is the newest.
+pub fn asked_for_the_roster(fleet: &Fleet) -> impl Iterator<Item = Peer> {
+    let step = fleet.active_nodes().count().div_ceil(NODES_ASKED).max(1);
+    fleet.active_collectors().map(Peer::from).chain(fleet.active_nodes().step_by(step).map(Peer::from))
+}
 
 /// A hold may have been placed while this node was away, so the fleet is asked before anything is deleted. `then`
 /// learns whether the roster that the deletion was planned under is still the newest.

@@ -2,6 +2,7 @@
 
 mod repair_orders;
 mod requests;
+mod restoring;
 mod spot_checks;
 
 use std::ops::DerefMut;
@@ -15,6 +16,7 @@ use custos_evidence::{Fleet, Name, NodeId, PublicKey, SecretKey, Signed, SignedR
 use custos_protocol::machine::{self, Member, Next, Now, Peer};
 use custos_protocol::wire::{Gossip, Request};
 
+pub use self::restoring::SavedReport;
 use crate::{Report, Task};
 
 type Context<'a> = machine::Context<'a, Collector>;
@@ -26,7 +28,7 @@ pub struct Collector {
     roster: Arc<SignedRoster>,
     /// Signs repair orders.
     key: SecretKey,
-    next_review: Duration,
+    is_reviewing: bool,
     reviews: u64,
 }
 
@@ -42,7 +44,7 @@ pub trait CollectorHost {
 
 impl Collector {
     pub fn new(report: Report, roster: Arc<SignedRoster>, key: SecretKey) -> Self {
-        Self { report, roster, key, next_review: Duration::ZERO, reviews: 0 }
+        Self { report, roster, key, is_reviewing: false, reviews: 0 }
     }
 
     pub fn roster(&self) -> Arc<SignedRoster> {
@@ -92,22 +94,10 @@ impl Member for Collector {
     }
 
     fn start_what_is_due(cx: &mut Context<'_>) -> Option<Duration> {
-        if cx.has_passed(cx.state.next_review) {
-            let period = cx.state.roster.fleet.roster().parameters.period();
-            cx.state.next_review = cx.after((period / 5).min(Duration::from_secs(1)));
-            cx.state.reviews += 1;
-            for task in update(cx, Report::poll) {
-                match task {
-                    Task::Probe(node) => cx.start("a probe", |cx| spot_checks::probe(cx, node)),
-                    Task::SpotCheck(check) => cx.start("a spot check", |cx| spot_checks::spot_check(cx, check)),
-                    Task::Repair(repair) => cx.start("a repair", |cx| repair_orders::order(cx, repair)),
-                    Task::HandOn(to, expiry) => {
-                        cx.start("handing on", move |cx| repair_orders::hand_on(cx, &to, expiry))
-                    }
-                }
-            }
+        if !std::mem::replace(&mut cx.state.is_reviewing, true) {
+            cx.start("the review", review);
         }
-        Some(cx.state.next_review)
+        None
     }
 
     fn brief_job(&self) {}
@@ -117,6 +107,22 @@ impl Member for Collector {
     fn is_listening(&self) -> bool {
         true
     }
+}
+
+/// An exchange that runs as long as the collector does.
+fn review(cx: &mut Context<'_>) -> Step {
+    cx.state.reviews += 1;
+    for task in update(cx, Report::poll) {
+        match task {
+            Task::Probe(node) => cx.start("a probe", |cx| spot_checks::probe(cx, node)),
+            Task::SpotCheck(check) => cx.start("a spot check", |cx| spot_checks::spot_check(cx, check)),
+            Task::Repair(repair) => cx.start("a repair", |cx| repair_orders::order(cx, repair)),
+            Task::HandOn(to, expiry) => cx.start("handing on", move |cx| repair_orders::hand_on(cx, &to, expiry)),
+        }
+    }
+    let pause = (cx.state.roster.fleet.roster().parameters.period() / 5).min(Duration::from_secs(1));
+    // A job's result brings the time anew. Counted from before a long review, the pause would leave none for notes.
+    cx.quick_job(|_| Ok(()), move |cx, _| cx.sleep(pause, review))
 }
 
 fn update<T>(cx: &mut Context<'_>, change: impl FnOnce(&mut Report, &Fleet, Now) -> T) -> T {

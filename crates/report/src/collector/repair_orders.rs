@@ -18,11 +18,7 @@ pub(super) fn order(cx: &mut Context<'_>, repair: Repair) -> Step {
         "a repair",
         |cx| send_order(cx, ordered),
         move |cx, receipts: Result<Vec<Note>>| {
-            let receipts = receipts.unwrap_or_else(|error| {
-                let which = format!("{} did not copy blocks of {}", repair.to, repair.origin);
-                cx.note_failure("a repair", error.context(which));
-                Vec::new()
-            });
+            let receipts = receipts.unwrap_or_default();
             update(cx, |report, fleet, now| report.handle_repair(&repair, receipts, fleet, now));
             Next::end()
         },

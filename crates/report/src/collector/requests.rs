@@ -41,7 +41,7 @@ fn take_notes(cx: &mut Context<'_>, sender: NodeId) -> Step {
                 let refused = cx.state.report.handle_vetted(&sender, batch, &roster.fleet, cx.now);
                 if let Some(first) = refused.into_iter().next() {
                     tracing::warn!("refused a statement from {sender}: {first}");
-                    cx.note_failure(crate::REFUSED_STATEMENT, anyhow::Error::new(first).context(sender.clone()));
+                    cx.note_failure(crate::REFUSED_STATEMENT, first.into());
                 }
                 cx.send(&cx.state.report.cursor(&sender));
                 Next::end()
