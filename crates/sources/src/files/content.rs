@@ -1,15 +1,15 @@
 //! The text of an open file, packed or not.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 
 use custos_packed::Packing;
-use rustix::fs::{OFlags, SeekFrom};
+use rustix::fs::SeekFrom;
 
-use super::seen::Seen;
+use super::seen::{Seen, open_file};
 
 /// So much of the text's beginning is hashed, and so much of what lies just before the place.
 pub(super) const FINGERPRINT_BYTES: usize = 1024;
@@ -175,19 +175,6 @@ impl Packed {
         (&mut self.text).take(size.saturating_sub(self.window.len()) as u64).read_to_end(&mut self.window)?;
         Ok(&self.window[..size.min(self.window.len())])
     }
-}
-
-/// Whether the file's first bytes are those of a packer.
-pub(super) fn is_packed(path: &Path) -> bool {
-    let mut start = [0; custos_packed::MAGIC_BYTES];
-    let size = open_file(path).and_then(|file| file.read_at(&mut start, 0));
-    size.is_ok_and(|size| Packing::of(&start[..size]).is_some())
-}
-
-fn open_file(path: &Path) -> io::Result<File> {
-    // The name may have become that of a pipe.
-    let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
-    OpenOptions::new().read(true).custom_flags(flags).open(path)
 }
 
 fn skip_zeros(text: &mut impl BufRead) -> io::Result<u64> {

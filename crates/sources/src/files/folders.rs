@@ -9,10 +9,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::matching;
 use super::naming::{self, Age};
 use super::place::Trail;
-use super::seen::{Identity, Seen, change_time, since_epoch};
-use super::{matching, strays};
+use super::seen::{Identity, Seen, change_time, names_for, since_epoch};
 use crate::settings::FileSettings;
 
 /// A file's time has the grain of the kernel's tick, or a second on some file systems. Until that has passed, a
@@ -24,13 +24,6 @@ const COARSE_GRAIN: Duration = Duration::from_secs(2);
 pub(super) fn is_settled(changed: Duration) -> bool {
     let grain = if changed.subsec_nanos() == 0 { COARSE_GRAIN } else { FINE_GRAIN };
     since_epoch(Ok(SystemTime::now())).abs_diff(changed) > grain
-}
-
-/// The names that one file has in a folder.
-pub(super) fn names_for(folder: &Path, identity: Identity) -> impl Iterator<Item = Seen> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().map_while(Result::ok);
-    let likely = entries.filter(move |entry| std::os::unix::fs::DirEntryExt::ino(entry) == identity.inode);
-    likely.filter_map(move |entry| Seen::at(&entry.path()).ok()?.filter(|seen| seen.identity == identity))
 }
 
 pub(super) struct Folders {
@@ -93,7 +86,7 @@ impl Folders {
         is_wanted: impl Fn(&[u8]) -> bool,
     ) -> io::Result<Vec<Seen>> {
         let log = trail.link.as_ref().map_or(log, |link| link.target());
-        let (stem, mut paths) = (strays::stem_of(log), Vec::new());
+        let (stem, mut paths) = (naming::stem_of(log), Vec::new());
         for folder in self.beside(log) {
             let names = self.listing(folder.clone())?.names.range(stem.to_vec()..);
             let names = names.take_while(|name| name.starts_with(stem)).filter(|name| is_wanted(name));
@@ -131,8 +124,8 @@ impl Folders {
             }
         }
         if let Some(example) = &trail.example {
-            let stem = strays::stem_of(trail.link.as_ref().map_or(log, |link| link.target()));
-            copies.extend(self.namesakes(log, trail, |name| strays::is_like(name, example, stem))?);
+            let stem = naming::stem_of(trail.link.as_ref().map_or(log, |link| link.target()));
+            copies.extend(self.namesakes(log, trail, |name| naming::is_like(name, example, stem))?);
         }
         Ok(copies)
     }

@@ -11,10 +11,9 @@ use std::time::Duration;
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
-use super::folders::{self};
 use super::mark::Mark;
 use super::naming::{self, Age};
-use super::seen::Seen;
+use super::seen::{self, Seen};
 
 /// So many files of a series are looked at.
 const MAX_SERIES: usize = 100_000;
@@ -78,7 +77,7 @@ fn other_name(live: &Seen, link: Option<&Link>) -> Option<PathBuf> {
     }
     let is_it = |path: &&Path| Seen::at(path).is_ok_and(|it| it.is_some_and(|it| it.identity == live.identity));
     let known = link.map(Link::target).filter(|known| *known != live.path).filter(is_it).map(Path::to_owned);
-    let looked_up = || folders::names_for(live.path.parent()?, live.identity).find(|it| it.path != live.path);
+    let looked_up = || seen::names_for(live.path.parent()?, live.identity).find(|it| it.path != live.path);
     known.or_else(|| (live.links > 1).then(looked_up)?.map(|seen| seen.path))
 }
 

@@ -1,6 +1,8 @@
 //! What a file's name says of it: whose rotated copy it is, and how old.
 
 use std::cmp::Reverse;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 /// Larger numbers are dates or times, of which most are never used.
 pub(super) const MAX_COUNTER: u32 = 1000;
@@ -145,6 +147,16 @@ fn is_month(date: &[u8]) -> bool {
 /// In `form`, `0` stands for a digit and `-` for anything else.
 fn begins_as(date: &[u8], form: &[u8]) -> bool {
     date.len() >= form.len() && date.iter().zip(form).all(|(byte, wanted)| byte.is_ascii_digit() == (*wanted == b'0'))
+}
+
+/// The log's name without its ending.
+pub(super) fn stem_of(log: &Path) -> &[u8] {
+    log.file_stem().unwrap_or_default().as_bytes()
+}
+
+/// Whether two names differ only in the numbers after the log's stem.
+pub(super) fn is_like(name: &[u8], example: &[u8], stem: &[u8]) -> bool {
+    without_packing(name).strip_prefix(stem).map(shape) == example.strip_prefix(stem).map(shape)
 }
 
 #[cfg(test)]

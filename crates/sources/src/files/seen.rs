@@ -1,15 +1,16 @@
 //! A file as it was found in a folder, and what tells it from any other.
 
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use custos_packed::Packing;
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use super::content;
 use super::naming::{self, Age};
 
 /// A regular file as it was at one moment.
@@ -58,8 +59,28 @@ impl Seen {
 
     /// Whether a packer made it, so that it is not the file that was written.
     pub(super) fn is_packed(&self) -> bool {
-        self.has_packed_ending() || content::is_packed(&self.path)
+        self.has_packed_ending() || starts_as_packed(&self.path)
     }
+}
+
+/// Whether the file's first bytes are those of a packer.
+fn starts_as_packed(path: &Path) -> bool {
+    let mut start = [0; custos_packed::MAGIC_BYTES];
+    let size = open_file(path).and_then(|file| file.read_at(&mut start, 0));
+    size.is_ok_and(|size| Packing::of(&start[..size]).is_some())
+}
+
+pub(super) fn open_file(path: &Path) -> io::Result<File> {
+    // The name may have become that of a pipe.
+    let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits().cast_signed();
+    OpenOptions::new().read(true).custom_flags(flags).open(path)
+}
+
+/// The names that one file has in a folder.
+pub(super) fn names_for(folder: &Path, identity: Identity) -> impl Iterator<Item = Seen> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().map_while(Result::ok);
+    let likely = entries.filter(move |entry| std::os::unix::fs::DirEntryExt::ino(entry) == identity.inode);
+    likely.filter_map(move |entry| Seen::at(&entry.path()).ok()?.filter(|seen| seen.identity == identity))
 }
 
 /// Which file it is, whatever it is called. Inodes are used again at once, and device numbers change between boots.

@@ -41,13 +41,13 @@ pub(super) fn find(log: &Path, trail: &Trail, mark: &Mark, context: &mut Context
         let name = naming::without_packing(name_of(&file.path)).to_vec();
         // A generation is written after the one before it, and no more once the log's present file is there.
         let times = file.modified..=live.as_ref().map_or(std::time::Duration::MAX, |live| live.identity.born);
-        let stem = stem_of(log);
+        let stem = naming::stem_of(log);
         let is_doubtful = |other: &&Seen| {
             let is_of_a_log = naming::rotation_of(name_of(&other.path)).is_some();
             other.length > 0
                 && times.contains(&other.modified)
                 && !is_of_a_log
-                && !is_like(name_of(&other.path), &name, stem)
+                && !naming::is_like(name_of(&other.path), &name, stem)
         };
         return Ok(Some(Stray { doubtful: files.iter().find(is_doubtful).cloned(), name }));
     }
@@ -59,16 +59,6 @@ fn is_named_as_a_twin(file: &Path, log: &Path) -> bool {
     let letters = |name: &[u8]| Vec::from_iter(name.iter().copied().filter(u8::is_ascii_alphabetic));
     let name = naming::without_packing(name_of(file));
     !name.starts_with(name_of(log)) && letters(name) != letters(name_of(log))
-}
-
-/// The log's name without its ending.
-pub(super) fn stem_of(log: &Path) -> &[u8] {
-    log.file_stem().unwrap_or_default().as_bytes()
-}
-
-/// Whether two names differ only in the numbers after the log's stem.
-pub(super) fn is_like(name: &[u8], example: &[u8], stem: &[u8]) -> bool {
-    naming::without_packing(name).strip_prefix(stem).map(naming::shape) == example.strip_prefix(stem).map(naming::shape)
 }
 
 /// `app.log~` and `app.log.bak` are what an editor leaves, too. No editor counts, dates or packs its backups.
