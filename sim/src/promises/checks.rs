@@ -7,7 +7,6 @@ use custos_evidence::block::{Block, VerifiedBlock, compress, decompress};
 use custos_evidence::bundle::{Encoder, Entry, GapCause, Verifier};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
-use custos_evidence::note::Note;
 use custos_evidence::{Error, NodeId, Span};
 use custos_report::{Alert, AlertKind, RangeState};
 
@@ -25,6 +24,9 @@ const LONGEST_COMMIT_WAIT: Duration = Duration::from_secs(75);
 
 /// A holder that can reach the fleet has heard of a hold by then.
 const WORD_OF_A_HOLD: Duration = Duration::from_secs(5);
+
+/// Less than the time from a storm's last record to the first check.
+const TIME_FOR_COPIES: Duration = Duration::from_secs(30);
 
 pub(crate) struct Broken {
     pub(crate) text: String,
@@ -187,8 +189,10 @@ impl Scene<'_> {
                     Always,
                     "promise 3: block {number} of {id} counts as replicated with {signers} receipts"
                 );
+                // A copy from an audit that broke off has no receipt, so no collector knows of it.
+                let has_honest_receipt = self.honest_holders().any(|holder| signed(&holder));
                 require!(
-                    copies > 0 || self.honest_holders().filter(signed).count() == 0,
+                    copies > 0 || !has_honest_receipt,
                     Always,
                     "promise 3: block {number} of {id} does not come back"
                 );
@@ -197,9 +201,9 @@ impl Scene<'_> {
                 // With its origin dead, or its only holders the liar and the dead host, which must raise `missing`.
                 let is_written_off = self.is_raised(host, &[AlertKind::Missing], Some(number));
                 let is_beyond_help =
-                    self.cast.has_died && (self.cast.gone == Some(index) || is_written_off) && copies == 0;
+                    self.cast.has_died && (self.cast.gone == Some(index) || is_written_off) && !has_honest_receipt;
                 require!(
-                    copies >= wanted || is_beyond_help,
+                    copies >= wanted || is_beyond_help || self.is_new(block),
                     Eventually,
                     "promise 3: block {number} of {id} stays at {copies} copies"
                 );
@@ -255,7 +259,10 @@ impl Scene<'_> {
             );
             return Ok(());
         }
-        for block in host.history.written.iter().filter(|_| self.cast.taken != Some(index)) {
+        if self.cast.taken == Some(index) {
+            return Ok(());
+        }
+        for block in host.history.written.iter().filter(|block| !self.is_new(block)) {
             let state = states.iter().find(|(blocks, _)| blocks.contains(number(block))).map(|(_, state)| *state);
             let is_written_off = self.cast.has_died && self.is_raised(host, &[AlertKind::Missing], Some(number(block)));
             let is_settled = is_written_off || matches!(state, Some(RangeState::Replicated | RangeState::Expired));
@@ -268,17 +275,16 @@ impl Scene<'_> {
                 number(block)
             );
         }
-        let conditions = self
-            .world
-            .collector
-            .report()
-            .map(|report| report.view(&self.world.roster.fleet.roster().nodes[index], 0, &self.world.roster.fleet));
-        let open = conditions
-            .into_iter()
-            .flatten()
-            .flat_map(|view| view.conditions)
-            .next()
-            .filter(|_| self.cast.taken != Some(index));
+        // The liar and the dead host can be the only holders of a block that its origin has trimmed.
+        let is_gone = |block: &Written| {
+            let has_own_copy = host.log.contents.borrow().copies(id, number(block)).next().is_some();
+            self.is_raised(host, &[AlertKind::Missing], Some(number(block))) && self.copies(block) == 0 && !has_own_copy
+        };
+        let has_lost_a_block = host.history.written.iter().any(is_gone);
+        let fleet = &self.world.roster.fleet;
+        let views = self.world.collector.report().map(|report| report.view(&fleet.roster().nodes[index], 0, fleet));
+        let mut conditions = views.into_iter().flatten().flat_map(|view| view.conditions);
+        let open = conditions.find(|kind| !(*kind == AlertKind::Missing && has_lost_a_block));
         require!(open.is_none(), Eventually, "promise 4: {open:?} stays open on {id}");
         Ok(())
     }
@@ -309,6 +315,11 @@ impl Scene<'_> {
         self.expiries_of(host).any(|expired| expired.last.unchecked().number >= number(block))
     }
 
+    /// Trimming and reading are logged, so a calm fleet still writes blocks.
+    fn is_new(&self, block: &Written) -> bool {
+        self.world.now < block.at + TIME_FOR_COPIES
+    }
+
     fn is_raised(&self, host: &Host, kinds: &[AlertKind], block: Option<u64>) -> bool {
         let covers = |alert: &Alert| block.is_none_or(|block| alert.blocks.iter().any(|blocks| blocks.contains(block)));
         self.alerts.iter().any(|alert| alert.node == host.id && kinds.contains(&alert.kind) && covers(alert))
@@ -326,13 +337,8 @@ fn has_copy(holder: &Host, block: &Written) -> bool {
 }
 
 fn has_signed_for(holder: &Host, block: &Written) -> bool {
-    holder.replicas.contents.borrow().notes().any(|note| match note {
-        Note::Receipt { receipt, .. } => {
-            let receipt = receipt.unchecked();
-            receipt.origin == block.header.unchecked().node && receipt.blocks.contains(number(block))
-        }
-        _ => false,
-    })
+    let header = block.header.unchecked();
+    holder.history.signed_for.iter().any(|(origin, blocks)| *origin == header.node && blocks.contains(header.number))
 }
 
 /// A reader gets a random range of the log as it was written, and its bundle verifies with the fleet's id alone.

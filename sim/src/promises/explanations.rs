@@ -56,7 +56,13 @@ pub(super) fn explains_refusal(world: &World, refusal: &Refusal) -> bool {
         Refused::Request(Denial::Unable) => {
             here(&[FullDisk, BadDisk, Down], ONE_REQUEST) || either(&[WrongClock], ONE_REQUEST)
         }
-        Refused::Statement => there(&[Liar], Duration::ZERO) || either(&[WrongClock], ONE_REQUEST) || is_of_rosters,
+        // A report of silence may have waited for the next visit since before its target was revoked.
+        Refused::Statement => {
+            there(&[Liar], Duration::ZERO)
+                || either(&[WrongClock], ONE_REQUEST)
+                || here(&[RosterChange], SILENCE_REPORTED_WITHIN)
+                || is_of_rosters
+        }
         Refused::Exchange => {
             here(&[Down, FullDisk, BadDisk, Quota, Liar, Intruder], LONGEST_EXCHANGE)
                 || there(&[Liar], Duration::ZERO)

@@ -14,7 +14,7 @@ use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{NodeId, SignedRoster};
+use custos_evidence::{NodeId, SignedRoster, Span};
 use custos_protocol::host::{Host as _, Shelf};
 use custos_protocol::lifecycle::{self, CommitStep, Departure, LogState, Start, Stopped};
 use custos_protocol::machine::{Event, Job, JobResult};
@@ -59,6 +59,8 @@ pub(crate) struct Host {
 pub(crate) struct History {
     /// Every block that passed its commit point.
     pub(crate) written: Vec<Written>,
+    /// The blocks of others that it has signed for.
+    pub(crate) signed_for: Vec<(NodeId, Span)>,
     /// What it let expire by its own receipts.
     pub(crate) expired: Vec<Expired>,
     /// When it deleted some of its own log.
@@ -369,6 +371,10 @@ impl World {
 
     fn watch_note(&mut self, index: usize, note: &Note) {
         match note {
+            Note::Receipt { receipt, .. } if !self.is_large => {
+                let receipt = receipt.unchecked();
+                self.hosts[index].history.signed_for.push((receipt.origin.clone(), receipt.blocks));
+            }
             Note::Expiry(Expiry { receipt, last }) if receipt.unchecked().auditor == self.hosts[index].id => {
                 self.hosts[index].history.expired.push(Expired { last: last.clone(), at: self.now });
             }
