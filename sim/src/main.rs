@@ -20,6 +20,7 @@ mod world;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use custos_host::cli::logging;
 use custos_host::cli::terminal::{self, Outcome};
 
 /// Works out the odds of an attack on a Custos fleet, and runs the protocol in virtual time.
@@ -48,6 +49,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let (command, done) = (Cli::parse().command, |()| Outcome::AllIsWell);
+    logging::show_only_if_asked();
     terminal::run("custos-sim", || match &command {
         Command::Odds(options) => odds::run(options).map(done),
         Command::Attack(options) => attack::run(options).map(done),

@@ -2,11 +2,16 @@
 
 use std::process::Command;
 
+fn command(flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_custos-sim"));
+    command.arg("promises").args(flags.split(' '));
+    command
+}
+
 fn promises(flags: &str) -> String {
-    let output =
-        Command::new(env!("CARGO_BIN_EXE_custos-sim")).arg("promises").args(flags.split(' ')).output().unwrap();
+    let output = command(flags).env_remove("CUSTOS_LOG").output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
-    assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && output.stderr.is_empty(), "{text}{}", String::from_utf8_lossy(&output.stderr));
     text
 }
 
@@ -37,4 +42,11 @@ fn the_promises_hold_through_every_kind_of_trouble_and_attack() {
 fn a_seed_replays_exactly_and_another_differs() {
     let [first, again, other] = ["7", "7", "8"].map(|seed| promises(&format!("--replay {seed}")));
     assert!(first == again && first != other && first.lines().count() > 10, "{first}");
+}
+
+#[test]
+fn the_members_own_log_lines_are_shown_if_asked_for() {
+    let output = command("--replay 7").env("CUSTOS_LOG", "debug").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains(" debug: "), "{output:?}");
+    assert_eq!(String::from_utf8_lossy(&output.stdout), promises("--replay 7"));
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use custos_protocol::wire::Denial;
 use custos_report::patience_with_copies;
 
-use crate::world::World;
 use crate::world::faults::{Fault, Refusal, Refused};
+use crate::world::{COLLECTOR, World};
 
 /// The longest wait on a stream, and some more.
 const LONGEST_EXCHANGE: Duration = Duration::from_secs(130);
@@ -43,14 +43,19 @@ pub(super) fn explains_refusal(world: &World, refusal: &Refusal) -> bool {
     };
     let either = |faults: &[Fault], lately| here(faults, lately) || there(faults, lately);
     let is_of_two_rosters = here(&[RosterChange], ONE_REQUEST);
-    // A member that was cut off or down may not have heard of a change for as long as that lasted.
-    let is_of_an_old_roster =
-        here(&[RosterChange], LONGEST_EXCHANGE) && either(&[Down, Partition, BadLinks], LONGEST_EXCHANGE);
+    // A member that was cut off or down may not have heard of a change for as long as that lasted. Without the
+    // collector, word of it is slow for everyone.
+    let was_collector_down = world.faults.struck(&[Down], Some(COLLECTOR), refusal.at, LONGEST_EXCHANGE);
+    let is_of_an_old_roster = here(&[RosterChange], LONGEST_EXCHANGE)
+        && (was_collector_down || either(&[Down, Partition, BadLinks], LONGEST_EXCHANGE));
     let is_of_rosters = is_of_two_rosters || is_of_an_old_roster;
     match refusal.kind {
         Refused::Request(Denial::NotAllowed) => there(&[Liar], Duration::ZERO) || is_of_two_rosters,
         Refused::Request(Denial::Busy) => {
-            here(&[Leaving, TightBudgets, BadDisk, BadLinks, Partition], LONGEST_EXCHANGE)
+            // An earlier repair keeps its place in the budget while it waits for a third host.
+            let is_behind_a_repair = refusal.peer == Some(COLLECTOR)
+                && world.faults.struck(&[Down, BadDisk], None, refusal.at, LONGEST_EXCHANGE);
+            is_behind_a_repair || here(&[Leaving, TightBudgets, BadDisk, BadLinks, Partition], LONGEST_EXCHANGE)
         }
         // A node and a collector whose clocks differ also differ on what has expired.
         Refused::Request(Denial::Unable) => {

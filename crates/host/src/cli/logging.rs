@@ -18,17 +18,23 @@ use crate::os::service;
 /// Every crate of ours begins with it.
 const OUR_TARGET: &str = "custos";
 
-pub(crate) fn start() {
+/// For a command that runs many nodes, whose lines would bury its own. Call it before [`super::terminal::run`].
+pub fn show_only_if_asked() {
+    start(LevelFilter::OFF);
+}
+
+/// Only the first call counts.
+pub(crate) fn start(unless_told: LevelFilter) {
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-    let wanted = filter(&std::env::var("CUSTOS_LOG").unwrap_or_default());
+    let wanted = filter(&std::env::var("CUSTOS_LOG").unwrap_or_default(), unless_told);
     let _ = tracing_subscriber::registry().with(lines.event_format(OneLine)).with(wanted).try_init();
 }
 
 /// A level alone, such as `debug`, is ours. Others are named, as in `debug,libp2p_gossipsub=trace`.
-fn filter(typed: &str) -> Targets {
+fn filter(typed: &str, unless_told: LevelFilter) -> Targets {
     let parts = typed.split(',').map(|part| part.replace(' ', "")).filter(|part| !part.is_empty());
     let parts: Vec<Targets> = parts.filter_map(|part| part.parse().ok()).collect();
-    let ours = parts.iter().find_map(Targets::default_level).unwrap_or(LevelFilter::INFO);
+    let ours = parts.iter().find_map(Targets::default_level).unwrap_or(unless_told);
     Targets::new().with_target(OUR_TARGET, ours).with_targets(parts.into_iter().flatten())
 }
 
@@ -66,7 +72,8 @@ mod tests {
     #[test]
     fn a_level_alone_is_ours_and_a_library_must_be_named() {
         let shown = |typed: &str, level: Level| {
-            ["custos_node::daemon", "libp2p_swarm"].map(|target| filter(typed).would_enable(target, &level))
+            let wanted = filter(typed, LevelFilter::INFO);
+            ["custos_node::daemon", "libp2p_swarm"].map(|target| wanted.would_enable(target, &level))
         };
         assert_eq!([shown("", Level::INFO), shown("", Level::DEBUG)], [[true, false], [false, false]]);
         assert_eq!([shown("DEBUG", Level::DEBUG), shown("off", Level::ERROR)], [[true, false], [false, false]]);

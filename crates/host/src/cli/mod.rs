@@ -1,7 +1,7 @@
 //! The command line: what people type, and what a command prints.
 
 pub(crate) mod escaping;
-pub(crate) mod logging;
+pub mod logging;
 pub mod manuals;
 pub mod terminal;
 pub mod text;

@@ -27,7 +27,7 @@ impl Outcome {
 
 /// Runs a command, and turns its result into the exit status.
 pub fn run(program: &str, command: impl FnOnce() -> Result<Outcome>) -> ExitCode {
-    crate::cli::logging::start();
+    crate::cli::logging::start(tracing::level_filters::LevelFilter::INFO);
     // A daemon with one dead thread would look alive and do nothing.
     let report_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
