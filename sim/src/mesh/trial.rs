@@ -67,7 +67,7 @@ impl Trial {
             progress.advance(self.step_weight());
         }
         let (mut meter, mut other_alerts) = (world.meter.take().context("the meter is gone")?, 0);
-        for Raised { alert, at } in &world.collector.raised {
+        for Raised { alert, at, .. } in &world.collector.raised {
             match world.index_of(&alert.node.name).and_then(|host| meter.erasures.get_mut(&host)) {
                 Some(erasure) if alert.kind == AlertKind::Missing => {
                     erasure.alerted.get_or_insert(*at);

@@ -7,6 +7,7 @@ use custos_evidence::block::{Block, VerifiedBlock, compress, decompress};
 use custos_evidence::bundle::{Encoder, Entry, GapCause, Verifier};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
+use custos_evidence::note::Note;
 use custos_evidence::{Error, NodeId, Span};
 use custos_report::{Alert, AlertKind, RangeState};
 
@@ -17,7 +18,7 @@ use crate::world::faults::Fault;
 use crate::world::host::{Expired, Host, Written};
 use crate::world::keys::Keys;
 use crate::world::reader::Piece;
-use crate::world::{World, name_of};
+use crate::world::{COLLECTOR, World, name_of};
 
 /// Less than the smallest step of a clock.
 const LONGEST_COMMIT_WAIT: Duration = Duration::from_secs(75);
@@ -52,6 +53,7 @@ pub(crate) fn check(world: &mut World, cast: &Cast, keys: &Keys) -> Result<(), B
     let scene = Scene { world, cast, alerts };
     scene.nothing_is_refused_without_cause()?;
     scene.nobody_is_framed()?;
+    scene.accusations_are_proven()?;
     scene.holds_are_kept()?;
     for (index, host) in world.hosts.iter().enumerate() {
         scene.nothing_expires_early(host)?;
@@ -110,7 +112,7 @@ impl Scene<'_> {
         // One that nobody tells of the hold goes by the roster that it has.
         let could_not_know = |at: Duration| {
             let is_cut_off = self.world.faults.struck(&[Fault::Partition, Fault::BadLinks], None, at, WORD_OF_A_HOLD);
-            let is_untold = self.world.faults.struck(&[Fault::Down], Some(crate::world::COLLECTOR), at, WORD_OF_A_HOLD);
+            let is_untold = self.world.faults.struck(&[Fault::Down], Some(COLLECTOR), at, WORD_OF_A_HOLD);
             at < since + WORD_OF_A_HOLD || is_cut_off || is_untold
         };
         let mut deletions =
@@ -121,7 +123,7 @@ impl Scene<'_> {
 
     fn nobody_is_framed(&self) -> Result<(), Broken> {
         let (Cast { liar, taken, has_died, .. }, fleet) = (self.cast, &self.world.roster.fleet);
-        for Raised { alert: Alert { kind, node, detail, blocks, .. }, at } in &self.world.collector.raised {
+        for Raised { alert: Alert { kind, node, detail, blocks, .. }, at, .. } in &self.world.collector.raised {
             let index = self.world.index_of(&node.name);
             let is_deserved = match kind {
                 AlertKind::Tampered => index == *taken && !self.cast.altered.is_empty(),
@@ -145,34 +147,45 @@ impl Scene<'_> {
                 "promises 4 and 6: {} was raised on {node} without cause: {detail}",
                 kind.name()
             );
-            if matches!(kind, AlertKind::Tampered | AlertKind::Fork) {
-                let dossier = self.world.collector.report().map(|report| report.dossier(node)).unwrap_or_default();
-                let shows = |it: &Finding| {
-                    it.verify(fleet, &mut Default::default()).is_ok_and(|it| it.kind.name() == kind.name())
-                };
-                // The only witness may have died before the report was lost.
-                require!(
-                    dossier.findings.iter().any(shows) || *has_died,
-                    Eventually,
-                    "promise 6: nothing proves {} on {node}",
-                    kind.name()
-                );
-            }
+        }
+        Ok(())
+    }
+
+    fn accusations_are_proven(&self) -> Result<(), Broken> {
+        let (collector, fleet) = (&self.world.collector, &self.world.roster.fleet);
+        let accusations =
+            collector.raised.iter().filter(|it| matches!(it.alert.kind, AlertKind::Tampered | AlertKind::Fork));
+        for Raised { alert: Alert { kind, node, .. }, at, findings } in accusations {
+            let kind = kind.name();
+            let proves = |it: &Finding| {
+                it.verify(fleet, &mut Default::default()).is_ok_and(|it| it.node == *node && it.kind.name() == kind)
+            };
+            require!(findings.iter().any(proves), Always, "promise 6: nothing proves {kind} on {node}");
+            // A collector that has lost a proof gets it back only from a witness. It may have been the only one itself.
+            let is_witness = |host: &Host| {
+                host.replicas.contents.borrow().notes().any(|note| matches!(note, Note::Finding(it) if proves(it)))
+            };
+            let was_down =
+                self.world.faults.struck(&[Fault::Down], Some(COLLECTOR), self.world.now, self.world.now - *at);
+            let is_beyond_help = was_down && !self.honest_holders().any(is_witness);
+            require!(
+                collector.findings_against(node).iter().any(proves) || is_beyond_help,
+                Eventually,
+                "promise 6: the proof of {kind} on {node} is lost"
+            );
         }
         Ok(())
     }
 
     fn nothing_expires_early(&self, host: &Host) -> Result<(), Broken> {
-        let keep = Duration::from_millis(self.world.roster.fleet.roster().retention.keep_ms().unwrap_or(u64::MAX));
         for Expired { last: header, at } in self.expiries_of(host) {
-            // A block is as old as its last record, which may have waited for a full disk.
-            let is_old =
-                host.history.written.iter().any(|it| it.header == *header && it.at + keep <= *at + LONGEST_COMMIT_WAIT);
+            let is_old = host.history.written.iter().any(|it| it.header == *header && self.is_past_its_term(it, *at));
             require!(is_old, Always, "promise 3: block {} of {} expired early", header.unchecked().number, host.id);
         }
-        let reported =
-            self.states(host).into_iter().rfind(|(_, state)| *state == RangeState::Expired).map(|(it, _)| it.last());
-        let is_true = reported <= self.expiries_of(host).map(|expired| expired.last.unchecked().number).max();
+        let reported = self.states(host).into_iter().filter(|(_, state)| *state == RangeState::Expired);
+        let is_true = reported.map(|(blocks, _)| blocks.last()).all(|last| {
+            host.history.written.iter().any(|block| number(block) == last && self.has_expired(host, block))
+        });
         require!(is_true, Always, "promise 5: the report calls blocks of {} expired that are not", host.id);
         Ok(())
     }
@@ -313,6 +326,23 @@ impl Scene<'_> {
 
     fn has_expired(&self, host: &Host, block: &Written) -> bool {
         self.expiries_of(host).any(|expired| expired.last.unchecked().number >= number(block))
+            || self.has_expired_on_the_liars_word(host, block)
+    }
+
+    /// The word of a block's last holder is enough, once the block is old.
+    fn has_expired_on_the_liars_word(&self, host: &Host, block: &Written) -> bool {
+        let is_reported =
+            |(blocks, state): &(Span, RangeState)| *state == RangeState::Expired && blocks.contains(number(block));
+        self.cast.liar.is_some_and(|liar| has_signed_for(&self.world.hosts[liar], block))
+            && !self.honest_holders().any(|holder| has_signed_for(holder, block))
+            && self.is_past_its_term(block, self.world.now)
+            && self.states(host).iter().any(is_reported)
+    }
+
+    /// A block is as old as its last record, which may have waited for a full disk.
+    fn is_past_its_term(&self, block: &Written, at: Duration) -> bool {
+        let keep = self.world.roster.fleet.roster().retention.keep_ms().map(Duration::from_millis);
+        keep.is_some_and(|keep| block.at + keep <= at + LONGEST_COMMIT_WAIT)
     }
 
     /// Trimming and reading are logged, so a calm fleet still writes blocks.

@@ -22,7 +22,7 @@ use crate::world::Told;
 use crate::world::keys::Keys;
 
 const MAX_SEEDS: u64 = 100_000_000;
-const FAILURES_SHOWN: usize = 20;
+const FAILURES_SHOWN: usize = 50;
 
 /// What the seeds are meant to reach. Each is listed even if none did, so that a lack shows.
 const MEANT_TO_BE_EXERCISED: &[&str] = &[
@@ -155,7 +155,13 @@ fn run_seeds(last: u64, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64
         for (seed, run) in runs {
             let run = run?;
             totals.add(&run);
-            failures.extend(run.broken.map(|why| (seed, why)));
+            if let Some(why) = run.broken {
+                // A long run need not end before its failures can be replayed.
+                if failures.len() < FAILURES_SHOWN {
+                    terminal::note(format_args!("Seed {seed} failed"));
+                }
+                failures.insert(seed, why);
+            }
             if totals.seeds.is_multiple_of(1000) {
                 terminal::note(format_args!("{} so far, {} failed", count(totals.seeds, "seed"), totals.failed));
             }

@@ -9,7 +9,8 @@ use anyhow::{Result, bail};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::enrolment::Enrolment;
-use custos_evidence::{Name, PublicKey, SecretKey, Signed, Span};
+use custos_evidence::finding::Finding;
+use custos_evidence::{Name, NodeId, PublicKey, SecretKey, Signed, Span};
 use custos_protocol::machine::{Event, Job, JobResult};
 use custos_protocol::{Limits, Machine};
 use custos_report::{Alert, AlertState, Collector, CollectorHost, Report, SavedReport};
@@ -43,6 +44,8 @@ pub(crate) struct Files {
 pub(crate) struct Raised {
     pub(crate) alert: Alert,
     pub(crate) at: Duration,
+    /// What the report had against the node then.
+    pub(crate) findings: Vec<Finding>,
 }
 
 struct Equipment {
@@ -86,6 +89,10 @@ impl CollectorSite {
 
     pub(crate) fn report_mut(&mut self) -> Option<&mut Report> {
         Some(&mut self.process.as_mut()?.machine.member_mut().report)
+    }
+
+    pub(crate) fn findings_against(&self, node: &NodeId) -> Vec<Finding> {
+        self.report().map(|report| report.dossier(node).findings).unwrap_or_default()
     }
 
     pub(crate) fn save(&mut self) {
@@ -148,7 +155,8 @@ impl World {
             let kind = if alert.state == AlertState::Open { alert.kind.name() } else { "resolved" };
             self.tell(kind, format!("alert {} on {}, block {blocks:?}: {}", alert.id, alert.node, alert.detail));
             if alert.state == AlertState::Open {
-                self.collector.raised.push(Raised { alert, at: self.now });
+                let findings = self.collector.findings_against(&alert.node);
+                self.collector.raised.push(Raised { alert, at: self.now, findings });
             }
         }
     }

@@ -189,12 +189,17 @@ impl World {
     }
 
     fn note_failure(&mut self, member: usize, peer: Option<usize>, what: &'static str, error: &anyhow::Error) {
+        let stream_error = error.chain().find_map(|cause| cause.downcast_ref::<StreamError>());
+        if matches!(stream_error, Some(StreamError::Denied(_))) {
+            // It is on record already, as the refusal of the other end.
+            return;
+        }
         let kind = if what == REFUSED_STATEMENT {
             self.tell("refused note", format!("from {}: {error:#}", peer.map(name_of).unwrap_or_default()));
             Refused::Statement
         } else if error.is::<Bug>() {
             Refused::Bug
-        } else if error.chain().any(|cause| cause.is::<StreamError>()) {
+        } else if stream_error.is_some() {
             Refused::Stream
         } else {
             Refused::Exchange
