@@ -1,5 +1,6 @@
 //! Crashes, stops and leaving.
 
+use custos_evidence::Name;
 use custos_evidence::header::Flags;
 use custos_protocol::lifecycle::{Departure, Obstacle};
 use custos_protocol::machine::StreamError;
@@ -29,6 +30,18 @@ fn a_crash_at_any_step_of_a_commit_loses_no_record_that_reached_the_disk() {
 }
 
 #[test]
+fn an_event_that_was_never_signed_is_not_recovered() {
+    let mut world = World::running(2, usual(1));
+    world.log(0, b"the last record\n");
+    let now = world.true_time();
+    world.hosts[0].logger().unwrap().add_record(Name::own_source(), b"{\"event\":\"stop\"}\n", now).unwrap();
+    world.crash_in_commit(0, 1);
+    world.start_all([0]);
+    let start = world.hosts[0].history.written.last().unwrap().header.unchecked();
+    assert_eq!(start.body.records, 2, "only the last record and the start event");
+}
+
+#[test]
 fn a_stop_hands_over_the_last_blocks_without_a_round() {
     let mut world = World::running(4, no_rounds(2));
     let block = world.write(0);
@@ -46,6 +59,12 @@ fn a_signed_stop_excuses_silence_until_the_grace_is_over() {
     assert!(world.exercised["excused silence"] > 0 && world.alerts().is_empty());
     world.run_for(seconds(60));
     assert_eq!(world.alerts(), ["unresponsive n0"]);
+
+    // The collector would notice by itself, but its witnesses must stop excusing too.
+    let (excused, unanswered) = (world.exercised["excused silence"], world.audits(1).unanswered);
+    world.run_for(seconds(120));
+    assert!(world.audits(1).unanswered > unanswered);
+    assert_eq!(world.exercised["excused silence"], excused);
 }
 
 #[test]

@@ -76,7 +76,7 @@ impl Logger {
     }
 
     /// Gives the number of the record's block.
-    pub(super) fn add_record(&mut self, source: Name, record: &[u8], time: Timestamp) -> Result<u64> {
+    pub(crate) fn add_record(&mut self, source: Name, record: &[u8], time: Timestamp) -> Result<u64> {
         let mut lengths = Vec::new();
         push_length(&mut lengths, record.len());
         self.add_run(&Run { source, first_number: 0, time, lengths: &lengths, data: record })
