@@ -136,6 +136,10 @@ impl Log {
         }
     }
 
+    pub(crate) fn has_forked(&self) -> bool {
+        self.evidence.keys().any(|incident| incident.kind() == Kind::Fork)
+    }
+
     pub(crate) fn drop_holder(&mut self, blocks: Span, holder: &NodeId) {
         self.holders.remove(blocks, holder);
         self.settled = self.settled.min(blocks.first() - 1);

@@ -130,7 +130,9 @@ impl Report {
             SpotCheckResult::Expired(lack, expiry) => {
                 let covers = expiry.last.unchecked().node == check.origin && expiry.last_block() >= check.block;
                 let is_excused = covers && self.take_expiry(&check.holder, *expiry, fleet, now).is_ok();
-                (!is_excused).then_some(SpotCheckResult::Absent(lack))
+                // Just after a start, nothing would show that it is the clock here that is slow.
+                let is_too_soon_to_tell = covers && self.clocks.of_peers(now.monotonic).is_none();
+                (!is_excused && !is_too_soon_to_tell).then_some(SpotCheckResult::Absent(lack))
             }
             result => Some(result),
         };

@@ -291,7 +291,8 @@ impl Scene<'_> {
         // The liar and the dead host can be the only holders of a block that its origin has trimmed.
         let is_gone = |block: &Written| {
             let has_own_copy = host.log.contents.borrow().copies(id, number(block)).next().is_some();
-            self.is_raised(host, &[AlertKind::Missing], Some(number(block))) && self.copies(block) == 0 && !has_own_copy
+            let has_honest_receipt = self.honest_holders().any(|holder| has_signed_for(holder, block));
+            self.is_raised(host, &[AlertKind::Missing], Some(number(block))) && !has_honest_receipt && !has_own_copy
         };
         let has_lost_a_block = host.history.written.iter().any(is_gone);
         let fleet = &self.world.roster.fleet;

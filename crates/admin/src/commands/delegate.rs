@@ -22,7 +22,7 @@ pub(crate) struct Options {
     /// A role that it may enrol. May be repeated [default: peer and logger]
     #[arg(long = "role", requires = "names", ignore_case = true, value_parser = text::role_parser())]
     roles: Vec<Role>,
-    /// When it ends: a time from now such as 90d, or one in UTC such as 2027-12-31T18:00:00Z
+    /// When it ends: a time from now such as 90d, a local one such as '2027-12-31 18:00', or one in UTC such as 2027-12-31T18:00:00Z
     #[arg(long, requires = "names", value_parser = |text: &str| custos_host::cli::when::parse_until(text, LONGEST))]
     until: Option<Timestamp>,
     /// Which collector [default: the first in the roster]

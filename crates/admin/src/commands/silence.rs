@@ -14,7 +14,7 @@ const LONGEST: Duration = Duration::from_secs(31 * 86_400);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// When it ends: a time from now such as 2h, or one in UTC such as 2026-12-31T18:00:00Z. Without it, silences are listed
+    /// When it ends: a time from now such as 2h, a local one such as '2026-12-31 18:00', or one in UTC such as 2026-12-31T18:00:00Z. Without it, silences are listed
     #[arg(long, value_parser = |text: &str| custos_host::cli::when::parse_until(text, LONGEST), conflicts_with = "lift")]
     until: Option<Timestamp>,
     /// Only this node's alerts [default: all]

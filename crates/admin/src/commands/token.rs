@@ -21,7 +21,7 @@ pub(crate) struct Options {
     /// A role that it may enrol. May be repeated
     #[arg(long = "role", default_value = "peer", requires = "names", ignore_case = true, value_parser = text::role_parser())]
     roles: Vec<Role>,
-    /// When it ends: a time from now, or one in UTC such as 2027-12-31T18:00:00Z
+    /// When it ends: a time from now, a local one such as '2027-12-31 18:00', or one in UTC such as 2027-12-31T18:00:00Z
     #[arg(long, default_value = "1h", requires = "names", value_parser = |text: &str| custos_host::cli::when::parse_until(text, delegate::LONGEST))]
     until: Timestamp,
     /// How many hosts may join with it

@@ -5,9 +5,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::fmt::format::{Writer, debug_fn};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields, MakeWriter};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -25,9 +26,18 @@ pub fn show_only_if_asked() {
 
 /// Only the first call counts.
 pub(crate) fn start(unless_told: LevelFilter) {
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let wanted = filter(&std::env::var("CUSTOS_LOG").unwrap_or_default(), unless_told);
-    let _ = tracing_subscriber::registry().with(lines.event_format(OneLine)).with(wanted).try_init();
+    let _ = lines_to(std::io::stderr).with(wanted).try_init();
+}
+
+fn lines_to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> impl Subscriber + Send + Sync {
+    // The library's own fields would escape some control characters, and in another way than all our other output.
+    let fields = debug_fn(|text, field, value| match field.name() {
+        "message" => write!(text, "{value:?}"),
+        name => write!(text, "{name}={value:?}"),
+    });
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
+    tracing_subscriber::registry().with(lines.fmt_fields(fields.delimited(" ")).event_format(OneLine))
 }
 
 /// A level alone, such as `debug`, is ours. Others are named, as in `debug,libp2p_gossipsub=trace`.
@@ -68,6 +78,15 @@ where
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn control_characters_are_escaped_as_in_all_other_output() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "a\x07\x1b[2J\t\u{9b}";
+        tracing::subscriber::with_default(lines_to(file.reopen().unwrap()), || tracing::warn!(peer = 7, "{text}"));
+        let line = std::fs::read_to_string(file.path()).unwrap();
+        assert!(line.ends_with("a\\u0007\\u001b[2J\\u0009\\u009b peer=7\n"), "{line}");
+    }
 
     #[test]
     fn a_level_alone_is_ours_and_a_library_must_be_named() {

@@ -11,6 +11,7 @@ use jiff::{ToSpan, ZonedDateTime};
 use crate::cli::text;
 
 const FORMS: &str = "write 2026-03-04, '2026-03-04 15:30', 2026-03-04T15:30:00Z, '2h ago', yesterday, today or now";
+const TOO_LATE: &str = "that is too far in the future; write a time before the year 9999";
 
 /// A day stands for its beginning or for its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,7 +87,8 @@ impl Calendar {
         let until = if has_year_first(&lower) || lower == "today" {
             self.read(typed, Edge::End).ok().with_context(|| format!("{}; {FORMS}", why_not(&lower)))?.0
         } else {
-            ensure!(!lower.contains([':', '-']), "{}; {FORMS}", why_not(&lower));
+            let is_a_duration = lower.starts_with(|first: char| first.is_ascii_digit()) && !lower.contains([':', '-']);
+            ensure!(is_a_duration, "{}; {FORMS}", why_not(&lower));
             self.now().plus(text::parse_duration(typed)?.min(longest * 2))
         };
         ensure!(until >= self.now(), "that time has passed");
@@ -98,11 +100,11 @@ impl Calendar {
     fn edge_of(&self, day: Date, edge: Edge) -> Result<ZonedDateTime> {
         let zone = self.zone()?;
         let beginning = |day: Date| day.to_zoned_datetime(zone.clone());
-        Ok(if edge == Edge::Beginning {
-            beginning(day)?
-        } else {
-            beginning(day.tomorrow()?)?.checked_sub(1.microsecond())?
-        })
+        let time = match edge {
+            Edge::Beginning => beginning(day),
+            Edge::End => day.tomorrow().and_then(beginning).and_then(|next| next.checked_sub(1.microsecond())),
+        };
+        time.ok().context(TOO_LATE)
     }
 
     fn at(&self, time: DateTime) -> Result<ZonedDateTime> {
@@ -111,7 +113,7 @@ impl Calendar {
             !candidates.is_ambiguous(),
             "the clocks changed then, so that time came twice or not at all; add its offset, as in {time}+01:00"
         );
-        Ok(candidates.compatible()?)
+        candidates.compatible().ok().context(TOO_LATE)
     }
 }
 
@@ -180,13 +182,23 @@ mod tests {
     }
 
     #[test]
+    fn the_calendars_last_day_is_refused_in_plain_words() {
+        assert_eq!(read("9999-12-31", Edge::End).unwrap_err().to_string(), TOO_LATE);
+    }
+
+    #[test]
     fn an_end_is_read_as_any_other_time_or_counted_from_now() {
         let calendar = Calendar { now: "2026-10-27T10:00:00Z".parse().unwrap(), zone: Some(TimeZone::UTC) };
         let read = |text| calendar.read_until(text, Duration::from_secs(86_400)).map(precise);
         for text in ["2h", "2026-10-27t12:00:00z", "2026-10-27 13:00 +01:00", " 2026-10-27 12:00"] {
             assert_eq!(read(text).unwrap(), "2026-10-27T12:00:00.000000Z", "{text}");
         }
-        for (text, reason) in [("2026-10-26", "has passed"), ("2d", "at most 1 days"), ("12:00", "without its date")] {
+        for (text, reason) in [
+            ("2026-10-26", "has passed"),
+            ("2d", "at most 1 days"),
+            ("12:00", "without its date"),
+            ("tomorrow", "2026-12-31T18:00:00Z"),
+        ] {
             assert!(read(text).unwrap_err().to_string().contains(reason), "{text}");
         }
     }

@@ -52,6 +52,15 @@ impl Report {
         self.handle_header(expiry.last.clone(), fleet, now)?;
         let watch = self.watches.of(&origin);
         if let Some(young) = watch.backdated_by(&expiry, &fleet.roster().retention) {
+            if let Some(log) = self.ledger.logs.get_mut(&origin).filter(|log| log.has_forked()) {
+                // One branch's heads do not date the other's blocks, so the holder may be honest. Nothing expires on
+                // its word, but its copies are gone.
+                if let Some(blocks) = Span::new(log.holders.expired() + 1, expiry.last_block()) {
+                    log.drop_holder(blocks, holder);
+                    self.repairs.look_again(&origin, blocks.first());
+                }
+                return Ok(());
+            }
             // If it has deleted copies that are still to be kept, that is a loss.
             let held = self.ledger.logs.get(&origin).and_then(|log| log.holders.held_by(holder, Some(young)).next());
             if let Some(held) = held {

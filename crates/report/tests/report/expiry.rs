@@ -202,3 +202,20 @@ fn a_new_report_takes_blocks_for_expired_that_only_their_slowest_holder_still_ha
     assert_eq!(world.states(), [(4, RangeState::Expired)]);
     assert!(world.alerts().is_empty() && world.repairs.is_empty());
 }
+
+#[test]
+fn an_expiry_that_seems_early_is_a_loss_only_once_another_clock_has_been_seen() {
+    let mut world = World::new(3, 1);
+    world.mesh.change_roster(|it| it.retention.terms.push(Term { keep_ms: Some(DAY.as_millis() as u64), since: TIME }));
+    world.sign_for(&[1], span(1, 1), false);
+    let expiry = Expiry { receipt: world.mesh.receipt(1, 0, span(1, 1)), last: world.mesh.nodes[0].header(1) };
+    let is_blamed = |world: &mut World| {
+        let (holder, origin) = (world.mesh.nodes[1].id.clone(), world.mesh.nodes[0].id.clone());
+        let (excuse, now) = (SpotCheckResult::Expired(span(1, 1), Box::new(expiry.clone())), world.now());
+        world.report.handle_spot_check(SpotCheck { holder, origin, block: 1 }, excuse, &world.mesh.fleet, now);
+        world.report.alerts().all().any(|alert| alert.kind == AlertKind::ReplicaLost)
+    };
+    assert!(!is_blamed(&mut world));
+    world.audit(2);
+    assert!(is_blamed(&mut world));
+}
