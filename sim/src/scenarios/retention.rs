@@ -128,27 +128,3 @@ fn a_node_trims_its_own_copy_only_once_it_is_replicated() {
     world.run_for(seconds(100));
     assert!(world.findings().iter().all(|alert| alert.starts_with("unclean-restart")), "{:?}", world.findings());
 }
-
-#[test]
-fn a_rollback_does_not_frame_the_holder_that_lets_the_other_branch_expire() {
-    let mut world = World::running(2, usual(1));
-    world.keep_for(KEEP_S);
-    let snapshot = world.hosts[0].snapshot();
-    world.crash_collector();
-    (0..9).for_each(|_| _ = world.write(0));
-    world.run_for(seconds(KEEP_S / 2));
-    world.crash_in_commit(0, 0);
-    world.hosts[0].restore(snapshot);
-
-    // The collector sees the short branch first, long after the other was written.
-    world.stop(1);
-    world.run_for(seconds(10));
-    world.start_collector().unwrap();
-    world.start(0);
-    world.run_for(seconds(60));
-    world.start(1);
-    world.run_for(seconds(KEEP_S));
-    let findings = world.findings();
-    assert!(world.holders_of(0, 9).is_empty() && findings.iter().any(|it| it.starts_with("fork n0")), "{findings:?}");
-    assert!(!findings.iter().any(|it| it.starts_with("replica-lost")), "{findings:?}");
-}

@@ -219,3 +219,31 @@ fn an_expiry_that_seems_early_is_a_loss_only_once_another_clock_has_been_seen() 
     world.audit(2);
     assert!(is_blamed(&mut world));
 }
+
+#[test]
+fn a_rollback_does_not_frame_the_holder_that_lets_the_other_branch_expire() {
+    let mut world = World::new(3, 1);
+    world.mesh.change_roster(|it| it.retention.terms.push(Term { keep_ms: Some(DAY.as_millis() as u64), since: TIME }));
+    world.mesh.nodes.iter_mut().for_each(|node| node.time = TIME.minus(DAY * 2));
+    let snapshot = (world.mesh.nodes[0].stop(), world.mesh.nodes[0].sealed.clone()).1;
+    world.mesh.nodes[0].boot();
+    let last = (0..4).map(|_| world.mesh.nodes[0].log(&[b"x"])).last().unwrap();
+    let blocks = span(1, last.unchecked().number);
+    let receipt = world.mesh.receipt(1, 0, blocks);
+
+    // The collector sees the short branch first, long after the other was written.
+    world.mesh.nodes.iter_mut().for_each(|node| node.time = TIME);
+    world.mesh.nodes[0].sealed = snapshot;
+    world.mesh.nodes[0].boot();
+    world.audit(2);
+    world.send(1, vec![Note::Receipt { receipt: receipt.clone(), last: last.clone() }], vec![]);
+    assert_eq!(world.alerts(), [(AlertKind::Fork, true)]);
+
+    let (holder, origin) = (world.mesh.nodes[1].id.clone(), world.mesh.nodes[0].id.clone());
+    let check = SpotCheck { holder, origin, block: 1 };
+    let (excuse, now) = (SpotCheckResult::Expired(blocks, Box::new(Expiry { receipt, last })), world.now());
+    world.report.handle_spot_check(check, excuse, &world.mesh.fleet, now);
+    world.wait_for_alerts();
+    assert!(world.report.alerts().all().all(|alert| alert.kind != AlertKind::ReplicaLost));
+    assert_eq!(world.states().last(), Some(&(blocks.last(), RangeState::Unverified)), "and nothing expires");
+}
