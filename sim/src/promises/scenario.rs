@@ -15,7 +15,7 @@ use super::workload::{LONGEST_TROUBLE_S, STORM, put_to_work};
 use super::{checks, strikes};
 use crate::world::faults::Fault;
 use crate::world::keys::Keys;
-use crate::world::{COLLECTOR, Network, Told, World, seconds};
+use crate::world::{COLLECTOR, Network, Told, World, name_of, seconds};
 
 pub(crate) const MAX_HOSTS: usize = 8;
 /// A healthy fleet has settled long before this.
@@ -115,6 +115,7 @@ fn calm(world: &mut World, cast: &Cast, keys: &Keys) -> Option<String> {
     loop {
         world.run_for(CHECK_INTERVAL);
         revoke_the_gone(world, cast);
+        mend_a_clock_that_holds_up_a_leave(world, cast);
         let broken = checks::check(world, cast, keys).err()?;
         if broken.is_final || world.now > STORM + CALM {
             return Some(broken.text);
@@ -138,4 +139,14 @@ fn revoke_the_gone(world: &mut World, cast: &Cast) -> Option<()> {
     world.faults.end(Fault::Leaving, Some(host), world.now);
     world.tell("revocation", id.to_string());
     Some(())
+}
+
+/// A node with a slow clock refuses to keep an expiry. If no other is free to, the one that leaves has to wait.
+fn mend_a_clock_that_holds_up_a_leave(world: &mut World, cast: &Cast) {
+    let is_waiting = cast.gone.is_some_and(|host| world.is_up(host)) && world.now > STORM + CALM / 2;
+    let is_wrong = world.faults.struck(&[Fault::WrongClock], Some(cast.clock), world.now, Duration::ZERO);
+    if is_waiting && is_wrong && world.roster.fleet.roster().retention.keep_ms().is_some() {
+        world.faults.set_clock(cast.clock, 0, world.now);
+        world.tell("clock step", format!("{} is set right", name_of(cast.clock)));
+    }
 }

@@ -130,8 +130,11 @@ impl Report {
     fn settle(&mut self, origin: &NodeId, presence: &Presence, fleet: &Fleet, now: Now) {
         let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.earliest_time(now));
         let own_cutoff = fleet.roster().retention.latest_cutoff(&origin.name, now.wall);
+        let latest = self.clocks.of_peers(now.monotonic).map(|_| self.latest_time(now));
         let Expiries { proofs, changed, .. } = &mut self.expiries;
         let (Some(proofs), Some(log)) = (proofs.get_mut(origin), self.ledger.logs.get_mut(origin)) else { return };
+        // Just after a start, one fast clock may have been the only one known, and have let an early proof in.
+        proofs.retain(|_, expiry| latest.is_none_or(|latest| expiry.is_due(fleet, latest)));
         let watch = self.watches.of(origin);
         proofs.iter().for_each(|(holder, expiry)| watch.take_word(holder, expiry));
         watch.note_replicated(log.settled());

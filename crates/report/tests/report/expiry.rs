@@ -247,3 +247,16 @@ fn a_rollback_does_not_frame_the_holder_that_lets_the_other_branch_expire() {
     assert!(world.report.alerts().all().all(|alert| alert.kind != AlertKind::ReplicaLost));
     assert_eq!(world.states().last(), Some(&(blocks.last(), RangeState::Unverified)), "and nothing expires");
 }
+
+#[test]
+fn an_early_expiry_that_one_fast_clock_let_in_expires_nothing() {
+    let mut world = World::new(4, 1);
+    world.mesh.change_roster(|it| it.retention.terms.push(Term { keep_ms: Some(DAY.as_millis() as u64), since: TIME }));
+    world.mesh.nodes[0].log(&[b"x"]);
+    let fast = world.mesh.nodes[3].enclave.sign_head([2; 16], TIME.plus(DAY * 2)).unwrap();
+    world.send(2, vec![], vec![Observation::Head(fast)]);
+    assert_eq!(world.sign_for(&[1], span(1, 2), true), 0);
+    world.audit(2);
+    world.wait_for_alerts();
+    assert!(world.states().iter().all(|(_, state)| *state != RangeState::Expired), "{:?}", world.states());
+}
