@@ -256,7 +256,8 @@ fn an_early_expiry_that_one_fast_clock_let_in_expires_nothing() {
     let fast = world.mesh.nodes[3].enclave.sign_head([2; 16], TIME.plus(DAY * 2)).unwrap();
     world.send(2, vec![], vec![Observation::Head(fast)]);
     assert_eq!(world.sign_for(&[1], span(1, 2), true), 0);
-    world.audit(2);
+    let right = world.mesh.nodes[2].enclave.sign_head([3; 16], TIME).unwrap();
+    world.send(3, vec![], vec![Observation::Head(right)]);
     world.wait_for_alerts();
     assert!(world.states().iter().all(|(_, state)| *state != RangeState::Expired), "{:?}", world.states());
 }
