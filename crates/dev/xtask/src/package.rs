@@ -162,10 +162,7 @@ impl Package {
         }
         self.files.iter().try_for_each(|(from, to)| copy(&root.join("deploy").join(from), &tree.join(to), 0o644))?;
         let docs = share.join("doc").join(self.name);
-        for page in fs::read_dir(root.join("docs"))? {
-            let page = page?;
-            copy(&page.path(), &docs.join(page.file_name()), 0o644)?;
-        }
+        copy_folder(&root.join("docs"), &docs)?;
         let licence =
             "Copyright: the Custos authors\nLicense: Apache-2.0, as in /usr/share/common-licenses/Apache-2.0\n";
         fs::write(docs.join("copyright"), licence)?;
@@ -211,6 +208,15 @@ fn copy(from: &Path, to: &Path, mode: u32) -> Result<()> {
     to.parent().map(fs::create_dir_all).transpose()?;
     fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
     Ok(fs::set_permissions(to, Permissions::from_mode(mode))?)
+}
+
+fn copy_folder(from: &Path, to: &Path) -> Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (source, target) = (entry.path(), to.join(entry.file_name()));
+        if source.is_dir() { copy_folder(&source, &target)? } else { copy(&source, &target, 0o644)? }
+    }
+    Ok(())
 }
 
 fn gzip(path: &Path) -> Result<()> {
