@@ -90,8 +90,12 @@ impl Reply {
 fn check_size(request: &[u8]) -> Result<(), Refusal> {
     let no_bytes = Bytes::new(&[]);
     let batch = Batch { source: Name::own_source(), time: Timestamp(0), lengths: &[], data: &[] };
-    let borrowing =
-        [Request::Start { sealed: no_bytes }, Request::SetRoster { roster: no_bytes }, Request::Append { batch }];
+    let borrowing = [
+        Request::Start { sealed: no_bytes },
+        Request::SetRoster { roster: no_bytes },
+        Request::SetTerms { terms: no_bytes },
+        Request::Append { batch },
+    ];
     let is_small = request.len() <= MAX_OWNED_REQUEST_BYTES;
     let limit = if is_small || borrowing.iter().any(|call| encode(call).first() == request.first()) {
         MAX_REQUEST_BYTES

@@ -7,6 +7,7 @@ use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Res
 use custos_evidence::body::SaltKey;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
+use custos_evidence::lot::Lot;
 use custos_evidence::roster::{Backend, Role};
 use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, SignedRoster, Span, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -37,7 +38,11 @@ macro_rules! calls {
 
             /// As `set_roster`, for a roster that the host has checked already. Behind a boundary it is checked again.
             fn take_roster(&mut self, roster: &SignedRoster) -> Result<(), Refusal> {
-                self.set_roster(Bytes::new(&roster.encoded))
+                self.set_roster(Bytes::new(&roster.encoded))?;
+                match roster.encoded_terms.as_slice() {
+                    [] => Ok(()),
+                    terms => self.set_terms(Bytes::new(terms)),
+                }
             }
 
             $(
@@ -75,11 +80,12 @@ calls! {
     Progress = progress() -> Progress;
     /// The blocks that this challenge's auditor should get.
     Due = due(challenge: Signed<Challenge>) -> Option<Span>;
-    /// Signs a response. The offer may hold fewer blocks than are due, but it cannot skip any.
+    /// Signs a response. The offer may hold fewer blocks than are due, but it cannot skip any. Under lots, a node with
+    /// a seat may be offered any blocks of closed lots.
     Respond = respond(challenge: Signed<Challenge>, offer: Offer, time: Timestamp) -> Response;
     /// Signs the head for a reader or a collector.
     SignHead = sign_head(nonce: [u8; 16], time: Timestamp) -> SignedHead;
-    /// Counts an auditor's receipt towards the watermark.
+    /// Counts an auditor's receipt towards the watermark, if that auditor was offered the blocks.
     TakeReceipt = take_receipt(receipt: Signed<Receipt>) -> ();
     /// Draws as many auditors as the head still needs, and invites them.
     Invite = invite() -> Signed<Invitation>;
@@ -90,6 +96,23 @@ calls! {
     SignReceipt = sign_receipt(head: Header, blocks: Span, custody: Custody, time: Timestamp) -> Signed<Receipt>;
     /// As `invite`, for an urgent block that may lie below the head.
     InviteFor = invite_for(block: u64) -> Signed<Invitation>;
+    /// Checks the terms that go with the last roster.
+    SetTerms = set_terms(terms: &'a Bytes) -> ();
+    /// Closes the open lot, and gives the block that has to be durable first. If that block's commit is stuck, the
+    /// blocks before it are revealed at once.
+    CloseLot = close_lot(is_commit_stuck: bool) -> u64;
+    /// Forgets the lots that end at this block or before, and gives the others.
+    ClosedLots = closed_lots(forget_up_to: u64) -> ClosedLots;
+    /// What `holder` is still to sign for of these blocks.
+    Lacked = lacked_by(holder: NodeId, blocks: Span) -> Option<Span>;
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ClosedLots {
+    /// Oldest first.
+    pub lots: Vec<Lot>,
+    /// No block up to this one is in the open lot.
+    pub up_to: u64,
 }
 
 /// What the operator chooses for a new node.

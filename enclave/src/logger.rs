@@ -10,7 +10,7 @@ use custos_evidence::{BlockSigned, Digest, Name, Span, Statement, Timestamp};
 
 use crate::platform::random;
 use crate::state::{Chain, State};
-use crate::{Batch, Committed, Platform, Progress, Refusal, Sealed, Started};
+use crate::{Batch, ClosedLots, Committed, Platform, Progress, Refusal, Sealed, Started};
 
 pub const MAX_SOURCES: usize = 1024;
 
@@ -20,6 +20,8 @@ pub(crate) struct Logger {
     /// Committed and not yet confirmed. Until then the old key stays, so that a host with a full disk can still
     /// answer with its durable head.
     unconfirmed: Option<Chain>,
+    /// That block is the last of its lot.
+    closes_lot_at_confirm: bool,
     groundwork: Groundwork,
     boot: Boot,
     unclean: bool,
@@ -36,7 +38,9 @@ struct OpenBlock {
 }
 
 impl Logger {
-    pub(crate) fn start(state: State, platform: &mut impl Platform) -> Result<(Self, Started), Refusal> {
+    pub(crate) fn start(mut state: State, platform: &mut impl Platform) -> Result<(Self, Started), Refusal> {
+        // Its holders may have been revealed since this state was sealed, so it must take in no further block.
+        state.close_lot();
         let last = state.chain.last();
         if last.is_some_and(|last| last.flags.has(Flags::CLOSED)) {
             return Err(Refusal::Left);
@@ -59,6 +63,7 @@ impl Logger {
             Self {
                 state,
                 unconfirmed: None,
+                closes_lot_at_confirm: false,
                 groundwork: Groundwork::default(),
                 boot,
                 unclean,
@@ -109,11 +114,14 @@ impl Logger {
             previous: self.state.chain.last().map(Header::digest).unwrap_or_default(),
             body: self.open.summarizer.summary(),
         };
+        let mut open_lot = self.state.chain.open_lot.clone();
+        open_lot.take_in(&header, key, self.state.lots.pool, platform)?;
         let header = BlockSigned::new(header, key);
         let chain = Chain {
             key: key.next_with(&mut self.groundwork).ok_or(Refusal::KeyExhausted)?,
             last_header: Some(header.clone()),
             sources: self.sources.clone(),
+            open_lot,
         };
         let mut next_state = self.state.clone();
         next_state.chain = chain;
@@ -123,13 +131,47 @@ impl Logger {
         let closed = core::mem::replace(&mut self.open, next_block);
         self.unconfirmed = Some(next_state.chain);
         self.stopped = asked.has(Flags::STOP);
+        self.closes_lot_at_confirm = self.stopped;
         Ok(Committed { header, salt_key: closed.salt_key, sealed })
     }
 
     pub(crate) fn confirm(&mut self) -> Result<(), Refusal> {
-        self.state.chain = self.unconfirmed.take().ok_or(Refusal::OutOfOrder)?;
+        let unconfirmed = self.unconfirmed.as_mut().ok_or(Refusal::OutOfOrder)?;
+        // A move would leave the one-time key behind, where closing the lot does not reach it.
+        core::mem::swap(&mut self.state.chain, unconfirmed);
+        self.unconfirmed = None;
         self.state.chain.key.prepare(&mut self.groundwork);
+        if self.closes_lot_at_confirm {
+            self.state.close_lot();
+        }
         Ok(())
+    }
+
+    /// Gives the block that has to be durable before the lot is closed.
+    pub(crate) fn close_lot(&mut self, is_commit_stuck: bool) -> u64 {
+        let Some(unconfirmed) = &self.unconfirmed else {
+            self.state.close_lot();
+            return self.head_number();
+        };
+        // That block is signed as part of this lot, and could get no opening of its own.
+        self.closes_lot_at_confirm = true;
+        if !is_commit_stuck {
+            return unconfirmed.last().map_or(0, |last| last.number);
+        }
+        // Nothing can change that block any more, so it does no harm that its holders are known.
+        self.state.reveal_lot();
+        self.head_number()
+    }
+
+    pub(crate) fn closed_lots(&mut self, forget_up_to: u64) -> ClosedLots {
+        self.state.lots.closed.retain(|lot| lot.last_block() > forget_up_to);
+        ClosedLots { lots: self.state.lots.closed.clone(), up_to: self.revealed_up_to() }
+    }
+
+    /// No block up to this one has holders that are still secret.
+    pub(crate) fn revealed_up_to(&self) -> u64 {
+        let before_open = self.state.chain.open_lot.first_block().map_or(self.head_number(), |first| first - 1);
+        before_open.max(self.state.lots.closed.last().map_or(0, |lot| lot.last_block()))
     }
 
     pub(crate) fn reseal(&self, platform: &mut impl Platform) -> Result<Sealed, Refusal> {

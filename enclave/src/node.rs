@@ -14,6 +14,8 @@ use crate::{Platform, Refusal, Reply, Request, Started, auditor};
 
 const MAX_INVITED: usize = 128;
 const MAX_INVITED_EACH: usize = 4;
+/// Far more than the audits that can be waiting for their receipts.
+const MAX_OFFERS: usize = 512;
 
 pub(crate) struct Node {
     logger: Logger,
@@ -21,6 +23,8 @@ pub(crate) struct Node {
     fleet: Option<Arc<Fleet>>,
     /// The newest last, which goes first: older ones may be of invitations that never arrived.
     invited: VecDeque<Invited>,
+    /// The latest, with whom each was made to.
+    offers: VecDeque<(NodeId, Span)>,
 }
 
 /// An auditor that may get one block ahead of its turn.
@@ -35,13 +39,19 @@ impl Node {
         let state = State::unseal(sealed, platform)?;
         let identity = SecretKey::from_seed(&state.identity_seed);
         let (logger, started) = Logger::start(state, platform)?;
-        Ok((Self { logger, identity, fleet: None, invited: VecDeque::new() }, started))
+        Ok((Self { logger, identity, fleet: None, invited: VecDeque::new(), offers: VecDeque::new() }, started))
     }
 
     pub(crate) fn handle(&mut self, request: Request<'_>, platform: &mut impl Platform) -> Result<Reply, Refusal> {
         match request {
             Request::Backend {} | Request::Create { .. } | Request::Start { .. } => Err(Refusal::OutOfOrder),
             Request::SetRoster { roster } => self.set_roster(roster).map(Reply::SetRoster),
+            Request::SetTerms { terms } => self.set_terms(terms).map(Reply::SetTerms),
+            Request::CloseLot { is_commit_stuck } => Ok(Reply::CloseLot(self.logger.close_lot(is_commit_stuck))),
+            Request::ClosedLots { forget_up_to } => Ok(Reply::ClosedLots(self.logger.closed_lots(forget_up_to))),
+            Request::Lacked { holder, blocks } => {
+                Ok(Reply::Lacked(self.logger.state.watermark.lacked_by(&holder, blocks)))
+            }
             Request::Append { batch } => self.logger.append(batch).map(Reply::Append),
             Request::Commit { flags } => self.logger.commit(flags, platform).map(Reply::Commit),
             Request::Confirm {} => self.logger.confirm().map(Reply::Confirm),
@@ -91,10 +101,39 @@ impl Node {
         state.roster_revision = fleet.revision();
         state.watermark.apply_roster(fleet.replicas_for(&state.node.name), |id| may_audit(&fleet, id, &state.node));
         self.fleet = Some(fleet);
+        self.follow_terms();
         Ok(())
     }
 
+    fn set_terms(&mut self, terms: &[u8]) -> Result<(), Refusal> {
+        Arc::make_mut(self.fleet.as_mut().ok_or(Refusal::NotEnrolled)?).set_terms(terms)?;
+        self.follow_terms();
+        Ok(())
+    }
+
+    fn follow_terms(&mut self) {
+        let State { lots, node, .. } = &mut self.logger.state;
+        let Some(fleet) = self.fleet.as_ref().filter(|fleet| fleet.terms().is_some()) else { return };
+        let are_drawn = fleet.lots_begin(node).is_some();
+        if are_drawn && !lots.are_drawn {
+            // Their receipts could take the watermark past blocks that the drawn holders are still to get.
+            self.offers.clear();
+        }
+        lots.pool = fleet.pool();
+        lots.are_drawn = are_drawn;
+    }
+
+    /// Whether `auditor` gets the blocks that it comes for.
+    fn serves(&self, auditor: &NodeId) -> bool {
+        let State { lots, node, .. } = &self.logger.state;
+        let is_let_in = |fleet: &Fleet| fleet.terms().is_some() && fleet.serves_first_comer(node, &auditor.name);
+        !lots.are_drawn || self.fleet.as_deref().is_some_and(is_let_in)
+    }
+
     fn due(&self, auditor: &NodeId) -> Option<Span> {
+        if !self.serves(auditor) {
+            return None;
+        }
         let next = self.logger.state.watermark.next_for(auditor);
         match self.invited.iter().rfind(|it| it.auditor == auditor.name && !it.was_offered && it.block > next) {
             Some(invited) => Span::single(invited.block),
@@ -109,11 +148,19 @@ impl Node {
         let is_invited = |it: &Invited| it.auditor == auditor.name && Some(it.block) == first;
         let skips_blocks =
             first > Some(self.logger.state.watermark.next_for(auditor)) && !self.invited.iter().any(is_invited);
-        if skips_blocks || !offer.fits_below(self.logger.head_number()) {
+        let is_allowed = match self.serves(auditor) {
+            true => !skips_blocks && offer.fits_below(self.logger.head_number()),
+            // Whether a rank was rightly skipped only the collector can judge, so any seat will do here.
+            false if self.enrolled()?.0.has_seat(&auditor.name) => offer.fits_below(self.logger.revealed_up_to()),
+            false => offer == Offer::Nothing,
+        };
+        if !is_allowed {
             return Err(Refusal::Invalid("the offer is not for blocks that are due".into()));
         }
         let head = self.logger.sign_head(challenge.unchecked().digest(), &offer, time)?;
         self.invited.iter_mut().filter(|it| is_invited(it)).for_each(|it| it.was_offered = true);
+        self.offers.extend(offer.span().map(|blocks| (auditor.clone(), blocks)));
+        self.offers.drain(..self.offers.len().saturating_sub(MAX_OFFERS));
         Ok(Response { head, offer })
     }
 
@@ -128,8 +175,16 @@ impl Node {
         if !is_for_my_blocks || !may_audit(fleet, &receipt.auditor, &receipt.origin) {
             return Err(Refusal::Invalid("the receipt is not an auditor's receipt for this node's blocks".into()));
         }
+        let covers = |offered: Span| offered.overlap(receipt.blocks) == Some(receipt.blocks);
+        if !self.offers.iter().any(|(auditor, offered)| *auditor == receipt.auditor && covers(*offered)) {
+            return Err(Refusal::Invalid("the receipt is for blocks that its auditor was not offered".into()));
+        }
         let replicas = fleet.replicas_for(&me.name);
-        self.logger.state.watermark.record(&receipt.auditor, receipt.blocks, replicas);
+        let State { watermark, lots, .. } = &mut self.logger.state;
+        match lots.are_drawn {
+            true => watermark.record_in_any_order(&receipt.auditor, receipt.blocks, replicas),
+            false => watermark.record(&receipt.auditor, receipt.blocks, replicas),
+        }
         Ok(())
     }
 

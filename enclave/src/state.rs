@@ -12,18 +12,20 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
 use zeroize::Zeroizing;
 
+use crate::lots::{Lots, OpenLot};
 use crate::platform::random;
 use crate::{Created, Identity, Platform, Refusal, Sealed, Watermark};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct State {
-    version: Version<1>,
+    version: Version<2>,
     pub(crate) fleet: Digest,
     pub(crate) node: NodeId,
     pub(crate) identity_seed: Zeroizing<[u8; 32]>,
     pub(crate) roster_revision: (u64, u64),
     pub(crate) watermark: Watermark,
     pub(crate) chain: Chain,
+    pub(crate) lots: Lots,
 }
 
 /// The part that changes with each commit.
@@ -34,6 +36,30 @@ pub(crate) struct Chain {
     pub(crate) last_header: Option<SignedHeader>,
     /// Each source's records up to and including that block.
     pub(crate) sources: BTreeMap<Name, u64>,
+    pub(crate) open_lot: OpenLot,
+}
+
+/// As release 0.1 sealed it, without lots.
+#[derive(Serialize, Deserialize)]
+struct FirstState {
+    version: Version<1>,
+    fleet: Digest,
+    node: NodeId,
+    identity_seed: Zeroizing<[u8; 32]>,
+    roster_revision: (u64, u64),
+    watermark: Watermark,
+    key: BlockKey,
+    last_header: Option<SignedHeader>,
+    sources: BTreeMap<Name, u64>,
+}
+
+impl From<FirstState> for State {
+    fn from(first: FirstState) -> Self {
+        let FirstState { fleet, node, identity_seed, roster_revision, watermark, key, last_header, sources, .. } =
+            first;
+        let chain = Chain { key, last_header, sources, open_lot: OpenLot::default() };
+        Self { version: Version, fleet, node, identity_seed, roster_revision, watermark, chain, lots: Lots::default() }
+    }
 }
 
 impl State {
@@ -42,7 +68,23 @@ impl State {
     }
 
     pub(crate) fn unseal(sealed: &[u8], platform: &mut impl Platform) -> Result<Self, Refusal> {
-        Ok(decode_versioned(&platform.unseal(sealed)?)?)
+        let plain = platform.unseal(sealed)?;
+        Ok(match plain.first() {
+            Some(1) => decode_versioned::<FirstState>(&plain)?.into(),
+            _ => decode_versioned(&plain)?,
+        })
+    }
+
+    /// At the last durable block.
+    pub(crate) fn close_lot(&mut self) {
+        self.reveal_lot();
+        self.chain.open_lot.erase();
+    }
+
+    /// Signs a closing at the last durable block, and keeps the key.
+    pub(crate) fn reveal_lot(&mut self) {
+        let last = self.chain.last_header.as_ref().map(SignedHeader::unchecked);
+        self.lots.add(last.and_then(|last| self.chain.open_lot.ending_with(last)));
     }
 }
 
@@ -58,8 +100,8 @@ pub(crate) fn create(
     let identity_seed = Zeroizing::new(random(platform)?);
     let identity_key = SecretKey::from_seed(&identity_seed);
     let (period_zero, block_key) = BlockKey::generate(&Zeroizing::new(random(platform)?));
-    let chain =
-        Chain { key: period_zero.next().ok_or(Refusal::KeyExhausted)?, last_header: None, sources: BTreeMap::new() };
+    let key = period_zero.next().ok_or(Refusal::KeyExhausted)?;
+    let chain = Chain { key, last_header: None, sources: BTreeMap::new(), open_lot: OpenLot::default() };
     let Identity { fleet, node, role, addresses, transport_key } = identity;
     let state = State {
         version: Version,
@@ -69,6 +111,7 @@ pub(crate) fn create(
         roster_revision: (0, 0),
         watermark: Watermark::default(),
         chain,
+        lots: Lots::default(),
     };
     let enrolment = Enrolment {
         fleet,

@@ -15,7 +15,10 @@ const WIPED_STACK_BYTES: usize = 128 << 10;
 impl Request<'_> {
     /// Only a call that is named here skips the wiping, so a new one is safe by default.
     pub fn is_free_of_secrets(&self) -> bool {
-        matches!(self, Self::Append { .. } | Self::Progress {} | Self::Due { .. } | Self::TakeReceipt { .. })
+        matches!(
+            self,
+            Self::Append { .. } | Self::Progress {} | Self::Due { .. } | Self::TakeReceipt { .. } | Self::Lacked { .. }
+        )
     }
 }
 

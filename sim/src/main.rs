@@ -6,6 +6,7 @@ mod mesh;
 mod odds;
 mod output;
 mod paper;
+mod placement;
 mod plan;
 mod plot;
 mod promises;
@@ -43,7 +44,7 @@ enum Command {
     Paper(paper::Options),
     /// Find the cheapest T, w, µ and r that meet your targets
     Plan(plan::Options),
-    /// Put small fleets through random trouble and attacks, and check the six promises after each
+    /// Put small fleets through random trouble and attacks, and check promises 1 to 6 after each
     Promises(promises::Options),
 }
 

@@ -10,7 +10,7 @@ use custos_host::cli::terminal;
 use serde_json::Value;
 
 use crate::plot::{self, Measure};
-use crate::row::{Row, label};
+use crate::row::{Cell, Role, Row, label};
 
 const PROGRESS_INTERVAL_S: u64 = 5;
 
@@ -72,9 +72,12 @@ pub(crate) fn print_for_programs(row: &Row, is_first: bool, as_json: bool, as_cs
         terminal::print(format_args!("{{{}}}", Vec::from_iter(pairs).join(",")))?;
     }
     if as_csv {
+        // Release 0.1 had no such column, and the others keep their places.
+        let mut columns = Vec::from_iter(&row.0);
+        columns.sort_by_key(|(name, ..)| name == "placement");
         let mut writer = csv::Writer::from_writer(Vec::new());
-        is_first.then(|| writer.write_record(row.0.iter().map(|(name, ..)| name))).transpose()?;
-        writer.write_record(row.0.iter().map(|(.., cell)| cell.csv()))?;
+        is_first.then(|| writer.write_record(columns.iter().map(|(name, ..)| name))).transpose()?;
+        writer.write_record(columns.iter().map(|(.., cell)| cell.csv()))?;
         terminal::print(String::from_utf8(writer.into_inner()?)?.trim_end())?;
     }
     Ok(())
@@ -82,7 +85,11 @@ pub(crate) fn print_for_programs(row: &Row, is_first: bool, as_json: bool, as_cs
 
 /// What all rows share is said once, above what differs.
 fn table(rows: &[Row]) -> String {
-    let cells = Vec::from_iter(rows.iter().map(Row::for_people));
+    let is_shown = |(name, role, _): &(String, Role, Cell)| {
+        *role != Role::Detail || rows.iter().any(|row| *row.get(name) != Cell::Count(0))
+    };
+    let shown = |row: &Row| Row(row.0.iter().filter(|column| is_shown(column)).cloned().collect());
+    let cells = Vec::from_iter(rows.iter().map(|row| shown(row).for_people()));
     let Some(first) = cells.first() else { return String::new() };
     let (same, differing): (Vec<usize>, _) =
         (0..first.len()).partition(|at| cells.iter().all(|row| row[*at] == first[*at]));

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use custos_evidence::roster::Parameters;
 use custos_host::cli::terminal::{self, Outcome};
+use custos_report::patience_with_copies;
 
 use crate::cost::Cost;
 use crate::odds::{Odds, all_collude};
 use crate::output::Format;
+use crate::placement::Placement;
 use crate::plot::Measure;
 use crate::row::{Cell, Row};
 use crate::setting::Setting;
@@ -45,9 +47,12 @@ pub(crate) struct Options {
     /// The fewest copies that you want against dead disks, if the fleet is large enough
     #[arg(long, value_name = "R", default_value = "2")]
     min_replicas: Sweep<u64>,
-    /// Whom to plan against
-    #[arg(long, value_enum, ignore_case = true, default_value = "reordering")]
-    adversary: Adversary,
+    /// How blocks get their holders
+    #[arg(long, value_enum, ignore_case = true, default_value = "lot")]
+    placement: Placement,
+    /// Whom to plan against [default: the strongest, which is withholding under lots, and else polling]
+    #[arg(long, value_enum, ignore_case = true)]
+    adversary: Option<Adversary>,
     #[command(flatten)]
     format: Format,
 }
@@ -60,6 +65,15 @@ enum Adversary {
     Reordering,
     /// The host gives honest peers heads without blocks, until the collector would raise under-replicated
     Withholding,
+    /// Colluders challenge the host at a moment that they choose
+    Polling,
+}
+
+/// Whom a plan is against, and what protects from them.
+#[derive(Clone, Copy)]
+struct Threat {
+    placement: Placement,
+    adversary: Adversary,
 }
 
 #[derive(Clone, Default)]
@@ -89,22 +103,28 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         Need::check,
     )?;
 
-    let (adversary, mut is_any_unmet) = (options.adversary, false);
+    // Under lots all have the same odds, and this one is found last.
+    let strongest = if options.placement == Placement::Lot { Adversary::Withholding } else { Adversary::Polling };
+    let threat = Threat { placement: options.placement, adversary: options.adversary.unwrap_or(strongest) };
+    let mut is_any_unmet = false;
     let measure = Measure { column: "sent_per_second", label: "Bytes that a node sends in a second" };
     options.format.write(
         &all,
-        |need| need.row(adversary),
+        |need| need.row(threat),
         measure,
         |need, row| {
-            let plan = need.cheapest(adversary);
+            let plan = need.cheapest(threat);
             is_any_unmet |= plan.is_err();
-            Ok(need.add_plan(row, adversary, plan))
+            Ok(need.add_plan(row, threat, plan))
         },
     )?;
-    terminal::note(
-        "The withholding odds are those of a host that keeps its blocks from honest peers, and the polling odds those \
-         of colluders that poll an honest host for an hour.",
-    );
+    terminal::note(match threat.placement {
+        Placement::Lot => "Under lots, withholding and polling have the same odds as r peers drawn at random.",
+        Placement::FirstCome => {
+            "The withholding odds are those of a host that keeps its blocks from honest peers, and the polling odds \
+             those of colluders that poll an honest host for an hour."
+        }
+    });
     Ok(Outcome::finding_if(is_any_unmet))
 }
 
@@ -121,21 +141,28 @@ impl Need {
 
     /// Fewer audits cost less and give a reordering host fewer chances, so the slowest that are in time are best. Only
     /// w/T matters for that, so w stays at its default unless T would then be too short.
-    fn cheapest(&self, adversary: Adversary) -> Result<Setting, &'static str> {
+    fn cheapest(&self, threat: Threat) -> Result<Setting, &'static str> {
         let Setting { peers, colluders, replicas: least, .. } = self.setting;
         let replicas = least..=peers.min(Parameters::MAX_REPLICAS.into());
-        let mut in_time = replicas.filter_map(|replicas| self.slowest(replicas, adversary)).peekable();
+        let mut in_time = replicas.filter_map(|replicas| self.slowest(replicas, threat)).peekable();
         in_time.peek().ok_or(match colluders == peers {
             true => "nothing meets the target: no honest peer is left to find a loss",
             false => "nothing meets the target by this model: raise --detect-within or lower --timeout",
         })?;
-        in_time.find(|it| odds(it, adversary) <= self.odds.ln() + 1e-9).ok_or(
-            "nothing meets the target: the odds stay higher with the most replicas, which is 32 or all peers; see them \
-             with `odds`, and raise --odds",
-        )
+        let is_polled = (threat.placement, threat.adversary) == (Placement::FirstCome, Adversary::Polling);
+        in_time.find(|it| threat.odds(it) <= self.odds.ln() + 1e-9).ok_or(match is_polled {
+            true => {
+                "nothing meets the target: under first-come, only more replicas than colluders stop those who poll; \
+                     plan for --placement lot, or name a weaker --adversary"
+            }
+            false => {
+                "nothing meets the target: the odds stay higher with the most replicas that are in time, up to 32 or \
+                      all peers; see them with `odds`, and raise --odds or --detect-within"
+            }
+        })
     }
 
-    fn slowest(&self, replicas: u64, adversary: Adversary) -> Option<Setting> {
+    fn slowest(&self, replicas: u64, threat: Threat) -> Option<Setting> {
         let with = |fanout, tenths: u64| Setting {
             replicas,
             fanout,
@@ -143,7 +170,7 @@ impl Need {
             ..self.setting
         };
         let longest = |fanout: u64| {
-            let is_in_time = |tenths| detection_s(&with(fanout, tenths), adversary) <= self.detect_within.as_secs_f64();
+            let is_in_time = |tenths| threat.detection_s(&with(fanout, tenths)) <= self.detect_within.as_secs_f64();
             let add_bit = |tenths: u64, bit: u32| {
                 Some(tenths | 1 << bit).filter(|it| *it <= LONGEST_PERIOD_TENTHS && is_in_time(*it)).unwrap_or(tenths)
             };
@@ -153,12 +180,13 @@ impl Need {
         (most.min(Parameters::default().fanout.into())..=most).map(longest).find(|it| it.period > it.timeout)
     }
 
-    fn row(&self, adversary: Adversary) -> Row {
+    fn row(&self, threat: Threat) -> Row {
         let (base, row) = (self.setting.row(), Row::default().input("nodes", self.nodes));
         let of_colluders = base.0.into_iter().filter(|(name, ..)| name.starts_with("collud"));
 
         Row(row.0.into_iter().chain(of_colluders).collect())
-            .input("adversary", Cell::choice(&adversary))
+            .input("placement", Cell::choice(&threat.placement))
+            .input("adversary", Cell::choice(&threat.adversary))
             .input("log_rate", Cell::Bytes(self.log_rate as f64))
             .input("tolerated_odds", Cell::odds(self.odds))
             .input("detect_within_s", self.detect_within)
@@ -166,22 +194,26 @@ impl Need {
             .input("timeout_s", self.setting.timeout)
     }
 
-    fn add_plan(&self, row: Row, adversary: Adversary, plan: Result<Setting, &str>) -> Row {
+    fn add_plan(&self, row: Row, threat: Threat, plan: Result<Setting, &str>) -> Row {
         let of = |cell: &dyn Fn(&Setting) -> Cell| plan.as_ref().map_or(Cell::Nothing, cell);
-        let cost = |setting: &Setting| Cost::of(setting, self.log_rate as f64);
+        let cost = |setting: &Setting| Cost::of(setting, threat.placement, self.log_rate as f64);
         let command = |Setting { period, fanout, timeout, replicas, .. }: &Setting| {
+            let flag = if threat.placement == Placement::Lot { " --placement lot" } else { "" };
             let (period, timeout) = (period.as_secs_f64(), timeout.as_millis());
             Cell::Text(format!(
-                "custos-admin set --period {period}s --fanout {fanout} --timeout {timeout}ms --replicas {replicas}"
+                "custos-admin set --period {period}s --fanout {fanout} --timeout {timeout}ms --replicas {replicas}{flag}"
             ))
         };
         row.result("period_s", of(&|it| it.period.into()))
             .result("fanout", of(&|it| it.fanout.into()))
             .result("replicas", of(&|it| it.replicas.into()))
-            .result("odds", of(&|it| Cell::Odds(odds(it, adversary))))
-            .result("withholding_odds", of(&|it| Cell::Odds(odds(it, Adversary::Withholding))))
-            .result("polling_odds", of(&|it| Cell::odds(crate::attack::polling_odds(it, Duration::from_secs(3600)))))
-            .result("detection_p99_s", of(&|it| Cell::Seconds(detection_s(it, adversary))))
+            .result("odds", of(&|it| Cell::Odds(threat.odds(it))))
+            .result(
+                "withholding_odds",
+                of(&|it| Cell::Odds(Threat { adversary: Adversary::Withholding, ..threat }.odds(it))),
+            )
+            .result("polling_odds", of(&|it| Cell::Odds(threat.polling_odds(it, Duration::from_secs(3600)))))
+            .result("detection_p99_s", of(&|it| Cell::Seconds(threat.detection_s(it))))
             .result("disk_per_day", of(&|it| Cell::Bytes((cost(it).disk * 86_400.0).round())))
             .result("sent_per_second", of(&|it| Cell::Bytes(cost(it).sent.round())))
             .result("command", of(&command))
@@ -189,23 +221,41 @@ impl Need {
     }
 }
 
-fn odds(setting: &Setting, adversary: Adversary) -> f64 {
-    match adversary {
-        Adversary::InOrder => all_collude(setting.peers, setting.colluders, setting.replicas),
-        Adversary::Reordering | Adversary::Withholding => {
-            Odds::of(&Setting { timeout: stall(setting, adversary), ..*setting }).total()
+impl Threat {
+    /// As a logarithm.
+    fn odds(self, setting: &Setting) -> f64 {
+        match (self.placement, self.adversary) {
+            (Placement::Lot, _) | (_, Adversary::InOrder) => {
+                all_collude(setting.peers, setting.colluders, setting.replicas)
+            }
+            (_, Adversary::Polling) => self.polling_odds(setting, Duration::ZERO),
+            _ => Odds::of(&Setting { timeout: self.stall(setting), ..*setting }).total(),
         }
     }
-}
 
-/// How long the host can put an honest challenge off.
-fn stall(setting: &Setting, adversary: Adversary) -> Duration {
-    match adversary {
-        Adversary::Withholding => custos_report::patience_with_copies(setting.period, setting.replicas, setting.fanout),
-        _ => setting.timeout,
+    fn polling_odds(self, setting: &Setting, stretch: Duration) -> f64 {
+        match self.placement {
+            Placement::Lot => self.odds(setting),
+            Placement::FirstCome => crate::attack::polling_odds(setting, stretch).ln(),
+        }
     }
-}
 
-fn detection_s(setting: &Setting, adversary: Adversary) -> f64 {
-    -(1.0 - CONFIDENCE).ln() / setting.honest_rate() + stall(setting, adversary).as_secs_f64() + DELIVERY_S
+    /// How long the host can put an honest peer off.
+    fn stall(self, setting: &Setting) -> Duration {
+        match self.adversary {
+            Adversary::Withholding => patience_with_copies(setting.period, setting.replicas, setting.fanout),
+            _ => setting.timeout,
+        }
+    }
+
+    fn detection_s(self, setting: &Setting) -> f64 {
+        let until_honest_challenge = -(1.0 - CONFIDENCE).ln() / setting.honest_rate();
+        let until_asked = match (self.placement, self.adversary) {
+            // The collector's wait begins when any auditor has brought it a head.
+            (Placement::FirstCome, _) | (_, Adversary::Withholding) => until_honest_challenge,
+            _ if setting.colluders == setting.peers => f64::INFINITY,
+            _ => setting.lot_time(),
+        };
+        until_asked + self.stall(setting).as_secs_f64() + DELIVERY_S
+    }
 }

@@ -119,6 +119,8 @@ impl From<Option<f64>> for Cell {
 pub(crate) enum Role {
     Input,
     Result,
+    /// A count that people are shown only if some row has one.
+    Detail,
     /// An end of the interval of the result before it.
     Bound,
 }
@@ -129,6 +131,10 @@ pub(crate) struct Row(pub(crate) Vec<(String, Role, Cell)>);
 impl Row {
     pub(crate) fn input(self, name: &str, cell: impl Into<Cell>) -> Self {
         self.with(name.into(), Role::Input, cell.into())
+    }
+
+    pub(crate) fn detail(self, name: &str, count: u64) -> Self {
+        self.with(name.into(), Role::Detail, count.into())
     }
 
     pub(crate) fn result(self, name: &str, cell: impl Into<Cell>) -> Self {

@@ -85,6 +85,11 @@ impl Setting {
         self.rate() * (self.peers - self.colluders) as f64 / self.peers as f64
     }
 
+    /// How long a lot stays open on a busy host, in seconds.
+    pub(crate) fn lot_time(&self) -> f64 {
+        self.replicas as f64 / self.rate()
+    }
+
     pub(crate) fn row(&self) -> Row {
         let row = Row::default().input("peers", self.peers);
         let row = match self.colluding_share {

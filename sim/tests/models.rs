@@ -7,6 +7,7 @@ use std::process::{Command, Output};
 use serde_json::Value;
 
 const EXAMPLE: &str = "--peers 100 --colluders 50 --replicas 4 --fanout 10 --period 60s --timeout 15s";
+const AS_IN_THE_PAPER: &str = "--placement first-come --adversary reordering";
 
 fn run(line: &str) -> Output {
     Command::new(env!("CARGO_BIN_EXE_custos-sim")).args(line.split_whitespace()).output().unwrap()
@@ -153,7 +154,7 @@ fn a_seed_fixes_the_result_on_any_number_of_threads_and_no_success_gives_a_bound
 
 #[test]
 fn a_plan_meets_its_targets_and_no_cheaper_neighbour_does() {
-    let plan = one("plan --nodes 500 --colluders 25 --odds 1e-4 --detect-within 30s");
+    let plan = one(&format!("plan {AS_IN_THE_PAPER} --nodes 500 --colluders 25 --odds 1e-4 --detect-within 30s"));
     let [period, fanout, replicas] = ["period_s", "fanout", "replicas"].map(|it| number(&plan[it]));
     let flags = |replicas: f64| {
         format!("--peers 499 --colluders 25 --period {period}s --fanout {fanout} --replicas {replicas}")
@@ -181,12 +182,85 @@ fn a_plan_meets_its_targets_and_no_cheaper_neighbour_does() {
         "unnoticed",
         number(&plan["withholding_odds"]),
     );
-    let careful = one("plan --nodes 500 --colluders 25 --odds 1e-2 --detect-within 2m --adversary withholding");
+    let careful = one(
+        "plan --placement first-come --adversary withholding --nodes 500 --colluders 25 --odds 1e-2 --detect-within 2m",
+    );
     assert!(number(&careful["odds"]) <= 1e-2 && number(&careful["period_s"]) < 12.0, "{careful}");
     assert_eq!(one("plan --nodes 300 --colluders 1%")["colluders"], 3);
     for unmet in ["--colluders 90% --odds 1e-9", "--colluders 5 --detect-within 2s"] {
         let output = run(&format!("plan --nodes 500 {unmet}"));
         assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stdout).contains("nothing meets"));
+    }
+}
+
+#[test]
+fn a_plan_is_for_lots_and_against_the_strongest_adversary_unless_told() {
+    let plan = one("plan --nodes 500 --colluders 25 --odds 1e-4");
+    assert_eq!([&plan["placement"], &plan["adversary"]], ["lot", "withholding"]);
+    let flags = format!("--peers 499 --colluders 25 --replicas {} --period {}s", plan["replicas"], plan["period_s"]);
+    assert_eq!(plan["odds"], one(&format!("odds {flags}"))["case_a"]);
+    assert!(plan["replicas"] == 4 && plan["command"].as_str().unwrap().ends_with("--placement lot"), "{plan}");
+
+    let polled = one("plan --placement first-come --nodes 500 --colluders 5");
+    assert!(polled["adversary"] == "polling" && polled["replicas"] == 6, "{polled}");
+    let output = run("plan --placement first-come --nodes 500 --colluders 50");
+    assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stdout).contains("--placement lot"));
+}
+
+#[test]
+fn under_lots_the_monte_carlo_gives_every_adversary_case_a() {
+    let case_a = number(&one("odds --colluders 25")["case_a"]);
+    for attack in rows("attack --colluders 25 --placement lot --adversary in-order,reordering,withholding,polling") {
+        assert_within(&attack, "unnoticed", case_a);
+    }
+}
+
+/// Gives the rows under lots, and those under first-come.
+fn assert_lots_hold(flags: &str, trials: u64, times_case_a: f64) -> [Vec<Value>; 2] {
+    let by_lot = rows(&format!("mesh --adversary {flags} --placement lot --trials {trials}"));
+    let first_come = rows(&format!("mesh --adversary {flags} --trials {}", trials.min(200)));
+    for row in &by_lot {
+        assert!(number(&row["unnoticed_high"]) < times_case_a * number(&row["case_a"]), "{row}");
+        assert!(row["alert_longest_s"].as_f64() < Some(150.0), "{row}");
+    }
+    // These gain little from first-come: they wait for luck, or an auditor takes their bare head for silence.
+    let meek = ["in-order", "reordering", "withholding", "dropping", "polling-limited", "polling-invited"];
+    for row in first_come.iter().filter(|row| !meek.contains(&row["adversary"].as_str().unwrap())) {
+        assert!(number(&row["unnoticed"]) > 0.75, "{row}");
+    }
+    [by_lot, first_come]
+}
+
+#[test]
+fn every_adversary_is_played_against_the_real_machines() {
+    let [by_lot, _] = assert_lots_hold("--peers 19 --colluders 3 --replicas 3 --fanout 3", 17, 200.0);
+    assert!(by_lot.len() == 17 && by_lot.iter().all(|row| row["unnoticed"].is_null()), "{by_lot:?}");
+}
+
+#[test]
+#[ignore = "takes a quarter of an hour of two cores; `cargo xtask release-check long` runs it"]
+fn long_run_no_adversary_beats_case_a() {
+    assert_lots_hold("--colluders 10% --replicas 2 --fanout 2", 3000, 2.0);
+    assert_lots_hold("--colluders 25% --replicas 2 --fanout 2", 500, 2.0);
+}
+
+#[test]
+fn raw_samples_and_kinds_of_alert_add_up_to_the_results() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("samples.csv");
+    let flags = "--peers 9 --colluders 0 --duration 4m --erasures 3 --churn 20% --downtime 11m";
+    let results = rows(&format!("mesh {flags} --placement first-come,lot --loss 30% --samples {}", file.display()));
+    let samples = std::fs::read_to_string(file).unwrap();
+    for (row, result) in (1..).zip(&results) {
+        let of = |name: &str| {
+            let start = format!("{row},{name},");
+            Vec::from_iter(samples.lines().filter_map(|line| line.strip_prefix(&start)?.parse::<f64>().ok()))
+        };
+        assert_eq!(of("gap").into_iter().reduce(f64::max), result["gap_longest_s"].as_f64());
+        assert!(result["alerted"] == of("alert").len() && !of("replication").is_empty(), "{result}");
+        let kinds = result.as_object().unwrap().iter().filter(|(name, _)| name.starts_with("other_alerts_"));
+        assert_eq!(kinds.map(|(_, count)| number(count)).sum::<f64>(), number(&result["other_alerts"]));
+        assert!(number(&result["other_alerts_unresponsive"]) > 0.0, "{result}");
     }
 }
 

@@ -34,6 +34,7 @@ pub(crate) enum ControlRequest {
     IssueToken(Grant),
     WithdrawToken { id: u64, by: String },
     Tokens,
+    Readiness,
 }
 
 impl Folder {

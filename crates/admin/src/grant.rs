@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) struct Grant {
     pub(crate) key: PublicKey,
     pub(crate) scope: Scope,
+    /// Where its hosts stand, whatever they say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) site: Option<Name>,
     pub(crate) hosts: u32,
     pub(crate) joined: Vec<Name>,
     pub(crate) by: String,

@@ -19,6 +19,7 @@ mod log;
 mod membership;
 mod mesh;
 mod name;
+mod placement;
 mod signing;
 mod values;
 
@@ -36,10 +37,11 @@ pub use mesh::finding;
 pub use mesh::note;
 pub use mesh::{audit, repair, retention};
 pub use name::{Address, Name, NodeId};
+pub use placement::{lot, terms};
 pub use signing::block_key;
 pub use signing::keys::{PublicKey, SecretKey, Signature};
 #[cfg(feature = "simulation")]
 pub use signing::memo::remember_signatures;
-pub use signing::signed::{BlockSigned, BlockStatement, NodeStatement, Signed, Statement};
+pub use signing::signed::{BlockSigned, BlockStatement, NodeStatement, PeriodStatement, Signed, Statement};
 pub use signing::verified::Verified;
 pub use values::{Digest, Span, Timestamp, Window};

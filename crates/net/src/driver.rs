@@ -212,6 +212,13 @@ impl<M: Member> MachineTask<M> {
                     driver.pass(Event::CaughtUp(exchange));
                 });
             }
+            Action::Dial { exchange, peer, wait } => {
+                let net = self.net.clone();
+                let driver = self.driver.clone();
+                tokio::spawn(
+                    async move { driver.pass(Event::Dialled(exchange, net.dial((&peer).into(), wait).await)) },
+                );
+            }
             Action::Job(job) if job.is_quick => {
                 let result = (self.run_job)(job);
                 self.machine.handle(self.now(), Event::JobDone(result));

@@ -107,6 +107,7 @@ impl Net {
         let events = swarm::spawn(&key, listen, net.clone(), command_queue)?;
         if listen.is_some() {
             tokio::spawn(net.clone().seek_roster());
+            tokio::spawn(net.clone().seek_terms());
         }
         Ok((net, events))
     }
@@ -137,7 +138,7 @@ impl Net {
         // The message is encoded last, so what follows an empty one is the message.
         let (reply, message) = decode_prefix::<Envelope<Result<(), Denial>>>(&frame).map_err(|_| Error::Malformed)?;
         *self.last_answer.lock() = Instant::now();
-        if !matches!(request, Request::Roster) {
+        if !matches!(request, Request::Roster | Request::Terms) {
             self.pull_in_background(*peer.key, reply.roster_revision);
         }
         reply.message.map_err(Error::Denied)?;
@@ -162,6 +163,12 @@ impl Net {
             }
         };
         Ok(Link::new(stream, *peer.key, self.roster_revision()))
+    }
+
+    /// Whether a new connection to the peer can be made.
+    async fn dial(&self, peer: Peer<'_>, wait: Duration) -> Result<(), Error> {
+        let dial = async { transport::try_dial(peer.key, resolve(peer.addresses).await, &self.traffic).await };
+        timeout(wait, dial).await.map_err(|_| Error::Timeout)?
     }
 
     /// Since any member last answered, or since the start.

@@ -1,4 +1,4 @@
-//! The current roster, and getting a newer one from whoever has it.
+//! The current roster and its terms, and getting newer ones from whoever has them.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use custos_evidence::roster::MAX_ROSTER_BYTES;
-use custos_evidence::{PublicKey, SignedRoster};
+use custos_evidence::terms::MAX_TERMS_BYTES;
+use custos_evidence::{Member, PublicKey, SignedRoster};
 use custos_host::fleet::fleet_file::FleetFile;
 use custos_protocol::retention::asked_for_the_roster;
 use custos_protocol::wire::{Gossip, MAX_MESSAGE_BYTES, Request};
@@ -21,6 +22,7 @@ const CATCH_UP_WAIT: Duration = Duration::from_secs(2);
 const MAX_PULLS: usize = 4;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(3);
+const LAST_RETRY_FOR_TERMS: Duration = Duration::from_secs(60);
 
 pub type Rosters = watch::Receiver<Option<Arc<SignedRoster>>>;
 
@@ -157,20 +159,76 @@ impl Net {
         }
     }
 
+    /// A member of release 0.1 passes on a roster without its terms, so they may have to come from another.
+    pub(crate) async fn seek_terms(self) {
+        let mut rosters = self.rosters();
+        let mut retry = FIRST_RETRY;
+        loop {
+            let lacking = rosters.borrow_and_update().clone().filter(|roster| !roster.fleet.has_its_own_terms());
+            let is_settled = match lacking {
+                Some(roster) => self.ask_around_for_terms(&roster).await,
+                None => true,
+            };
+            retry = if is_settled { FIRST_RETRY } else { LAST_RETRY_FOR_TERMS.min(retry * 2) };
+            tokio::select! {
+                changed = rosters.changed() => if changed.is_err() { return },
+                () = tokio::time::sleep(retry), if !is_settled => {}
+            }
+        }
+    }
+
+    /// Says whether anyone answered. Nodes ask only the collectors, or a fleet without terms would flood a few nodes.
+    async fn ask_around_for_terms(&self, roster: &SignedRoster) -> bool {
+        let fleet = &roster.fleet;
+        let is_collector = |key: &PublicKey| matches!(fleet.member(key), Some(Member::Collector(_)));
+        let me = &self.membership.me;
+        let asked =
+            asked_for_the_roster(fleet).filter(|it| it.key != *me && (is_collector(me) || is_collector(&it.key)));
+        let pulls = asked.map(|peer| async move {
+            let terms = self.ask_for_terms((&peer).into()).await?;
+            let (net, roster) = (self.clone(), roster.clone());
+            anyhow::Ok(tokio::task::spawn_blocking(move || net.adopt_pulled(roster, terms)).await?)
+        });
+        futures::future::join_all(pulls).await.iter().any(Result::is_ok)
+    }
+
     async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
         let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
         let (encoded, _) = self.ask::<ByteBuf>(peer, &Request::Roster, limit, PULL_WAIT).await?;
+        let is_known = self.roster().is_some_and(|known| known.encoded == *encoded && known.fleet.has_its_own_terms());
+        if is_known {
+            return Ok(());
+        }
+        let terms = self.ask_for_terms(peer).await.unwrap_or_default();
         let net = self.clone();
         tokio::task::spawn_blocking(move || {
             let roster = SignedRoster::open(encoded.into_vec(), &net.membership.fleet_file.id())?;
-            net.adopt(roster, net.membership.roster_dir.as_ref());
+            net.adopt_pulled(roster, terms);
             Ok(())
         })
         .await?
     }
 
-    fn adopt(&self, roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
+    async fn ask_for_terms(&self, peer: Peer<'_>) -> Result<Vec<u8>, crate::Error> {
+        let limit = MAX_TERMS_BYTES + MAX_MESSAGE_BYTES;
+        Ok(self.ask::<ByteBuf>(peer, &Request::Terms, limit, PULL_WAIT).await?.0.into_vec())
+    }
+
+    /// From a peer, only the terms of that very roster count. A key that has been replaced could sign older ones.
+    fn adopt_pulled(&self, mut roster: SignedRoster, terms: Vec<u8>) {
+        let mut with_them = roster.clone();
+        if with_them.set_terms(terms).is_ok() && with_them.fleet.has_its_own_terms() {
+            roster = with_them;
+        }
+        self.adopt(roster, self.membership.roster_dir.as_ref());
+    }
+
+    fn adopt(&self, mut roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
         let _one_at_a_time = self.membership.adopting.lock();
+        if let Some(current) = self.roster().filter(|it| it.fleet.terms_revision() > roster.fleet.terms_revision()) {
+            // They stay in force until later ones are known.
+            let _ = roster.set_terms(current.encoded_terms.clone());
+        }
         *self.membership.is_contradicted.lock() |=
             self.roster().is_some_and(|current| roster.fleet.contradicts(&current.fleet));
         if self.roster().is_some_and(|current| !roster.fleet.supersedes(&current.fleet)) {

@@ -233,7 +233,7 @@ async fn receive_request(net: Net, mut link: Link, events: mpsc::Sender<Incoming
     let received = link.receive::<Envelope<Request>>(MAX_MESSAGE_BYTES, REQUEST_WAIT).await;
     let Envelope { roster_revision, message: request } =
         received.inspect_err(|error| tracing::debug!("refused a request: {error}"))?;
-    if matches!(request, Request::Join(_)) && net.membership.is_guest(link.peer()) {
+    if matches!(request, Request::Join(_) | Request::JoinAt { .. }) && net.membership.is_guest(link.peer()) {
         // The host has no part in the roster yet, so it is not told of a newer one.
         link.roster_revision = (0, 0);
         return events.send(Incoming::Request { request, link }).await.map_err(|_| Error::Closed);
@@ -250,6 +250,7 @@ async fn receive_request(net: Net, mut link: Link, events: mpsc::Sender<Incoming
     link.roster_revision = roster.fleet.revision();
     match request {
         Request::Roster => link.reply(Ok(Bytes::new(&roster.encoded))).await,
+        Request::Terms => link.reply(Ok(Bytes::new(&roster.encoded_terms))).await,
         request => events.send(Incoming::Request { request, link }).await.map_err(|_| Error::Closed),
     }
 }

@@ -8,17 +8,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use custos_evidence::{PublicKey, SecretKey};
 use custos_host::os::descriptors::{self, Place};
 use futures::{AsyncRead, AsyncWrite, future};
-use libp2p::core::ConnectedPoint;
 use libp2p::core::muxing::StreamMuxerBox;
-use libp2p::core::transport::Boxed;
+use libp2p::core::transport::{Boxed, DialOpts, PortUse};
 use libp2p::core::upgrade::Version;
+use libp2p::core::{ConnectedPoint, Endpoint};
 use libp2p::multiaddr::Protocol;
 use libp2p::{Multiaddr, PeerId, Transport, identity, noise, tcp, yamux};
 
+use crate::Error;
 use crate::handshakes::LimitedHandshakes;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,6 +42,25 @@ pub(crate) fn build(key: &SecretKey, traffic: Arc<Traffic>) -> Result<(PeerId, B
         .multiplex(muxer)
         .timeout(HANDSHAKE_TIMEOUT);
     Ok((keypair.public().to_peer_id(), LimitedHandshakes::new(transport.boxed()).boxed()))
+}
+
+/// Shakes hands under a key that is made for this, so the peer hangs up and its other connections are left alone.
+pub(crate) async fn try_dial(key: &PublicKey, addresses: Vec<SocketAddr>, traffic: &Arc<Traffic>) -> Result<(), Error> {
+    let dial = |address| {
+        let traffic = Arc::clone(traffic);
+        Box::pin(async move {
+            let (_, mut transport) = build(&SecretKey::from_seed(&custos_host::random()?), traffic)?;
+            let options = DialOpts { role: Endpoint::Dialer, port_use: PortUse::New };
+            let (answered, _) = transport.dial(multiaddr(address), options)?.await?;
+            ensure!(key_of(&answered) == Some(*key), "something with another key answers at its address");
+            Ok(())
+        })
+    };
+    if addresses.is_empty() {
+        return Err(Error::Unreachable("its address does not resolve".into()));
+    }
+    let first = future::select_ok(addresses.into_iter().map(dial)).await;
+    first.map(drop).map_err(|error: anyhow::Error| Error::Unreachable(error.root_cause().to_string()))
 }
 
 /// libp2p keeps IPv4 away from its IPv6 sockets, so `[::]` takes a second one.

@@ -1,6 +1,7 @@
 //! Who may ask a node what. Every request passes here before anything is read or signed for it.
 
 use custos_evidence::audit::{Challenge, Invitation};
+use custos_evidence::lot::Lot;
 use custos_evidence::repair::RepairOrder;
 use custos_evidence::retention::Expiry;
 use custos_evidence::{Fleet, Member, Name, NodeId, PublicKey, Signed, Span, Verified, Window};
@@ -11,6 +12,7 @@ use crate::wire::Request;
 pub(crate) enum Permit {
     Challenge(Verified<Signed<Challenge>>),
     Invitation { from: NodeId },
+    Delivery { from: NodeId, lot: Option<Box<Lot>>, blocks: Span },
     Repair(Verified<Signed<RepairOrder>>),
     Query(Query),
 }
@@ -59,6 +61,13 @@ pub(crate) enum Query {
         origin: NodeId,
         blocks: Span,
     },
+    Lots {
+        origin: NodeId,
+        from: u64,
+    },
+    Room {
+        origin: NodeId,
+    },
 }
 
 /// `sender` is the transport key on whose connection the request came.
@@ -91,16 +100,28 @@ pub(crate) fn authorize(request: Request, sender: &PublicKey, me: &NodeId, fleet
         (Collector(collector), Request::Blocks { origin, blocks }) if origin.name != me.name => {
             Query::SpotCheck { collector: collector.name.clone(), origin, blocks }
         }
+        (Collector(_), Request::Room { origin }) => Query::Room { origin },
+        (Node(origin), Request::Deliver { lot, blocks }) => {
+            let is_a_holder = fleet.active(me)?.role.audits() && origin.role.logs();
+            return is_a_holder.then(|| Permit::Delivery { from: origin.id(), lot, blocks });
+        }
         (Node(asker), Request::Copy { order, blocks }) => {
-            let order = order.verified_order(fleet).ok()?;
-            let repair = &order.repair;
-            let is_ordered = repair.runs.iter().any(|run| run.overlap(blocks) == Some(blocks));
-            (is_ordered && repair.from == *me && repair.to == asker.id())
-                .then(|| Query::Copy { origin: repair.origin.clone(), blocks })?
+            Query::Copy { origin: ordered_log(order, blocks, &asker.id(), me, fleet)?, blocks }
+        }
+        (Node(asker), Request::Lots { order, from }) => {
+            Query::Lots { origin: ordered_log(order, Span::single(from)?, &asker.id(), me, fleet)?, from }
         }
         _ => return None,
     };
     Some(Permit::Query(query))
+}
+
+/// The log, if a collector has ordered `asker` to copy these blocks of it from this node.
+fn ordered_log(order: Signed<RepairOrder>, blocks: Span, asker: &NodeId, me: &NodeId, fleet: &Fleet) -> Option<NodeId> {
+    let order = order.verified_order(fleet).ok()?;
+    let repair = &order.repair;
+    let is_ordered = repair.runs.iter().any(|run| run.overlap(blocks) == Some(blocks));
+    (is_ordered && repair.from == *me && repair.to == *asker).then(|| repair.origin.clone())
 }
 
 /// A challenge counts only on its signer's own connection, so nobody can replay one to read the log.

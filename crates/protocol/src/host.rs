@@ -8,6 +8,7 @@ use custos_evidence::audit::{Loss, Receipt};
 use custos_evidence::block::{Block, RecentBlocks};
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
+use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::{Name, NodeId, Signed, SignedRoster, Timestamp, Window};
@@ -28,7 +29,7 @@ pub trait Host {
 
     /// It may take minutes. If it fails, each later use of a shelf tries again.
     fn open_index(&self) -> Result<()>;
-    /// The node's own blocks.
+    /// The node's own blocks, and the lots of a backlog.
     fn log(&self) -> &dyn Shelf;
     /// Its peers' blocks, and its notes about them.
     fn replicas(&self) -> &dyn Shelf;
@@ -79,6 +80,8 @@ pub trait Shelf {
     fn notes_after(&self, cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)>;
     /// About `limit` receipts that end at block `from` or later, and where to go on if there are more.
     fn receipts(&self, origin: &NodeId, from: u64, limit: usize) -> Result<(Vec<Signed<Receipt>>, Option<u64>)>;
+    /// Up to `limit` lots that end at block `from` or later, in that order.
+    fn lots(&self, origin: &NodeId, from: u64, limit: usize) -> Result<Vec<Lot>>;
     /// Gives each receipt's last block with its time, in the order of those blocks.
     fn visit_receipt_times(&self, origin: &NodeId, visit: &mut dyn FnMut(u64, Timestamp)) -> Result<()>;
     /// Reads them one at a time, because each may hold a block.

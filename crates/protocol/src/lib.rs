@@ -8,6 +8,7 @@ pub mod audit;
 pub mod fetch;
 pub mod host;
 pub mod lifecycle;
+pub mod lots;
 pub mod machine;
 pub mod node;
 mod notes;

@@ -10,6 +10,7 @@ use crate::access::{self, Permit};
 use crate::audit::{self, Agenda, Incidents, Sightings, UrgentBlock, UrgentBlocks};
 use crate::host::Host;
 use crate::lifecycle::{self, Lifecycle, LogState, Start};
+use crate::lots::{self, Lots};
 use crate::machine::{self, Member, Next};
 use crate::notes::{self, Outboxes};
 use crate::replication::{self, Reads, Room, Storage};
@@ -28,9 +29,10 @@ pub struct Node {
     /// The newest, whether or not it lists this node.
     pub(crate) roster: Option<Arc<SignedRoster>>,
     /// The enclave has taken that roster, and it lists this node.
-    is_enrolled: bool,
+    pub(crate) is_enrolled: bool,
     pub(crate) log: LogState,
     pub(crate) lifecycle: Lifecycle,
+    pub(crate) lots: Lots,
     pub(crate) agenda: Agenda,
     pub(crate) sightings: Sightings,
     pub(crate) incidents: Arc<Incidents>,
@@ -62,6 +64,8 @@ pub enum Local {
     /// A commit has succeeded or failed, or the watermark has moved.
     Log(Box<LogState>),
     Urgent(UrgentBlock),
+    /// Somebody waits for the copies of the blocks up to this one.
+    Awaited(u64),
     /// The configuration has been read again.
     Storage(Storage),
     /// The sources have handed over their last records. [`Node::stopped`] tells how it ends.
@@ -90,6 +94,7 @@ impl Node {
             is_enrolled: false,
             log,
             lifecycle: Lifecycle::new(start),
+            lots: Lots::default(),
             sightings: Sightings::default(),
             incidents: Arc::default(),
             proofs_waiting: Incidents::default(),
@@ -140,6 +145,7 @@ impl Member for Node {
         match access::authorize(request, &from, &cx.state.id, &roster.fleet) {
             Some(Permit::Challenge(challenge)) => audit::answer_challenge(cx, challenge, &roster.fleet),
             Some(Permit::Invitation { from }) => audit::accept_invitation(cx, from, roster),
+            Some(Permit::Delivery { from, lot, blocks }) => lots::accept_delivery(cx, from, lot, blocks, roster),
             Some(Permit::Repair(order)) => replication::obey(cx, order, roster),
             Some(Permit::Query(query)) => replication::serve(cx, query, roster),
             None => cx.deny(Denial::NotAllowed),
@@ -162,6 +168,8 @@ impl Member for Node {
                 let is_listed =
                     roster.fleet.member(&node.transport_key).is_some() && roster.fleet.active(&node.id).is_some();
                 node.is_enrolled = is_listed && taken.is_ok();
+                let is_logging = node.is_enrolled && node.has_log_in(&roster.fleet);
+                node.lots.handle_roster(roster.fleet.lots_begin(&node.id).filter(|_| is_logging));
                 node.roster = Some(roster);
                 if let Err(error) = taken {
                     tracing::warn!("{error}");
@@ -175,6 +183,7 @@ impl Member for Node {
         match news {
             Local::Log(log) => cx.state.log = *log,
             Local::Urgent(urgent) => cx.start("an urgent block", move |cx| audit::send_off(cx, urgent)),
+            Local::Awaited(block) => cx.state.lots.hurry(block),
             Local::Storage(storage) => cx.state.room.configure(storage),
             Local::Stop { closes_the_log } => cx.start("the stop", move |cx| lifecycle::stop(cx, closes_the_log)),
             Local::StopWaiting => cx.state.lifecycle.is_impatient = true,

@@ -34,3 +34,13 @@ pub fn commit_wait(parameters: &Parameters) -> Duration {
 pub fn handover(parameters: &Parameters) -> Duration {
     (parameters.timeout() * 2).clamp(Duration::from_secs(2), Duration::from_secs(30))
 }
+
+/// How long a lot stays open on a busy host: as long as r audits take on average.
+pub fn lot_time(parameters: &Parameters) -> Duration {
+    parameters.period() * parameters.replicas / parameters.fanout
+}
+
+/// How long a drawn holder has to answer before the next rank is invited too.
+pub fn patience_with_a_rank(parameters: &Parameters) -> Duration {
+    (parameters.timeout() / 2).min(Duration::from_secs(1))
+}

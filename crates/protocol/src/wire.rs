@@ -5,10 +5,11 @@ use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::repair::RepairOrder;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{NodeId, Signed, Span, Window};
+use custos_evidence::{Name, NodeId, Signed, Span, Window};
 use serde::{Deserialize, Serialize};
 
 pub const PROTOCOL: &str = "/custos/1";
@@ -71,6 +72,20 @@ pub enum Request {
     Neighbours { origin: NodeId, blocks: Span },
     /// `()`. A collector asks a node to keep another holder's expiry as a note.
     KeepExpiry(Box<Expiry>),
+
+    // A member of release 0.1 knows none of the following, and hangs up.
+    /// The signed terms, as bytes. None if the member knows of none.
+    Terms,
+    /// As [`Request::Join`], from a host that can draw lots.
+    JoinAt { enrolment: Signed<Enrolment>, site: Option<Name> },
+    /// `()`. The sender can follow lots, and every block of its log after `head` is in one.
+    Greeting { head: u64 },
+    /// As [`Request::Invite`], to a rank of the lot that these blocks are in.
+    Deliver { lot: Option<Box<Lot>>, blocks: Span },
+    /// A list of `Lot`, from the one that has block `from`, for the new holder that the order names.
+    Lots { order: Signed<RepairOrder>, from: u64 },
+    /// `Result<(), NoRoom>`: whether the node would take more blocks of this log.
+    Room { origin: NodeId },
 }
 
 /// The roster that lists the new host, or why there is none.
@@ -83,6 +98,13 @@ pub enum Denial {
     Busy,
     /// The receiver cannot do it now, for a reason of its own.
     Unable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NoRoom {
+    OverQuota,
+    DiskFull,
+    WritesFail,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

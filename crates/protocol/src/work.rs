@@ -10,7 +10,8 @@ use custos_evidence::{Fleet, Name, NodeId, SignedRoster};
 
 use crate::audit::{Incident, Incidents};
 use crate::node::{Context, Node, Work};
-use crate::replication::{NoRoom, Storage};
+use crate::replication::Storage;
+use crate::wire::NoRoom;
 
 /// A job runs beside the machine, so it gets a copy of what it must know, and notes what it did.
 pub struct Brief {
@@ -83,9 +84,13 @@ impl Work<'_> {
         self.brief.outcomes.push(Outcome::Exercised(rule));
     }
 
+    pub(crate) fn room_for(&self, origin: &NodeId) -> Result<Result<(), NoRoom>> {
+        self.brief.storage.room_on(self.host.replicas(), &origin.name)
+    }
+
     /// Whether this node takes more of a peer's blocks. A holder without room declines, and never evicts.
     pub(crate) fn has_room_for(&mut self, origin: &NodeId) -> Result<bool> {
-        let room = self.brief.storage.room_on(self.host.replicas(), &origin.name)?;
+        let room = self.room_for(origin)?;
         self.brief.outcomes.push(Outcome::Room(origin.name.clone(), room));
         Ok(room.is_ok())
     }

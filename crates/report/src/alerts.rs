@@ -25,10 +25,11 @@ pub enum AlertKind {
     UnderReplicated,
     RecordsDropped,
     SourceRewritten,
+    Unreachable,
 }
 
 impl AlertKind {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Tampered,
         Self::Missing,
         Self::Fork,
@@ -38,6 +39,7 @@ impl AlertKind {
         Self::UnderReplicated,
         Self::RecordsDropped,
         Self::SourceRewritten,
+        Self::Unreachable,
     ];
 
     pub fn name(self) -> &'static str {
@@ -51,6 +53,7 @@ impl AlertKind {
             Self::UnderReplicated => "under-replicated",
             Self::RecordsDropped => "records-dropped",
             Self::SourceRewritten => "source-rewritten",
+            Self::Unreachable => "unreachable",
         }
     }
 }

@@ -38,6 +38,7 @@ impl Report {
                 VettedNote::Receipt(receipt) => self.count_receipt(sender, receipt, fleet, now),
                 VettedNote::Finding(finding) => self.take_finding(*finding, Some(sender), fleet, now),
                 VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
+                VettedNote::Lot(lot) => self.take_lot(*lot, fleet),
             };
             let of_observations = refused.len();
             refused.extend(batch.notes.into_iter().filter_map(|note| take(note).err()));
@@ -88,7 +89,7 @@ impl Report {
         fleet: &Fleet,
         now: Now,
     ) -> Result<(), Error> {
-        let vetted = VettedReceipt::of(receipt, last, false, fleet, &mut self.cache)?;
+        let vetted = VettedReceipt::of(receipt, last, fleet, &mut self.cache)?;
         self.count_receipt(sender, vetted, fleet, now)
     }
 
@@ -110,7 +111,7 @@ impl Report {
         if !is_plausible {
             return Err(vetting::implausible());
         }
-        last.map_or(Ok(()), |last| self.count_header(last, fleet, now))?;
+        self.count_header(last, fleet, now)?;
         self.watch_receipt(&receipt, fleet, now);
         let log = self.ledger.logs.entry(receipt.origin.clone()).or_default();
         log.holders.add(receipt.blocks, sender);
@@ -173,6 +174,10 @@ impl Report {
         let challenge = accusation.verify(fleet)?;
         let witnesses = challenge.witnesses(fleet);
         let is_called = challenge.auditor == *sender || witnesses.contains(&&sender.name);
+        // A witness of release 0.1 knows of no other way to be chosen.
+        if !is_called && challenge.witnesses_by_hash(fleet).contains(&&sender.name) {
+            return Ok(());
+        }
         if !is_called || fleet.active(&challenge.target).is_none() {
             return Err(Error::Invalid("its sender is neither the accuser nor a witness".into()));
         }

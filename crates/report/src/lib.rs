@@ -9,7 +9,11 @@ mod intake;
 mod liveness;
 mod log;
 mod notices;
+mod placement;
+mod presence;
+mod reach;
 mod repairs;
+mod shortfalls;
 mod spot_checks;
 mod timeline;
 mod vetting;
@@ -20,7 +24,7 @@ use std::time::Duration;
 
 use alerts::Incident;
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
-pub use collector::{Collector, CollectorHost, SavedReport};
+pub use collector::{Collector, CollectorHost, Joiner, Readiness, SavedReport};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::Version;
 use custos_evidence::note::Cursor;
@@ -33,10 +37,13 @@ use custos_protocol::retention::Clocks;
 use custos_protocol::wire::Dossier;
 pub use expiries::{Expiries, Watches};
 use liveness::Liveness;
-use log::{Log, Shortfall};
+use log::Log;
 pub use notices::{MAX_SILENCES, Notices, Silence};
+pub use placement::Placements;
+use reach::Reach;
 use repairs::Repairs;
 use serde::{Deserialize, Serialize};
+pub use shortfalls::patience_with_copies;
 use spot_checks::SpotChecks;
 pub use spot_checks::{SpotCheck, SpotCheckResult};
 pub use timeline::{TIMELINE_CELLS, timeline_span};
@@ -54,6 +61,8 @@ pub struct Report {
     fully_heard: BTreeMap<Name, Duration>,
     spot_checks: SpotChecks,
     repairs: Repairs,
+    placements: Placements,
+    reach: Reach,
     cache: ChainCache,
     clocks: Clocks,
     expiries: Expiries,
@@ -62,7 +71,8 @@ pub struct Report {
     withdrawn: BTreeMap<(NodeId, NodeId), u64>,
     /// Since when each node has been sending notes about a node that the roster does not have.
     stalled: BTreeMap<NodeId, Duration>,
-    roster_revision: (u64, u64),
+    /// Of the roster and of the terms, at the last poll.
+    revisions: [Option<(u64, u64)>; 2],
 }
 
 /// What the nodes' notes add up to. Each cursor is saved with the facts that it stands for, so after a crash the
@@ -78,6 +88,10 @@ pub struct Ledger {
 pub enum Task {
     /// Ask the node for its head, and tell [`Report::handle_probe`].
     Probe(NodeId),
+    /// Dial the holder anew, and tell [`Report::handle_dial`].
+    Dial(NodeId),
+    /// Ask whether the holder has room for that log, and tell [`Report::handle_room`].
+    AskForRoom { holder: NodeId, origin: NodeId },
     /// Ask the holder for the block, and tell [`Report::handle_spot_check`].
     SpotCheck(SpotCheck),
     /// Order the new holder to copy the blocks, and tell [`Report::handle_repair`].
@@ -95,13 +109,15 @@ impl Report {
             fully_heard: BTreeMap::new(),
             spot_checks: SpotChecks::new(seed),
             repairs: Repairs::default(),
+            placements: Placements::default(),
+            reach: Reach::default(),
             cache: ChainCache::default(),
             clocks: Clocks::default(),
             expiries: Expiries::default(),
             watches: Watches::default(),
             withdrawn: BTreeMap::new(),
             stalled: BTreeMap::new(),
-            roster_revision: (0, 0),
+            revisions: [None; 2],
         }
     }
 
@@ -115,6 +131,10 @@ impl Report {
 
     pub fn watches(&self) -> &Watches {
         &self.watches
+    }
+
+    pub fn placements(&self) -> &Placements {
+        &self.placements
     }
 
     /// Takes what was saved with the ledger.
@@ -153,12 +173,19 @@ impl Report {
 
     /// Raises and resolves what depends on time, and says what to ask of the nodes.
     pub fn poll(&mut self, fleet: &Fleet, now: Now) -> Vec<Task> {
-        if std::mem::replace(&mut self.roster_revision, fleet.revision()) != fleet.revision() {
+        let revisions = [Some(fleet.revision()), fleet.terms_revision()];
+        if std::mem::replace(&mut self.revisions, revisions) != revisions {
+            self.reach.forget_departed(fleet);
             self.ledger.logs.values_mut().for_each(Log::recount);
             self.repairs.look_at_everything();
             for departed in self.liveness.extract_if(.., |node, _| fleet.active(node).is_none()) {
                 // What is known to be lost stays open. These would never end, since nobody looks at the node again.
-                for kind in [AlertKind::Unresponsive, AlertKind::UnderReplicated] {
+                for kind in [
+                    AlertKind::Unresponsive,
+                    AlertKind::UnderReplicated,
+                    AlertKind::Unreachable,
+                    AlertKind::ReplicaLost,
+                ] {
                     self.alerts.resolve(&departed.0, kind, now.wall);
                 }
             }
@@ -168,12 +195,16 @@ impl Report {
             if self.review_liveness(node, fleet, now) {
                 tasks.push(Task::Probe(node.id()));
             }
-            if node.role.logs() {
-                self.review_replication(node, fleet, now);
+            if node.role.audits() {
+                self.review_reach(node, fleet, now.monotonic, &mut tasks);
             }
         }
-        tasks.extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Task::SpotCheck));
         let presence = self.presence(fleet, now.monotonic);
+        self.review_placements(&presence, fleet);
+        for node in fleet.active_nodes().filter(|node| node.role.logs()) {
+            self.review_replication(node, &presence, fleet, now);
+        }
+        tasks.extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Task::SpotCheck));
         tasks.extend(self.poll_expiries(&presence, fleet, now));
         tasks.extend(self.poll_repairs(&presence, fleet, now.monotonic).into_iter().map(Task::Repair));
         tasks
@@ -194,45 +225,4 @@ impl Report {
         }
         liveness.begin_probe(&parameters, now.monotonic)
     }
-
-    fn review_replication(&mut self, node: &Node, fleet: &Fleet, now: Now) {
-        let (id, parameters, replicas) = (node.id(), fleet.parameters(&node.name), fleet.replicas_for(&node.name));
-        let Some(log) = self.ledger.logs.get_mut(&id) else { return };
-        // Ten times as long as r audits take on average, so that chance alone raises nothing.
-        let patience = patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
-        // Added to the wait and not begun anew with each stop, or stopping again and again would hide a loss for good.
-        let is_stopped = self.liveness.get(&id).is_some_and(|liveness| liveness.is_stopped(&parameters, now.monotonic));
-        let grace = if is_stopped { parameters.shutdown_grace() } else { Duration::ZERO };
-        let Some(mut shortfall) = log.review(replicas, fleet, patience + grace, now.monotonic) else {
-            if log.has_caught_up() {
-                self.alerts.resolve(&id, AlertKind::Missing, now.wall);
-                self.alerts.resolve(&id, AlertKind::UnderReplicated, now.wall);
-            }
-            return;
-        };
-        // An auditor that is cut off may hold the blocks, and their receipts with them.
-        let has_reported = |auditor| self.fully_heard.get(auditor).is_some_and(|at| *at > shortfall.since);
-        if !fleet.auditors_of(&node.name).all(has_reported) {
-            shortfall.too_few_copies = log::covering(shortfall.too_few_copies, shortfall.unaccounted.take());
-        }
-        let Shortfall { unaccounted, too_few_copies, uncommitted_records: records, .. } = shortfall;
-        let missing = unaccounted.map(|_| "it counts blocks as replicated that no auditor reports holding".into());
-        let short = too_few_copies
-            .map(|_| format!("blocks have had fewer than {replicas} known copies for over {}s", patience.as_secs()));
-        let stuck = (records > 0)
-            .then(|| format!("it has taken {records} records and does not commit them; is its disk full?"));
-        for (kind, blocks, detail) in
-            [(AlertKind::Missing, unaccounted, missing), (AlertKind::UnderReplicated, too_few_copies, stuck.or(short))]
-        {
-            match detail {
-                Some(detail) => self.alerts.raise_condition(&id, kind, blocks, detail, Vec::new(), now.wall),
-                None => self.alerts.resolve(&id, kind, now.wall),
-            }
-        }
-    }
-}
-
-/// How long blocks may stay short of copies before that is reported.
-pub fn patience_with_copies(period: Duration, replicas: u64, fanout: u64) -> Duration {
-    (period * (10 * replicas / fanout).max(10) as u32).max(Duration::from_secs(10))
 }

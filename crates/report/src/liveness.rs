@@ -132,7 +132,21 @@ impl Liveness {
 
     /// Whether it is worth asking to give or take replicas.
     pub(crate) fn is_reachable(&self) -> bool {
-        self.has_shown_life && self.stopped_since.is_none() && self.silent_since.is_none() && self.failed_probes == 0
+        self.answers() && self.silent_since.is_none()
+    }
+
+    /// Whether it is up, whatever others have said of it.
+    pub(crate) fn answers(&self) -> bool {
+        self.has_shown_life && self.stopped_since.is_none() && self.failed_probes == 0
+    }
+
+    pub(crate) fn has_lived_since(&self, time: Duration) -> bool {
+        self.has_shown_life && self.quiet_since > time
+    }
+
+    /// By its own word, or the collector's own probes.
+    pub(crate) fn is_found_down(&self) -> bool {
+        self.has_left || self.failed_probes >= FAILED_PROBES
     }
 
     /// Whether its copies no longer count.
@@ -159,7 +173,10 @@ impl Liveness {
         let recent =
             self.confirmed.as_ref().filter(|(at, _)| now < *at + parameters.period() * 2 + case_window(parameters));
         let evidence = match recent {
-            Some((_, reporters)) => Some(("an auditor and its witnesses got no answer", reporters.clone())),
+            Some((_, reporters)) => Some((
+                "an auditor and its witnesses got no answer, or none of the blocks that were due",
+                reporters.clone(),
+            )),
             None if self.failed_probes >= FAILED_PROBES => {
                 Some(("no auditor has reached it, and nor can the collector", Vec::new()))
             }

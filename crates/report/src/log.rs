@@ -1,6 +1,6 @@
 //! What the report knows about one node's log.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use custos_evidence::audit::{Head, Sighting};
@@ -33,6 +33,12 @@ pub(crate) struct Log {
     /// No block up to this one is short of copies.
     #[serde(skip)]
     settled: u64,
+    /// No block up to this one lies in too few sites.
+    #[serde(skip)]
+    spread: u64,
+    /// When it last lacked copies because holders had stopped cleanly.
+    #[serde(skip)]
+    pub(crate) holders_away_at: Option<Duration>,
     #[serde(skip)]
     checkpoint: Option<Checkpoint>,
     /// The head at the last checkpoint that was missed.
@@ -52,10 +58,24 @@ struct Checkpoint {
 #[derive(Default)]
 pub(crate) struct Shortfall {
     pub(crate) since: Duration,
+    /// The head then.
+    pub(crate) head: u64,
     /// With no holder known, though the node counted them as replicated.
     pub(crate) unaccounted: Option<Span>,
     pub(crate) too_few_copies: Option<Span>,
     pub(crate) uncommitted_records: u64,
+}
+
+/// What a log's blocks are held to.
+pub(crate) struct Demand<'a> {
+    pub(crate) fleet: &'a Fleet,
+    pub(crate) undialable: &'a BTreeSet<NodeId>,
+    pub(crate) replicas: usize,
+    pub(crate) sites: usize,
+    /// Under lots, the last block that has been seen with its drawn holders.
+    pub(crate) placed: Option<u64>,
+    /// Repair is seeing to the blocks up to this one.
+    pub(crate) being_mended: u64,
 }
 
 impl Log {
@@ -143,37 +163,53 @@ impl Log {
     pub(crate) fn drop_holder(&mut self, blocks: Span, holder: &NodeId) {
         self.holders.remove(blocks, holder);
         self.settled = self.settled.min(blocks.first() - 1);
+        self.spread = self.spread.min(blocks.first() - 1);
     }
 
     /// After a change of the roster, which may have raised r or revoked a holder.
     pub(crate) fn recount(&mut self) {
         self.settled = 0;
+        self.spread = 0;
     }
 
-    pub(crate) fn copies(&self, holding: &Holding, fleet: &Fleet) -> usize {
-        self.holders.names(holding).filter(|holder| fleet.active(holder).is_some()).count()
+    /// A copy counts only if a reader could get it.
+    pub(crate) fn counted_holders<'a>(
+        &'a self,
+        holding: &'a Holding,
+        fleet: &'a Fleet,
+        undialable: &'a BTreeSet<NodeId>,
+    ) -> impl Iterator<Item = &'a NodeId> {
+        self.holders.names(holding).filter(|holder| fleet.active(holder).is_some() && !undialable.contains(holder))
+    }
+
+    /// The first of the blocks that the origin has given out and that lie in too few sites.
+    pub(crate) fn first_in_too_few_sites(&self) -> Option<u64> {
+        (self.spread < self.watermark).then_some(self.spread + 1)
+    }
+
+    /// Whether the oldest block that is short has some copies, and all of them by its origin's count.
+    pub(crate) fn lacks_only_receipts(&self) -> bool {
+        let oldest = Span::new(self.settled + 1, self.watermark).and_then(|rest| self.holders.within(rest).next());
+        oldest.is_some_and(|(_, holding)| self.holders.names(holding).next().is_some())
     }
 
     /// Gives a shortfall once in each `patience`, for as long as there is one. Slow progress does not put it off.
-    pub(crate) fn review(
-        &mut self,
-        replicas: usize,
-        fleet: &Fleet,
-        patience: Duration,
-        now: Duration,
-    ) -> Option<Shortfall> {
+    pub(crate) fn review(&mut self, demand: &Demand<'_>, patience: Duration, now: Duration) -> Option<Shortfall> {
         let head = self.head();
-        let first_short = self.short_ranges(head, replicas, fleet).next().map(|(blocks, _)| blocks.first());
-        self.settled = first_short.map_or(head, |first| first - 1);
+        let placed = demand.placed.map_or(head, |placed| placed.min(head));
+        let first_short = self.short_ranges(self.settled, placed, demand).next().map(|(blocks, _)| blocks.first());
+        self.settled = first_short.map_or(placed, |first| first - 1);
+        self.spread = self.first_crowded(demand).map_or(self.watermark, |first| first - 1);
         let uncommitted_at = |at: u64| if self.pending.0 == at && head == at { self.pending.1 } else { 0 };
         let is_behind = |checkpoint: &Checkpoint| self.settled < checkpoint.head || uncommitted_at(checkpoint.head) > 0;
         let fresh = Some(Checkpoint { at: now, head, watermark: self.watermark }).filter(is_behind);
         self.checkpoint = self.checkpoint.filter(is_behind).or(fresh);
         let missed = self.checkpoint.filter(|checkpoint| now >= checkpoint.at + patience)?;
 
+        let uncommitted_records = uncommitted_at(missed.head);
         let mut shortfall =
-            Shortfall { since: missed.at, uncommitted_records: uncommitted_at(missed.head), ..Shortfall::default() };
-        for (blocks, copies) in self.short_ranges(missed.head, replicas, fleet) {
+            Shortfall { since: missed.at, head: missed.head, uncommitted_records, ..Shortfall::default() };
+        for (blocks, copies) in self.short_ranges(self.settled.max(demand.being_mended), missed.head, demand) {
             let claimed = Span::new(blocks.first(), blocks.last().min(missed.watermark)).filter(|_| copies == 0);
             let rest = Span::new(claimed.map_or(blocks.first(), |claimed| claimed.last() + 1), blocks.last());
             shortfall.unaccounted = covering(shortfall.unaccounted, claimed);
@@ -188,12 +224,22 @@ impl Log {
         self.checkpoint.is_none() || self.reported_up_to.is_some_and(|head| self.settled >= head && self.head() > head)
     }
 
-    fn short_ranges(&self, up_to: u64, replicas: usize, fleet: &Fleet) -> impl Iterator<Item = (Span, usize)> {
-        let unsettled = Span::new(self.settled + 1, up_to).into_iter().flat_map(|rest| self.holders.within(rest));
+    fn short_ranges(&self, after: u64, up_to: u64, demand: &Demand<'_>) -> impl Iterator<Item = (Span, usize)> {
+        let unsettled = Span::new(after + 1, up_to).into_iter().flat_map(|rest| self.holders.within(rest));
         let counted = unsettled
             .filter(|(_, holding)| holding.written_off.is_none())
-            .map(|(blocks, holding)| (blocks, self.copies(holding, fleet)));
-        counted.filter(move |(_, copies)| *copies < replicas)
+            .map(|(blocks, holding)| (blocks, self.counted_holders(holding, demand.fleet, demand.undialable).count()));
+        counted.filter(|(_, copies)| *copies < demand.replicas)
+    }
+
+    /// Blocks with no copy at all are another matter.
+    fn first_crowded(&self, demand: &Demand<'_>) -> Option<u64> {
+        let is_crowded = |holding: &Holding| {
+            let holders = self.counted_holders(holding, demand.fleet, demand.undialable);
+            (1..demand.sites).contains(&demand.fleet.sites_spanned(holders.map(|holder| &holder.name)))
+        };
+        let rest = Span::new(self.spread + 1, self.watermark).filter(|_| demand.sites > 1)?;
+        self.holders.within(rest).find(|(_, holding)| is_crowded(holding)).map(|(blocks, _)| blocks.first())
     }
 }
 

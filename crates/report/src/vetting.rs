@@ -1,13 +1,12 @@
 //! The signatures on a batch's receipts and heads. They are most of a collector's work, and need no report, so any
 //! number of threads can check them.
 
-use std::collections::BTreeMap;
-
 use custos_evidence::audit::{Accusation, Receipt, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::encoded_size;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::{Error, Fleet, Name, Signed, Verified};
@@ -27,11 +26,12 @@ pub(crate) struct VettedBatch {
     pub(crate) observations: Vec<Result<VettedObservation, Error>>,
 }
 
-/// The report checks the rare kinds itself.
+/// The report checks the rare kinds itself, and a lot only the first time that it comes.
 pub(crate) enum VettedNote {
     Receipt(VettedReceipt),
     Finding(Box<Finding>),
     Expiry(Expiry),
+    Lot(Box<Lot>),
 }
 
 pub(crate) enum VettedObservation {
@@ -42,8 +42,8 @@ pub(crate) enum VettedObservation {
 
 pub(crate) struct VettedReceipt {
     pub(crate) receipt: Verified<Signed<Receipt>>,
-    /// The header that it ends with, unless a verified head in the same batch states that very header.
-    pub(crate) last: Option<Verified<SignedHeader>>,
+    /// The header that it ends with. A head states that too, but only the block itself has the header's own signature.
+    pub(crate) last: Verified<SignedHeader>,
 }
 
 impl Caches for ChainCache {
@@ -57,26 +57,18 @@ impl VettedBatch {
     pub(crate) fn of(batch: NoteBatch, full_bytes: usize, fleet: &Fleet, caches: &mut impl Caches) -> Self {
         let NoteBatch { from, to, notes, observations } = batch;
         let is_last = encoded_size(&notes) < full_bytes;
-        let mut stated = BTreeMap::new();
         let vet = |observation| match observation {
             Observation::Head(head) => {
                 let origin = head.unchecked().header.node.name.clone();
-                let head = caches.lend(&origin, |cache| head.verified(fleet, cache))?;
-                stated.insert((origin, head.header.number), head.header.clone());
-                Ok(VettedObservation::Head(head))
+                caches.lend(&origin, |cache| head.verified(fleet, cache)).map(VettedObservation::Head)
             }
             Observation::Milestone(header) => Ok(VettedObservation::Milestone(header)),
             Observation::Silence(accusation) => Ok(VettedObservation::Silence(accusation)),
         };
         let observations = observations.into_iter().take(MAX_OBSERVATIONS).map(vet).collect();
         let vet = |note| match note {
-            Note::Receipt { receipt, last } => {
-                let header = last.unchecked();
-                // A finding has to stand alone, so a header that admits to one needs its own signature.
-                let is_stated = stated.get(&(header.node.name.clone(), header.number)) == Some(header)
-                    && Finding::admitted_by(&last).next().is_none();
-                VettedReceipt::of(receipt, last, is_stated, fleet, caches).map(VettedNote::Receipt)
-            }
+            Note::Receipt { receipt, last } => VettedReceipt::of(receipt, last, fleet, caches).map(VettedNote::Receipt),
+            Note::Lot(lot) => Ok(VettedNote::Lot(Box::new(lot))),
             Note::Finding(finding) => Ok(VettedNote::Finding(Box::new(finding))),
             Note::Expiry(expiry) => Ok(VettedNote::Expiry(expiry)),
         };
@@ -88,7 +80,6 @@ impl VettedReceipt {
     pub(crate) fn of(
         receipt: Signed<Receipt>,
         last: SignedHeader,
-        is_stated: bool,
         fleet: &Fleet,
         caches: &mut impl Caches,
     ) -> Result<Self, Error> {
@@ -96,8 +87,8 @@ impl VettedReceipt {
         if !receipt.ends_with(last.unchecked()) {
             return Err(implausible());
         }
-        let last = (!is_stated).then(|| caches.lend(&receipt.origin.name, |cache| last.verified(fleet, cache)));
-        Ok(Self { receipt, last: last.transpose()? })
+        let last = caches.lend(&receipt.origin.name, |cache| last.verified(fleet, cache))?;
+        Ok(Self { receipt, last })
     }
 }
 

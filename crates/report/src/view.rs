@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use custos_evidence::roster::{Backend, Node, Role};
+use custos_evidence::terms::Placement;
 use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,10 @@ pub struct NodeView {
     pub blocks: u64,
     /// The copies that each block should have.
     pub replicas: usize,
+    /// The sites that they should span.
+    pub sites: usize,
+    pub site: Option<Name>,
+    pub placement: Placement,
     pub last_audit: Option<Timestamp>,
     /// As a holder, since the collector started: checks passed, and checks failed or unanswered.
     pub spot_checks: (u64, u64),
@@ -39,6 +44,9 @@ pub struct RangeView {
     pub state: RangeState,
     /// The fewest copies that any block of the range has.
     pub copies: usize,
+    /// The fewest sites that any block of the range lies in.
+    #[serde(default)]
+    pub sites: usize,
     pub holders: BTreeSet<Name>,
     /// If so, each holder has only part of the range.
     pub merged: bool,
@@ -47,7 +55,7 @@ pub struct RangeView {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RangeState {
-    /// Verified and held by r auditors.
+    /// Verified and held by r auditors in enough sites, and under lots by those that were drawn.
     Replicated,
     /// Verified and held by some, so far.
     Partial,
@@ -77,6 +85,7 @@ impl RangeState {
 pub struct Glance {
     pub blocks: u64,
     pub lag: u64,
+    pub first_in_too_few_sites: Option<u64>,
     pub is_stopped: bool,
     pub last_audit: Option<Timestamp>,
 }
@@ -86,6 +95,7 @@ impl Report {
         let glance = |log: &Log| Glance {
             blocks: log.head(),
             lag: if node.role.logs() { log.lag() } else { 0 },
+            first_in_too_few_sites: log.first_in_too_few_sites().filter(|_| node.role.logs()),
             is_stopped: log.is_stopped(),
             last_audit: log.last_audit,
         };
@@ -107,11 +117,14 @@ impl Report {
                 stopped: log.is_some_and(Log::is_stopped),
                 blocks: log.map_or(0, |log| log.end(&id, fleet)),
                 replicas,
+                sites: fleet.sites_for(&node.name),
+                site: fleet.site_of(&node.name).cloned(),
+                placement: fleet.placement_of(&id),
                 last_audit: log.and_then(|log| log.last_audit),
                 spot_checks: standing.map_or((0, 0), |standing| (standing.passed, standing.not_passed)),
                 ranges: log
                     .filter(|_| node.role.logs())
-                    .map(|log| ranges(log, log.end(&id, fleet), replicas, exact, fleet))
+                    .map(|log| self.ranges(&id, log, exact, fleet))
                     .unwrap_or_default(),
                 conditions: self.alerts.conditions_of(&id),
                 node: id,
@@ -119,37 +132,41 @@ impl Report {
         });
         views.collect()
     }
-}
 
-fn ranges(log: &Log, end: u64, replicas: usize, exact: usize, fleet: &Fleet) -> Vec<RangeView> {
-    let Some(all) = Span::new(1, end) else { return Vec::new() };
-    let to_merge = log.holders.within(all).count().saturating_sub(exact);
-    let mut ranges: Vec<RangeView> = Vec::new();
-    for (index, (blocks, holding)) in log.holders.within(all).enumerate() {
-        let copies = log.copies(holding, fleet);
-        let state = match copies {
-            0 if holding.written_off == Some(Fate::Tampered) => RangeState::Tampered,
-            0 if holding.written_off == Some(Fate::Expired) => RangeState::Expired,
-            0 if holding.written_off.is_some() => RangeState::Missing,
-            0 => RangeState::Unverified,
-            copies if copies < replicas => RangeState::Partial,
-            _ => RangeState::Replicated,
-        };
-        let holders = log
-            .holders
-            .names(holding)
-            .filter(|holder| fleet.active(holder).is_some())
-            .map(|holder| holder.name.clone());
-        match ranges.last_mut().filter(|last| index < to_merge && last.state == state) {
-            Some(last) => {
-                (last.last, last.copies, last.merged) = (blocks.last(), last.copies.min(copies), true);
-                last.holders.extend(holders);
-            }
-            None => {
-                let (first, last) = (blocks.first(), blocks.last());
-                ranges.push(RangeView { first, last, state, copies, holders: holders.collect(), merged: false });
+    fn ranges(&self, origin: &NodeId, log: &Log, exact: usize, fleet: &Fleet) -> Vec<RangeView> {
+        let end = log.end(origin, fleet);
+        let placed = self.placements.placed(origin, fleet).map_or(end, |placed| placed.min(end));
+        let halves = [Span::new(1, placed), Span::new(placed + 1, end)];
+        let all = || halves.into_iter().flatten().flat_map(|half| log.holders.within(half));
+        let to_merge = all().count().saturating_sub(exact);
+        let (wanted_copies, wanted_sites) = (fleet.replicas_for(&origin.name), fleet.sites_for(&origin.name));
+        let mut ranges: Vec<RangeView> = Vec::new();
+        for (index, (blocks, holding)) in all().enumerate() {
+            let holders = log.counted_holders(holding, fleet, self.reach.undialable());
+            let holders: BTreeSet<Name> = holders.map(|holder| holder.name.clone()).collect();
+            let (copies, sites) = (holders.len(), fleet.sites_spanned(&holders));
+            let state = match copies {
+                0 if holding.written_off == Some(Fate::Tampered) => RangeState::Tampered,
+                0 if holding.written_off == Some(Fate::Expired) => RangeState::Expired,
+                0 if holding.written_off.is_some() => RangeState::Missing,
+                0 => RangeState::Unverified,
+                _ if copies < wanted_copies || sites < wanted_sites || blocks.last() > placed => RangeState::Partial,
+                _ => RangeState::Replicated,
+            };
+            match ranges.last_mut().filter(|last| index < to_merge && last.state == state) {
+                Some(last) => {
+                    last.last = blocks.last();
+                    last.copies = last.copies.min(copies);
+                    last.sites = last.sites.min(sites);
+                    last.merged = true;
+                    last.holders.extend(holders);
+                }
+                None => {
+                    let (first, last) = (blocks.first(), blocks.last());
+                    ranges.push(RangeView { first, last, state, copies, sites, holders, merged: false });
+                }
             }
         }
+        ranges
     }
-    ranges
 }

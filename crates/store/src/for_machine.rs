@@ -7,6 +7,7 @@ use custos_evidence::audit::{Loss, Receipt};
 use custos_evidence::block::Block;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::{Name, NodeId, Signed, Timestamp, Window};
@@ -42,6 +43,7 @@ impl host::Shelf for Shelf {
         fn first_block_dated(origin: &NodeId, window: Window) -> Result<Option<u64>>;
         fn notes_after(cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)>;
         fn receipts(origin: &NodeId, from: u64, limit: usize) -> Result<(Vec<Signed<Receipt>>, Option<u64>)>;
+        fn lots(origin: &NodeId, from: u64, limit: usize) -> Result<Vec<Lot>>;
         fn visit_receipt_times(origin: &NodeId, visit: &mut dyn FnMut(u64, Timestamp)) -> Result<()>;
         fn bytes() -> Result<u64>;
         fn usage(origin: &Name) -> Result<u64>;

@@ -57,7 +57,7 @@ impl Shelf {
             if let Some(bytes) = usage.get(origin) {
                 return Ok(*bytes);
             }
-            let tables = [Table::Blocks, Table::Receipts, Table::Findings, Table::Expiries].into_iter();
+            let tables = [Table::Blocks, Table::Receipts, Table::Findings, Table::Expiries, Table::Lots].into_iter();
             let rows = tables.flat_map(|table| database.rows_under(&self.key(table).name(origin).0));
             let sizes = rows.map(|row| Ok(row?.value.first_chunk().map_or(0, |size| u64::from_be_bytes(*size))));
             let bytes = sizes.sum::<Result<u64>>()?;

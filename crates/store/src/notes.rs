@@ -1,9 +1,10 @@
-//! Receipts and findings, kept among the blocks that they are about.
+//! Receipts, lots and findings, kept among the blocks that they are about.
 
 use anyhow::Result;
 use custos_evidence::audit::Receipt;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
+use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::{NodeId, Signed};
@@ -93,6 +94,20 @@ impl Shelf {
         Ok((receipts, more_from))
     }
 
+    /// Up to `limit` lots of `origin` that end at block `from` or later, in that order.
+    pub fn lots(&self, origin: &NodeId, from: u64, limit: usize) -> Result<Vec<Lot>> {
+        let prefix = self.key(Table::Lots).node(origin);
+        let mut lots = Vec::new();
+        for (last, position) in self.find(&prefix, &prefix.clone().number(from), limit)? {
+            if let Some((Note::Lot(lot), _)) = self.note_at(position)?
+                && (lot.origin(), lot.last_block()) == (origin, last)
+            {
+                lots.push(lot);
+            }
+        }
+        Ok(lots)
+    }
+
     /// Reads them one at a time, because each may hold a block.
     pub fn findings<'a>(&'a self, origin: &'a NodeId) -> Result<impl Iterator<Item = Finding> + 'a> {
         let prefix = self.key(Table::Findings).node(origin);
@@ -111,6 +126,7 @@ impl Shelf {
             }
             Note::Finding(finding) => (Table::Findings, finding.accused(), None),
             Note::Expiry(expiry) => (Table::Expiries, &expiry.last.unchecked().node, Some(expiry.last_block())),
+            Note::Lot(lot) => (Table::Lots, lot.origin(), Some(lot.last_block())),
         };
         let dates = if let Note::Receipt { receipt, .. } = note { Some([receipt.unchecked().time; 2]) } else { None };
         let by_origin = last.into_iter().fold(self.key(table).node(origin), Key::number);

@@ -158,6 +158,10 @@ impl Shelf {
                 offset = offset.saturating_sub(tail).max(PREAMBLE_BYTES);
                 let (mut bodies, mut lowest) = (UnsignedBodies::new(), None::<u64>);
                 segment.scan(&self.dir, offset, |frame| {
+                    // A lot may be all that the newest segment holds, and then the search has to go on.
+                    if frame.kind == Kind::Note {
+                        return;
+                    }
                     let number = if let Some((number, body)) = as_body(&frame) {
                         bodies.extend((number >= first).then(|| (number, body.to_vec())));
                         number

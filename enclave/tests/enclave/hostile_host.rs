@@ -44,13 +44,17 @@ impl Platform for Vault {
     }
 }
 
-/// The identity key, and every seed of the block key.
+/// The identity key, every seed of the block key, and the key of an open lot.
 fn secrets_in(state: &[u8]) -> Vec<[u8; 32]> {
+    use custos_evidence::lot::Opening;
     type Level = (PublicKey, Signature, Vec<Signature>, [u8; 32]);
     type Chain = (u64, [Level; 6], [u8; 32], Option<custos_evidence::header::SignedHeader>, BTreeMap<String, u64>);
-    let (_, _, _, identity, _, _, (_, levels, leaf, ..)): (u8, Digest, NodeId, [u8; 32], (u64, u64), Watermark, Chain) =
-        decode(state).unwrap();
-    levels.iter().map(|level| level.3).chain([identity, leaf]).collect()
+    type Front = (u8, Digest, NodeId, [u8; 32], (u64, u64), Watermark, Chain);
+    type OpenLot = (Option<custos_evidence::BlockSigned<Opening>>, [u8; 32]);
+    let ((front, (opening, one_time_key)), _) =
+        custos_evidence::encoding::decode_prefix::<(Front, OpenLot)>(state).unwrap();
+    let (_, _, _, identity, _, _, (_, levels, leaf, ..)) = front;
+    levels.iter().map(|level| level.3).chain([identity, leaf]).chain(opening.map(|_| one_time_key)).collect()
 }
 
 #[derive(Debug, Clone)]
@@ -82,6 +86,14 @@ enum Move {
         count: u64,
         forgery: Option<u8>,
     },
+    /// An offer and its receipt.
+    Audit {
+        auditor: usize,
+        count: u64,
+    },
+    CloseLot {
+        is_commit_stuck: bool,
+    },
     Replay(Index),
     /// An earlier request with one byte changed.
     Mutate(Index, Index, u8),
@@ -99,6 +111,8 @@ fn any_move() -> impl Strategy<Value = Move> {
         1 => Just(Move::Reseal),
         1 => Just(Move::Invite),
         2 => (range(), any::<bool>()).prop_map(|((auditor, first, count), lost)| Move::Respond { auditor, first, count, lost }),
+        2 => range().prop_map(|(auditor, count, _)| Move::Audit { auditor, count }),
+        1 => any::<bool>().prop_map(|is_commit_stuck| Move::CloseLot { is_commit_stuck }),
         6 => (range(), prop::option::of(0..3u8)).prop_map(|((auditor, first, count), forgery)| Move::Receipt { auditor, first, count, forgery }),
         3 => any::<Index>().prop_map(Move::Replay),
         4 => any::<(Index, Index, u8)>().prop_map(|(request, place, byte)| Move::Mutate(request, place, byte)),
@@ -172,6 +186,14 @@ impl Host {
             Move::Receipt { auditor, first, count, forgery } => {
                 let receipt = self.receipt(auditor, first, count, forgery);
                 self.call(&Request::TakeReceipt { receipt });
+            }
+            Move::Audit { auditor, count } => {
+                self.play(Move::Respond { auditor, first: 1, count, lost: true });
+                self.play(Move::Receipt { auditor, first: 1, count, forgery: None });
+            }
+            Move::CloseLot { is_commit_stuck } => {
+                self.call(&Request::CloseLot { is_commit_stuck });
+                self.call(&Request::ClosedLots { forget_up_to: 0 });
             }
             Move::Replay(request) => self.send(request.get(&self.requests).clone()),
             Move::Mutate(request, place, byte) => {

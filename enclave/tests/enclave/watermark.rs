@@ -51,11 +51,14 @@ proptest! {
         receipts in prop::collection::vec((0..6usize, 1..=BLOCKS, 0..30u64), 0..200),
     ) {
         let (mut watermark, mut holders) = (Watermark::default(), holders());
+        let mut by_lot = Watermark::default();
         for (index, first, more) in receipts {
             let (blocks, before) = (span(first, BLOCKS.min(first + more)), watermark.level());
             blocks.numbers().for_each(|number| holders[number as usize - 1].extend([index]));
             watermark.record(&auditor(index), blocks, replicas);
+            by_lot.record_in_any_order(&auditor(index), blocks, replicas);
             prop_assert!((before..=replicated_prefix(&holders, replicas)).contains(&watermark.level()));
+            prop_assert_eq!(by_lot.level(), replicated_prefix(&holders, replicas));
             prop_assert!(watermark.auditors_above_level() < replicas);
         }
     }

@@ -145,6 +145,7 @@ pub(crate) fn receive(node: &Arc<RunningNode>, source: &Name, wait: Wait, connec
     node.logger.hurry();
     intake.wait_until(|state| state.head() >= blocks[1], |_| Ok(None))?;
     if wait == Wait::Replicated {
+        node.machine.tell(custos_protocol::node::Local::Awaited(blocks[1]));
         let state =
             intake.wait_until(|state| state.watermark >= blocks[1], |waited| replication_delay(node, waited))?;
         ensure!(state.highest_lost < blocks[0], "a block was lost or altered on this host before it was replicated");

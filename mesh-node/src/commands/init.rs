@@ -38,6 +38,9 @@ pub(crate) struct Options {
     /// A peer logs and audits. For centralized auditing, use loggers and auditors
     #[arg(long, default_value = "peer", ignore_case = true, value_parser = text::role_parser())]
     role: Role,
+    /// Where the node stands, such as a data centre. A block's holders are to span several sites
+    #[arg(long, value_name = "NAME")]
+    site: Option<Name>,
     /// Where the node's keys live
     #[arg(long, value_enum, default_value = "software", ignore_case = true)]
     backend: Kind,
@@ -54,6 +57,7 @@ pub(crate) struct NewNode {
     pub(crate) node: NodeId,
     pub(crate) role: Role,
     pub(crate) addresses: Vec<Address>,
+    pub(crate) site: Option<Name>,
     /// How far an earlier generation had read the sources.
     pub(crate) positions: Vec<u8>,
 }
@@ -73,7 +77,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
 }
 
 fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options) -> Result<()> {
-    let Options { listen, advertise, role, backend, generation, token, .. } = options;
+    let Options { listen, advertise, role, site, backend, generation, token, .. } = options;
 
     let address = text::advertised(listen, advertise)?;
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
@@ -85,8 +89,8 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     let has_config = dir.join(CONFIG_FILE).exists();
     if has_config || (enrol_path.exists() && folder.state().exists()) {
         let listens_there = !has_config || Config::read(folder)?.listen == listen;
-        let earlier = EnrolFile::read(&enrol_path)?.request;
-        let earlier = earlier.unchecked();
+        let enrol_file = EnrolFile::read(&enrol_path)?;
+        let earlier = enrol_file.request.unchecked();
         let settings = [
             ("--fleet", earlier.fleet == fleet_file.id()),
             ("--name", earlier.node.name == name),
@@ -94,11 +98,13 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
             ("--listen", listens_there),
             ("--advertise", earlier.addresses == [address]),
             ("--role", earlier.role == role),
+            ("--site", site.is_none() || enrol_file.site == site),
             ("--backend", Kind::of(folder)? == backend),
         ];
         if let Some((flag, _)) = settings.iter().find(|(_, is_same)| !is_same) {
             let cure = match *flag {
                 "--generation" => "`custos-node recover --generation N` makes that generation here",
+                "--site" => "`custos-admin set --node NAME --site SITE` moves a node that is enrolled",
                 _ => "choose another --dir, or, if that node was a slip and has logged nothing, empty this one",
             };
             bail!("{} already holds the node {}, made with another {flag}; {cure}", dir.display(), earlier.node);
@@ -116,7 +122,8 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     files::claim_dir(dir, &[STATE_DIR, SPOOL_DIR, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
     let (fleet, node) = (fleet_file.id(), NodeId { name, generation });
-    let new = NewNode { fleet, node: node.clone(), role, addresses: vec![address.clone()], positions: Vec::new() };
+    let new =
+        NewNode { fleet, node: node.clone(), role, addresses: vec![address.clone()], site, positions: Vec::new() };
     let enrol_file = make_keys(folder, maker, new)?;
     let label = enrol_file.request.unchecked().backend.name();
     fleet_file.write(&dir.join(FLEET_FILE))?;
@@ -133,7 +140,7 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
 
 /// Fills `state/`, and gives the request to enrol.
 pub(crate) fn make_keys(folder: &Folder, maker: Maker, new: NewNode) -> Result<EnrolFile> {
-    let NewNode { fleet, node, role, addresses, positions } = new;
+    let NewNode { fleet, node, role, addresses, site, positions } = new;
     files::create_private_dir(&folder.state())?;
     let transport_key = key_file::read_or_create_key(&folder.transport_key())?.public();
     let (created, quote) = maker.create(folder, Identity { fleet, node, role, addresses, transport_key })?;
@@ -142,5 +149,5 @@ pub(crate) fn make_keys(folder: &Folder, maker: Maker, new: NewNode) -> Result<E
         state.positions = positions;
         state.replace(&created.sealed)?;
     }
-    machine_id::bind(folder).map(|()| EnrolFile::new(created.enrolment, quote))
+    machine_id::bind(folder).map(|()| EnrolFile::new(created.enrolment, quote, site))
 }

@@ -33,12 +33,13 @@ pub(crate) fn read_token(path: &Path, fleet_file: &FleetFile) -> Result<Token> {
 }
 
 pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Result<()> {
-    let request = EnrolFile::read(&folder.0.join(ENROL_FILE))?.request;
+    let file = EnrolFile::read(&folder.0.join(ENROL_FILE))?;
+    let request = &file.request;
     let (node, fleet_id) = (request.unchecked().node.clone(), fleet_file.id());
     let known = read_roster_if_there(&folder.0, &fleet_id).unwrap_or_default();
     let was_enrolled = known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some());
     let config = custos_net::Config { key: token.key(), listen: None, fleet_file, roster: None, roster_dir: None };
-    let roster = match custos_net::run(async { ask(&Net::start(config)?.0, token, &Request::Join(request)).await }) {
+    let roster = match custos_net::run(async { ask(&Net::start(config)?.0, token, &file).await }) {
         Ok(roster) if !roster.is_empty() && !was_enrolled => {
             SignedRoster::open(roster, &fleet_id).context("the delegate's roster is not valid")?
         }
@@ -58,12 +59,12 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
     Ok(())
 }
 
-async fn ask(net: &Net, token: &Token, request: &Request) -> Result<Vec<u8>> {
+async fn ask(net: &Net, token: &Token, file: &EnrolFile) -> Result<Vec<u8>> {
     let (delegate, began) = (Peer { key: &token.delegate, addresses: &token.addresses }, Instant::now());
     let place = terminal::list(&token.addresses, 8);
     loop {
-        match net.ask::<JoinReply>(delegate, request, MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES, timing::WORK).await {
-            Ok((reply, _)) => return reply.map(|roster| roster.into_vec()).map_err(|why| anyhow!("{why}")),
+        match ask_once(net, delegate, file).await {
+            Ok(reply) => return reply.map(|roster| roster.into_vec()).map_err(|why| anyhow!("{why}")),
             Err(_) if custos_host::now() > token.scope.expires => {
                 bail!("the token expired at {}; get a new one", terminal::time(token.scope.expires))
             }
@@ -76,5 +77,26 @@ async fn ask(net: &Net, token: &Token, request: &Request) -> Result<Vec<u8>> {
             }
             Err(error) => bail!("no answer from the collector at {place}: {error}"),
         }
+    }
+}
+
+async fn ask_once(net: &Net, delegate: Peer<'_>, file: &EnrolFile) -> Result<JoinReply, Error> {
+    let ask = async |request| {
+        let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
+        net.ask::<JoinReply>(delegate, &request, limit, timing::WORK).await.map(|(reply, _)| reply)
+    };
+    let plain = Request::Join(file.request.clone());
+    if !file.draws_lots {
+        return ask(plain).await;
+    }
+    let at_site = Request::JoinAt { enrolment: file.request.clone(), site: file.site.clone() };
+    // A delegate of release 0.1 hangs up on this request, but so does one with too many connections, and it would take
+    // the plain request for a node that cannot draw lots. A refusal of the roster shows that the connection is good.
+    match ask(at_site.clone()).await {
+        Err(Error::Closed) if matches!(ask(Request::Roster).await, Err(Error::Denied(_))) => match ask(at_site).await {
+            Err(Error::Closed) => ask(plain).await,
+            reply => reply,
+        },
+        reply => reply,
     }
 }

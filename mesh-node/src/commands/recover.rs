@@ -50,7 +50,8 @@ pub(crate) fn run(folder: &Folder, generation: Option<u32>) -> Result<()> {
         ));
     }
     let positions = state.map(|(state, _)| state.positions).unwrap_or_default();
-    let new = NewNode { fleet, node: node.clone(), role: old.role, addresses: old.addresses, positions };
+    // With no site in the request, the node keeps the one that the terms have for it.
+    let new = NewNode { fleet, node: node.clone(), role: old.role, addresses: old.addresses, site: None, positions };
     init::make_keys(folder, maker, new)?.after(last_header.as_ref()).write(&enrol_path)?;
     terminal::note(format_args!("Created {node}. It can log at once. {next_step}"));
     Ok(())

@@ -108,7 +108,7 @@ impl Committer {
             }
             drop(committed.sealed);
             let is_last = block.header.unchecked().flags.has(Flags::STOP);
-            logger.confirm(block.header)?;
+            logger.confirm(block.header, compressed.len())?;
             if is_last {
                 return Ok(());
             }

@@ -204,11 +204,11 @@ impl Logger {
         open.close(spare).inspect(|_| _ = self.changed.notify_all())
     }
 
-    pub(crate) fn confirm(&self, header: SignedHeader) -> Result<(), Refusal> {
+    pub(crate) fn confirm(&self, header: SignedHeader, compressed_bytes: usize) -> Result<(), Refusal> {
         self.timing.lock().tell(|delays| delays.handle_commit(header.unchecked().number, self.clock()));
         self.update(|enclave, state| {
             enclave.confirm()?;
-            state.handle_commit(header);
+            state.handle_commit(header, compressed_bytes);
             Ok(())
         })
     }

@@ -11,6 +11,7 @@ pub(crate) use trial::polling_odds;
 use trial::{Adversary, Attack, Fate};
 
 use crate::output::{Format, Progress};
+use crate::placement::Placement;
 use crate::plot::Measure;
 use crate::row::{Cell, Row};
 use crate::setting::Flags;
@@ -26,6 +27,9 @@ const MAX_TRIALS: u64 = 1_000_000_000_000;
 pub(crate) struct Options {
     #[command(flatten)]
     flags: Flags,
+    /// How blocks get their holders. A list compares them
+    #[arg(long, value_enum, ignore_case = true, value_delimiter = ',', default_value = "first-come")]
+    placement: Vec<Placement>,
     /// Who attacks. A list compares them
     #[arg(long, value_enum, ignore_case = true, value_delimiter = ',', default_value = "reordering")]
     adversary: Vec<Adversary>,
@@ -63,6 +67,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     ensure!((1..=MAX_TRIALS).contains(&trials), "--trials must be from 1 to {MAX_TRIALS}");
     let base = |setting| (Attack { setting, is_distinct: distinct, ..Attack::default() }, 0);
     let all = options.flags.settings()?.into_iter().map(base).collect();
+    let all = combine(all, &options.placement, |it, placement| it.0.placement = placement)?;
     let all = combine(all, &options.adversary, |it, adversary| it.0.adversary = adversary)?;
     let all = combine(all, &options.taken_after.0, |it, after| it.0.taken_after = after)?;
     let all = combine(all, &options.stretch.0, |it, stretch| it.0.stretch = stretch)?;
@@ -71,7 +76,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let threads = options.threads.map_or_else(crate::cores, Into::into);
     let (progress, began) = (Progress::new(trials * all.len() as u64), Instant::now());
     let inputs = |(attack, seed): &(Attack, u64)| {
-        let row = attack.setting.row().input("adversary", Cell::choice(&attack.adversary));
+        let row = attack.setting.row().input("placement", Cell::choice(&attack.placement));
+        let row = row.input("adversary", Cell::choice(&attack.adversary));
         let row = row.input("taken_after_s", attack.taken_after).input("stretch_s", attack.stretch);
         row.input("distinct", Cell::Flag(distinct)).input("trials", trials).input("seed", *seed)
     };

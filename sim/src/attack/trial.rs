@@ -5,6 +5,7 @@ use std::time::Duration;
 use custos_protocol::audit::{FAIR_SHARE_BURST, FAIR_SHARE_MARGIN};
 use fastrand::Rng;
 
+use crate::placement::Placement;
 use crate::setting::Setting;
 
 /// The least time from one round of polling to the next.
@@ -32,6 +33,7 @@ pub(crate) enum Adversary {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Attack {
     pub(super) setting: Setting,
+    pub(super) placement: Placement,
     pub(super) adversary: Adversary,
     pub(super) taken_after: Duration,
     pub(super) stretch: Duration,
@@ -104,21 +106,40 @@ impl Attack {
 
 impl Model {
     pub(super) fn trial(&self, random: &mut Rng) -> Fate {
-        let Attack { setting: Setting { peers, colluders, replicas, .. }, adversary, .. } = self.attack;
+        let Attack { setting: Setting { colluders, replicas, .. }, adversary, .. } = self.attack;
         match adversary {
+            _ if self.attack.placement == Placement::Lot => self.under_lots(random),
             Adversary::InOrder | Adversary::Reordering | Adversary::Withholding | Adversary::Dropping => {
                 self.on_a_taken_host(random)
             }
             _ if colluders < replicas => Fate::Saved,
-            Adversary::PollingInvited => {
-                let all_collude = (0..replicas).all(|taken| random.u64(..peers - taken) < colluders - taken);
-                if all_collude { Fate::Unnoticed } else { Fate::Saved }
-            }
+            Adversary::PollingInvited if self.draws_colluders(random) => Fate::Unnoticed,
+            Adversary::PollingInvited => Fate::Saved,
             Adversary::Polling | Adversary::PollingLimited => {
                 let next_poll = random.f64() * self.poll_interval;
                 let mut arrivals = Arrivals::new(self, random);
                 if arrivals.until_honest() && arrivals.now < next_poll { Fate::Saved } else { Fate::Unnoticed }
             }
+        }
+    }
+
+    fn draws_colluders(&self, random: &mut Rng) -> bool {
+        let Setting { peers, colluders, replicas, .. } = self.attack.setting;
+        (0..replicas).all(|taken| random.u64(..peers - taken) < colluders.saturating_sub(taken))
+    }
+
+    /// The host is busy, so the block waits for the end of its lot.
+    fn under_lots(&self, random: &mut Rng) -> Fate {
+        let Attack { setting, adversary, .. } = self.attack;
+        let closes_after = random.f64() * setting.lot_time() - self.taken_at;
+        let is_taken_in_time = closes_after > 0.0;
+        match (adversary, self.draws_colluders(random)) {
+            (Adversary::Dropping, true) if is_taken_in_time => Fate::NoticedAfter(self.collector_patience),
+            (_, true) => Fate::Unnoticed,
+            (Adversary::InOrder | Adversary::Dropping, false) if is_taken_in_time => Fate::NoticedAfter(closes_after),
+            (Adversary::Reordering, false) if is_taken_in_time => Fate::NoticedAfter(closes_after + self.timeout),
+            (Adversary::Withholding, false) if is_taken_in_time => Fate::NoticedAfter(self.collector_patience),
+            _ => Fate::Saved,
         }
     }
 

@@ -1,9 +1,11 @@
 //! One run of a large fleet, which is measured instead of checked.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use custos_evidence::roster::Parameters;
+use custos_evidence::terms::Placement;
 use custos_report::AlertKind;
 
 use crate::output::Progress;
@@ -18,6 +20,7 @@ use crate::world::{World, seconds};
 #[derive(Clone)]
 pub(crate) struct Trial {
     pub(crate) setting: Setting,
+    pub(crate) placement: Placement,
     pub(crate) duration: Duration,
     pub(crate) latency: Duration,
     pub(crate) loss: Share,
@@ -30,14 +33,24 @@ pub(crate) struct Trial {
 pub(crate) struct Measured {
     pub(crate) meter: Meter,
     /// Those that no erasure explains.
-    pub(crate) other_alerts: u64,
+    pub(crate) other_alerts: BTreeMap<AlertKind, u64>,
 }
 
 impl Trial {
     /// Ten quiet minutes.
     pub(crate) fn new(setting: Setting) -> Self {
         let (duration, latency, downtime) = (seconds(600), Duration::from_millis(5), Duration::ZERO);
-        Self { setting, duration, latency, loss: Share::NONE, churn: Share::NONE, downtime, erasures: 0, seed: 1 }
+        Self {
+            setting,
+            placement: Placement::FirstCome,
+            duration,
+            latency,
+            loss: Share::NONE,
+            churn: Share::NONE,
+            downtime,
+            erasures: 0,
+            seed: 1,
+        }
     }
 
     pub(super) fn parameters(&self) -> Parameters {
@@ -66,14 +79,14 @@ impl Trial {
             world.run_until(self.setting.period + self.duration * step / 100);
             progress.advance(self.step_weight());
         }
-        let (mut meter, mut other_alerts) = (world.meter.take().context("the meter is gone")?, 0);
+        let (mut meter, mut other_alerts) = (world.meter.take().context("the meter is gone")?, BTreeMap::new());
         for Raised { alert, at, .. } in &world.collector.raised {
             match world.index_of(&alert.node.name).and_then(|host| meter.erasures.get_mut(&host)) {
                 Some(erasure) if alert.kind == AlertKind::Missing => {
                     erasure.alerted.get_or_insert(*at);
                 }
                 Some(_) if alert.kind == AlertKind::UnderReplicated => {}
-                _ => other_alerts += 1,
+                _ => *other_alerts.entry(alert.kind).or_default() += 1,
             }
         }
         Ok(Measured { meter, other_alerts })
@@ -83,23 +96,27 @@ impl Trial {
         1 + (self.setting.peers as f64 * self.setting.rate() * self.duration.as_secs_f64()) as u64
     }
 
-    /// The first f hosts collude.
-    fn set_up(&self, keys: &Keys) -> Result<World> {
+    /// Only the collector is running. The first f hosts collude.
+    pub(super) fn found(&self, random: fastrand::Rng, keys: &Keys) -> Result<World> {
         let hosts = self.setting.peers as usize + 1;
-        let mut world = World::new(fastrand::Rng::with_seed(self.seed), keys, hosts, self.parameters())?;
+        let mut world = World::new(random, keys, hosts, self.parameters(), self.placement)?;
         world.network.loss = self.loss.fraction();
         world.network.latency = Some(self.latency);
         world.make_large();
+        world.hosts.iter().take(self.setting.colluders as usize).for_each(|host| host.disk.drops_findings.set(true));
         world.start_collector()?;
+        Ok(world)
+    }
+
+    fn set_up(&self, keys: &Keys) -> Result<World> {
+        let mut world = self.found(fastrand::Rng::with_seed(self.seed), keys)?;
         let period = self.setting.period;
         // Samples this far apart have their copies from different audits.
         let between_samples =
             period.mul_f64(3.0 * self.setting.replicas as f64 / self.setting.fanout as f64).max(period);
-        for index in 0..hosts {
+        for index in 0..world.hosts.len() {
             world.every(seconds(1), move |world| _ = world.log(index, b"a record\n"));
-            if index < self.setting.colluders as usize {
-                world.hosts[index].disk.drops_findings.set(true);
-            } else {
+            if index >= self.setting.colluders as usize {
                 world.every_about(between_samples, move |world| _ = world.log_a_sample(index));
             }
             world.start(index);
@@ -139,12 +156,27 @@ impl World {
 }
 
 impl Measured {
-    /// Until an honest auditor or the collector knows.
     pub(crate) fn detection_times(&self) -> Times {
-        self.meter.erasures.values().filter_map(|it| Some(it.found.or(it.alerted)? - it.at)).collect()
+        self.detections().collect()
     }
 
     pub(crate) fn alert_times(&self) -> Times {
-        self.meter.erasures.values().filter_map(|it| Some(it.alerted?.saturating_sub(it.at))).collect()
+        self.alerts().collect()
+    }
+
+    pub(super) fn samples(&self) -> impl Iterator<Item = (&'static str, Option<Duration>)> {
+        let named = |name| move |time| (name, Some(time));
+        let replication = self.meter.replication.iter().copied().map(named("replication"));
+        let erasures = self.detections().map(named("detection")).chain(self.alerts().map(named("alert")));
+        self.meter.each_gap().map(named("gap")).chain(replication).chain(erasures)
+    }
+
+    /// Until an honest auditor or the collector knows.
+    fn detections(&self) -> impl Iterator<Item = Duration> {
+        self.meter.erasures.values().filter_map(|it| Some(it.found.or(it.alerted)? - it.at))
+    }
+
+    fn alerts(&self) -> impl Iterator<Item = Duration> {
+        self.meter.erasures.values().filter_map(|it| Some(it.alerted?.saturating_sub(it.at)))
     }
 }

@@ -1,4 +1,4 @@
-//! The six promises, checked against what really happened.
+//! Promises 1 to 6, checked against what really happened.
 
 use std::time::Duration;
 
@@ -12,7 +12,9 @@ use custos_evidence::{Error, NodeId, Span};
 use custos_report::{Alert, AlertKind, RangeState};
 
 use super::cast::{Cast, Hold};
-use super::explanations::{explains_refusal, explains_silence, explains_too_few_copies};
+use super::explanations::{
+    explains_declining, explains_failed_dials, explains_refusal, explains_silence, explains_too_few_copies,
+};
 use crate::world::collector::Raised;
 use crate::world::faults::Fault;
 use crate::world::host::{Expired, Host, Written};
@@ -132,7 +134,10 @@ impl Scene<'_> {
                 AlertKind::Missing => {
                     index == *taken || (liar.is_some() && *has_died && fleet.replicas_for(&node.name) < 3)
                 }
-                AlertKind::ReplicaLost => index == *liar,
+                AlertKind::ReplicaLost => {
+                    index == *liar || index.is_some_and(|host| explains_declining(self.world, host, *at, detail))
+                }
+                AlertKind::Unreachable => index.is_some_and(|host| explains_failed_dials(self.world, host, *at)),
                 AlertKind::RecordsDropped | AlertKind::SourceRewritten => false,
                 AlertKind::Unresponsive => index.is_some_and(|host| explains_silence(self.world, host, *at)),
                 AlertKind::UnderReplicated => index.is_some_and(|host| explains_too_few_copies(self.world, host, *at)),

@@ -20,6 +20,17 @@ pub(super) fn explains_silence(world: &World, host: usize, at: Duration) -> bool
     world.faults.struck(&causes, Some(host), at, SILENCE_REPORTED_WITHIN)
 }
 
+/// One dial may fail for any reason, but the last has to fail while the host is up.
+pub(super) fn explains_failed_dials(world: &World, host: usize, at: Duration) -> bool {
+    world.faults.struck(&[Fault::Partition, Fault::BadLinks], Some(host), at, ONE_REQUEST)
+}
+
+/// A holder's last write may have failed some time ago, with none since.
+pub(super) fn explains_declining(world: &World, host: usize, at: Duration, detail: &str) -> bool {
+    detail.contains("does not take the blocks")
+        && world.faults.struck(&[Fault::FullDisk, Fault::BadDisk], Some(host), at, LONGEST_EXCHANGE)
+}
+
 /// The alert comes when blocks have lacked copies for a while, so the cause may have ended that long before.
 pub(super) fn explains_too_few_copies(world: &World, origin: usize, at: Duration) -> bool {
     use Fault::{BadDisk, BadLinks, Down, FullDisk, Intruder, Leaving, Liar, Partition, Quota};
@@ -59,7 +70,7 @@ pub(super) fn explains_refusal(world: &World, refusal: &Refusal) -> bool {
         }
         // A node and a collector whose clocks differ also differ on what has expired.
         Refused::Request(Denial::Unable) => {
-            here(&[FullDisk, BadDisk, Down], ONE_REQUEST) || either(&[WrongClock], ONE_REQUEST)
+            here(&[FullDisk, BadDisk, Down, Quota], ONE_REQUEST) || either(&[WrongClock], ONE_REQUEST) || is_of_rosters
         }
         // A report of silence may have waited for the next visit since before its target was revoked.
         Refused::Statement => {

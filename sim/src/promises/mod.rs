@@ -14,7 +14,7 @@ use std::thread;
 
 use anyhow::Result;
 use custos_host::cli::terminal::{self, Outcome, count, table};
-use scenario::Run;
+use scenario::{Placing, Run};
 use serde::Serialize;
 use serde_json::json;
 
@@ -26,11 +26,13 @@ const FAILURES_SHOWN: usize = 50;
 
 /// What the seeds are meant to reach. Each is listed even if none did, so that a lack shows.
 const MEANT_TO_BE_EXERCISED: &[&str] = &[
+    "blocks kept back",
     "budget wait",
     "declining auditor",
     "denial: busy",
     "denial: not allowed",
     "denial: unable",
+    "dial",
     "excused silence",
     "expiry",
     "expiry handed on",
@@ -41,33 +43,45 @@ const MEANT_TO_BE_EXERCISED: &[&str] = &[
     "fetch: holder passed over",
     "further batch of notes",
     "further page",
+    "further site",
     "hold on replicas",
     "hold on the own copy",
     "leaving",
+    "lot closed in a stuck commit",
+    "lot kept in the log",
+    "lot tried again",
+    "overdue lot",
     "probe",
     "quota",
+    "rank skipped",
     "recovered tail",
     "repair",
     "request: blocks",
     "request: challenge",
     "request: copy",
     "request: dates",
+    "request: deliver",
     "request: dossier",
     "request: expiry",
+    "request: greeting",
     "request: head",
     "request: holdings",
     "request: invite",
     "request: keep expiry",
     "request: leaving",
+    "request: lots",
     "request: neighbours",
     "request: notes",
     "request: repair",
     "request: rivals",
+    "request: room",
     "reserve",
     "retry",
+    "slow rank",
     "spot check",
     "trim",
     "urgent block",
+    "urgent lot",
     "urgent retry",
 ];
 
@@ -79,6 +93,9 @@ pub(crate) struct Options {
     /// Run this seed alone, and show all that happens in it
     #[arg(long, value_name = "SEED", conflicts_with = "seeds")]
     replay: Option<u64>,
+    /// How every fleet places its blocks [default: each of these in turn]
+    #[arg(long, value_enum, ignore_case = true)]
+    placement: Option<Placing>,
     /// Print lines of JSON: one for each failed seed or replayed event, and then the totals
     #[arg(long)]
     json: bool,
@@ -98,15 +115,15 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let exercised = MEANT_TO_BE_EXERCISED.iter().map(|name| (*name, 0)).collect();
     let mut totals = Totals { seeds: 0, failed: 0, events: BTreeMap::new(), exercised };
     match options.replay {
-        Some(seed) => replay(seed, &keys, options.json, &mut totals)?,
+        Some(seed) => replay(seed, options, &keys, &mut totals)?,
         None => {
-            let failures = run_seeds(options.seeds, &keys, &mut totals)?;
+            let failures = run_seeds(options.seeds, options.placement, &keys, &mut totals)?;
             if options.json {
                 failures
                     .iter()
                     .try_for_each(|(seed, why)| terminal::print_json(&json!({"seed": seed, "broken": why})))?;
             } else {
-                show(&totals, &failures)?;
+                show(&totals, &failures, options.placement)?;
             }
         }
     }
@@ -125,8 +142,9 @@ impl Totals {
     }
 }
 
-fn replay(seed: u64, keys: &Keys, as_json: bool, totals: &mut Totals) -> Result<()> {
-    let run = scenario::run(seed, keys)?;
+fn replay(seed: u64, options: &Options, keys: &Keys, totals: &mut Totals) -> Result<()> {
+    let as_json = options.json;
+    let run = scenario::run(seed, options.placement, keys)?;
     totals.add(&run);
     for Told { at, kind, details } in &run.story {
         match as_json {
@@ -142,7 +160,7 @@ fn replay(seed: u64, keys: &Keys, as_json: bool, totals: &mut Totals) -> Result<
 }
 
 /// Gives the seeds that failed, and why.
-fn run_seeds(last: u64, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64, String>> {
+fn run_seeds(last: u64, placing: Option<Placing>, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64, String>> {
     let next = AtomicU64::new(1);
     let (sender, runs) = mpsc::sync_channel(64);
     let mut failures = BTreeMap::new();
@@ -150,7 +168,8 @@ fn run_seeds(last: u64, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64
         for sender in vec![sender; crate::cores()] {
             let mut seeds =
                 std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|it| *it <= last);
-            scope.spawn(move || seeds.try_for_each(|seed| sender.send((seed, scenario::run(seed, keys))).ok()));
+            scope
+                .spawn(move || seeds.try_for_each(|seed| sender.send((seed, scenario::run(seed, placing, keys))).ok()));
         }
         for (seed, run) in runs {
             let run = run?;
@@ -170,7 +189,9 @@ fn run_seeds(last: u64, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64
     })
 }
 
-fn show(totals: &Totals, failures: &BTreeMap<u64, String>) -> Result<()> {
+fn show(totals: &Totals, failures: &BTreeMap<u64, String>, placing: Option<Placing>) -> Result<()> {
+    let flag = placing.map(|placing| format!(" --placement {}", crate::row::Cell::choice(&placing).text()));
+    let flag = flag.unwrap_or_default();
     let rows = |counts: &BTreeMap<&str, u64>| {
         Vec::from_iter(counts.iter().map(|(name, times)| [name.to_string(), times.to_string()]))
     };
@@ -182,7 +203,10 @@ fn show(totals: &Totals, failures: &BTreeMap<u64, String>) -> Result<()> {
     terminal::print(match failures.keys().next() {
         None => format!("Every promise holds in {}.", count(totals.seeds, "seed")),
         Some(seed) => {
-            format!("{} failed. See one with `custos-sim promises --replay {seed}`.", count(totals.failed, "seed"))
+            format!(
+                "{} failed. See one with `custos-sim promises --replay {seed}{flag}`.",
+                count(totals.failed, "seed")
+            )
         }
     })
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use custos_evidence::Timestamp;
 use custos_evidence::retention::Term;
 use custos_evidence::roster::Parameters;
+use custos_evidence::terms::Placement;
 use custos_protocol::Limits;
 use custos_report::AlertKind;
 
@@ -26,6 +27,15 @@ const SMALL_MESSAGES: Limits = Limits { page_blocks: 3, notes_bytes: 8 << 10, ..
 const TIGHT_BUDGETS: Limits =
     Limits { audits: 3, repairs: 1, pages: 1, urgent_backlogs: 1, probes: 2, spot_checks: 1, ..SMALL_MESSAGES };
 
+/// How a seed's fleet places its blocks.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Placing {
+    Lot,
+    FirstCome,
+    /// The administrator changes it in the middle of the trouble
+    Changing,
+}
+
 pub(crate) struct Run {
     pub(crate) story: Vec<Told>,
     pub(crate) exercised: BTreeMap<&'static str, u64>,
@@ -33,20 +43,31 @@ pub(crate) struct Run {
     pub(crate) broken: Option<String>,
 }
 
-pub(crate) fn run(seed: u64, keys: &Keys) -> Result<Run> {
+/// With no `placing`, the seeds take turns.
+pub(crate) fn run(seed: u64, placing: Option<Placing>, keys: &Keys) -> Result<Run> {
     custos_evidence::remember_signatures();
-    let (mut world, mut cast) = set_up(seed, keys)?;
+    let in_turn = [Placing::Lot, Placing::FirstCome, Placing::Changing][(seed % 3) as usize];
+    let (mut world, mut cast) = set_up(seed, placing.unwrap_or(in_turn), keys)?;
     let broken = storm(&mut world, &mut cast, keys).err().or_else(|| calm(&mut world, &cast, keys));
     Ok(Run { story: world.story, exercised: world.exercised, broken })
 }
 
-fn set_up(seed: u64, keys: &Keys) -> Result<(World, Cast)> {
+fn set_up(seed: u64, placing: Placing, keys: &Keys) -> Result<(World, Cast)> {
     let mut random = fastrand::Rng::with_seed(seed);
     let size = random.usize(5..MAX_HOSTS);
     let fanout = random.u32(1..=3);
     let replicas = random.u32(2..=3);
     let parameters = Parameters { fanout, replicas, shutdown_grace_ms: 60_000, ..Parameters::default() };
-    let mut world = World::new(random, keys, size, parameters)?;
+    let is_by_lot = placing == Placing::Lot || (placing == Placing::Changing && random.u8(..4) == 0);
+    let placement = if is_by_lot { Placement::Lot } else { Placement::FirstCome };
+    let mut world = World::new(random, keys, size, parameters, placement)?;
+    let sites = world.random.choice([1, 1, 2, 3]).unwrap_or(1);
+    if sites > 1 {
+        world.set_sites(|host| host % sites)?;
+    }
+    if placing == Placing::Changing {
+        change_placement_soon(&mut world);
+    }
     let keep_ms = (world.random.u8(..3) == 0).then(|| world.random.u64(200_000..300_000));
     if keep_ms.is_some() {
         world.change_roster(|roster| {
@@ -54,7 +75,13 @@ fn set_up(seed: u64, keys: &Keys) -> Result<(World, Cast)> {
             Ok(())
         })?;
     }
-    world.tell("fleet", format!("{size} nodes, w = {fanout}, r = {replicas}, kept for {keep_ms:?} ms"));
+    world.tell(
+        "fleet",
+        format!(
+            "{size} nodes in {sites} sites, {}, w = {fanout}, r = {replicas}, kept for {keep_ms:?} ms",
+            placement.name()
+        ),
+    );
     // Without a fault, any alert or refusal at all fails the seed.
     let is_faultless = world.random.u8(..10) == 0;
     let clock = world.random.choice([COLLECTOR, 0, 1, 2, 3, 4]).unwrap_or(COLLECTOR);
@@ -67,6 +94,20 @@ fn set_up(seed: u64, keys: &Keys) -> Result<(World, Cast)> {
     world.every(seconds(30), |world| world.collector.save());
     (0..size).for_each(|host| put_to_work(&mut world, host));
     Ok((world, cast))
+}
+
+fn change_placement_soon(world: &mut World) {
+    let delay = seconds(world.random.u64(5..90));
+    world.after(delay, |world| {
+        let is_by_lot = world.roster.fleet.terms().is_some_and(|terms| terms.placement == Placement::Lot);
+        let other = if is_by_lot { Placement::FirstCome } else { Placement::Lot };
+        if world.set_placement(other).is_ok() {
+            world.tell("change of placement", other.name().into());
+        }
+        if world.now < STORM {
+            change_placement_soon(world);
+        }
+    });
 }
 
 fn set_up_lasting_faults(world: &mut World, cast: &mut Cast) {

@@ -132,11 +132,12 @@ fn clock_step(world: &mut World, cast: &Cast) -> Struck {
 
 fn collector_crash(world: &mut World, loses_report: bool, lasts: Duration) -> Struck {
     world.is_up(COLLECTOR).then(|| world.crash_collector())?;
-    match loses_report.then(|| world.random.u8(..6)) {
+    match loses_report.then(|| world.random.u8(..7)) {
         None => {}
         Some(0) => world.collector.files.alerts = None,
         Some(1) => world.collector.files.expiries = None,
         Some(2) => world.collector.files.watches = None,
+        Some(3) => world.collector.files.placements = None,
         Some(_) => world.collector.lose_report(),
     }
     world.after(lasts, |world| drop(world.start_collector()));

@@ -2,7 +2,9 @@
 
 mod access;
 mod auditors;
+mod holders;
 mod lifecycle;
+mod lots;
 mod replication;
 mod retention;
 mod tampering;
@@ -16,6 +18,7 @@ use custos_evidence::block::Block;
 use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::roster::Parameters;
+use custos_evidence::terms::Placement;
 use custos_evidence::{NodeId, Signed, Span, Statement};
 use custos_protocol::node::AuditCounts;
 use custos_protocol::wire::{Receipts, Request, Verdict};
@@ -45,8 +48,12 @@ fn span(first: u64, last: u64) -> Span {
 impl World {
     /// Only the collector is running.
     fn enrolled(size: usize, parameters: Parameters) -> Self {
+        Self::enrolled_under(Placement::FirstCome, size, parameters)
+    }
+
+    fn enrolled_under(placement: Placement, size: usize, parameters: Parameters) -> Self {
         custos_evidence::remember_signatures();
-        let mut world = Self::new(fastrand::Rng::with_seed(1), &KEYS, size, parameters).unwrap();
+        let mut world = Self::new(fastrand::Rng::with_seed(1), &KEYS, size, parameters, placement).unwrap();
         world.start_collector().unwrap();
         world
     }
@@ -64,6 +71,11 @@ impl World {
 
     fn id(&self, host: usize) -> NodeId {
         self.hosts[host].id.clone()
+    }
+
+    fn change_node(&mut self, host: usize, change: impl FnOnce(&mut custos_evidence::roster::Node)) {
+        let name = self.id(host).name;
+        self.change_roster(|roster| Ok(roster.node_mut(&name).map(change)?)).unwrap();
     }
 
     /// Commits one block, and gives its number.

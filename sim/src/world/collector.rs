@@ -8,12 +8,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::{decode, encode};
-use custos_evidence::enrolment::Enrolment;
 use custos_evidence::finding::Finding;
-use custos_evidence::{Name, NodeId, PublicKey, SecretKey, Signed, Span};
+use custos_evidence::{Name, NodeId, PublicKey, SecretKey, Span};
 use custos_protocol::machine::{Event, Job, JobResult};
 use custos_protocol::{Limits, Machine};
-use custos_report::{Alert, AlertState, Collector, CollectorHost, Report, SavedReport};
+use custos_report::{Alert, AlertState, Collector, CollectorHost, Joiner, Readiness, Report, SavedReport};
 
 use super::driver::{Driven, Process};
 use super::faults::Fault;
@@ -38,6 +37,7 @@ pub(crate) struct Files {
     pub(crate) alerts: Option<Vec<u8>>,
     pub(crate) expiries: Option<Vec<u8>>,
     pub(crate) watches: Option<Vec<u8>>,
+    pub(crate) placements: Option<Vec<u8>>,
     ledger: Option<Vec<u8>>,
 }
 
@@ -62,7 +62,7 @@ impl CollectorHost for Equipment {
         Box::new(self.cache.borrow_mut())
     }
 
-    fn admit(&self, _: &PublicKey, _: &Signed<Enrolment>) -> Result<Vec<u8>> {
+    fn admit(&self, _: &PublicKey, _: &Joiner) -> Result<Vec<u8>> {
         bail!("the simulated administrator gives out no tokens")
     }
 }
@@ -91,6 +91,10 @@ impl CollectorSite {
         Some(&mut self.process.as_mut()?.machine.member_mut().report)
     }
 
+    pub(super) fn readiness(&self) -> Option<Readiness> {
+        Some(self.process.as_ref()?.machine.member().readiness())
+    }
+
     pub(crate) fn findings_against(&self, node: &NodeId) -> Vec<Finding> {
         self.report().map(|report| report.dossier(node).findings).unwrap_or_default()
     }
@@ -99,6 +103,7 @@ impl CollectorSite {
         if let Some(report) = self.process.as_ref().map(|process| &process.machine.member().report) {
             self.files.ledger = Some(encode(report.ledger()));
             self.files.expiries = Some(encode(report.expiries()));
+            self.files.placements = Some(encode(report.placements()));
             self.files.watches = Some(encode(report.watches()));
         }
     }
@@ -122,10 +127,11 @@ impl World {
             alerts: site.files.alerts.as_deref().map(decode).transpose()?,
             expiries: site.files.expiries.as_deref().map(decode).transpose()?,
             watches: site.files.watches.as_deref().map(decode).transpose()?,
+            placements: site.files.placements.as_deref().map(decode).transpose()?,
             ledger: site.files.ledger.as_deref().map(decode).transpose()?,
             is_of_release_0_1: false,
         };
-        let must_save_ledger = saved.lacks_what_notes_gave();
+        let must_save_ledger = saved.lacks_what_notes_gave(&self.roster.fleet);
         let report = saved.restore(self.random.u64(..), &self.roster.fleet, now);
         if must_save_ledger {
             site.files.ledger = Some(encode(report.ledger()));

@@ -167,6 +167,12 @@ impl World {
                 world.catch_up(member);
                 world.pass::<M>(member, Event::CaughtUp(exchange));
             }),
+            Action::Dial { exchange, peer, wait } => {
+                let (takes, result) = self.dial(member, self.members[&peer.key], wait);
+                self.later_in::<M>(member, run, takes, move |world| {
+                    world.pass::<M>(member, Event::Dialled(exchange, result));
+                });
+            }
             Action::Job(job) if job.is_quick || self.is_large => {
                 if let Some(result) = M::run_job(self, member, job) {
                     self.handle(member, Event::JobDone(result));

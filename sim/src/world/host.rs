@@ -48,7 +48,7 @@ pub(crate) struct Host {
     pub(crate) do_commits_hang: bool,
     pub(super) roster: Arc<SignedRoster>,
     sealed: Vec<u8>,
-    runs: u64,
+    pub(super) runs: u64,
     /// The records of a body that is on the disk and not signed for.
     unsigned_records: u64,
     pub(crate) history: History,
@@ -153,7 +153,7 @@ impl Host {
             Some(CommitStep::AddHeader) => self.log.finish_block(&block)?,
             None => {
                 logger.enclave.confirm()?;
-                logger.state.handle_commit(block.header);
+                logger.state.handle_commit(block.header, block.compressed_body.len());
                 logger.news.has_state_changed = true;
                 logger.closed = None;
                 return Ok(false);
@@ -321,8 +321,9 @@ impl World {
     fn schedule_commit(&mut self, index: usize) {
         let Some(logger) = self.hosts[index].logger() else { return };
         let is_urgent = logger.open.is_due || logger.closed.is_some();
-        // A large fleet commits only when it is audited, which spares most of the signatures and moves no record.
-        let is_waiting = logger.has_records() && !self.is_large;
+        // A large first-come fleet commits only when it is audited, which spares most signatures and moves no record.
+        let is_by_lot = self.roster.fleet.lots_begin(&self.hosts[index].id).is_some();
+        let is_waiting = logger.has_records() && (is_by_lot || !self.is_large);
         let is_in_trouble = logger.state.trouble.is_some();
         drop(logger);
         if is_urgent && !is_in_trouble && !self.hosts[index].do_commits_hang {

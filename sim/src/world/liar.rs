@@ -108,7 +108,7 @@ impl World {
     }
 
     /// Among the notes, past the daemon.
-    fn plant(&mut self, me: usize, note: &Note) -> Option<()> {
+    pub(crate) fn plant(&mut self, me: usize, note: &Note) -> Option<()> {
         self.set_clock(me);
         let host = &self.hosts[me];
         let drops_findings = host.disk.drops_findings.replace(false);
@@ -118,7 +118,7 @@ impl World {
         planted.ok()
     }
 
-    fn tell_collector(&mut self, me: usize, observation: Observation) {
+    pub(crate) fn tell_collector(&mut self, me: usize, observation: Observation) {
         if let Ok((from, visit)) = self.visit::<Cursor>(me, COLLECTOR, Request::Notes) {
             self.send(&visit, &NoteBatch { from, to: from, notes: Vec::new(), observations: vec![observation] });
             let _ = self.receive(&visit);

@@ -13,7 +13,7 @@ use crate::statistics::{Proportion, Times};
 #[derive(Default)]
 pub(crate) struct Meter {
     /// From a sampled record to its block's last receipt.
-    pub(crate) replication: Times,
+    pub(crate) replication: Vec<Duration>,
     /// The samples whose holders all collude.
     pub(crate) captured: Proportion,
     pub(crate) erasures: BTreeMap<usize, Erasure>,
@@ -67,7 +67,7 @@ impl Meter {
         let covered = samples.iter_mut().filter(|it| blocks.contains(it.block) && !it.holders.contains(&holder));
         covered.for_each(|sample| sample.holders.push(holder));
         for sample in samples.extract_if(.., |it| it.holders.len() as u64 >= replicas) {
-            self.replication.add((now - sample.logged).as_secs_f64());
+            self.replication.push(now - sample.logged);
             self.captured.add(sample.holders.iter().all(|holder| (*holder as u64) < colluders));
         }
     }
@@ -100,7 +100,7 @@ impl Meter {
         (all > 0).then(|| self.each_gap().filter(|gap| *gap < limit).count() as f64 / all as f64)
     }
 
-    fn each_gap(&self) -> impl Iterator<Item = Duration> {
+    pub(crate) fn each_gap(&self) -> impl Iterator<Item = Duration> {
         self.challenges.iter().flat_map(|times| times.windows(2)).map(|pair| pair[1] - pair[0])
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! It holds no rule of the protocol. Whatever happens is a closure that runs at its time.
 
+mod administrator;
 pub(crate) mod collector;
 mod daemon;
 mod driver;
@@ -22,9 +23,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use custos_enclave::Created;
-use custos_evidence::encoding::{encode, encoded_size};
-use custos_evidence::roster::{Parameters, Party, Roster};
-use custos_evidence::{Digest, Name, PublicKey, SecretKey, Signed, SignedRoster, Timestamp};
+use custos_evidence::encoding::encoded_size;
+use custos_evidence::roster::Parameters;
+use custos_evidence::terms::Placement;
+use custos_evidence::{Name, PublicKey, SecretKey, SignedRoster, Timestamp};
 use custos_protocol::{Limits, Now};
 
 use self::collector::CollectorSite;
@@ -33,7 +35,8 @@ use self::host::Host;
 use self::keys::Keys;
 use self::meter::Meter;
 pub(crate) use self::network::Network;
-use self::streams::Streams;
+pub(crate) use self::streams::Reaction;
+use self::streams::{Interceptor, Streams};
 
 /// These stand for the collector and the reader wherever a host's index does.
 pub(crate) const COLLECTOR: usize = usize::MAX;
@@ -65,6 +68,7 @@ pub(crate) struct World {
     pub(crate) exercised: BTreeMap<&'static str, u64>,
     pub(crate) story: Vec<Told>,
     pub(crate) meter: Option<Meter>,
+    pub(crate) interceptor: Option<Interceptor>,
     /// A large fleet is measured and not checked, so its hosts forget what only the checks need.
     is_large: bool,
     fleet_key: SecretKey,
@@ -78,15 +82,14 @@ pub(crate) struct World {
 
 impl World {
     /// The first `hosts` of the keys are enrolled, and nothing is running yet.
-    pub(crate) fn new(random: fastrand::Rng, keys: &Keys, hosts: usize, parameters: Parameters) -> Result<Self> {
-        let party = |name: &str, key: &SecretKey| {
-            anyhow::Ok(Party { name: name.parse()?, key: key.public(), revoked: false, addresses: Vec::new() })
-        };
-        let mut roster = Roster::new(keys.fleet.public(), parameters, Timestamp(0));
-        roster.collectors.push(party("collector", &keys.collector)?);
-        roster.readers.push(party("reader", &keys.reader)?);
-        keys.nodes.iter().take(hosts).try_for_each(|created| admit(&mut roster, created, EPOCH.into()))?;
-        let roster = sign(roster, &keys.fleet)?;
+    pub(crate) fn new(
+        random: fastrand::Rng,
+        keys: &Keys,
+        hosts: usize,
+        parameters: Parameters,
+        placement: Placement,
+    ) -> Result<Self> {
+        let roster = administrator::found(keys, hosts, parameters, placement)?;
         let mut world = Self {
             now: Duration::ZERO,
             random,
@@ -100,6 +103,7 @@ impl World {
             exercised: BTreeMap::new(),
             story: Vec::new(),
             meter: None,
+            interceptor: None,
             is_large: false,
             fleet_key: keys.fleet.clone(),
             keys: BTreeMap::new(),
@@ -117,24 +121,6 @@ impl World {
     pub(crate) fn make_large(&mut self) {
         self.is_large = true;
         self.hosts.iter().for_each(|host| host.disk.forgets_sent_notes.set(true));
-    }
-
-    /// Gives the new host's index. It is not running yet.
-    pub(crate) fn enrol(&mut self, created: &Created) -> Result<usize> {
-        let now = self.true_time();
-        self.change_roster(|roster| admit(roster, created, now))?;
-        Ok(self.add_host(created))
-    }
-
-    /// Signs the next version, and gives it to the collector, which tells the fleet.
-    pub(crate) fn change_roster(&mut self, change: impl FnOnce(&mut Roster) -> Result<()>) -> Result<()> {
-        let mut roster = self.roster.fleet.roster().clone();
-        change(&mut roster)?;
-        roster.version += 1;
-        self.roster = sign(roster, &self.fleet_key)?;
-        self.faults.add(faults::Fault::RosterChange, None, self.now, Duration::ZERO);
-        self.announce_roster();
-        Ok(())
     }
 
     pub(crate) fn run_until(&mut self, end: Duration) {
@@ -234,13 +220,4 @@ pub(crate) fn name_of(member: usize) -> String {
         READER => "the reader".into(),
         host => format!("n{host}"),
     }
-}
-
-fn admit(roster: &mut Roster, created: &Created, now: Timestamp) -> Result<()> {
-    roster.admit(&created.enrolment, now, |_| Ok(Digest::default()))?;
-    Ok(())
-}
-
-fn sign(roster: Roster, key: &SecretKey) -> Result<Arc<SignedRoster>> {
-    Ok(Arc::new(SignedRoster::open(encode(&Signed::new(roster, key)), &key.public().fleet_id())?))
 }

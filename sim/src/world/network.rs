@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use custos_evidence::SignedRoster;
-use custos_protocol::machine::{Event, StreamId};
+use custos_protocol::machine::{Event, StreamError, StreamId};
 use custos_protocol::retention::asked_for_the_roster;
 use custos_protocol::wire::Gossip;
 
@@ -21,6 +21,8 @@ pub(crate) struct Network {
     pub(crate) latency: Option<Duration>,
     /// These reach each other, and nobody else.
     pub(crate) cut_off: BTreeSet<usize>,
+    /// These cannot be dialled. Streams reach them all the same, over the connections that they have made.
+    pub(crate) closed_ports: BTreeSet<usize>,
 }
 
 impl World {
@@ -35,6 +37,17 @@ impl World {
             Some(latency) => latency.mul_f64(0.5 + self.random.f64()),
             None => Duration::from_millis(1 + self.random.u64(..=longest)),
         })
+    }
+
+    /// How long a new connection takes, and whether it comes about.
+    pub(super) fn dial(&mut self, from: usize, to: usize, wait: Duration) -> (Duration, Result<(), StreamError>) {
+        self.count("dial");
+        let refused = Err(StreamError::Unreachable("the connection is refused".into()));
+        match self.flight(from, to).map(|one_way| one_way * 2).filter(|takes| *takes < wait) {
+            Some(takes) if self.is_up(to) && !self.network.closed_ports.contains(&to) => (takes, Ok(())),
+            Some(takes) => (takes, refused),
+            None => (wait, Err(StreamError::Timeout)),
+        }
     }
 
     /// Every member gets it from `from` itself, so none has to pass it on.

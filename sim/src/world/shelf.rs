@@ -11,6 +11,7 @@ use custos_evidence::block::Block;
 use custos_evidence::encoding::{decode, encode, encoded_size};
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::{Name, NodeId, Signed, Timestamp, Window};
@@ -125,6 +126,11 @@ impl Contents {
             }
             None => _ = self.blocks.remove(&key),
         }
+    }
+
+    /// As if `origin` had sent so many bytes of blocks that nobody cares about.
+    pub(crate) fn charge(&mut self, origin: &Name, bytes: u64) {
+        *self.usage.entry(origin.clone()).or_default() += bytes;
     }
 
     /// As a power cut would. Notes are synced as they are written.
@@ -295,7 +301,9 @@ impl Shelf for MemoryShelf {
     fn notes_after(&self, cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)> {
         let Cursor([segment, place, _]) = cursor;
         if self.disk.forgets_sent_notes.get() {
-            self.contents.borrow_mut().notes.retain(|kept, _| *kept > place);
+            // A repair asks for lots.
+            let notes = &mut self.contents.borrow_mut().notes;
+            notes.retain(|kept, stored| *kept > place || matches!(*stored.item, Note::Lot(_)));
         }
         self.look(|contents| {
             let after = if contents.segments.contains_key(&segment) { place } else { 0 };
@@ -320,6 +328,15 @@ impl Shelf for MemoryShelf {
             let more_from = receipts.get(limit).map(|next| end_of(next).max(from.saturating_add(1)));
             receipts.retain(|receipt| more_from.is_none_or(|more| end_of(receipt) < more));
             (receipts.into_iter().cloned().collect(), more_from)
+        })
+    }
+
+    fn lots(&self, origin: &NodeId, from: u64, limit: usize) -> Result<Vec<Lot>> {
+        self.look(|contents| {
+            let lots = contents.notes().filter_map(|note| if let Note::Lot(lot) = note { Some(lot) } else { None });
+            let mut lots = Vec::from_iter(lots.filter(|lot| lot.last_block() >= from && lot.origin() == origin));
+            lots.sort_by_key(|lot| lot.last_block());
+            lots.into_iter().take(limit).cloned().collect()
         })
     }
 
@@ -420,5 +437,6 @@ fn origin_of(note: &Note) -> &NodeId {
         Note::Receipt { receipt, .. } => &receipt.unchecked().origin,
         Note::Finding(finding) => finding.accused(),
         Note::Expiry(expiry) => &expiry.last.unchecked().node,
+        Note::Lot(lot) => lot.origin(),
     }
 }

@@ -1,9 +1,12 @@
 //! Streams. As with TCP, frames keep their order, and one that is lost holds up all behind it until a wait is over.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 use std::time::Duration;
 
-use custos_evidence::encoding::encoded_size;
+use custos_enclave::Gate;
+use custos_evidence::audit::Offer;
+use custos_evidence::encoding::{encode, encoded_size};
 use custos_protocol::machine::{Received, StreamError, StreamId, StreamOp};
 use custos_protocol::wire::{Denial, Request};
 
@@ -78,6 +81,30 @@ pub(super) struct Opening {
     pub(super) wait: Duration,
 }
 
+/// What root on a taken host does with a request to or from it, before any machine has seen it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reaction {
+    LetThrough,
+    Refuse,
+    /// A challenge gets the enclave's head, and no block.
+    HeadOnly,
+    /// Root is asked again after this time.
+    Hold(Duration),
+}
+
+/// It is given the sender, the receiver, the request, and whether that has been held already.
+pub(crate) type Interceptor = Rc<dyn Fn(&mut World, usize, usize, &Request, bool) -> Reaction>;
+
+/// A request that has come to its receiver's host.
+struct Knock {
+    id: EndId,
+    from: usize,
+    to: usize,
+    request: Box<Request>,
+    is_of_a_round: bool,
+    way_back: Duration,
+}
+
 impl EndId {
     fn other(self) -> Self {
         Self { is_the_asker: !self.is_the_asker, ..self }
@@ -116,23 +143,47 @@ impl World {
         self.count_frame(to, encoded_size(&request));
         self.await_frame(id, Purpose::Frame { limit }, wait);
         let Some(delay) = self.flight(from, to) else { return id };
-        self.after(delay, move |world| {
-            if world.is_up(to) {
-                world.compare_rosters(from, to);
-            }
-            let sender = world.keys[&from];
-            if !world.is_up(to) || world.roster_of(to).fleet.member(&sender).is_none() {
-                let refused = Frame::Failure(StreamError::Unreachable("the connection is refused".into()));
-                return world.after(delay, move |world| world.land(id, refused));
-            }
-            if let Some(meter) = world.meter.as_mut().filter(|_| is_of_a_round) {
-                meter.challenges[to].push(world.now);
-            }
-            let stream = StreamId::Incoming(id.stream);
-            world.streams.insert(id.other(), End::new(to, from, Some(stream), &request));
-            world.arrive(to, Arrival::Request { stream, from: sender, request });
-        });
+        let knock = Knock { id, from, to, request, is_of_a_round, way_back: delay };
+        self.after(delay, move |world| world.knock(knock, false));
         id
+    }
+
+    fn knock(&mut self, knock: Knock, was_held: bool) {
+        let Knock { id, from, to, is_of_a_round, way_back, .. } = knock;
+        if self.is_up(to) {
+            self.compare_rosters(from, to);
+        }
+        let sender = self.keys[&from];
+        let reaction = match self.interceptor.clone() {
+            _ if !self.is_up(to) || self.roster_of(to).fleet.member(&sender).is_none() => Reaction::Refuse,
+            Some(intercept) => intercept(self, from, to, &knock.request, was_held),
+            None => Reaction::LetThrough,
+        };
+        match reaction {
+            Reaction::LetThrough => {
+                if let Some(meter) = self.meter.as_mut().filter(|_| is_of_a_round) {
+                    meter.challenges[to].push(self.now);
+                }
+                let stream = StreamId::Incoming(id.stream);
+                self.streams.insert(id.other(), End::new(to, from, Some(stream), &knock.request));
+                self.arrive(to, Arrival::Request { stream, from: sender, request: knock.request });
+            }
+            Reaction::Hold(time) => self.after(time, move |world| world.knock(knock, true)),
+            Reaction::Refuse | Reaction::HeadOnly => {
+                let head = (reaction == Reaction::HeadOnly).then(|| self.head_alone(to, *knock.request)).flatten();
+                let refused = Frame::Failure(StreamError::Unreachable("the connection is refused".into()));
+                self.after(way_back, move |world| {
+                    world.land(id, head.map_or(refused, Frame::Bytes));
+                    world.land(id, Frame::Close);
+                });
+            }
+        }
+    }
+
+    fn head_alone(&self, host: usize, request: Request) -> Option<Vec<u8>> {
+        let Request::Challenge(challenge) = request else { return None };
+        let response = self.hosts[host].logger()?.enclave.respond(challenge, Offer::Nothing, self.wall_clock(host));
+        response.ok().map(|response| encode(&response))
     }
 
     pub(super) fn operate(&mut self, id: EndId, operation: StreamOp) {
@@ -310,5 +361,11 @@ fn name_of_request(request: &Request) -> &'static str {
         Request::Dates { .. } => "request: dates",
         Request::Neighbours { .. } => "request: neighbours",
         Request::KeepExpiry(_) => "request: keep expiry",
+        Request::Terms => "request: terms",
+        Request::JoinAt { .. } => "request: join at",
+        Request::Greeting { .. } => "request: greeting",
+        Request::Deliver { .. } => "request: deliver",
+        Request::Lots { .. } => "request: lots",
+        Request::Room { .. } => "request: room",
     }
 }

@@ -8,10 +8,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use custos_evidence::delegation::{Delegate, Scope};
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::roster::Node;
-use custos_evidence::{Fleet, PublicKey, SecretKey, Signed, SignedRoster};
+use custos_evidence::terms::{Newcomer, Terms};
+use custos_evidence::{Fleet, PublicKey, SecretKey, SignedRoster};
 use custos_host::cli::{terminal, text};
 use custos_host::os::files;
 use custos_net::Net;
+use custos_report::Joiner;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -85,10 +87,14 @@ impl Admission {
             "this collector may enrol only {}; ask for less, or widen that with `custos-admin delegate`",
             delegate::describe(allowed)
         );
+        ensure!(
+            grant.site.is_none() || roster.fleet.has_its_own_terms(),
+            "this fleet has no terms to name sites in; run `custos-admin set --min-sites 2` first"
+        );
         ensure!(self.tokens.grants.len() < MAX_TOKENS, "there are {MAX_TOKENS} tokens already; withdraw some");
         grant.scope.expires = grant.scope.expires.min(allowed.expires);
         let (id, Scope { names, roles, expires }) = (self.tokens.issued + 1, &grant.scope);
-        let what = json!({"token": id, "names": names, "roles": roles, "until": terminal::time(*expires), "hosts": grant.hosts});
+        let what = json!({"token": id, "names": names, "roles": roles, "until": terminal::time(*expires), "hosts": grant.hosts, "site": grant.site});
         history::record(&self.folder.0, "token", &grant.by, what)?;
         self.change(|tokens| (tokens.issued, _) = (id, tokens.grants.insert(id, grant.clone())))?;
         Ok((id, grant))
@@ -102,13 +108,19 @@ impl Admission {
 
     /// `token` is the key that the host connected with. Gives the roster that lists the host, or nothing if the host was
     /// enrolled in another way, since anyone may have its request.
-    pub(crate) fn join(&mut self, token: &PublicKey, request: &Signed<Enrolment>) -> Result<Vec<u8>> {
+    pub(crate) fn join(&mut self, token: &PublicKey, joiner: &Joiner) -> Result<Vec<u8>> {
+        let request = &joiner.enrolment;
         let (id, grant) =
             self.tokens.grants.iter().find(|(_, it)| it.key == *token).context("the token was withdrawn")?;
         let (id, Enrolment { node, role, addresses, .. }, now) = (*id, request.unchecked(), custos_host::now());
         grant.scope.check(&node.name, *role, now).context("the token does not hold")?;
         let is_repeat = grant.joined.contains(&node.name);
         ensure!(is_repeat || grant.joined.len() < grant.hosts as usize, "the token is used up; get another");
+
+        if let Some((given, claimed)) = grant.site.as_ref().zip(joiner.site.as_ref()) {
+            ensure!(given == claimed, "the token is for the site {given}, and not for {claimed}");
+        }
+        let site = grant.site.clone().or_else(|| joiner.site.clone());
 
         let _lock = files::Lock::wait_for(&self.folder.0.join(ROSTER_LOCK_FILE))?;
         let roster = self.newest_roster()?;
@@ -117,8 +129,16 @@ impl Admission {
             return Ok(if is_repeat { roster.encoded.clone() } else { Vec::new() });
         };
         let mut nodes = self.left_out_of(&roster.fleet);
-        nodes.retain(|other| other.name != new.name);
-        nodes.push(new);
+        nodes.retain(|(other, _)| other.name != new.name);
+        if let Some(terms) = roster.fleet.terms() {
+            ensure!(
+                roster.fleet.has_its_own_terms() || terms.placement_for(false).is_ok(),
+                "the roster was signed without its terms, so no host can be given a seat; `custos-admin set --placement \
+                 lot` signs both"
+            );
+            terms.placement_for(joiner.draws_lots)?;
+        }
+        nodes.push((new, Newcomer { name: node.name.clone(), role: *role, site, draws_lots: joiner.draws_lots }));
         let extended = self.extended(&roster, nodes)?;
         // The use is counted first, so that a crash cannot stretch a token.
         if !is_repeat {
@@ -145,7 +165,7 @@ impl Admission {
         let _lock = files::Lock::wait_for(&self.folder.0.join(ROSTER_LOCK_FILE))?;
         let roster = self.newest_roster()?;
         let left_out = self.left_out_of(&roster.fleet);
-        let names = terminal::list(left_out.iter().map(|node| &node.name), 20);
+        let names = terminal::list(left_out.iter().map(|(node, _)| &node.name), 20);
         self.seen = Some(Arc::clone(&roster));
         let extended = self.delegation(&roster.fleet).and_then(|_| self.extended(&roster, left_out));
         self.publish(
@@ -154,13 +174,16 @@ impl Admission {
         )
     }
 
-    fn left_out_of(&self, fleet: &Fleet) -> Vec<Node> {
-        self.seen
-            .iter()
-            .flat_map(|seen| seen.fleet.joined())
-            .filter(|node| fleet.node(&node.name).is_none())
-            .cloned()
-            .collect()
+    fn left_out_of(&self, fleet: &Fleet) -> Vec<(Node, Newcomer)> {
+        let Some(seen) = self.seen.as_ref().map(|seen| &seen.fleet) else { return Vec::new() };
+        let with_terms = |node: &Node| {
+            let known = seen.newcomers().iter().find(|newcomer| newcomer.name == node.name).cloned();
+            (
+                node.clone(),
+                known.unwrap_or(Newcomer { name: node.name.clone(), role: node.role, site: None, draws_lots: false }),
+            )
+        };
+        seen.joined().filter(|node| fleet.node(&node.name).is_none()).map(with_terms).collect()
     }
 
     fn delegation<'a>(&self, fleet: &'a Fleet) -> Result<&'a Delegate> {
@@ -179,15 +202,24 @@ impl Admission {
         self.net.roster().context("there is no roster")
     }
 
-    fn extended(&self, roster: &SignedRoster, new: Vec<Node>) -> Result<SignedRoster> {
-        let encoded = roster.fleet.with_joined(&roster.encoded, new, &self.key)?;
-        SignedRoster::open(encoded, roster.fleet.id()).context("the roster would not be valid")
+    fn extended(&self, roster: &SignedRoster, new: Vec<(Node, Newcomer)>) -> Result<SignedRoster> {
+        let (nodes, newcomers): (Vec<_>, Vec<_>) = new.into_iter().unzip();
+        let encoded = roster.fleet.with_joined(&roster.encoded, nodes, &self.key)?;
+        let mut extended = SignedRoster::open(encoded, roster.fleet.id()).context("the roster would not be valid")?;
+        if roster.fleet.has_its_own_terms() {
+            let all = [roster.fleet.newcomers(), &newcomers].concat();
+            let terms = Terms::sign_newcomers(&roster.encoded_terms, all, &self.key)?;
+            extended.set_terms(terms).context("the terms would not be valid")?;
+        } else if roster.fleet.terms().is_some() {
+            extended.set_terms(roster.encoded_terms.clone()).context("the terms do not fit the roster")?;
+        }
+        Ok(extended)
     }
 
     fn publish(&mut self, roster: SignedRoster) -> Result<()> {
         custos_host::fleet::fleet_file::write_roster(&self.folder.0, &roster)?;
         // If a newer roster has come meanwhile, this one is not taken, and the next review has to know of it.
-        self.seen = Some(Arc::new(SignedRoster::open(roster.encoded.clone(), roster.fleet.id())?));
+        self.seen = Some(Arc::new(roster.clone()));
         self.net.announce(roster);
         Ok(())
     }

@@ -85,6 +85,7 @@ pub(crate) fn obey(collector: &RunningCollector, request: ControlRequest, connec
             let grants = collector.admission.lock().grants();
             connection.reply(&grants)
         }
+        ControlRequest::Readiness => connection.reply(&collector.machine.call(|machine, _| machine.readiness())?),
         ControlRequest::Silences => {
             let silences: Vec<_> = notices.lock().silences().map(|(id, silence)| (id, silence.clone())).collect();
             connection.reply(&silences)

@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use custos_evidence::block_key::ChainCache;
-use custos_evidence::enrolment::Enrolment;
-use custos_evidence::{Name, PublicKey, Signed};
-use custos_report::CollectorHost;
+use custos_evidence::{Name, PublicKey};
+use custos_report::{CollectorHost, Joiner};
 use parking_lot::Mutex;
 
 use crate::collector::admission::Admission;
@@ -37,7 +36,7 @@ impl CollectorHost for ThisHost {
         Box::new(self.caches[self.hasher.hash_one(origin.as_str()) as usize % CACHES].lock())
     }
 
-    fn admit(&self, token: &PublicKey, request: &Signed<Enrolment>) -> Result<Vec<u8>> {
-        self.admission.lock().join(token, request)
+    fn admit(&self, token: &PublicKey, joiner: &Joiner) -> Result<Vec<u8>> {
+        self.admission.lock().join(token, joiner)
     }
 }

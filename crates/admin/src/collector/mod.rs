@@ -81,6 +81,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let ledger_files = LedgerFiles {
             expiries: Saved::new(dir, "expiries"),
             watches: Saved::new(dir, "watches"),
+            placements: Saved::new(dir, "placements"),
             ledger: Saved::new(dir, "ledger"),
         };
         let roster = net.roster().context("there is no roster")?;
@@ -131,10 +132,11 @@ fn restore_report(alerts: &Saved, files: &LedgerFiles, fleet: &Fleet) -> Result<
         alerts: alerts.load()?,
         expiries: files.expiries.load()?,
         watches: files.watches.load()?,
+        placements: files.placements.load()?,
         ledger: files.ledger.load()?,
         is_of_release_0_1: !files.ledger.has_copy(),
     };
-    let must_save_ledger = saved.lacks_what_notes_gave();
+    let must_save_ledger = saved.lacks_what_notes_gave(fleet);
     let report = saved.restore(u64::from_le_bytes(custos_host::random()?), fleet, custos_host::now());
     // Before the lost file is written anew, or after a crash nothing would show that notes are owed.
     if must_save_ledger && files.ledger.store(encode(report.ledger())).is_err() {

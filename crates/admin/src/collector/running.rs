@@ -36,6 +36,7 @@ pub(crate) struct AlertsFile {
 pub(crate) struct LedgerFiles {
     pub(crate) expiries: Saved,
     pub(crate) watches: Saved,
+    pub(crate) placements: Saved,
     pub(crate) ledger: Saved,
 }
 
@@ -84,12 +85,13 @@ impl RunningCollector {
 
     pub(crate) fn save_ledger(&self) -> Result<()> {
         let files = self.ledger_files.lock();
-        let [expiries, watches, ledger] = self.with_report(|report, _, _| {
-            [encode(report.expiries()), encode(report.watches()), encode(report.ledger())]
+        let [expiries, watches, placements, ledger] = self.with_report(|report, _, _| {
+            [encode(report.expiries()), encode(report.watches()), encode(report.placements()), encode(report.ledger())]
         })?;
         self.save_alerts()?;
         files.expiries.store(expiries)?;
         files.watches.store(watches)?;
+        files.placements.store(placements)?;
         files.ledger.store(ledger)
     }
 }

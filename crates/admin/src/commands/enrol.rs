@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use custos_evidence::attestation::{Attestation, check_collateral};
 use custos_evidence::encoding::encode;
-use custos_evidence::enrolment::Admission;
+use custos_evidence::enrolment::{Admission, PartyKind};
 use custos_evidence::roster::{Backend, Roster};
 use custos_evidence::{Error, Fleet, Name, Span};
 use custos_host::cli::terminal::{list, note};
 use custos_host::cli::text;
 use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile, attestation_path};
-use custos_host::fleet::joining;
+use custos_host::fleet::joining::{self, PartyFile};
 use custos_host::os::files;
 
 use crate::commands::closing::{self, Closing};
-use crate::commands::signing::{KeyOption, change_roster, warn_of_shortfalls};
+use crate::commands::placement;
+use crate::commands::signing::{KeyOption, change_roster_and_terms, warn_of_shortfalls};
 use crate::folder::Folder;
 
 #[derive(clap::Args)]
@@ -47,22 +48,26 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, 
             None => nodes.push((EnrolFile::read(&path)?, path)),
         }
     }
-    let changed = change_roster(folder, key, |roster| {
-        for (request, path) in parties {
-            if roster.admit_party(&request).with_context(|| format!("cannot enrol {}", path.display()))?
-                == Admission::Added
-            {
+    let changed = change_roster_and_terms(folder, key, |roster, terms| {
+        for (PartyFile { request, knows_lots }, path) in parties {
+            let context = || format!("cannot enrol {}", path.display());
+            if roster.admit_party(&request).with_context(context)? == Admission::Added {
+                if request.unchecked().kind == PartyKind::Collector && !knows_lots {
+                    placement::check_older_collector(terms.as_ref()).with_context(context)?;
+                }
                 news.push(format!("the {} {}", request.unchecked().kind.name(), request.unchecked().name));
             }
         }
+        let mut admitted_files = Vec::new();
         for (file, path) in nodes {
             let closed = close_earlier_generation(folder, &file, roster, recover.then_some(closing));
             let admitted = closed.and_then(|()| admit(&file, collateral.as_deref(), roster, &folder.0));
             let admitted = admitted.with_context(|| format!("cannot enrol {}", path.display()))?;
             news.extend(admitted.as_ref().map(|_| file.request.unchecked().node.to_string()));
+            admitted_files.extend(admitted.is_some().then_some(file));
             added.extend(admitted);
         }
-        Ok(())
+        placement::admit(&admitted_files, roster, terms)
     })?;
     let Some(signed) = changed else {
         note("Already enrolled; nothing changed.");
@@ -78,6 +83,7 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, 
         note("None of them has a quote, so the collateral was not verified.");
     }
     warn_of_shortfalls(&signed.fleet);
+    placement::warn_of_first_comers(&signed.fleet);
     warn_of_shared_addresses(&signed.fleet, &added.iter().map(|(name, _)| name).collect());
     Ok(())
 }

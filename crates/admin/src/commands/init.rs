@@ -7,14 +7,16 @@ use anyhow::{Result, bail, ensure};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::enrolment::PartyKind;
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Party, Roster};
+use custos_evidence::terms::{DEFAULT_MIN_SITES, Placement, Terms};
 use custos_evidence::{Address, Name, Signed, SignedRoster};
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::{terminal, text};
 use custos_host::fleet::config::CONFIG_FILE;
-use custos_host::fleet::fleet_file::{Contact, FLEET_FILE, FleetFile, ROSTER_FILE};
+use custos_host::fleet::fleet_file::{Contact, FLEET_FILE, FleetFile, NEXT_TERMS_FILE, ROSTER_FILE, TERMS_FILE};
 use custos_host::fleet::{joining, key_file};
 use custos_host::os::files;
 
+use crate::commands::placement;
 use crate::commands::set::millis;
 use crate::config::Config;
 use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
@@ -42,8 +44,14 @@ pub(crate) struct Options {
     /// How long a node may stay away after a clean shutdown before it is reported
     #[arg(long, default_value = "10m", value_parser = text::parse_duration)]
     shutdown_grace: Duration,
+    /// How blocks get their holders: drawn by hidden lot, or the first r auditors to come, as in the paper [default: lot]
+    #[arg(long, ignore_case = true, value_parser = placement::parser())]
+    placement: Option<Placement>,
+    /// How many sites a block's holders are to span, where the nodes name sites [default: 2]
+    #[arg(long, value_name = "N", value_parser = placement::min_sites_parser())]
+    min_sites: Option<u32>,
     /// Make no fleet, but a further collector for the fleet with this public file
-    #[arg(long, value_name = "FILE", requires = "name", conflicts_with_all = ["period", "fanout", "timeout", "replicas", "shutdown_grace"])]
+    #[arg(long, value_name = "FILE", requires = "name", conflicts_with_all = ["period", "fanout", "timeout", "replicas", "shutdown_grace", "placement", "min_sites"])]
     fleet: Option<std::path::PathBuf>,
     /// That collector's name
     #[arg(long, requires = "fleet")]
@@ -74,7 +82,8 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let holds_a_fleet =
         || dir.join(CONFIG_FILE).exists() || (dir.join(FLEET_FILE).exists() && dir.join(COLLECTOR_KEY_FILE).exists());
     if !holds_a_fleet() {
-        files::claim_dir(dir, &[FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE, ROSTER_FILE, ROSTER_LOCK_FILE])?;
+        let keys = [FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE];
+        files::claim_dir(dir, &[&keys[..], &[ROSTER_FILE, ROSTER_LOCK_FILE, TERMS_FILE, NEXT_TERMS_FILE]].concat())?;
     }
     let has_config = dir.join(CONFIG_FILE).exists();
     let listens_elsewhere = has_config && folder.config()?.listen != options.listen;
@@ -82,7 +91,9 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     if holds_a_fleet() {
         let roster = folder.roster()?;
         let is_at_address = roster.fleet.active_collectors().any(|party| party.addresses.contains(&address));
-        if listens_elsewhere || !is_at_address || roster.fleet.roster().parameters != parameters {
+        let has_these_terms = options.placement.is_none_or(|it| it == placement::placement_of(&roster.fleet))
+            && options.min_sites.is_none_or(|it| it == roster.fleet.min_sites());
+        if listens_elsewhere || !is_at_address || !has_these_terms || roster.fleet.roster().parameters != parameters {
             bail!(
                 "{} already holds a fleet with another address or other parameters; repeat those, or choose another --dir",
                 dir.display()
@@ -116,10 +127,14 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     roster.readers.push(Party { name: "admin".parse()?, key: reader, revoked: false, addresses: Vec::new() });
     let fleet_file =
         FleetFile::new(fleet_key.public(), vec![Contact { address: address.clone(), transport_key: collector }]);
-    custos_host::fleet::fleet_file::write_roster(
-        dir,
-        &SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?,
-    )?;
+    let terms = Terms {
+        is_chosen: options.placement.is_some(),
+        min_sites: options.min_sites.unwrap_or(DEFAULT_MIN_SITES),
+        ..Terms::new(fleet_file.id(), options.placement.unwrap_or(Placement::Lot))
+    };
+    let mut signed = SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?;
+    signed.set_terms(terms.sign(&signed.fleet, &fleet_key))?;
+    custos_host::fleet::fleet_file::write_roster(dir, &signed)?;
     fleet_file.write(&dir.join(FLEET_FILE))?;
     Config::write(dir, options.listen)?;
     terminal::note(format_args!(

@@ -4,6 +4,7 @@ pub(crate) mod closing;
 pub(crate) mod delegate;
 pub(crate) mod enrol;
 pub(crate) mod init;
+pub(crate) mod placement;
 pub(crate) mod retention;
 pub(crate) mod revoke;
 pub(crate) mod rotate_key;

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use custos_evidence::roster::Parameters;
+use custos_evidence::terms::Placement;
 use custos_evidence::{Address, Name};
 use custos_host::cli::terminal::{self, duration, note};
 use custos_host::cli::text;
 
-use crate::commands::signing::{KeyOption, change_roster, warn_of_shortfalls};
+use crate::commands::placement;
+use crate::commands::signing::{KeyOption, change_roster_and_terms, warn_of_shortfalls};
 use crate::folder::Folder;
 
 #[derive(clap::Args)]
@@ -32,6 +34,15 @@ pub(crate) struct Options {
     /// How long a node may stay away after a clean shutdown before it is reported
     #[arg(long, group = "changes", value_parser = text::parse_duration)]
     shutdown_grace: Option<Duration>,
+    /// How blocks get their holders. For lot, every member has to be running a release that can follow
+    #[arg(long, group = "changes", conflicts_with = "node", ignore_case = true, value_parser = placement::parser())]
+    placement: Option<Placement>,
+    /// How many sites a block's holders are to span. Raising it has old blocks copied too
+    #[arg(long, value_name = "N", group = "changes", conflicts_with = "node", value_parser = placement::min_sites_parser())]
+    min_sites: Option<u32>,
+    /// Where the node stands, such as a data centre
+    #[arg(long, value_name = "NAME", group = "changes", requires = "node")]
+    site: Option<Name>,
     /// Let the node follow the fleet's parameters again
     #[arg(long, group = "changes", requires = "node")]
     reset: bool,
@@ -43,7 +54,9 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
-    let Options { node, period, fanout, timeout, replicas, shutdown_grace, reset, addresses, key } = options;
+    let Options { node, period, fanout, timeout, replicas, shutdown_grace, reset, addresses, key, .. } = options;
+    let Options { placement, min_sites, site, .. } = options;
+    let changes_terms = placement.is_some() || min_sites.is_some() || site.is_some();
     let change = |old: Parameters| {
         let new = Parameters {
             period_ms: period.map_or(old.period_ms, millis),
@@ -54,7 +67,18 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         };
         new.check().map(|()| new)
     };
-    let changed = change_roster(folder, key, |roster| {
+    let readiness = if placement == Some(Placement::Lot) { placement::ask_readiness(folder)? } else { None };
+    let changed = change_roster_and_terms(folder, key, |roster, terms| {
+        if changes_terms {
+            let terms = placement::terms_of(roster, terms);
+            terms.min_sites = min_sites.unwrap_or(terms.min_sites);
+            terms.sites.extend(node.clone().zip(site));
+            match placement {
+                Some(Placement::Lot) => placement::begin_lots(roster, terms, readiness)?,
+                Some(Placement::FirstCome) => placement::end_lots(terms),
+                None => {}
+            }
+        }
         let fleet_wide = roster.parameters;
         let Some(node) = node.as_ref().map(|name| roster.node_mut(name)).transpose()? else {
             roster.parameters = change(fleet_wide)?;
@@ -73,9 +97,13 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         return Ok(());
     };
     let (fleet, version) = (&signed.fleet, signed.fleet.roster().version);
+    let site = node.as_ref().and_then(|name| Some(format!("{name} stands at {}. ", fleet.site_of(name)?)));
     let (whose, parameters) = node
         .map_or(("the fleet".into(), fleet.roster().parameters), |name| (name.to_string(), fleet.parameters(&name)));
     note(format_args!("The roster is at version {version}, and {whose} has {}.", describe(&parameters)));
+    if changes_terms {
+        note(format_args!("{}The fleet has its {}.", site.unwrap_or_default(), placement::describe_fleet(fleet)));
+    }
     let apart: Vec<_> = fleet.active_nodes().filter(|node| node.parameters.is_some()).map(|node| &node.name).collect();
     if !apart.is_empty() {
         note(format_args!("With parameters of their own: {}.", terminal::list(apart, 20)));

@@ -2,11 +2,13 @@
 
 use anyhow::{Context, Result};
 use custos_evidence::roster::{Backend, Parameters, Role};
+use custos_evidence::terms::{DEFAULT_MIN_SITES, Placement};
 use custos_evidence::{Digest, Fleet, Name, Span};
 use custos_host::cli::terminal::{self, Outcome, count, list, table, time};
 use custos_report::{Alert, AlertKind, AlertState, Alerts, RangeView, Report};
 use serde::{Deserialize, Serialize};
 
+use crate::commands::placement;
 use crate::folder::{ControlRequest, Folder};
 
 /// How many of a node's newest ranges are shown with their exact holders: in the whole report, and with `--node`.
@@ -18,6 +20,11 @@ pub(crate) struct ReportJson {
     fleet: Digest,
     roster_version: u64,
     parameters: Parameters,
+    // A collector of release 0.1 that is still running sends none of the fields with a default.
+    #[serde(default = "first_come")]
+    placement: Placement,
+    #[serde(default = "default_min_sites")]
+    min_sites: u32,
     open_alerts: u64,
     nodes: Vec<NodeJson>,
 }
@@ -33,6 +40,12 @@ struct NodeJson {
     stopped: bool,
     blocks: u64,
     replicas: usize,
+    #[serde(default)]
+    sites: usize,
+    #[serde(default)]
+    site: Option<Name>,
+    #[serde(default = "first_come")]
+    placement: Placement,
     last_audit: Option<String>,
     spot_checks_passed: u64,
     spot_checks_not_passed: u64,
@@ -53,6 +66,14 @@ pub(crate) struct AlertJson {
     reporters: Vec<Name>,
     raised: String,
     closed: Option<String>,
+}
+
+fn first_come() -> Placement {
+    Placement::FirstCome
+}
+
+fn default_min_sites() -> u32 {
+    DEFAULT_MIN_SITES
 }
 
 pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&Name>) -> Result<ReportJson> {
@@ -86,6 +107,9 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
             stopped: view.stopped,
             blocks: view.blocks,
             replicas: view.replicas,
+            sites: view.sites,
+            site: view.site,
+            placement: view.placement,
             last_audit: view.last_audit.map(time),
             spot_checks_passed: view.spot_checks.0,
             spot_checks_not_passed: view.spot_checks.1,
@@ -95,7 +119,16 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
         }
     });
     let (roster_version, parameters) = (fleet.roster().version, fleet.roster().parameters);
-    Ok(ReportJson { version: 1, fleet: *fleet.id(), roster_version, parameters, open_alerts, nodes: nodes.collect() })
+    Ok(ReportJson {
+        version: 1,
+        fleet: *fleet.id(),
+        roster_version,
+        parameters,
+        placement: placement::placement_of(fleet),
+        min_sites: fleet.min_sites(),
+        open_alerts,
+        nodes: nodes.collect(),
+    })
 }
 
 pub(crate) fn compile_alerts(alerts: &Alerts, all: bool) -> Vec<AlertJson> {
@@ -154,8 +187,13 @@ pub(crate) fn acknowledge(folder: &Folder, ids: Vec<u64>, reason: Option<String>
 }
 
 fn describe_report(report: &ReportJson) -> String {
-    let title =
-        format!("Roster version {}: {}", report.roster_version, crate::commands::set::describe(&report.parameters));
+    let has_sites = report.nodes.iter().any(|node| node.site.is_some());
+    let title = format!(
+        "Roster version {}: {}, {}",
+        report.roster_version,
+        crate::commands::set::describe(&report.parameters),
+        placement::describe(report.placement, report.min_sites, has_sites)
+    );
     if report.nodes.is_empty() {
         return format!("{title}\nNo node is enrolled yet.");
     }
@@ -174,7 +212,11 @@ fn describe_report(report: &ReportJson) -> String {
             [] => "ok".into(),
         };
         let last_audit = node.last_audit.clone().unwrap_or("-".into());
-        [label(node), node.role.name().into(), node.backend.name().into(), node.blocks.to_string(), last_audit, state]
+        let is_outside = node.placement != report.placement && !node.closed && !node.revoked;
+        let mut role = node.role.name().to_owned();
+        role.extend(node.site.as_ref().map(|site| format!(" at {site}")));
+        role.extend(is_outside.then(|| format!(", {}", node.placement.name())));
+        [label(node), role, node.backend.name().into(), node.blocks.to_string(), last_audit, state]
     });
     let ranges = report.nodes.iter().flat_map(|node| {
         node.ranges.iter().map(move |range| {
@@ -184,6 +226,8 @@ fn describe_report(report: &ReportJson) -> String {
                 "-".into()
             } else if range.copies < node.replicas {
                 format!("{} of {}", range.copies, node.replicas)
+            } else if range.sites < node.sites {
+                format!("{}, in {} of {} sites", range.copies, range.sites, node.sites)
             } else {
                 range.copies.to_string()
             };

@@ -1,4 +1,4 @@
-//! Changing the roster: the only thing that needs the fleet key.
+//! Changing the roster and its terms: the only thing that needs the fleet key.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use custos_evidence::roster::{NextKey, Roster};
+use custos_evidence::terms::Terms;
 use custos_evidence::{Fleet, SecretKey, Signed, SignedRoster};
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal::{count, list, note};
@@ -35,6 +36,15 @@ pub(crate) fn change_roster(
     key: KeyOption,
     change: impl FnOnce(&mut Roster) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
+    change_roster_and_terms(folder, key, |roster, _| change(roster))
+}
+
+/// A fleet that was made by release 0.1 has no terms, until `change` gives it some.
+pub(crate) fn change_roster_and_terms(
+    folder: &Folder,
+    key: KeyOption,
+    change: impl FnOnce(&mut Roster, &mut Option<Terms>) -> Result<()>,
+) -> Result<Option<SignedRoster>> {
     sign_next(folder, key, None, Joined::TakeOver, change)
 }
 
@@ -44,7 +54,7 @@ pub(crate) fn sign_next(
     KeyOption { key }: KeyOption,
     successor: Option<SecretKey>,
     joined: Joined,
-    change: impl FnOnce(&mut Roster) -> Result<()>,
+    change: impl FnOnce(&mut Roster, &mut Option<Terms>) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
     folder.config()?;
     // An offline key may be for root's eyes only.
@@ -61,9 +71,13 @@ pub(crate) fn sign_next(
     let names: BTreeSet<_> = current.fleet.joined().map(|node| &node.name).collect();
     let (mut roster, mut next) = (current.fleet.roster().clone(), None);
     roster.nodes.retain(|node| joined == Joined::TakeOver || !names.contains(&node.name));
-    change(&mut roster)?;
+    let mut terms = current.fleet.terms().cloned();
+    change(&mut roster, &mut terms)?;
     let successor = successor.filter(|successor| successor.public() != roster.signing_key());
-    if roster != *current.fleet.roster() || successor.is_some() {
+    // Release 0.1 signs a roster alone, and so does a folder that has lost its terms.
+    let are_terms_due =
+        terms.as_ref() != current.fleet.terms() || (terms.is_some() && !current.fleet.has_its_own_terms());
+    if roster != *current.fleet.roster() || are_terms_due || successor.is_some() {
         let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
         ensure!(!is_absent(&key_path), "there is no {}; name the fleet's signing key with --key", key_path.display());
         (roster.version, roster.issued) = (roster.version + 1, custos_host::now());
@@ -80,11 +94,8 @@ pub(crate) fn sign_next(
         let next_key =
             successor.as_ref().map(|successor| NextKey { fleet: *current.fleet.id(), key: successor.public() });
         roster.successions.extend(next_key.map(|next_key| Signed::new(next_key, &key)));
-        let signed = SignedRoster::open(roster.sign(&successor.unwrap_or(key)), current.fleet.id());
-        custos_host::fleet::fleet_file::write_roster(
-            &folder.0,
-            next.insert(signed.context("the roster would not be valid")?),
-        )?;
+        let signed = sign(roster, terms, &successor.unwrap_or(key))?;
+        custos_host::fleet::fleet_file::write_roster(&folder.0, next.insert(signed))?;
         let fate =
             if joined == Joined::Drop { "The roster no longer has" } else { "The fleet key now also vouches for" };
         if !names.is_empty() {
@@ -97,6 +108,15 @@ pub(crate) fn sign_next(
         reloaded.context("the roster is saved, but the collector did not take it; restart the collector")?;
     }
     Ok(next)
+}
+
+fn sign(roster: Roster, terms: Option<Terms>, key: &SecretKey) -> Result<SignedRoster> {
+    let id = roster.first_key.fleet_id();
+    let mut signed = SignedRoster::open(roster.sign(key), &id).context("the roster would not be valid")?;
+    if let Some(terms) = terms {
+        signed.set_terms(terms.sign(&signed.fleet, key)).context("the terms would not be valid")?;
+    }
+    Ok(signed)
 }
 
 pub(crate) fn warn_of_shortfalls(fleet: &Fleet) {

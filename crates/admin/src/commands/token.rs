@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use custos_evidence::delegation::{NamePattern, Scope};
 use custos_evidence::roster::{MAX_NODES, Role};
-use custos_evidence::{SecretKey, Timestamp};
+use custos_evidence::{Name, SecretKey, Timestamp};
 use custos_host::cli::terminal::{self, count, list, note, table, time};
 use custos_host::cli::text;
 use custos_host::fleet::token::Token;
@@ -27,16 +27,26 @@ pub(crate) struct Options {
     /// How many hosts may join with it
     #[arg(long, default_value_t = 1, requires = "names", value_parser = clap::value_parser!(u32).range(1..=MAX_NODES as i64))]
     hosts: u32,
+    /// The site of the hosts that join with it. Without this, each host names its own
+    #[arg(long, value_name = "NAME", requires = "names")]
+    site: Option<Name>,
     /// End this token now. Hosts that have joined stay
     #[arg(long, value_name = "ID", conflicts_with = "names")]
     withdraw: Option<u64>,
 }
 
-pub(crate) fn run(folder: &Folder, Options { names, roles, until, hosts, withdraw }: Options) -> Result<()> {
+pub(crate) fn run(folder: &Folder, Options { names, roles, until, hosts, site, withdraw }: Options) -> Result<()> {
     let by = history::user();
     if let Some(names) = names {
         let (seed, scope) = (custos_host::random()?, Scope { names, roles, expires: until });
-        let grant = Grant { key: SecretKey::from_seed(&seed).public(), scope, hosts, joined: Vec::new(), by };
+        let grant = Grant {
+            key: SecretKey::from_seed(&seed).public(),
+            scope,
+            site: site.clone(),
+            hosts,
+            joined: Vec::new(),
+            by,
+        };
         let (id, Grant { scope, .. }): (u64, _) = folder.ask(&ControlRequest::IssueToken(grant))?;
         let fleet = folder.roster()?.fleet;
         let is_delegate =
@@ -45,8 +55,9 @@ pub(crate) fn run(folder: &Folder, Options { names, roles, until, hosts, withdra
         let (delegate, addresses) = (party.key, party.addresses.clone());
         terminal::print(Token { seed, fleet: *fleet.id(), delegate, addresses, scope: scope.clone() }.to_text())?;
         note(format_args!(
-            "Token {id} enrols {} named {}. It is a secret, and is not shown again. Give it to `custos-node init --token FILE`.",
+            "Token {id} enrols {}{} named {}. It is a secret, and is not shown again. Give it to `custos-node init --token FILE`.",
             count(hosts.into(), "host"),
+            site.map(|site| format!(" at {site}")).unwrap_or_default(),
             delegate::describe(&scope)
         ));
     } else if let Some(id) = withdraw {

@@ -123,7 +123,8 @@ fn alerts<'a>(overview: &'a Overview, query: &Query, are_open: bool) -> AlertTab
 fn nodes<'a>(overview: &'a Overview, query: &Query) -> NodeTable<'a> {
     let is_wanted = |row: &&Row| {
         let kinds = row.open.iter().map(|kind| kind.name());
-        query.finds([row.id.name.as_str(), row.role.name(), row.backend.name()].into_iter().chain(kinds))
+        let site = row.site.as_ref().map(|site| site.as_str());
+        query.finds([row.id.name.as_str(), row.role.name(), row.backend.name()].into_iter().chain(kinds).chain(site))
     };
     let rows: Vec<_> = overview.rows.iter().filter(is_wanted).collect();
     let found = rows.len();

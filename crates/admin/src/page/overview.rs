@@ -7,9 +7,12 @@ use custos_evidence::roster::{Backend, Role};
 use custos_evidence::{Fleet, Name, NodeId, Timestamp};
 use custos_report::{Alert, AlertKind, AlertState, Glance, Now, Report, timeline_span};
 
+use crate::commands::placement;
+
 pub(crate) struct Overview {
     pub(super) now: Timestamp,
     pub(super) settings: String,
+    pub(super) has_sites: bool,
     /// How far back the timeline reaches, and how much of that the collector has been running for.
     pub(super) span: Duration,
     pub(super) uptime: Duration,
@@ -23,6 +26,9 @@ pub(super) struct Row {
     pub(super) id: NodeId,
     pub(super) role: Role,
     pub(super) backend: Backend,
+    pub(super) site: Option<Name>,
+    /// Its log is first-come, in a fleet that draws lots.
+    pub(super) is_outside_lots: bool,
     pub(super) is_held: bool,
     pub(super) glance: Glance,
     /// How long ago it was audited.
@@ -57,6 +63,8 @@ impl Overview {
             Row {
                 role: node.role,
                 backend: node.generations.last().map_or(Backend::Software, |latest| latest.backend),
+                site: fleet.site_of(&node.name).cloned(),
+                is_outside_lots: fleet.placement_of(&id) != placement::placement_of(fleet),
                 is_held: roster.retention.hold_on(&node.name).is_some(),
                 glance: report.glance(node),
                 audits: report.audit_ages(&id, now.monotonic),
@@ -74,8 +82,17 @@ impl Overview {
             crate::commands::set::describe(&roster.parameters),
             crate::commands::retention::describe(&roster.retention),
         );
-        let settings = format!("Roster version {} · {parameters} · blocks kept {kept}", roster.version);
-        Self { now: now.wall, settings, span, uptime: now.monotonic, rows, alerts }
+        let placed = placement::describe_fleet(fleet);
+        let settings = format!("Roster version {} · {parameters} · {placed} · blocks kept {kept}", roster.version);
+        Self {
+            now: now.wall,
+            settings,
+            has_sites: placement::has_sites(fleet),
+            span,
+            uptime: now.monotonic,
+            rows,
+            alerts,
+        }
     }
 
     pub(super) fn age(&self, time: Timestamp) -> Duration {

@@ -1,4 +1,4 @@
-//! Rosters, blocks, bundles and proofs.
+//! Rosters, terms, blocks, bundles and proofs.
 
 use std::cell::RefCell;
 
@@ -11,9 +11,11 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, Header, SignedHeader};
 use custos_evidence::key_list::Keys;
+use custos_evidence::lot::Draw;
 use custos_evidence::proof::{Inclusion, Proof};
 use custos_evidence::retention::{Expiry, Term};
 use custos_evidence::roster::{Node, Party, Role, Roster};
+use custos_evidence::terms::{Placement, Terms};
 use custos_evidence::{Error, Fleet, SecretKey, Signed, Timestamp};
 use custos_testkit::{TIME, TestFleet, name, span};
 
@@ -60,6 +62,32 @@ pub(crate) fn roster(input: &[u8]) -> bool {
         }
         assert!(fleet.roster().retention.cutoff(TIME) <= Some(TIME));
         true
+    })
+}
+
+/// A terms file, or terms for the fleet key to sign.
+pub(crate) fn terms(input: &[u8]) -> bool {
+    MESH.with_borrow(|mesh| {
+        let signed = decode::<Terms>(input).map_or(input.to_vec(), |terms| terms.sign(&mesh.fleet, &mesh.fleet_key));
+        let mut fleet = mesh.fleet.clone();
+        if fleet.set_terms(&signed).is_err() {
+            return false;
+        }
+        let draw = Draw { key: delegate_key().public(), pool: fleet.pool() };
+        for origin in fleet.active_nodes().map(Node::id) {
+            let holders = fleet.first_holders(&origin.name, fleet.ranks(&origin, draw).into_iter().flatten());
+            assert!(holders.iter().all(|holder| holder.name != origin.name && fleet.has_seat(&holder.name)));
+        }
+        true
+    })
+}
+
+pub(crate) fn all_terms() -> Vec<Vec<u8>> {
+    MESH.with_borrow(|mesh| {
+        let mut terms = Terms::new(*mesh.fleet.id(), Placement::Lot);
+        terms.sites.insert(name("n1"), name("berlin"));
+        terms.begin_lots(mesh.fleet.active_nodes().map(|node| (node.id(), 1)).collect(), mesh.fleet.roster());
+        vec![encode(&terms), terms.sign(&mesh.fleet, &mesh.fleet_key)]
     })
 }
 

@@ -25,6 +25,7 @@ macro_rules! targets {
 
 targets! {
     evidence::roster, rosters;
+    evidence::terms, all_terms;
     evidence::block, blocks;
     evidence::bundle, bundles;
     evidence::proof, proofs;

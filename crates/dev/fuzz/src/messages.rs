@@ -56,6 +56,7 @@ pub(crate) fn messages() -> Vec<Vec<u8>> {
     MESH.with_borrow_mut(|mesh| {
         let (challenge, receipt, last) =
             (mesh.challenge(1, 0, None), mesh.receipt(1, 0, span(1, 2)), mesh.nodes[0].header(2));
+        let lot = mesh.nodes[0].close_lot();
         let (response, node) = (mesh.nodes[0].respond(&challenge), &mesh.nodes[0]);
         let findings = vec![
             Finding::BadBlock { response: response.clone(), number: 2, bytes: node.block(2).into() },
@@ -70,6 +71,7 @@ pub(crate) fn messages() -> Vec<Vec<u8>> {
         let held = [
             Note::Receipt { receipt: receipt.clone(), last: last.clone() },
             Note::Expiry(Expiry { receipt: receipt.clone(), last }),
+            Note::Lot(lot),
         ];
         let notes = held.into_iter().chain(findings.iter().cloned().map(Note::Finding));
         let observations = vec![Observation::Head(response.head.clone()), Observation::Silence(challenge.clone())];
@@ -130,11 +132,12 @@ pub(crate) fn calls() -> Vec<Vec<u8>> {
             Call::Due { challenge: challenge.clone() },
             Call::Respond {
                 challenge,
-                offer: Offer::Blocks { first: 1, digests: vec![Default::default()] },
+                offer: Offer::Blocks { first: 1, digests: vec![Default::default(); 2] },
                 time: TIME,
             },
             Call::TakeReceipt { receipt },
         ],
+        vec![Call::CloseLot { is_commit_stuck: false }, Call::ClosedLots { forget_up_to: 1 }],
         vec![Call::Invite {}, Call::DrawRound {}, Call::SignChallenge { target: other, known: None }],
     ];
     scripts.iter().map(|calls| encode(&calls.iter().map(encode).collect::<Vec<_>>())).collect()

@@ -11,7 +11,9 @@ use custos_evidence::block::{Block, compress, transfer_digest};
 use custos_evidence::body::{Run, push_length};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
+use custos_evidence::lot::Lot;
 use custos_evidence::roster::{Backend, Node, Parameters, Party, Role, Roster};
+use custos_evidence::terms::{Placement, Terms};
 use custos_evidence::{Digest, Fleet, Name, NodeId, PublicKey, SecretKey, Signed, Span, Statement, Timestamp};
 use proptest::test_runner::{Config, RngSeed};
 use serde_bytes::Bytes;
@@ -164,6 +166,12 @@ impl TestNode {
         self.header(self.blocks.len() as u64).unchecked().clone()
     }
 
+    /// Closes the open lot, and gives it.
+    pub fn close_lot(&mut self) -> Lot {
+        self.enclave.close_lot(false).unwrap();
+        self.enclave.closed_lots(0).unwrap().lots.pop().unwrap()
+    }
+
     /// Offers whatever is due, as it stands in `blocks`.
     pub fn respond(&mut self, challenge: &Signed<Challenge>) -> Response {
         let offer = self.enclave.due(challenge.clone()).unwrap().map_or(Offer::Nothing, |due| Offer::Blocks {
@@ -236,6 +244,19 @@ impl TestFleet {
             node.roster.clone_from(&self.roster);
             node.enclave.set_roster(Bytes::new(&self.roster)).unwrap();
         }
+    }
+
+    /// Has every log draw lots from its next block on, and gives the signed terms.
+    pub fn begin_lots(&mut self) -> Vec<u8> {
+        let mut terms = Terms::new(*self.fleet.id(), Placement::Lot);
+        terms.begin_lots(
+            self.nodes.iter().map(|it| (it.id.clone(), it.blocks.len() as u64 + 1)).collect(),
+            self.fleet.roster(),
+        );
+        let signed = terms.sign(&self.fleet, &self.fleet_key);
+        self.fleet.set_terms(&signed).unwrap();
+        self.nodes.iter_mut().for_each(|node| node.enclave.set_terms(Bytes::new(&signed)).unwrap());
+        signed
     }
 
     pub fn challenge(&mut self, auditor: usize, target: usize, known: Option<BlockId>) -> Signed<Challenge> {

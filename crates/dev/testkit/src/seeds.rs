@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use custos_enclave::Watermark;
 use custos_evidence::encoding::{Version, decode};
 use custos_evidence::header::SignedHeader;
-use custos_evidence::{Digest, Name, NodeId, PublicKey, SecretKey, Signature};
+use custos_evidence::lot::{Lot, Opening, Pool};
+use custos_evidence::{BlockSigned, Digest, Name, NodeId, PublicKey, SecretKey, Signature};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha512};
 
@@ -14,7 +15,7 @@ pub type Seed = [u8; 32];
 /// A sealed state, opened. If that gains a field, decoding this fails, and with it the tests.
 #[derive(Serialize, Deserialize)]
 pub struct OpenState {
-    version: Version<1>,
+    version: Version<2>,
     fleet: Digest,
     node: NodeId,
     identity_seed: Seed,
@@ -25,6 +26,11 @@ pub struct OpenState {
     pub leaf: Seed,
     last_header: Option<SignedHeader>,
     pub sources: BTreeMap<Name, u64>,
+    pub opening: Option<BlockSigned<Opening>>,
+    pub one_time_key: Seed,
+    pool: Pool,
+    are_lots_drawn: bool,
+    closed_lots: Vec<Lot>,
 }
 
 #[derive(Serialize, Deserialize)]

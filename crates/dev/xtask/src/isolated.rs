@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 12] = [
+const BENCHMARKS: [(&str, &str); 13] = [
     ("audit-time", "fleet::audit_time"),
     ("enclave", "speed::enclave"),
     ("footprint", "speed::footprint"),
@@ -19,14 +19,17 @@ const BENCHMARKS: [(&str, &str); 12] = [
     ("case-study", "window::case_study"),
     ("deadline", "window::deadline"),
     ("flooded", "window::flooded"),
+    ("lots", "window::lots"),
     ("holders", "holders"),
     ("sizing", "sizing"),
 ];
 
-pub(crate) fn chaos(seconds: u64, seed: u64) -> Result<()> {
-    eprintln!("{seconds} s of chaos, with the seed {seed}");
+pub(crate) fn chaos(seconds: u64, seed: u64, placement: &str) -> Result<()> {
+    ensure!(["lot", "first-come", "changing"].contains(&placement), "the placement is lot, first-come or changing");
+    eprintln!("{seconds} s of chaos, with the seed {seed} and the placement {placement}");
     let binaries = std::env::var_os("CUSTOS_BIN_DIR").map_or(tools::target().join("debug"), Into::into);
     let mut test = isolated("chaos::chaos", &["--workspace", "--bins", "--tests"], binaries)?;
+    test.env("CUSTOS_CHAOS_PLACEMENT", placement);
     tools::run(test.env("CUSTOS_CHAOS_SECONDS", seconds.to_string()).env("CUSTOS_CHAOS_SEED", seed.to_string()))
 }
 

@@ -30,8 +30,8 @@ Usage: cargo xtask <task>
                         Run the long checks, or those named: upgrade (a running fleet, from the released commit),
                         index (damage to each of its pages), erasure (old keys in a release build's memory),
                         long (a gigabyte of log, and the paper's figures) and system (the whole system test)
-  chaos [SECONDS [SEED]]
-                        Run ten nodes through faults and attacks, in namespaces of their own [default: 600]
+  chaos [SECONDS [SEED [lot|first-come|changing]]]
+                        Run ten nodes through faults and attacks, in namespaces of their own [default: 600, lot]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes
   measure NAME          Run one of the benchmarks that docs/performance.md lists
   fuzz [SECONDS [TARGET]]
@@ -73,8 +73,9 @@ fn run(arguments: &[OsString]) -> Result<()> {
                 .for_each(|path| println!("{}", path.display()));
             Ok(())
         }
-        (Some("chaos"), numbers) if numbers.len() <= 2 => {
-            isolated::chaos(number(numbers.first(), 600)?, number(numbers.get(1), std::process::id().into())?)
+        (Some("chaos"), rest) if rest.len() <= 3 => {
+            let placement = rest.get(2).map_or("lot".into(), |placement| placement.to_string_lossy());
+            isolated::chaos(number(rest.first(), 600)?, number(rest.get(1), std::process::id().into())?, &placement)
         }
         (Some("fuzz"), rest) if rest.len() <= 2 => fuzz::run(number(rest.first(), 180)?, rest.get(1)),
         (Some("measure"), [name]) if name == "rules" => system_test::measure_rules(),

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::body::{MAX_BODY_BYTES, Summary};
 use crate::encoding::Version;
-use crate::{BlockSigned, BlockStatement, Digest, Error, NodeId, Statement};
+use crate::{BlockSigned, BlockStatement, Digest, Error, NodeId, PeriodStatement, Statement};
 
 pub type SignedHeader = BlockSigned<Header>;
 
@@ -66,7 +66,9 @@ impl BlockStatement for Header {
     fn header(&self) -> &Header {
         self
     }
+}
 
+impl PeriodStatement for Header {
     fn period(&self) -> u64 {
         self.number
     }

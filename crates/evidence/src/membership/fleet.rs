@@ -7,7 +7,9 @@ use alloc::vec::Vec;
 use crate::encoding::{decode_prefix, decode_versioned};
 use crate::key_list::KeyList;
 use crate::membership::roster_file::RosterFile;
+use crate::placement::terms_file::CheckedTerms;
 use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster, Succession};
+use crate::terms::{Newcomer, Terms};
 use crate::{Digest, Error, Name, NodeId, PublicKey, Signed, Statement};
 
 type RosterVersion = <Roster as Statement>::Version;
@@ -15,7 +17,7 @@ type RosterVersion = <Roster as Statement>::Version;
 /// More than a roster can hold.
 const JOINS_PER_VERSION: u64 = 1 << 20;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Fleet {
     id: Digest,
     roster: Roster,
@@ -24,18 +26,30 @@ pub struct Fleet {
     active_loggers: usize,
     /// The nodes that only the delegate has signed for, in the order in which they joined.
     joined: Vec<Name>,
+    /// A fleet that was made by release 0.1 has none, until its administrator sets some.
+    pub(crate) terms: Option<CheckedTerms>,
+    pub(crate) auditors_by_site: BTreeMap<Option<Name>, usize>,
 }
 
-/// A verified roster with the bytes that it came from, which is what others need to verify it.
-#[derive(Debug)]
+/// A verified roster and its terms, with the bytes that they came from, which is what others need to verify them.
+#[derive(Debug, Clone)]
 pub struct SignedRoster {
     pub fleet: Arc<Fleet>,
     pub encoded: Vec<u8>,
+    /// Empty if no terms are known.
+    pub encoded_terms: Vec<u8>,
 }
 
 impl SignedRoster {
     pub fn open(encoded: Vec<u8>, fleet_id: &Digest) -> Result<Self, Error> {
-        Ok(Self { fleet: Arc::new(Fleet::open(&encoded, fleet_id)?), encoded })
+        Ok(Self { fleet: Arc::new(Fleet::open(&encoded, fleet_id)?), encoded, encoded_terms: Vec::new() })
+    }
+
+    /// If it fails, nothing has changed.
+    pub fn set_terms(&mut self, encoded: Vec<u8>) -> Result<(), Error> {
+        Arc::make_mut(&mut self.fleet).set_terms(&encoded)?;
+        self.encoded_terms = encoded;
+        Ok(())
     }
 }
 
@@ -69,14 +83,43 @@ impl Fleet {
 
     pub(crate) fn assemble(id: Digest, roster: Roster, joined: Vec<Name>) -> Self {
         let active = || roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
-        Self {
+        let mut fleet = Self {
             id,
             node_by_transport_key: active().map(|(index, node)| (node.transport_key, index)).collect(),
             active_auditors: active().filter(|(_, node)| node.role.audits()).count(),
             active_loggers: active().filter(|(_, node)| node.role.logs()).count(),
             joined,
             roster,
-        }
+            terms: None,
+            auditors_by_site: BTreeMap::new(),
+        };
+        fleet.auditors_by_site = fleet.count_auditors_by_site();
+        fleet
+    }
+
+    /// Verifies encoded terms, which are for this roster or an earlier one.
+    pub fn set_terms(&mut self, encoded: &[u8]) -> Result<(), Error> {
+        self.terms = Some(CheckedTerms::open(encoded, self)?);
+        self.auditors_by_site = self.count_auditors_by_site();
+        Ok(())
+    }
+
+    pub fn terms(&self) -> Option<&Terms> {
+        self.terms.as_ref().map(|checked| &checked.terms)
+    }
+
+    pub fn terms_revision(&self) -> Option<(u64, u64)> {
+        self.terms().map(|terms| terms.revision)
+    }
+
+    /// Whether the terms are those that were signed with this very roster.
+    pub fn has_its_own_terms(&self) -> bool {
+        self.terms_revision() == Some(self.revision())
+    }
+
+    /// The hosts that the delegate has added to the terms.
+    pub fn newcomers(&self) -> &[Newcomer] {
+        self.terms.as_ref().map_or(&[], |checked| &checked.newcomers)
     }
 
     /// The id of the fleet that a roster file says it is for.
@@ -96,14 +139,18 @@ impl Fleet {
     /// Orders rosters: by changes of the key, then by version, then by nodes that have joined. So a replaced key
     /// cannot outbid its successor, nor a delegate the fleet key.
     pub fn revision(&self) -> (u64, u64) {
-        let version = self.roster.version.saturating_mul(JOINS_PER_VERSION);
-        (self.roster.successions.len() as u64, version.saturating_add(self.joined.len() as u64))
+        let (successions, version) = self.revision_before_joins();
+        (successions, version.saturating_add(self.joined.len() as u64))
+    }
+
+    pub(crate) fn revision_before_joins(&self) -> (u64, u64) {
+        (self.roster.successions.len() as u64, self.roster.version.saturating_mul(JOINS_PER_VERSION))
     }
 
     /// A replaced key could sign a longer chain of successors, and a delegate a longer list with other keys in it. So
     /// what is known of either must be kept.
     pub fn supersedes(&self, older: &Self) -> bool {
-        self.revision() > older.revision()
+        (self.revision(), self.terms_revision()) > (older.revision(), older.terms_revision())
             && self.roster.successions.starts_with(&older.roster.successions)
             && !self.contradicts(older)
     }
@@ -111,7 +158,15 @@ impl Fleet {
     /// Whether the delegate has signed two lists of hosts under one version, which an honest one never does.
     pub fn contradicts(&self, other: &Self) -> bool {
         let has_same_base = (self.revision().0, self.roster.version) == (other.revision().0, other.roster.version);
-        has_same_base && self.joined().zip(other.joined()).any(|(ours, theirs)| ours != theirs)
+        let has_other_hosts = self.joined().zip(other.joined()).any(|(ours, theirs)| ours != theirs);
+        let has_other_terms = self.has_terms_of_its_version()
+            && other.has_terms_of_its_version()
+            && self.newcomers().iter().zip(other.newcomers()).any(|(ours, theirs)| ours != theirs);
+        has_same_base && (has_other_hosts || has_other_terms)
+    }
+
+    fn has_terms_of_its_version(&self) -> bool {
+        self.terms_revision() >= Some(self.revision_before_joins())
     }
 
     /// The nodes that the delegate has enrolled since the fleet key last signed.

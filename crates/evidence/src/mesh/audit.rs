@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::block_key::ChainCache;
 use crate::encoding::Version;
 use crate::header::{BlockId, Header, SignedHeader};
+use crate::lot::{Draw, Pool};
 use crate::{
-    BlockSigned, BlockStatement, Digest, Error, Fleet, Name, NodeId, NodeStatement, Signed, Span, Statement, Timestamp,
-    Verified,
+    BlockSigned, BlockStatement, Digest, Error, Fleet, Name, NodeId, NodeStatement, PeriodStatement, Signed, Span,
+    Statement, Timestamp, Verified,
 };
 
 /// The most blocks that one response may offer.
@@ -29,8 +30,21 @@ pub struct Challenge {
 }
 
 impl Challenge {
-    /// Who tries again if this challenge goes unanswered: up to three other auditors, chosen by its hash.
-    pub fn witnesses<'a>(&self, fleet: &'a Fleet) -> Vec<&'a Name> {
+    /// Who tries again if this challenge goes unanswered: up to three other auditors.
+    ///
+    /// Under lots they are drawn once for each log, so that an accuser cannot try nonces until its friends come up.
+    pub fn witnesses<'a>(&'a self, fleet: &'a Fleet) -> Vec<&'a Name> {
+        let draw = fleet.generation(&self.target).map(|keys| Draw { key: keys.block_key, pool: Pool::default() });
+        match draw.and_then(|draw| fleet.ranks(&self.target, draw)) {
+            Some(ranks) => {
+                ranks.map(|node| &node.name).filter(|name| **name != self.auditor.name).take(WITNESSES).collect()
+            }
+            None => self.witnesses_by_hash(fleet),
+        }
+    }
+
+    /// As members of release 0.1 choose them, for every log.
+    pub fn witnesses_by_hash<'a>(&self, fleet: &'a Fleet) -> Vec<&'a Name> {
         let mut candidates: Vec<&Name> =
             fleet.auditors_of(&self.target.name).filter(|name| **name != self.auditor.name).collect();
         let digest = self.digest();
@@ -79,7 +93,9 @@ impl BlockStatement for Head {
     fn header(&self) -> &Header {
         &self.header
     }
+}
 
+impl PeriodStatement for Head {
     fn period(&self) -> u64 {
         self.header.number.saturating_add(1)
     }

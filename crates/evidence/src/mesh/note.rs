@@ -6,6 +6,7 @@ use crate::Signed;
 use crate::audit::Receipt;
 use crate::finding::Finding;
 use crate::header::SignedHeader;
+use crate::lot::Lot;
 use crate::retention::Expiry;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub enum Note {
     Finding(Finding),
     /// The holder no longer keeps the blocks up to this one.
     Expiry(Expiry),
+    /// It came with some of its blocks. Release 0.1 cannot read this, so a first-come fleet has none.
+    Lot(Lot),
 }
 
 /// A place in a node's notes. Only that node reads meaning into it. The default is the beginning.

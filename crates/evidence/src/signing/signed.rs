@@ -27,10 +27,14 @@ pub trait NodeStatement: Statement {
     fn signer(&self) -> &NodeId;
 }
 
-/// A statement that vouches for a header, and is signed with the block key of that header's node.
-pub trait BlockStatement: Statement {
-    fn header(&self) -> &Header;
+/// A statement that one period of a block key signs.
+pub trait PeriodStatement: Statement {
     fn period(&self) -> u64;
+}
+
+/// A statement that vouches for a header, and is signed with the block key of that header's node.
+pub trait BlockStatement: PeriodStatement {
+    fn header(&self) -> &Header;
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,13 +89,25 @@ pub struct BlockSigned<T: Statement> {
     signature: BlockSignature,
 }
 
-impl<T: BlockStatement> BlockSigned<T> {
+impl<T: PeriodStatement> BlockSigned<T> {
     /// The result verifies only if `key` is at the statement's period.
     pub fn new(statement: T, key: &BlockKey) -> Self {
         let signature = key.sign(&signed_text(&statement));
         Self { version: T::Version::default(), statement, signature }
     }
 
+    pub fn verify_with(&self, block_key: &PublicKey, cache: &mut ChainCache) -> Result<&T, Error> {
+        self.signature.verify(block_key, self.statement.period(), &signed_text(&self.statement), cache)?;
+        Ok(&self.statement)
+    }
+
+    /// The statement, for callers that do not rely on it, or that signed or stored it themselves.
+    pub fn unchecked(&self) -> &T {
+        &self.statement
+    }
+}
+
+impl<T: BlockStatement> BlockSigned<T> {
     pub fn verify(&self, fleet: &Fleet, cache: &mut ChainCache) -> Result<&T, Error> {
         let header = self.statement.header();
         let generation = fleet.generation_in(&header.fleet, &header.node)?;
@@ -108,16 +124,6 @@ impl<T: BlockStatement> BlockSigned<T> {
     pub fn verified(self, fleet: &Fleet, cache: &mut ChainCache) -> Result<Verified<Self>, Error> {
         self.verify(fleet, cache)?;
         Ok(Verified(self))
-    }
-
-    pub fn verify_with(&self, block_key: &PublicKey, cache: &mut ChainCache) -> Result<&T, Error> {
-        self.signature.verify(block_key, self.statement.period(), &signed_text(&self.statement), cache)?;
-        Ok(&self.statement)
-    }
-
-    /// The statement, for callers that do not rely on it, or that signed or stored it themselves.
-    pub fn unchecked(&self) -> &T {
-        &self.statement
     }
 }
 

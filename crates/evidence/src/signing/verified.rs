@@ -4,6 +4,7 @@ use core::ops::Deref;
 
 use crate::audit::{Sighting, SignedHead};
 use crate::header::{Header, SignedHeader};
+use crate::lot::Lot;
 use crate::{BlockSigned, BlockStatement, Signed, Statement};
 
 /// It reads as the statement, and keeps the signature for whoever must be shown the proof.
@@ -33,6 +34,14 @@ impl<T: BlockStatement> Deref for Verified<BlockSigned<T>> {
 
     fn deref(&self) -> &T {
         self.0.unchecked()
+    }
+}
+
+impl Deref for Verified<Lot> {
+    type Target = Lot;
+
+    fn deref(&self) -> &Lot {
+        &self.0
     }
 }
 

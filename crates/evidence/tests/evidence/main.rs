@@ -6,5 +6,6 @@ mod blocks;
 mod bundles;
 mod encodings;
 mod findings;
+mod lots;
 mod roster;
 mod tree;

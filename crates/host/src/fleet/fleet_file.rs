@@ -1,9 +1,10 @@
-//! `fleet.toml`, the fleet's public file, and the roster that is kept beside it.
+//! `fleet.toml`, the fleet's public file, and the roster and the terms that are kept beside it.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use custos_evidence::roster::MAX_ROSTER_BYTES;
+use custos_evidence::terms::MAX_TERMS_BYTES;
 use custos_evidence::{Address, Digest, PublicKey, SignedRoster};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,9 @@ use crate::os::files;
 
 pub const FLEET_FILE: &str = "fleet.toml";
 pub const ROSTER_FILE: &str = "roster";
+pub const TERMS_FILE: &str = "terms";
+/// The terms of a roster that is being written. So a crash leaves neither roster without its own.
+pub const NEXT_TERMS_FILE: &str = "terms.next";
 
 const EXPLANATION: &str = "\
 # The public file of a Custos fleet. It holds no secret.
@@ -57,8 +61,18 @@ impl FleetFile {
 
 pub fn read_roster(dir: &Path, fleet_id: &Digest) -> Result<SignedRoster> {
     let path = dir.join(ROSTER_FILE);
-    SignedRoster::open(files::read_limited(&path, MAX_ROSTER_BYTES)?, fleet_id)
-        .with_context(|| format!("cannot use {}; any node has a copy of the roster to put there", path.display()))
+    let mut roster = SignedRoster::open(files::read_limited(&path, MAX_ROSTER_BYTES)?, fleet_id)
+        .with_context(|| format!("cannot use {}; any node has a copy of the roster to put there", path.display()))?;
+    let mut read_terms = |path: &Path| anyhow::Ok(roster.set_terms(files::read_limited(path, MAX_TERMS_BYTES)?)?);
+    let path = dir.join(TERMS_FILE);
+    if read_terms(&dir.join(NEXT_TERMS_FILE)).is_err()
+        && path.exists()
+        && let Err(error) = read_terms(&path)
+    {
+        // Members bring them again, as they do for a roster that came without any.
+        tracing::warn!("cannot use {}: {error:#}", path.display());
+    }
+    Ok(roster)
 }
 
 /// A member that has never connected has none.
@@ -67,5 +81,14 @@ pub fn read_roster_if_there(dir: &Path, fleet_id: &Digest) -> Result<Option<Sign
 }
 
 pub fn write_roster(dir: &Path, roster: &SignedRoster) -> Result<()> {
-    files::replace(&dir.join(ROSTER_FILE), &roster.encoded, files::PRIVATE)
+    let write_roster = || files::replace(&dir.join(ROSTER_FILE), &roster.encoded, files::PRIVATE);
+    if roster.encoded_terms.is_empty() {
+        return write_roster();
+    }
+    files::replace(&dir.join(NEXT_TERMS_FILE), &roster.encoded_terms, files::PRIVATE)?;
+    write_roster()?;
+    files::replace(&dir.join(TERMS_FILE), &roster.encoded_terms, files::PRIVATE)?;
+    // If it stays, it says the same as the other.
+    let _ = std::fs::remove_file(dir.join(NEXT_TERMS_FILE));
+    Ok(())
 }

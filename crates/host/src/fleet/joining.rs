@@ -5,12 +5,22 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use custos_evidence::enrolment::{PartyEnrolment, PartyKind};
 use custos_evidence::{Address, Name, Signed};
+use serde::{Deserialize, Serialize};
 
 use crate::cli::{terminal, text};
 use crate::fleet::enrol_file::ENROL_FILE;
-use crate::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE};
+use crate::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, TERMS_FILE};
 use crate::fleet::key_file;
 use crate::os::files;
+
+#[derive(Serialize, Deserialize)]
+pub struct PartyFile {
+    #[serde(flatten)]
+    pub request: Signed<PartyEnrolment>,
+    /// Release 0.1 does not say so.
+    #[serde(default)]
+    pub knows_lots: bool,
+}
 
 /// Repeating it with the same input changes nothing.
 pub fn prepare(
@@ -23,7 +33,7 @@ pub fn prepare(
 ) -> Result<()> {
     let path = dir.join(ENROL_FILE);
     if !path.exists() {
-        files::claim_dir(dir, &[key_file, FLEET_FILE, ROSTER_FILE])?;
+        files::claim_dir(dir, &[key_file, FLEET_FILE, ROSTER_FILE, TERMS_FILE])?;
     }
     let is_other_kind = path.exists() && !dir.join(key_file).exists();
     ensure!(!is_other_kind, "{} belongs to another member; choose another --dir", dir.display());
@@ -31,17 +41,18 @@ pub fn prepare(
     let request =
         PartyEnrolment { fleet: fleet_file.id(), kind, name, key: key.public(), addresses: Vec::from_iter(address) };
     let what = format!("the {} {}", kind.name(), request.name);
-    let json = serde_json::to_string_pretty(&Signed::new(request, &key))? + "\n";
+    let file = PartyFile { request: Signed::new(request, &key), knows_lots: true };
     if path.exists() {
         ensure!(
-            text::read(&path)? == json,
+            read_request(&path)?.is_some_and(|earlier| earlier.request == file.request),
             "{} was made with other flags; repeat those, or choose another --dir",
             dir.display()
         );
     } else {
         fleet_file.write(&dir.join(FLEET_FILE))?;
-        files::replace(&path, json.as_bytes(), files::PUBLIC)?;
     }
+    // Repeated after an upgrade, this makes the file say so.
+    files::replace(&path, (serde_json::to_string_pretty(&file)? + "\n").as_bytes(), files::PUBLIC)?;
     terminal::note(format_args!(
         "{} holds the key of {what}. Give {} to `custos-admin enrol`.",
         dir.display(),
@@ -51,6 +62,6 @@ pub fn prepare(
 }
 
 /// `None` if the file is no reader's or collector's.
-pub fn read_request(path: &Path) -> Result<Option<Signed<PartyEnrolment>>> {
+pub fn read_request(path: &Path) -> Result<Option<PartyFile>> {
     Ok(serde_json::from_str(&text::read(path)?).ok())
 }

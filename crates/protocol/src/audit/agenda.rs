@@ -14,6 +14,8 @@ pub const FAIR_SHARE_MARGIN: f64 = 1.25;
 pub const FAIR_SHARE_BURST: u32 = 3;
 const LONGEST_DECLINE_PERIODS: u32 = 16;
 const INVITATIONS: Rate = Rate { interval: Duration::from_millis(100), burst: 20 };
+/// In a small fleet every lot of a backlog comes to the same holders.
+const DELIVERIES: Rate = Rate { interval: Duration::from_millis(5), burst: 100 };
 
 /// Call [`Agenda::poll`] until it gives `None`, then again at [`Agenda::wake_at`] or after any `handle_*` call.
 #[derive(Debug)]
@@ -29,7 +31,12 @@ pub struct Agenda {
     witnessing: BTreeMap<Name, u32>,
     tasks: Vec<Task>,
     bodies: Buckets,
+    /// The same, as this node's targets reckon it.
+    own_share: Buckets,
+    /// When this node last signed for nothing of a target's page, which that target then holds against it for a while.
+    declined: BTreeMap<Name, Duration>,
     invitations: Buckets,
+    deliveries: Buckets,
     accusations: Buckets,
     /// Auditors that signed for nothing of their last page.
     declining: BTreeMap<Name, Pause>,
@@ -77,7 +84,10 @@ impl Agenda {
             witnessing: BTreeMap::new(),
             tasks: Vec::new(),
             bodies: Buckets::default(),
+            own_share: Buckets::default(),
+            declined: BTreeMap::new(),
             invitations: Buckets::default(),
+            deliveries: Buckets::default(),
             accusations: Buckets::default(),
             declining: BTreeMap::new(),
         }
@@ -159,16 +169,23 @@ impl Agenda {
 
     /// Notes that `auditor` reached this node by itself, and says whether it gets bodies or only the head.
     pub fn handle_challenge(&mut self, auditor: &Name, fleet: &Fleet, now: Duration) -> bool {
-        let Some(role) = fleet.node(auditor).map(|node| node.role) else { return false };
-        let targets = fleet.target_count(auditor).max(1);
-        let rounds_per_visit = targets as f64 / round_size(fleet, auditor, role).max(1) as f64;
-        let interval = fleet.parameters(auditor).period().mul_f64(rounds_per_visit / FAIR_SHARE_MARGIN);
-        let gets_bodies = self.bodies.allow(auditor, Rate { interval, burst: FAIR_SHARE_BURST }, now);
+        let gets_bodies = fair_share(fleet, auditor).is_some_and(|rate| self.bodies.allow(auditor, rate, now));
         // Otherwise a poller could keep the node from inviting the auditors that it needs.
         if gets_bodies {
             self.next_invitation = now + fleet.parameters(&self.me.name).period() * 2;
         }
         gets_bodies
+    }
+
+    /// Notes that this node challenges `target`, and says whether the target owes it bodies.
+    pub fn handle_own_challenge(&mut self, target: &Name, fleet: &Fleet, now: Duration) -> bool {
+        let longest_pause = fleet.parameters(target).period() * (LONGEST_DECLINE_PERIODS + 1);
+        let has_declined = self.declined.get(target).is_some_and(|at| now < *at + longest_pause);
+        fair_share(fleet, &self.me.name).is_some_and(|rate| self.own_share.allow(target, rate, now)) && !has_declined
+    }
+
+    pub fn handle_own_decline(&mut self, target: &Name, now: Duration) {
+        self.declined.insert(target.clone(), now);
     }
 
     /// An auditor without room would otherwise be sent the same page in every audit.
@@ -187,6 +204,19 @@ impl Agenda {
     pub fn handle_invitation(&mut self, node: &Name, now: Duration) -> bool {
         self.invitations.allow(node, INVITATIONS, now)
     }
+
+    /// Says whether to take a lot from `node`.
+    pub fn handle_delivery(&mut self, node: &Name, now: Duration) -> bool {
+        self.deliveries.allow(node, DELIVERIES, now)
+    }
+}
+
+/// How often `auditor` gets bodies from any one target.
+fn fair_share(fleet: &Fleet, auditor: &Name) -> Option<Rate> {
+    let role = fleet.node(auditor)?.role;
+    let rounds_per_visit = fleet.target_count(auditor).max(1) as f64 / round_size(fleet, auditor, role).max(1) as f64;
+    let interval = fleet.parameters(auditor).period().mul_f64(rounds_per_visit / FAIR_SHARE_MARGIN);
+    Some(Rate { interval, burst: FAIR_SHARE_BURST })
 }
 
 fn round_size(fleet: &Fleet, auditor: &Name, role: Role) -> usize {

@@ -12,7 +12,9 @@ use custos_evidence::roster::Parameters;
 use custos_evidence::{Fleet, NodeId, Signed, SignedRoster, Span, Verified};
 
 use super::sightings::keep_proof;
-use super::{BlockFault, Cause, Examination, Invited, ROUND_AUDIT, Task, WITNESS_AUDIT, invite, with_highest_known};
+use super::{
+    BlockFault, Cause, Examination, Invited, ROUND_AUDIT, SECOND_AUDIT, Task, WITNESS_AUDIT, invite, with_highest_known,
+};
 use crate::machine::{Budget, Next, Peer, StreamError, Then};
 use crate::node::{Context, Node, Step, Work};
 use crate::replication::Intake;
@@ -39,12 +41,18 @@ pub(crate) fn accept_invitation(cx: &mut Context<'_>, target: NodeId, roster: Ar
     if !(is_within_rate && cx.state.lifecycle.takes_replicas() && cx.try_acquire(Budget::Audits)) {
         return cx.deny(Denial::Busy);
     }
-    let audit = Audit::new(cx, target, roster, true);
-    ask_about(cx, audit.target.clone(), |cx, question| {
-        cx.reply(&question.challenge);
-        cx.state.audits.made += 1;
-        audit.await_response(cx, question, ChainCache::default())
-    })
+    Audit::new(cx, target, roster, Occasion::Invitation).challenge_inviter(cx, ChainCache::default())
+}
+
+/// The audit in which this node gets blocks of a lot.
+pub(crate) fn take_delivery(
+    cx: &mut Context<'_>,
+    origin: NodeId,
+    blocks: Span,
+    cache: ChainCache,
+    roster: Arc<SignedRoster>,
+) -> Step {
+    Audit::new(cx, origin, roster, Occasion::Delivery { up_to: blocks.last() }).challenge_inviter(cx, cache)
 }
 
 fn draw_round(cx: &mut Context<'_>) -> Step {
@@ -60,25 +68,50 @@ fn draw_round(cx: &mut Context<'_>) -> Step {
 /// However the audit ends, the agenda hears of it.
 fn audit_for(cx: &mut Context<'_>, target: NodeId, cause: Cause) -> Step {
     let what = if cause == Cause::Round { ROUND_AUDIT } else { WITNESS_AUDIT };
-    let audited = target.clone();
+    audit_once(cx, what, target.clone(), move |cx, ending| {
+        let Ending::KeptBack(first) = ending else { return conclude(cx, &target, cause, ending) };
+        // A target that is busy, or that has committed just now, also answers so. But seldom twice.
+        cx.sleep(first.pause, move |cx| {
+            audit_once(cx, SECOND_AUDIT, target.clone(), move |cx, ending| match ending {
+                Ending::KeptBack(second) if second.watermark < first.block => {
+                    cx.exercised("blocks kept back");
+                    cx.state.audits.unanswered += 1;
+                    conclude(cx, &target, cause, Ending::Unanswered(Box::new(second.challenge)))
+                }
+                ending => conclude(cx, &target, cause, ending),
+            })
+        })
+    })
+}
+
+fn audit_once(cx: &mut Context<'_>, what: &'static str, target: NodeId, then: impl Then<Node, Ending>) -> Step {
     cx.call(
         what,
-        |cx| cx.acquire([(Budget::Audits, 1)], None, |cx, _| Challenging::begin(cx, audited)),
-        move |cx, ending: Result<Ending>| {
-            let unanswered = match ending {
-                Ok(Ending::Unanswered(accusation)) => Some(*accusation),
-                _ => None,
-            };
-            cx.state.agenda.handle_audit_end(&target, cause, unanswered);
-            Next::end()
-        },
+        |cx| cx.acquire([(Budget::Audits, 1)], None, |cx, _| Challenging::begin(cx, target)),
+        |cx, ending: Result<Ending>| then(cx, ending.unwrap_or(Ending::NothingToReport)),
     )
+}
+
+fn conclude(cx: &mut Context<'_>, target: &NodeId, cause: Cause, ending: Ending) -> Step {
+    let unanswered = if let Ending::Unanswered(accusation) = ending { Some(*accusation) } else { None };
+    cx.state.agenda.handle_audit_end(target, cause, unanswered);
+    Next::end()
 }
 
 enum Ending {
     NothingToReport,
     /// No valid response came within µ, and no signed stop excuses that.
     Unanswered(Box<Accusation>),
+    KeptBack(Box<KeptBack>),
+}
+
+/// A head came without a block that, by its own watermark, was due to this node.
+struct KeptBack {
+    challenge: Accusation,
+    block: u64,
+    watermark: u64,
+    /// Before the second audit.
+    pause: Duration,
 }
 
 /// A signed challenge, and the header that it quotes.
@@ -114,7 +147,7 @@ impl Challenging {
         }
         let roster = cx.state.require_enrolled()?;
         let peer = roster.fleet.active(&target).context("it has left the roster")?.into();
-        let audit = Audit::new(cx, target.clone(), roster, false);
+        let audit = Audit::new(cx, target.clone(), roster, Occasion::Challenge { is_owed_bodies: false });
         ask_about(cx, target, |cx, question| {
             cx.state.audits.made += 1;
             let deadline = cx.after(audit.parameters.timeout());
@@ -122,7 +155,13 @@ impl Challenging {
         })
     }
 
-    fn send(self, cx: &mut Context<'_>) -> Step {
+    fn send(mut self, cx: &mut Context<'_>) -> Step {
+        let Audit { target, roster, occasion, .. } = &mut self.audit;
+        let is_within_share = cx.state.agenda.handle_own_challenge(&target.name, &roster.fleet, cx.now.monotonic);
+        // With older terms than the roster's, it is not known whether lots have begun.
+        let are_terms_current = roster.fleet.terms().is_none() || roster.fleet.has_its_own_terms();
+        let is_first_come = are_terms_current && roster.fleet.lots_begin(target).is_none();
+        *occasion = Occasion::Challenge { is_owed_bodies: is_within_share && is_first_come };
         let retry_at = self.deadline.min(cx.after(timing::retry_interval(&self.audit.parameters)));
         let request = Request::Challenge(self.question.challenge.clone());
         cx.ask_by(self.peer.clone(), request, self.deadline, move |cx, reply| match reply {
@@ -168,12 +207,19 @@ struct Audit {
     target: NodeId,
     roster: Arc<SignedRoster>,
     parameters: Parameters,
-    is_invited: bool,
+    occasion: Occasion,
     began: Duration,
     /// Set by the first response.
     goal: Option<Goal>,
     pages: u32,
     records: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    Challenge { is_owed_bodies: bool },
+    Invitation,
+    Delivery { up_to: u64 },
 }
 
 #[derive(Clone, Copy)]
@@ -184,9 +230,17 @@ struct Goal {
 }
 
 impl Audit {
-    fn new(cx: &Context<'_>, target: NodeId, roster: Arc<SignedRoster>, is_invited: bool) -> Self {
+    fn new(cx: &Context<'_>, target: NodeId, roster: Arc<SignedRoster>, occasion: Occasion) -> Self {
         let parameters = roster.fleet.parameters(&target.name);
-        Self { target, roster, parameters, is_invited, began: cx.now.monotonic, goal: None, pages: 0, records: 0 }
+        Self { target, roster, parameters, occasion, began: cx.now.monotonic, goal: None, pages: 0, records: 0 }
+    }
+
+    fn challenge_inviter(self, cx: &mut Context<'_>, cache: ChainCache) -> Step {
+        ask_about(cx, self.target.clone(), |cx, question| {
+            cx.reply(&question.challenge);
+            cx.state.audits.made += 1;
+            self.await_response(cx, question, cache)
+        })
     }
 
     fn await_response(self, cx: &mut Context<'_>, question: Question, cache: ChainCache) -> Step {
@@ -202,19 +256,29 @@ impl Audit {
         response: Response,
         mut cache: ChainCache,
     ) -> impl FnOnce(&mut Work<'_>) -> Result<Box<Page>> + Send + use<> {
-        let challenge = question.challenge.unchecked().clone();
+        let challenge = question.challenge.clone();
         let roster = Arc::clone(&self.roster);
         move |_| {
-            let examination = Examination::open(&challenge, response, &roster.fleet, &mut cache)?;
+            let examination = Examination::open(challenge.unchecked(), response, &roster.fleet, &mut cache)?;
             let intake = Intake::default();
-            Ok(Box::new(Page { examination, roster, cache, intake, received: 0, lost: None, is_over: false }))
+            Ok(Box::new(Page {
+                challenge,
+                examination,
+                roster,
+                cache,
+                intake,
+                received: 0,
+                lost: None,
+                is_over: false,
+            }))
         }
     }
 
     fn on_page_opened(mut self, cx: &mut Context<'_>, question: &Question, mut page: Box<Page>) -> Step {
         let head = page.examination.head().clone();
         let bound = cx.after(timing::audit_bound(&self.parameters));
-        self.goal.get_or_insert(Goal { block: head.header.number, bound });
+        let block = if let Occasion::Delivery { up_to } = self.occasion { up_to } else { head.header.number };
+        self.goal.get_or_insert(Goal { block, bound });
         self.pages += 1;
 
         cx.state.outboxes.observe(Observation::Head(head.signed().clone()));
@@ -259,11 +323,15 @@ impl Audit {
         let goal = self.goal.ok_or_else(|| anyhow!("no response has come"))?;
         let reached = receipts.iter().map(|receipt| receipt.unchecked().blocks.last()).max();
         // An invited auditor gets the newest block first, so reaching the goal on the first page means nothing.
-        let may_have_skipped = self.is_invited && self.pages == 1;
+        let may_have_skipped = self.occasion == Occasion::Invitation && self.pages == 1;
         let has_more = reached.is_some_and(|reached| may_have_skipped || reached < goal.block);
         if !has_more || cx.has_passed(goal.bound) {
+            if reached.is_none() && page.examination.offer().span().is_some() {
+                cx.state.agenda.handle_own_decline(&self.target.name, cx.now.monotonic);
+            }
+            let kept_back = self.kept_back(cx, &page, goal);
             cx.send(&Verdict { receipts, next: None });
-            return cx.finish(timing::WORK, |cx| self.on_finished(cx));
+            return cx.finish(timing::WORK, |cx| self.on_finished(cx, kept_back));
         }
         cx.exercised("further page");
         ask_about(cx, self.target.clone(), move |cx, question| {
@@ -272,17 +340,53 @@ impl Audit {
         })
     }
 
-    fn on_finished(self, cx: &Context<'_>) -> Step {
-        if !self.is_invited {
+    /// Or else a taken host could give honest auditors heads, until r colluders have come for its blocks.
+    fn kept_back(&self, cx: &Context<'_>, page: &Page, goal: Goal) -> Option<KeptBack> {
+        let watermark = page.examination.head().watermark;
+        // The target's bound for the audit has begun a little earlier than this node's.
+        let is_in_time = cx.after(self.parameters.timeout().min(timing::WORK / 6)) < goal.bound;
+        let is_due = self.occasion == Occasion::Challenge { is_owed_bodies: true } && watermark < goal.block;
+        (is_due && is_in_time && *page.examination.offer() == Offer::Nothing).then(|| KeptBack {
+            challenge: page.challenge.clone(),
+            block: goal.block,
+            watermark,
+            pause: timing::retry_interval(&self.parameters),
+        })
+    }
+
+    fn on_finished(self, cx: &mut Context<'_>, kept_back: Option<KeptBack>) -> Step {
+        if matches!(self.occasion, Occasion::Challenge { .. }) {
             let micros = (cx.now.monotonic - self.began).as_micros();
             tracing::debug!("audited {}: {} records in {micros} µs", self.target, self.records);
         }
-        Next::end_with(Ending::NothingToReport)
+        let Some(kept_back) = kept_back else { return Next::end_with(Ending::NothingToReport) };
+        let block = kept_back.block;
+        cx.job(
+            move |work| would_take(work, &self.target, block),
+            |_, would_take| {
+                Next::end_with(if would_take { Ending::KeptBack(Box::new(kept_back)) } else { Ending::NothingToReport })
+            },
+        )
     }
+}
+
+/// Whether this node has room for the block, and has neither it nor the word that it is lost.
+fn would_take(work: &Work<'_>, origin: &NodeId, block: u64) -> Result<bool> {
+    let replicas = work.host.replicas();
+    if replicas.next_listed(origin, block)? == Some(block) || work.room_for(origin)?.is_err() {
+        return Ok(false);
+    }
+    let accounts_for_it = |finding: Finding| match finding {
+        Finding::Loss(response) => response.offer.span().is_some_and(|lost| lost.contains(block)),
+        Finding::BadBlock { number, .. } => number == block,
+        _ => false,
+    };
+    Ok(!replicas.findings(origin)?.any(accounts_for_it))
 }
 
 /// One response and its blocks, on their way into the store. Its methods are jobs.
 struct Page {
+    challenge: Signed<Challenge>,
     examination: Examination,
     roster: Arc<SignedRoster>,
     cache: ChainCache,

@@ -34,6 +34,7 @@ fn handle_milestone(cx: &mut Context<'_>, header: SignedHeader) -> Step {
                 // An old boot's header is no news, unless it shows a fork.
                 if known?.is_none_or(|known| known.boot.number <= header.boot.number || known.conflicts_with(&header)) {
                     cx.pass_on();
+                    cx.state.lots.handle_sign_of_life(&header.node.name);
                 }
                 observe(cx, header);
                 Next::end()

@@ -10,6 +10,7 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::roster::Parameters;
 use custos_evidence::{Fleet, Name, NodeId, Signed, SignedRoster, Span, Verified};
 
+use crate::lots::Consignment;
 use crate::machine::{Budget, Next};
 use crate::node::{Context, Node, Step, Work};
 use crate::replication::{PageSize, read_run};
@@ -34,12 +35,43 @@ enum Opening {
     Invited,
     /// Invited for a block that has just been committed.
     Urgent,
+    /// Invited as a rank of a lot. It has the blocks that the holder is still to get.
+    Delivery(Consignment),
 }
 
 pub(crate) fn answer_challenge(cx: &mut Context<'_>, challenge: Verified<Signed<Challenge>>, fleet: &Fleet) -> Step {
     tracing::debug!("challenged by {}", challenge.auditor);
+    cx.state.lots.handle_sign_of_life(&challenge.auditor.name);
     let gets_bodies = cx.state.agenda.handle_challenge(&challenge.auditor.name, fleet, cx.now.monotonic);
     Answer::begin(cx, challenge, if gets_bodies { Opening::Challenged } else { Opening::OverFairShare }, fleet)
+}
+
+/// The audit in which a drawn holder gets its blocks.
+pub(crate) fn hand_over(
+    cx: &mut Context<'_>,
+    challenge: Verified<Signed<Challenge>>,
+    consignment: Consignment,
+    fleet: &Fleet,
+) -> Step {
+    Answer::begin(cx, challenge, Opening::Delivery(consignment), fleet)
+}
+
+/// Whether any auditor gets this node's blocks by coming for them.
+pub(super) fn takes_first_comers(node: &Node) -> bool {
+    let is_any_served =
+        |fleet: &Fleet| fleet.auditors_of(&node.id.name).any(|it| fleet.serves_first_comer(&node.id, it));
+    !node.lots.are_drawn() || node.roster.as_ref().is_some_and(|roster| is_any_served(&roster.fleet))
+}
+
+/// An exchange that makes one try to get the durable blocks their copies now.
+pub(crate) fn seek_copies(cx: &mut Context<'_>) -> Step {
+    let head = cx.state.log.head();
+    cx.state.lots.hurry(head);
+    if takes_first_comers(cx.state) {
+        return invite(cx, Invited::ForTheHead);
+    }
+    let patience = cx.state.require_enrolled()?.fleet.parameters(&cx.state.id.name).timeout();
+    cx.wait_until(move |node| node.log.watermark >= head, Some(patience), |_, _| Next::end())
 }
 
 /// An exchange that has the enclave draw auditors, and lets each audit this node now. It ends when they all have.
@@ -103,6 +135,10 @@ impl Answer {
                 cx.state.audits.answered += 1;
                 answer.make_room(cx, challenge)
             }
+            Opening::Delivery(consignment) => {
+                cx.state.audits.answered += 1;
+                Self { goal: Some(consignment.blocks.last()), ..answer }.make_room(cx, challenge)
+            }
             Opening::Urgent => answer.on_committed(cx, challenge),
             Opening::Challenged | Opening::Invited => cx.quick_job(
                 |work| Ok(work.host.hurry()),
@@ -121,13 +157,18 @@ impl Answer {
         if is_declining {
             cx.exercised("declining auditor");
         }
-        self.goal = Some(cx.state.log.head()).filter(|head| *head > 0 && !is_declining);
+        let is_served = cx.state.require_enrolled()?.fleet.serves_first_comer(&cx.state.id, &self.auditor.name);
+        self.goal = Some(cx.state.log.head()).filter(|head| *head > 0 && is_served && !is_declining);
         cx.state.audits.answered += 1;
         self.make_room(cx, challenge)
     }
 
     fn is_urgent_page(&self) -> bool {
         self.opening == Opening::Urgent && self.is_first_page
+    }
+
+    fn consignment(&self) -> Option<Consignment> {
+        if let Opening::Delivery(consignment) = self.opening { Some(consignment) } else { None }
     }
 
     fn own_budget(&self) -> Budget {
@@ -138,12 +179,15 @@ impl Answer {
         if self.goal.is_none() {
             return self.respond(cx, challenge, None);
         }
-        let claims = match self.is_urgent_page() {
-            true => vec![(Budget::UrgentPages, 1)],
-            false => vec![(self.own_budget(), 1), (Budget::AuditorPages, 1)],
+        let claims = match self.opening {
+            Opening::Delivery(Consignment { is_urgent: true, .. }) => vec![(Budget::UrgentPages, 1)],
+            Opening::Delivery(_) => vec![(Budget::AuditorPages, 1)],
+            _ if self.is_urgent_page() => vec![(Budget::UrgentPages, 1)],
+            _ => vec![(self.own_budget(), 1), (Budget::AuditorPages, 1)],
         };
-        // The first response must come within µ.
-        let patience = if self.is_first_page { timing::commit_wait(&self.parameters) } else { timing::WORK } / 2;
+        // The first response must come within µ. A drawn holder waits longer.
+        let is_hurried = self.is_first_page && self.consignment().is_none();
+        let patience = if is_hurried { timing::commit_wait(&self.parameters) } else { timing::WORK } / 2;
         cx.acquire(claims, Some(patience), |cx, has_room| {
             // With no room for a page in time, the head alone is still a valid answer.
             let up_to = self.goal.filter(|_| has_room && !cx.has_passed(self.bound));
@@ -157,8 +201,9 @@ impl Answer {
         if self.is_urgent_page() {
             size.blocks = 1;
         }
+        let from = self.consignment().map(|consignment| consignment.blocks.first());
         cx.job(
-            move |work| sign_response(work, challenge, up_to, size),
+            move |work| sign_response(work, challenge, from, up_to, size),
             |cx, (response, blocks)| self.on_response_signed(cx, response, blocks),
         )
     }
@@ -185,34 +230,50 @@ impl Answer {
         }
         // An auditor that has died in this audit may be back with another long before the wait for its verdict is over.
         let presumed_dead_at = cx.after(self.parameters.timeout());
+        if let Some(consignment) = self.consignment() {
+            cx.state.lots.handle_page_sent(consignment.delivery, &self.auditor.name, presumed_dead_at);
+        }
         let verdict = cx.receive(timing::WORK * 2, |cx, verdict| self.on_verdict(cx, offer, verdict))?;
         Ok(verdict.releasing_at(presumed_dead_at, own_budget))
     }
 
     fn on_verdict(self, cx: &mut Context<'_>, offer: Offer, verdict: Verdict) -> Step {
-        if offer.span().is_some() {
+        if offer.span().is_some() && self.consignment().is_none() {
             let was_taken = verdict.receipts.iter().next().is_some();
             cx.state.agenda.handle_page_end(&self.auditor.name, was_taken, self.parameters.period(), cx.now.monotonic);
         }
         self.take_receipts(cx, offer, verdict)
     }
 
-    fn take_receipts(self, cx: &mut Context<'_>, offer: Offer, mut verdict: Verdict) -> Step {
+    fn take_receipts(mut self, cx: &mut Context<'_>, offer: Offer, mut verdict: Verdict) -> Step {
         let Some(receipt) = verdict.receipts.held.take().or_else(|| verdict.receipts.lost.take()) else {
             return self.on_page_settled(cx, verdict.next.filter(|_| offer.span().is_some()));
         };
-        // The enclave checks the signature. It cannot know who was sent what, so without these two checks an auditor
-        // could bring an accomplice's receipt, or sign for blocks past its fair share.
+        // The enclave checks the signature, and that it has made such an offer at some time. These two checks tie the
+        // receipt to this very page.
         let Receipt { auditor, blocks, custody, time, .. } = receipt.unchecked().clone();
         ensure!(auditor == self.auditor, "{} brought another's receipt", self.auditor);
         let was_offered = offer.span().and_then(|offered| offered.overlap(blocks)) == Some(blocks);
         ensure!(was_offered, "{auditor} signed for blocks that it was not offered");
         let claims_bad_block = custody == Custody::LossNoted && !matches!(offer, Offer::Lost { .. });
+        let is_held_back = self.consignment().is_some_and(|it| cx.state.lots.holds_back_receipts(it.delivery));
         let take = move |work: &mut Work<'_>| {
             ensure!(!claims_bad_block || is_bad(work, blocks)?, "an auditor called a good block bad");
-            Ok(work.host.take_receipt(receipt)?)
+            if is_held_back {
+                return Ok(Some(receipt));
+            }
+            work.host.take_receipt(receipt)?;
+            Ok(None)
         };
-        cx.job(take, move |cx, ()| {
+        cx.job(take, move |cx, held_back| {
+            if let Opening::Delivery(consignment) = &mut self.opening {
+                ensure!(blocks.first() == consignment.blocks.first(), "{auditor} left out blocks of its lot");
+                cx.state.lots.handle_receipt(consignment.delivery, &auditor.name, blocks, held_back);
+                match Span::new(blocks.last() + 1, consignment.blocks.last()) {
+                    Some(rest) => consignment.blocks = rest,
+                    None => self.goal = None,
+                }
+            }
             cx.state.clocks.observe(&auditor.name, time, cx.now.monotonic);
             self.take_receipts(cx, offer, verdict)
         })
@@ -240,14 +301,19 @@ fn is_bad(work: &Work<'_>, blocks: Span) -> Result<bool> {
     Ok(blocks.count() == 1 && work.host.log().read(me, blocks.first())?.map_or(true, fails))
 }
 
-/// Offers what is due, up to block `up_to`.
+/// Offers the blocks up to `up_to`: from block `from` on, or else those that the enclave finds due.
 fn sign_response(
     work: &Work<'_>,
     challenge: Signed<Challenge>,
+    from: Option<u64>,
     up_to: Option<u64>,
     size: PageSize,
 ) -> Result<(Response, Vec<Vec<u8>>)> {
-    let due = work.host.enclave().due(challenge.clone())?;
+    let due = match (from, up_to) {
+        (_, None) => None,
+        (Some(from), Some(up_to)) => Span::new(from, up_to),
+        (None, Some(_)) => work.host.enclave().due(challenge.clone())?,
+    };
     let wanted = due.zip(up_to).and_then(|(due, up_to)| Span::new(due.first(), due.last().min(up_to)));
     // Trouble with the disk is no reason to call a block lost, or to stay silent.
     let page = wanted.and_then(|wanted| {
@@ -266,6 +332,10 @@ fn read_page(work: &Work<'_>, due: Span, size: PageSize) -> Result<(Offer, Vec<V
         let digests = blocks.iter().map(|block| transfer_digest(block)).collect();
         return Ok((Offer::Blocks { first, digests }, blocks));
     };
+    // It has its copies, and may have been trimmed.
+    if first <= work.host.enclave().progress()?.watermark {
+        return Ok((Offer::Nothing, Vec::new()));
+    }
     let mut last = first;
     while last < due.last().min(first + MAX_LOST_PER_RESPONSE - 1) && log.read(me, last + 1)? == Err(loss) {
         last += 1;

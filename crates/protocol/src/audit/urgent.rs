@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 
+use super::target::takes_first_comers;
 use super::{Invited, invite};
 use crate::machine::{Budget, Next};
 use crate::node::{Context, Node, Step};
@@ -109,6 +110,7 @@ impl SentOff {
 
     /// Those that have waited go one after another, or they would all invite at once.
     fn on_index_open(self, cx: &mut Context<'_>) -> Step {
+        cx.state.lots.send_alone(self.block);
         cx.acquire([(Budget::EarlyUrgentBlock, 1)], None, move |cx, _| {
             if cx.state.log.has_a_copy(self.block) { Next::end() } else { self.begin_tries(cx) }
         })
@@ -120,7 +122,12 @@ impl SentOff {
         if is_repeated || cx.state.log.watermark >= self.latest {
             return Next::end();
         }
-        self.try_once(cx, 0)
+        if cx.state.lots.are_drawn() {
+            cx.exercised("urgent lot");
+            cx.state.lots.send_ahead(self.block);
+            cx.state.lots.hurry(self.latest);
+        }
+        if takes_first_comers(cx.state) { self.try_once(cx, 0) } else { Next::end() }
     }
 
     fn try_once(self, cx: &mut Context<'_>, attempt: u32) -> Step {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use custos_evidence::PublicKey;
 
-use crate::audit::{Invited, invite};
+use crate::audit::seek_copies;
 use crate::machine::{Budget, Next, Peer};
 use crate::node::{Context, Node, Step};
 use crate::wire::Request;
@@ -94,7 +94,7 @@ impl Leaving {
         } else if !cx.state.lifecycle.has_tried_index {
             self.conclude(cx, Some(Obstacle::IndexNotOpen))
         } else if self.lacks_copies(cx.state) {
-            cx.call("an invitation", |cx| invite(cx, Invited::ForTheHead), |cx, _: Result<()>| self.ask_collectors(cx))
+            cx.call("an invitation", seek_copies, |cx, _: Result<()>| self.ask_collectors(cx))
         } else {
             self.ask_collectors(cx)
         }

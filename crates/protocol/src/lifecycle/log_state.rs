@@ -12,6 +12,8 @@ const RECEIPTS_REMEMBERED: usize = 64;
 pub struct LogState {
     pub durable: Option<SignedHeader>,
     pub watermark: u64,
+    /// The compressed bodies since this start.
+    pub(crate) committed_bytes: u64,
     /// The state on disk has this watermark at least.
     pub(crate) sealed_watermark: u64,
     /// The watermark at the last commit, which the next one is sure to seal.
@@ -43,7 +45,8 @@ impl LogState {
         block <= self.watermark || self.held.iter().any(|held| held.contains(block))
     }
 
-    pub fn handle_commit(&mut self, header: SignedHeader) {
+    pub fn handle_commit(&mut self, header: SignedHeader, compressed_bytes: usize) {
+        self.committed_bytes += compressed_bytes as u64;
         let flags = header.unchecked().flags;
         if flags.has(Flags::DROPPED) {
             self.last_drop = Some(header.clone());

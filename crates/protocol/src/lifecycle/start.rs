@@ -9,7 +9,7 @@ use super::{Phase, leave};
 use crate::machine::Next;
 use crate::node::{Context, Node, Step};
 use crate::wire::{Gossip, Observation};
-use crate::{notes, retention};
+use crate::{lots, notes, retention};
 
 pub struct Start {
     pub boot: u64,
@@ -53,6 +53,7 @@ fn open_index(cx: &mut Context<'_>) -> Step {
             cx.state.lifecycle.has_tried_index = true;
             cx.start("noting drops", |cx| note_drops(cx, None));
             cx.start("housekeeping", retention::keep_house);
+            lots::start(cx);
             Next::end()
         },
     )

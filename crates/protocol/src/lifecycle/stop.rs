@@ -7,7 +7,7 @@ use custos_evidence::header::{Flags, SignedHeader};
 use serde_json::json;
 
 use super::Phase;
-use crate::audit::{Invited, invite};
+use crate::audit::seek_copies;
 use crate::machine::Next;
 use crate::node::{Context, Node, Step};
 use crate::wire::{Gossip, Observation};
@@ -134,14 +134,10 @@ impl Replication {
         if cx.state.unreplicated(self.last) == 0 || cx.has_passed(self.deadline) {
             return Next::end();
         }
-        cx.call(
-            "an invitation",
-            |cx| invite(cx, Invited::ForTheHead),
-            move |cx, invited: Result<()>| {
-                invited?;
-                let pause = if cx.state.unreplicated(self.last) == 0 { Duration::ZERO } else { self.pause };
-                cx.sleep(pause, move |cx| self.go_on(cx))
-            },
-        )
+        cx.call("an invitation", seek_copies, move |cx, invited: Result<()>| {
+            invited?;
+            let pause = if cx.state.unreplicated(self.last) == 0 { Duration::ZERO } else { self.pause };
+            cx.sleep(pause, move |cx| self.go_on(cx))
+        })
     }
 }

@@ -35,6 +35,7 @@ pub enum Budget {
     /// One proof at a time is stored against each node.
     ProofAgainst(Name),
     Probes,
+    Dials,
     SpotChecks,
 }
 
@@ -79,7 +80,7 @@ impl Limits {
             Budget::FrameFrom(_) | Budget::PageFor(_) | Budget::EarlyUrgentBlock | Budget::ProofAgainst(_) => 1,
             Budget::AuditorPages | Budget::UrgentPages | Budget::ReaderPages => self.pages,
             Budget::UrgentBacklogs => self.urgent_backlogs,
-            Budget::Probes => self.probes,
+            Budget::Probes | Budget::Dials => self.probes,
             Budget::SpotChecks => self.spot_checks,
         }
     }

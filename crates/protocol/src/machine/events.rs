@@ -35,6 +35,8 @@ pub enum Event<M: Member> {
     Roster(Arc<SignedRoster>),
     /// The end of an [`Action::CatchUp`]. A roster that it brought has been passed in before.
     CaughtUp(ExchangeId),
+    /// The end of an [`Action::Dial`].
+    Dialled(ExchangeId, Result<(), StreamError>),
     JobDone(JobResult<M>),
     Local(M::Local),
     Tick,
@@ -58,6 +60,12 @@ pub enum Action<M: Member> {
     Publish(Box<Gossip>),
     /// Ask some members whether they have a newer roster.
     CatchUp(ExchangeId),
+    /// Make a connection of its own to the peer, as a reader would have to, and close it again.
+    Dial {
+        exchange: ExchangeId,
+        peer: Peer,
+        wait: Duration,
+    },
     Job(Job<M>),
     /// Peers come and go, so this is no news to an operator. The simulator asks whether a fault explains it.
     Failed {

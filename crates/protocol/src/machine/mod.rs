@@ -89,6 +89,9 @@ impl<M: Member> Machine<M> {
                 exchanges.wake(exchange, Input::Job(value));
             }
             Event::CaughtUp(exchange) => exchanges.wake(exchange, Input::Ready),
+            Event::Dialled(exchange, result) => {
+                exchanges.wake(exchange, Input::Stream(result.map(|()| Received::Nothing)));
+            }
             Event::Tick => {}
         }
         loop {

@@ -50,6 +50,13 @@ impl<M: Member> Context<'_, M> {
         Wait { timeout: Some(deadline), ..wait }.begin()
     }
 
+    /// Finds out whether the peer can be dialled. A stream would not show that, since it uses any open connection.
+    pub fn dial(&mut self, peer: Peer, wait: Duration, then: impl Then<M, Result<(), StreamError>>) -> Step<M> {
+        let exchange = self.own_id()?;
+        self.exchanges.actions.push_back(Action::Dial { exchange, peer, wait });
+        Wait::new(|cx, input| then(cx, received_in(input).map(drop))).begin()
+    }
+
     /// The first answer to a request.
     pub fn reply(&mut self, message: &impl Serialize) {
         self.operate(StreamOp::Reply(Ok(encode(message))));

@@ -9,6 +9,5 @@ mod serving;
 pub use chain::{Chain, Held};
 pub(crate) use intake::Intake;
 pub(crate) use repair::obey;
-pub(crate) use room::NoRoom;
 pub use room::{Room, Share, Storage};
 pub(crate) use serving::{PageSize, Reads, read_run, serve};

@@ -8,12 +8,14 @@ use anyhow::{Context as _, Result, ensure};
 use custos_evidence::audit::MAX_PAGE_BLOCKS;
 use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
+use custos_evidence::lot::Lot;
 use custos_evidence::note::Note;
 use custos_evidence::repair::RepairOrder;
 use custos_evidence::{Signed, SignedRoster, Span, Verified};
 
 use super::{Chain, Intake};
-use crate::machine::{Budget, Next};
+use crate::lots::{MAX_LOTS_PER_REPLY, keep_lots};
+use crate::machine::{Budget, Next, Peer};
 use crate::node::{Context, Step, Work};
 use crate::timing;
 use crate::wire::{Denial, Page, Request};
@@ -98,11 +100,37 @@ impl Copy {
             move |work| work.has_room_for(&origin),
             |cx, has_room| {
                 ensure!(has_room, "there is no room for them");
-                let holder = self.roster.fleet.active(&self.order.repair.from).context("it has left the roster")?;
-                let request = Request::Copy { order: self.order.signed().clone(), blocks: self.wanted };
-                cx.ask(holder.into(), request, timing::WORK, |cx, page| self.on_page(cx, &page?))
+                let is_by_lot = self.roster.fleet.lots_begin(&self.order.repair.origin).is_some();
+                if is_by_lot { self.ask_for_lots(cx) } else { self.ask_for_page(cx) }
             },
         )
+    }
+
+    fn source(&self) -> Result<Peer> {
+        Ok(self.roster.fleet.active(&self.order.repair.from).context("it has left the roster")?.into())
+    }
+
+    /// The lots have to outlast their first holders, or a collector that has lost its report would find holes.
+    fn ask_for_lots(mut self: Box<Self>, cx: &mut Context<'_>) -> Step {
+        let request = Request::Lots { order: self.order.signed().clone(), from: self.wanted.first() };
+        cx.ask(self.source()?, request, timing::WORK, |cx, lots: Result<Vec<Lot>, _>| {
+            // The blocks are worth having even from a source that gives no lots, or bad ones.
+            let mut lots = lots.unwrap_or_default();
+            lots.truncate(MAX_LOTS_PER_REPLY);
+            if let Some(last) = lots.get(MAX_LOTS_PER_REPLY - 1).map(Lot::last_block) {
+                self.wanted = Span::new(self.wanted.first(), last.min(self.wanted.last())).unwrap_or(self.wanted);
+            }
+            let keep = move |work: &mut Work<'_>| {
+                let _ = keep_lots(work, &self.order.repair.origin, self.wanted, lots, &mut self.cache);
+                Ok(self)
+            };
+            cx.job(keep, |cx, copy| copy.ask_for_page(cx))
+        })
+    }
+
+    fn ask_for_page(self: Box<Self>, cx: &mut Context<'_>) -> Step {
+        let request = Request::Copy { order: self.order.signed().clone(), blocks: self.wanted };
+        cx.ask(self.source()?, request, timing::WORK, |cx, page| self.on_page(cx, &page?))
     }
 
     fn on_page(self: Box<Self>, cx: &mut Context<'_>, page: &Page) -> Step {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use custos_evidence::Name;
 
 use crate::host::{Disk, Shelf};
+use crate::wire::NoRoom;
 
 const DEFAULT_QUOTA: Share = Share::Percent(25);
 /// The default reserve is the smaller of these.
@@ -27,12 +28,6 @@ pub enum Share {
     Bytes(u64),
     /// Of the disk's size.
     Percent(u8),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum NoRoom {
-    OverQuota,
-    DiskFull,
 }
 
 /// The settings in force, and whose blocks were declined last.

@@ -17,9 +17,10 @@ use serde_json::json;
 use crate::access::Query;
 use crate::audit::with_highest_known;
 use crate::host::Shelf;
+use crate::lots::MAX_LOTS_PER_REPLY;
 use crate::machine::{Budget, Limits, Next};
 use crate::node::{Context, Step, Work};
-use crate::wire::{Dates, Denial, Dossier, Holdings, MAX_HOLDINGS, MAX_RIVALS, Neighbours, Page};
+use crate::wire::{Dates, Denial, Dossier, Holdings, MAX_HOLDINGS, MAX_RIVALS, Neighbours, NoRoom, Page};
 use crate::{Buckets, Rate, timing};
 
 /// A collector may check single blocks at this rate. That does not add up to reading a log.
@@ -81,6 +82,15 @@ pub(crate) fn serve(cx: &mut Context<'_>, query: Query, roster: Arc<SignedRoster
             send_blocks(cx, origin, blocks, PageSize { blocks: 1, ..size })
         }
         Query::Copy { origin, blocks } => send_blocks(cx, origin, blocks, size),
+        Query::Lots { origin, from } => {
+            answer(cx, move |work| shelf_of(work, &origin).lots(&origin, from, MAX_LOTS_PER_REPLY))
+        }
+        Query::Room { origin } => {
+            let do_writes_fail = cx.state.replica_error.is_some();
+            answer(cx, move |work| {
+                Ok(work.room_for(&origin)?.and(if do_writes_fail { Err(NoRoom::WritesFail) } else { Ok(()) }))
+            })
+        }
     }
 }
 

@@ -166,6 +166,7 @@ fn place_of<'a>(item: &'a Item<'_>) -> (&'a NodeId, u64) {
         Item::Block(block) => of_header(&block.header),
         Item::Note(Note::Receipt { last, .. }) => of_header(last),
         Item::Note(Note::Finding(Finding::UncleanStart(header) | Finding::Dropped(header))) => of_header(header),
+        Item::Note(Note::Lot(lot)) => (lot.origin(), lot.last_block()),
         // Evidence of misconduct is kept for good.
         Item::Note(Note::Finding(finding)) => (finding.accused(), u64::MAX),
         // It stays until a later one replaces it.

@@ -1,10 +1,12 @@
 //! The collector machine: it takes the nodes' notes into the [`Report`], and asks of the nodes what the report wants.
 
+mod greetings;
 mod repair_orders;
 mod requests;
 mod restoring;
 mod spot_checks;
 
+use std::collections::BTreeMap;
 use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +18,7 @@ use custos_evidence::{Fleet, Name, NodeId, PublicKey, SecretKey, Signed, SignedR
 use custos_protocol::machine::{self, Member, Next, Now, Peer};
 use custos_protocol::wire::{Gossip, Request};
 
+pub use self::greetings::Readiness;
 pub use self::restoring::SavedReport;
 use crate::{Report, Task};
 
@@ -28,6 +31,8 @@ pub struct Collector {
     roster: Arc<SignedRoster>,
     /// Signs repair orders.
     key: SecretKey,
+    /// The members that have said that they can follow lots.
+    greetings: BTreeMap<PublicKey, greetings::Greeting>,
     is_reviewing: bool,
     reviews: u64,
 }
@@ -39,12 +44,19 @@ pub trait CollectorHost {
     /// The certificates of `origin` that have been verified. Jobs on other threads may want them too.
     fn cache_for(&self, origin: &Name) -> Box<dyn DerefMut<Target = ChainCache> + '_>;
     /// Enrols a host that has connected with a join token's key, and gives the roster that lists it.
-    fn admit(&self, token: &PublicKey, request: &Signed<Enrolment>) -> Result<Vec<u8>>;
+    fn admit(&self, token: &PublicKey, joiner: &Joiner) -> Result<Vec<u8>>;
+}
+
+/// What a host that comes with a token says of itself.
+pub struct Joiner {
+    pub enrolment: Signed<Enrolment>,
+    pub site: Option<Name>,
+    pub draws_lots: bool,
 }
 
 impl Collector {
     pub fn new(report: Report, roster: Arc<SignedRoster>, key: SecretKey) -> Self {
-        Self { report, roster, key, is_reviewing: false, reviews: 0 }
+        Self { report, roster, key, greetings: BTreeMap::new(), is_reviewing: false, reviews: 0 }
     }
 
     pub fn roster(&self) -> Arc<SignedRoster> {
@@ -96,6 +108,7 @@ impl Member for Collector {
     fn start_what_is_due(cx: &mut Context<'_>) -> Option<Duration> {
         if !std::mem::replace(&mut cx.state.is_reviewing, true) {
             cx.start("the review", review);
+            cx.start("greeting collectors", greetings::keep_greeting);
         }
         None
     }
@@ -115,6 +128,10 @@ fn review(cx: &mut Context<'_>) -> Step {
     for task in update(cx, Report::poll) {
         match task {
             Task::Probe(node) => cx.start("a probe", |cx| spot_checks::probe(cx, node)),
+            Task::Dial(holder) => cx.start("a dial", |cx| spot_checks::dial(cx, holder)),
+            Task::AskForRoom { holder, origin } => {
+                cx.start("asking for room", |cx| spot_checks::ask_for_room(cx, holder, origin));
+            }
             Task::SpotCheck(check) => cx.start("a spot check", |cx| spot_checks::spot_check(cx, check)),
             Task::Repair(repair) => cx.start("a repair", |cx| repair_orders::order(cx, repair)),
             Task::HandOn(to, expiry) => cx.start("handing on", move |cx| repair_orders::hand_on(cx, &to, expiry)),

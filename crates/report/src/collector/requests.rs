@@ -2,24 +2,25 @@
 
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::decode;
-use custos_evidence::{Member, Name, NodeId, PublicKey};
+use custos_evidence::{Member, Name, NodeId, PublicKey, Span};
 use custos_protocol::machine::Next;
 use custos_protocol::wire::{Denial, JoinReply, MAX_EVIDENCE_BYTES, Request};
 
-use super::{CollectorHost, Context, Step, update};
+use super::greetings::Greeting;
+use super::{CollectorHost, Context, Joiner, Step, update};
 use crate::vetting::{Caches, VettedBatch};
 
 pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) -> Step {
     let roster = cx.state.roster();
     match (roster.fleet.member(&from), request) {
         // The network lets in no stranger but the bearer of a token.
-        (None, Request::Join(enrolment)) => cx.try_job(
-            move |work| work.host.admit(&from, &enrolment),
-            |cx, roster| {
-                let reply: JoinReply = roster.map(Into::into).map_err(|error| format!("{error:#}"));
-                cx.answer(&reply)
-            },
-        ),
+        (None, Request::Join(enrolment)) => admit(cx, from, Joiner { enrolment, site: None, draws_lots: false }),
+        (None, Request::JoinAt { enrolment, site }) => admit(cx, from, Joiner { enrolment, site, draws_lots: true }),
+        (Some(member @ (Member::Node(_) | Member::Collector(_))), Request::Greeting { head }) => {
+            let node = if let Member::Node(node) = member { Some(node.id()) } else { None };
+            cx.state.greetings.insert(from, Greeting { node, head: head.min(Span::MAX - 1) });
+            cx.answer(&())
+        }
         (Some(Member::Node(node)), Request::Notes) => take_notes(cx, node.id()),
         (Some(Member::Node(node)), Request::Leaving) => {
             let logs = update(cx, |report, fleet, now| report.handle_leaving(&node.id(), fleet, now));
@@ -28,6 +29,16 @@ pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) ->
         (Some(Member::Reader(_)), Request::Dossier { origin }) => cx.answer(&cx.state.report.dossier(&origin)),
         _ => cx.deny(Denial::NotAllowed),
     }
+}
+
+fn admit(cx: &mut Context<'_>, token: PublicKey, joiner: Joiner) -> Step {
+    cx.try_job(
+        move |work| work.host.admit(&token, &joiner),
+        |cx, roster| {
+            let reply: JoinReply = roster.map(Into::into).map_err(|error| format!("{error:#}"));
+            cx.answer(&reply)
+        },
+    )
 }
 
 fn take_notes(cx: &mut Context<'_>, sender: NodeId) -> Step {

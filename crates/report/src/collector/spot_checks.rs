@@ -1,4 +1,4 @@
-//! What the collector finds out for itself: whether a node answers, and whether a holder still has a block.
+//! What the collector finds out for itself: whether a node answers, can be dialled, has room, and still has a block.
 
 use anyhow::{Context as _, Result};
 use custos_evidence::audit::SignedHead;
@@ -24,6 +24,24 @@ fn ask_for_head(cx: &mut Context<'_>, node: NodeId, nonce: [u8; 16]) -> Step {
     cx.exercised("probe");
     cx.ask(peer, Request::Head { nonce }, wait, move |cx, head: Result<SignedHead, _>| {
         update(cx, |report, fleet, now| report.handle_probe(&node, &nonce, head.ok(), fleet, now));
+        Next::end()
+    })
+}
+
+pub(super) fn dial(cx: &mut Context<'_>, holder: NodeId) -> Step {
+    cx.acquire([(Budget::Dials, 1)], None, |cx, _| {
+        let (peer, wait) = cx.state.way_to(&holder)?;
+        cx.dial(peer, wait, move |cx, result| {
+            update(cx, |report, fleet, now| report.handle_dial(&holder, result, fleet, now));
+            Next::end()
+        })
+    })
+}
+
+pub(super) fn ask_for_room(cx: &mut Context<'_>, holder: NodeId, origin: NodeId) -> Step {
+    let (peer, wait) = cx.state.way_to(&holder)?;
+    cx.ask(peer, Request::Room { origin: origin.clone() }, wait, move |cx, room| {
+        update(cx, |report, fleet, now| report.handle_room(&holder, origin, room.ok(), fleet, now));
         Next::end()
     })
 }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use self::settling::Settling;
 pub use self::watch::Watches;
 use crate::log::Log;
-use crate::repairs::Presence;
+use crate::presence::Presence;
 use crate::{Now, Report, SpotCheck, Task};
 
 const HANDED_ON_AT_ONCE: usize = 16;
@@ -131,6 +131,7 @@ impl Report {
         let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.earliest_time(now));
         let own_cutoff = fleet.roster().retention.latest_cutoff(&origin.name, now.wall);
         let latest = self.clocks.of_peers(now.monotonic).map(|_| self.latest_time(now));
+        let placed = self.placements.placed(origin, fleet).unwrap_or(Span::MAX);
         let Expiries { proofs, changed, .. } = &mut self.expiries;
         let (Some(proofs), Some(log)) = (proofs.get_mut(origin), self.ledger.logs.get_mut(origin)) else { return };
         // Just after a start, one fast clock may have been the only one known, and have let an early proof in.
@@ -141,7 +142,7 @@ impl Report {
         let is_reviewed = fleet.active(origin).is_some_and(|node| node.role.logs());
         let copies = if is_reviewed { fleet.replicas_for(&origin.name) } else { 0 };
         let proven = proofs.values().map(Expiry::last_block).max().unwrap_or(0);
-        let settled = Settling { watch, presence, copies, cutoff, own_cutoff }.expire(&mut log.holders, proven);
+        let settled = Settling { watch, presence, copies, placed, cutoff, own_cutoff }.expire(&mut log.holders, proven);
         proofs.retain(|_, expiry| expiry.last_block() >= settled.level);
         watch.forget_words_below(log.holders.expired());
         log.last_expired = Some(settled.level);

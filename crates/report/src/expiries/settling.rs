@@ -4,13 +4,15 @@ use custos_evidence::{Span, Timestamp};
 
 use super::watch::Watch;
 use crate::holders::{Fate, Holders, Holding};
-use crate::repairs::Presence;
+use crate::presence::Presence;
 
 pub(super) struct Settling<'a> {
     pub(super) watch: &'a Watch,
     pub(super) presence: &'a Presence,
     /// A range that never had so many holders raises an alert, which an expiry must neither forestall nor end early.
     pub(super) copies: usize,
+    /// So does a block after this one, whose holders the origin may have chosen.
+    pub(super) placed: u64,
     /// By the earlier of the collector's clock and the nodes', for the dates that nodes have signed.
     pub(super) cutoff: Option<Timestamp>,
     /// By the collector's clock, for its own dates.
@@ -59,10 +61,12 @@ impl Settling<'_> {
             (0, None) => Reach { now: unknown, eventually: unwatched },
             (count, written_off) => {
                 let given_up = self.given_up(holders, holding);
-                let limit = match count >= self.copies || written_off.is_some() {
-                    true => Span::MAX,
-                    false => unknown.max(self.watch.replicated_up_to()).max(self.watch.outlived_by(self.own_cutoff)),
+                let has_had_copies = match written_off {
+                    Some(_) => Span::MAX,
+                    None if count >= self.copies => self.placed,
+                    None => self.watch.replicated_up_to(),
                 };
+                let limit = has_had_copies.max(unknown).max(self.watch.outlived_by(self.own_cutoff));
                 Reach { now: given_up.min(limit), eventually: given_up }
             }
         }

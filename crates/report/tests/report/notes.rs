@@ -29,6 +29,26 @@ fn notes_count_only_from_where_the_collector_stands() {
 }
 
 #[test]
+fn a_receipt_from_one_that_has_seen_only_a_head_does_not_count() {
+    use custos_evidence::encoding::{decode, encode};
+    const SIGNATURES: usize = 6 * 96 + 64;
+    let mut world = World::new(2, 1);
+    let challenge = world.mesh.challenge(1, 0, None);
+    let head = world.mesh.nodes[0].respond(&challenge).head;
+    let (genuine, of_head) = (encode(&world.mesh.nodes[0].header(1)), encode(&head));
+    let borrowed = [&genuine[..genuine.len() - SIGNATURES], &of_head[of_head.len() - SIGNATURES..]].concat();
+    let (sender, now) = (world.mesh.nodes[1].id.clone(), world.now());
+    for (last, refused, copies) in [(borrowed, 1, 0), (genuine, 0, 1)] {
+        let note = Note::Receipt { receipt: world.mesh.receipt(1, 0, span(1, 1)), last: decode(&last).unwrap() };
+        let (from, observations) = (world.report.cursor(&sender), vec![Observation::Head(head.clone())]);
+        let batch = NoteBatch { from, to: Cursor([copies + 1; 3]), notes: vec![note], observations };
+        assert_eq!(world.report.handle_batch(&sender, batch, &world.mesh.fleet, now).len(), refused);
+        let views = world.report.view(world.mesh.fleet.node(&name("n0")).unwrap(), 9, &world.mesh.fleet);
+        assert_eq!(views[0].ranges[0].copies as u64, copies);
+    }
+}
+
+#[test]
 fn a_note_about_an_unknown_node_comes_again_and_a_head_of_one_holds_up_nothing() {
     let mut world = World::new(3, 1);
     let (response, receipt) = world.mesh.audit(1, 0);

@@ -23,6 +23,8 @@ pub(crate) enum Table {
     Segments = 5,
     /// Origin, the last expired block.
     Expiries = 6,
+    /// Origin, the last block of the lot.
+    Lots = 7,
 }
 
 #[derive(Clone)]

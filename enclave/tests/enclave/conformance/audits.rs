@@ -65,6 +65,19 @@ fn only_an_auditors_own_receipt_for_these_blocks_counts() {
 }
 
 #[test]
+fn a_receipt_counts_only_for_blocks_that_its_auditor_was_offered() {
+    let mut mesh = peers(3, 1);
+    let challenge = mesh.challenge(1, 0, None);
+    mesh.nodes[0].respond(&challenge);
+    mesh.nodes[0].log(&[b"x"]);
+    for (auditor, blocks, counts) in [(2, span(1, 1), false), (1, span(1, 2), false), (1, span(1, 1), true)] {
+        let receipt = mesh.receipt(auditor, 0, blocks);
+        assert_eq!(mesh.nodes[0].enclave.take_receipt(receipt).is_ok(), counts);
+        assert_eq!(watermark(&mut mesh), u64::from(counts));
+    }
+}
+
+#[test]
 fn a_receipt_from_before_a_rollback_counts_for_nothing_after_it() {
     let mut mesh = peers(2, 1);
     let snapshot = mesh.nodes[0].sealed.clone();

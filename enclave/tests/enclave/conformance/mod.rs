@@ -2,6 +2,7 @@
 
 mod audits;
 mod logging;
+mod lots;
 mod size;
 
 use custos_evidence::roster::{Parameters, Role};

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::net::UnixDatagram;
 use std::process::ChildStdin;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
@@ -100,6 +101,42 @@ fn deadline() {
     super::save(&chart, "deadline");
     assert!(status["delays"]["enclave"]["p99_us"].as_u64() <= Some(1000));
     assert!(status["urgent_delays"]["first_receipt"]["p99_us"].as_u64() <= Some(100_000));
+}
+
+/// Eight nodes at the default parameters, for five minutes. One gets 32 records a second, and the others one in ten.
+#[test]
+#[ignore = "a benchmark"]
+fn lots() {
+    const SECONDS: u32 = 300;
+    site::build(&[]);
+    let nodes = ["n1", "n2", "n3", "n4", "n5", "n6", "n7", "n8"];
+    let mut mesh = Mesh::enrolled("", &nodes);
+    let socket = |mesh: &Mesh, node: &str| mesh.path(format!("{node}.sock"));
+    for node in nodes {
+        let source = format!("[sources.app]\nkind = 'syslog'\nunix = '{}'\n", socket(&mesh, node).display());
+        mesh.append(&format!("{node}/config.toml"), &source);
+    }
+    mesh.start_all(&nodes);
+    nodes.iter().for_each(|node| drop(mesh.wait_until_settled(node)));
+    let (sender, began) = (UnixDatagram::unbound().unwrap(), Instant::now());
+    for tick in 0..32 * SECONDS {
+        sleep((Duration::from_secs(1) * tick / 32).saturating_sub(began.elapsed()));
+        let quiet = nodes[1..].get(tick as usize % 320 / 40).filter(|_| tick % 40 == 0);
+        for node in ["n1"].iter().chain(quiet) {
+            sender.send_to(b"<13>a record", socket(&mesh, node)).unwrap();
+        }
+    }
+    for (node, goal_s) in nodes.into_iter().zip([10.0].into_iter().chain(std::iter::repeat(2.0))) {
+        wait_until("all is replicated", || {
+            let status = mesh.status(node);
+            status["pending_records"] == 0 && status["unreplicated_blocks"] == 0
+        });
+        let it: Distribution = serde_json::from_value(mesh.status(node)["delays"]["replicated"].take()).unwrap();
+        let [p50, p99, max] = [it.p50_us, it.p99_us, it.max_us].map(|micros| micros.unwrap() as f64 / 1e6);
+        println!("{node}: {} records, from arrival to r receipts: p50 ≤ {p50}, p99 ≤ {p99}, max {max} s", it.count);
+        // The percentile is a bound that the value does not pass.
+        assert!(p99 <= goal_s);
+    }
 }
 
 /// A quiet source beside a `feed` at full speed. The histogram of urgent records is that of the quiet one alone.

@@ -51,6 +51,8 @@ struct Chaos {
     planted: Vec<(&'static str, &'static str, u64)>,
     /// Every "kind node" ever raised, since the report is lost again and again.
     raised: BTreeSet<String>,
+    /// Of the placement.
+    changes: usize,
 }
 
 #[test]
@@ -58,7 +60,9 @@ struct Chaos {
 fn chaos() {
     let [seconds, seed] =
         ["CUSTOS_CHAOS_SECONDS", "CUSTOS_CHAOS_SEED"].map(|it| std::env::var(it).unwrap().parse().unwrap());
-    let (mut chaos, began) = (Chaos::start(seed), Instant::now());
+    let placement = std::env::var("CUSTOS_CHAOS_PLACEMENT").unwrap();
+    let is_changing = placement == "changing";
+    let (mut chaos, began) = (Chaos::start(seed, if is_changing { "first-come" } else { &placement }), Instant::now());
     let mut waiting = Vec::new();
     // Every kind of fault comes at least once, however short the run.
     while began.elapsed().as_secs() < seconds || chaos.struck.len() < HONEST.len() + ATTACKS.len() {
@@ -69,17 +73,28 @@ fn chaos() {
         waiting.pop().into_iter().for_each(|fault| chaos.strike(fault, began.elapsed()));
         std::thread::sleep(Duration::from_millis(chaos.random.u64(..4000)));
         chaos.heal(|until| until <= Instant::now());
+        // It is refused while a collector that has just started has not heard from every node.
+        if is_changing && waiting.len() % 4 == 0 {
+            chaos.change_placement();
+        }
     }
     chaos.heal(|_| true);
+    if is_changing {
+        wait_until("lots have begun", || chaos.changes > 0 || chaos.change_placement());
+        println!("The placement was changed {} times.", chaos.changes);
+    }
     chaos.check();
 }
 
 impl Chaos {
-    fn start(seed: u64) -> Self {
+    fn start(seed: u64, placement: &str) -> Self {
         let nodes: Vec<_> = (1..=10).map(|number| format!("n{number}")).collect();
         site::build(&nodes);
         let mut mesh = Mesh::empty().in_namespaces(site::NETWORK);
-        mesh.ok(&format!("custos-admin init --dir admin --listen {} {PARAMETERS}", mesh.address("admin")));
+        mesh.ok(&format!(
+            "custos-admin init --dir admin --listen {} {PARAMETERS} --placement {placement}",
+            mesh.address("admin")
+        ));
         site::mount_small_disk(&mesh.path(SMALL_DISK));
         nodes.iter().for_each(|node| mesh.add_node(node));
         mesh.start_all(&nodes.iter().map(String::as_str).collect::<Vec<_>>());
@@ -94,6 +109,7 @@ impl Chaos {
             struck,
             planted,
             raised,
+            changes: 0,
         };
         chaos.nodes.clone().iter().for_each(|node| chaos.resume_load(node));
         chaos
@@ -122,7 +138,7 @@ impl Chaos {
                 Fault::Partition => site::plug(name, "island"),
                 Fault::FullDisk => site::fill(&self.mesh.path(name).join("ballast")),
                 Fault::LostCollector => {
-                    self.raised.extend(self.mesh.lasting_alerts());
+                    self.raised.extend(accusations(&self.mesh));
                     self.mesh.kill(name);
                     drop(fs::remove_dir_all(self.mesh.path("admin/report")));
                 }
@@ -135,6 +151,13 @@ impl Chaos {
             hit,
             Instant::now() + Duration::from_millis(self.random.u64(1000..LONGEST_FAULT_MS)),
         ));
+    }
+
+    fn change_placement(&mut self) -> bool {
+        let other = ["lot", "first-come"][self.changes % 2];
+        let is_changed = self.mesh.run(&format!("custos-admin set --dir admin --placement {other}")).status == Some(0);
+        self.changes += usize::from(is_changed);
+        is_changed
     }
 
     fn heal(&mut self, is_over: impl Fn(Instant) -> bool) {
@@ -201,13 +224,10 @@ impl Chaos {
             let is_found = || mesh.alerts().iter().any(|it| it["kind"] == *kind && it["node"] == *node && names_it(it));
             wait_until(&format!("{kind} is raised for block {block} of {node}"), is_found);
         }
-        let is_passing =
-            |alert: &serde_json::Value| alert["kind"] == "unresponsive" || alert["kind"] == "under-replicated";
         wait_until("the passing alerts are resolved", || {
             !mesh.alerts().iter().any(|it| is_passing(it) && it["state"] == "open")
         });
-        self.raised.extend(mesh.lasting_alerts());
-        self.raised.retain(|alert| !alert.starts_with("unclean-restart") && !alert.starts_with("under-replicated"));
+        self.raised.extend(accusations(mesh));
         assert_eq!(self.raised, ATTACKS.map(|(_, node, kind)| format!("{kind} {node}")).into());
 
         for node in &self.nodes {
@@ -242,4 +262,16 @@ impl Chaos {
         written.0 = next;
         written.1.extend(acknowledged);
     }
+}
+
+/// Honest trouble raises these, and they end with it.
+fn is_passing(alert: &serde_json::Value) -> bool {
+    let is_of_the_full_disk = alert["node"] == SMALL_DISK && alert["detail"].to_string().contains("does not take");
+    alert["kind"] == "unresponsive" || alert["kind"] == "under-replicated" || is_of_the_full_disk
+}
+
+/// Every alert that honest trouble does not explain, as "kind node".
+fn accusations(mesh: &Mesh) -> impl Iterator<Item = String> + use<> {
+    let alerts = mesh.alerts().into_iter().filter(|alert| !is_passing(alert) && alert["kind"] != "unclean-restart");
+    alerts.map(|alert| format!("{} {}", alert["kind"], alert["node"]).replace('"', ""))
 }

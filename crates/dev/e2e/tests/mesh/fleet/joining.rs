@@ -65,6 +65,28 @@ fn hosts_join_at_once_with_one_token_and_the_fleet_key_takes_them_over() {
 }
 
 #[test]
+fn a_host_that_joins_draws_lots_and_stands_where_its_token_says() {
+    let mut mesh = Mesh::delegated(&NODES[..1]);
+    mesh.issue("--names n* --hosts 2 --site Fra");
+    mesh.ok(&mesh.join_command("n2", "--name n2"));
+    mesh.expect(&mesh.join_command("n3", "--name n3 --site ams"), 2, "the token is for the site fra");
+    mesh.issue("--names n*");
+    mesh.ok(&mesh.join_command("n3", "--name n3 --site ams"));
+    mesh.start_all(&NODES[..3]);
+    let assert_terms = || {
+        for (node, site) in [("n2", "fra"), ("n3", "ams")] {
+            mesh.feed(node, "audit", b"joined\n", "--wait replicated");
+            mesh.wait_until_settled(node);
+            assert_eq!([&mesh.report(node)["site"], &mesh.report(node)["placement"]], [site, "lot"]);
+        }
+    };
+    assert_terms();
+    mesh.expect("custos-admin delegate --dir admin --revoke --key offline.key", 0, "also vouches for these hosts");
+    assert_terms();
+    assert_eq!(mesh.lasting_alerts(), [""; 0]);
+}
+
+#[test]
 fn a_token_enrols_only_what_it_names_and_only_while_it_lasts() {
     let mesh = Mesh::delegated(&NODES[..1]);
     for (flags, words) in [

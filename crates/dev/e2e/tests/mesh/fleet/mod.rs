@@ -3,6 +3,7 @@
 pub(crate) mod attacks;
 pub(crate) mod fleets;
 pub(crate) mod joining;
+mod lots;
 pub(crate) mod members;
 pub(crate) mod membership;
 pub(crate) mod retention;

@@ -4,7 +4,7 @@ use std::fs;
 
 use custos_store::StateFile;
 use custos_testkit::memory::{self, Mapping};
-use custos_testkit::seeds::OpenState;
+use custos_testkit::seeds::{OpenState, Seed};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::harness::{Mesh, NODES, QUICK, wait_for, wait_until};
@@ -15,11 +15,13 @@ struct Thief {
     first: OpenState,
     /// Some of each state's ciphertext. With the sealing key, all of it would give that state's keys.
     states: Vec<(String, Vec<u8>)>,
+    /// Of each lot that was open in one of those states.
+    one_time_keys: Vec<(String, Seed)>,
 }
 
 impl Thief {
     fn new(mesh: &Mesh) -> Self {
-        let mut thief = Self { first: open(mesh, &sealed(mesh)), states: Vec::new() };
+        let mut thief = Self { first: open(mesh, &sealed(mesh)), states: Vec::new(), one_time_keys: Vec::new() };
         thief.copy_state(mesh);
         thief
     }
@@ -29,6 +31,8 @@ impl Thief {
         let state = open(mesh, &sealed);
         let samples = sealed.chunks_exact(512).flat_map(|part| &part[..16]).copied().collect();
         self.states.push((format!("the sealed state of period {}", state.period), samples));
+        let lot = state.opening.as_ref().map(|opening| opening.unchecked().first);
+        self.one_time_keys.extend(lot.map(|first| (format!("the key of the lot from {first}"), state.one_time_key)));
         state
     }
 
@@ -42,7 +46,8 @@ impl Thief {
     #[track_caller]
     fn search(&mut self, mesh: &Mesh) {
         let current = self.copy_state(mesh);
-        let erased = self.first.erased_by(&current);
+        let mut erased = self.first.erased_by(&current);
+        erased.extend(self.one_time_keys.iter().filter(|(_, key)| *key != current.one_time_key).cloned());
         let key = [("the current key".to_owned(), current.leaf)];
         // An audit that is being answered has the current key on a stack for a moment.
         wait_until("the current key is in locked memory only", || {

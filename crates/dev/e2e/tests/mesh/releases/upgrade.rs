@@ -123,7 +123,14 @@ fn upgrade_in_this_order(order: [&str; 5]) {
             ["n1", "n4"].iter().for_each(|host| assert_readers_agree(&mesh, host));
         }
         assert_no_alert(&mesh);
+        if done == 3 && order[0] == "admin" {
+            mesh.expect("custos-admin set --dir admin --placement lot", 2, "n4. Upgrade");
+        }
     }
+    assert_eq!(mesh.report("n1")["placement"], "first-come");
+    wait_until("lots begin", || mesh.run("custos-admin set --dir admin --placement lot").status == Some(0));
+    load.wait_for_more();
+    feed_each_host(&mesh, order.len() + 1);
     let lines = load.finish();
     for host in HOSTS {
         for source in ["app", "audit"] {
@@ -139,7 +146,7 @@ fn upgrade_in_this_order(order: [&str; 5]) {
 
     // With the origin gone, the copies that either build has stored must do.
     mesh.stop("n1");
-    let written = [numbered(0..lines), load::audit_records(0..lines), numbered(0..order.len() + 1)];
+    let written = [numbered(0..lines), load::audit_records(0..lines), numbered(0..order.len() + 2)];
     for (host, reader) in HOSTS.iter().flat_map(|host| BUILDS.map(|reader| (host, reader))) {
         for (source, written) in SOURCES.iter().zip(&written) {
             let fetch = format!("custos-reconstruct fetch --dir admin --node {host} --source {source}");
@@ -195,4 +202,60 @@ fn either_build_finds_tampering_in_the_other_and_each_verifies_the_others_eviden
             }
         }
     }
+}
+
+#[test]
+#[ignore = "needs the released build; `cargo xtask release-check upgrade` runs it"]
+fn a_new_fleet_admits_released_nodes_as_first_come_unless_lots_were_asked_for() {
+    let mut mesh = Mesh::enrolled(PARAMETERS, &HOSTS[..2]);
+    std::os::unix::fs::symlink(std::env::var_os("CUSTOS_RELEASED_BIN_DIR").unwrap(), mesh.path("released")).unwrap();
+    let init = |mesh: &Mesh, host: &str, flags: &str| {
+        format!("custos-node init --dir {host} --name {host} --listen {} {FLEET} {flags}", mesh.address(host))
+    };
+    Build::Released.run(&mesh, &init(&mesh, "n3", ""), 0, "");
+    mesh.expect("custos-admin enrol --dir admin n3", 0, "outside the pool: n3");
+    mesh.start_all(&HOSTS[..2]);
+    mesh.ok("custos-admin delegate --dir admin --names n* --until 1d");
+    fs::write(mesh.path("token"), mesh.ok("custos-admin token --dir admin --names n* --hosts 2").stdout).unwrap();
+    Build::Released.run(&mesh, &init(&mesh, "n4", "--token token"), 0, "Enrolled n4");
+    HOSTS[2..].iter().for_each(|host| Build::Released.start(&mut mesh, host));
+    mesh.start_all(HOSTS);
+    // The pool is too small for r, so the released nodes hold blocks of the others too.
+    feed_each_host(&mesh, 0);
+    HOSTS.iter().for_each(|host| drop(mesh.wait_until_settled(host)));
+    assert_eq!(
+        Vec::from_iter(HOSTS.iter().map(|it| mesh.report(it)["placement"].take())),
+        ["lot", "lot", "first-come", "first-come"]
+    );
+    assert_no_alert(&mesh);
+
+    for host in &HOSTS[2..] {
+        mesh.stop(host);
+        mesh.start(host);
+    }
+    wait_until("lots begin", || mesh.run("custos-admin set --dir admin --placement lot").status == Some(0));
+    feed_each_host(&mesh, 1);
+    HOSTS.iter().for_each(|host| drop(mesh.wait_until_settled(host)));
+    assert_no_alert(&mesh);
+    Build::Released.run(&mesh, &init(&mesh, "n5", "--token token"), 2, "places its blocks by lot");
+    mesh.expect("custos-admin enrol --dir admin n5", 2, "places its blocks by lot");
+    let second = format!("custos-admin init --dir second --name second {FLEET} --listen {}", mesh.address("n9"));
+    Build::Released.run(&mesh, &second, 0, "");
+    mesh.expect("custos-admin enrol --dir admin second", 2, "cannot read lots");
+    mesh.ok(&second);
+    mesh.ok("custos-admin enrol --dir admin second");
+}
+
+#[test]
+#[ignore = "needs the released build; `cargo xtask release-check upgrade` runs it"]
+fn a_new_node_joins_through_a_released_delegate() {
+    let mut mesh = released_fleet();
+    Build::Released.run(&mesh, "custos-admin delegate --dir admin --names n* --until 1d", 0, "");
+    let token = Build::Released.run(&mesh, "custos-admin token --dir admin --names n*", 0, "").stdout;
+    fs::write(mesh.path("token"), token).unwrap();
+    mesh.init_node("n5 --token token");
+    mesh.start_all(&NODES);
+    mesh.feed("n5", "fed", b"joined\n", "--wait replicated");
+    mesh.wait_until_settled("n5");
+    assert_no_alert(&mesh);
 }

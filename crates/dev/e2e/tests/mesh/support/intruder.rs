@@ -10,7 +10,8 @@ use custos_evidence::block_key::BlockKey;
 use custos_evidence::body::{self, MAX_BODY_BYTES, Run, Summarizer, push_length};
 use custos_evidence::encoding::{Version, decode, encode};
 use custos_evidence::header::SignedHeader;
-use custos_evidence::{Digest, Name, NodeId};
+use custos_evidence::lot::{Lot, Opening, Pool};
+use custos_evidence::{BlockSigned, Digest, Name, NodeId};
 use custos_store::{StateFile, Store};
 use custos_testkit::name;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
@@ -78,7 +79,7 @@ pub(crate) fn rewrite(dir: &Path, folder: &str, origin: &str, change: impl FnOnc
 /// Every secret of a software node. If the sealed state gains a field, decoding this fails, and with it the test.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StolenState {
-    version: Version<1>,
+    version: Version<2>,
     pub(crate) fleet: Digest,
     pub(crate) node: NodeId,
     pub(crate) identity_seed: [u8; 32],
@@ -87,6 +88,11 @@ pub(crate) struct StolenState {
     pub(crate) key: BlockKey,
     pub(crate) last_header: Option<SignedHeader>,
     pub(crate) sources: BTreeMap<Name, u64>,
+    pub(crate) opening: Option<BlockSigned<Opening>>,
+    pub(crate) one_time_seed: [u8; 32],
+    pool: Pool,
+    are_lots_drawn: bool,
+    pub(crate) closed_lots: Vec<Lot>,
 }
 
 impl StolenState {

@@ -2,3 +2,4 @@
 
 pub(crate) mod harness;
 pub(crate) mod intruder;
+pub(crate) mod taken_node;

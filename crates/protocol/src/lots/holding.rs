@@ -1,0 +1,64 @@
+//! This node as a drawn holder. It keeps each lot with its receipts, and so tells the collectors of it.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use custos_evidence::block_key::ChainCache;
+use custos_evidence::lot::Lot;
+use custos_evidence::note::Note;
+use custos_evidence::{NodeId, SignedRoster, Span};
+
+use crate::audit;
+use crate::machine::Budget;
+use crate::node::{Context, Step, Work};
+use crate::wire::Denial;
+
+/// They fit in one message.
+pub(crate) const MAX_LOTS_PER_REPLY: usize = 64;
+
+/// Any rank may be asked, since the origin goes on to the next whenever one fails.
+pub(crate) fn accept_delivery(
+    cx: &mut Context<'_>,
+    origin: NodeId,
+    lot: Option<Box<Lot>>,
+    blocks: Span,
+    roster: Arc<SignedRoster>,
+) -> Step {
+    let is_within_rate = cx.state.agenda.handle_delivery(&origin.name, cx.now.monotonic);
+    if !(is_within_rate && cx.state.lifecycle.takes_replicas() && cx.try_acquire(Budget::Audits)) {
+        return cx.deny(Denial::Busy);
+    }
+    let sender = origin.clone();
+    let prepare = move |work: &mut Work<'_>| {
+        ensure!(work.has_room_for(&sender)?, "there is no room for its blocks");
+        let mut cache = ChainCache::default();
+        keep_lots(work, &sender, blocks, lot.map(|lot| *lot), &mut cache).map(|()| cache)
+    };
+    cx.try_job(prepare, move |cx, cache| match cache {
+        Ok(cache) => audit::take_delivery(cx, origin, blocks, cache, roster),
+        Err(error) => {
+            cx.note_failure("a delivery", error);
+            cx.deny(Denial::Unable)
+        }
+    })
+}
+
+/// Verifies and stores those that are lots of `blocks`, and are not here yet.
+pub(crate) fn keep_lots(
+    work: &mut Work<'_>,
+    origin: &NodeId,
+    blocks: Span,
+    lots: impl IntoIterator<Item = Lot>,
+    cache: &mut ChainCache,
+) -> Result<()> {
+    // In a first-come fleet, a collector of release 0.1 could refuse all of this node's notes from then on.
+    ensure!(work.fleet()?.lots_begin(origin).is_some(), "the terms here do not place that log by lot");
+    let is_wanted = |lot: &Lot| lot.origin() == origin && lot.blocks().and_then(|it| it.overlap(blocks)).is_some();
+    for lot in lots.into_iter().filter(is_wanted) {
+        if !work.host.replicas().lots(origin, lot.last_block(), 1)?.contains(&lot) {
+            let lot = lot.verified(work.fleet()?, cache)?;
+            work.keep_note(&Note::Lot(lot.into_signed()))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,250 @@
+//! Getting blocks to the holders that are owed them, and back to r copies when a holder is dead, revoked or leaving, or
+//! has lost them.
+
+mod sweep;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use custos_evidence::note::Note;
+use custos_evidence::repair::Repair;
+use custos_evidence::{Fleet, NodeId, Span};
+
+use self::sweep::Sweep;
+use crate::holders::Holding;
+use crate::log::Log;
+use crate::placement::Survey;
+use crate::presence::Presence;
+use crate::{Now, Report, SpotCheck};
+
+const REPAIRS_AT_ONCE: usize = 16;
+/// One poll looks at no more ranges than this, so that a long history does not hold up the alerts.
+const RANGES_PER_POLL: usize = 50_000;
+/// A node that says it is leaving has to say so again within this time.
+const LEAVING_LASTS: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(crate) struct Repairs {
+    logs: BTreeMap<NodeId, Mending>,
+    leaving_until: BTreeMap<NodeId, Duration>,
+    /// The nodes whose copies counted at the last poll, and those that were excused.
+    counted: BTreeSet<NodeId>,
+    excused: BTreeSet<NodeId>,
+    /// How far each log was beyond the reach of audits at one time, and that time.
+    proposed: Option<(Duration, BTreeMap<NodeId, u64>)>,
+    /// The same, once every auditor has sent its receipts from before that time.
+    limits: BTreeMap<NodeId, u64>,
+}
+
+/// The repairs of one log, one at a time.
+#[derive(Default)]
+struct Mending {
+    history: Sweep,
+    /// Over the blocks that are not placed yet. They have a deadline, so they go first.
+    skips: Sweep,
+    /// The origin has had its time to deliver the blocks up to this one.
+    delivered: u64,
+    /// The head at one moment, and that moment.
+    delivering: Option<(Duration, u64)>,
+    running: Option<Running>,
+    /// Since when blocks that once had their copies lack some, with no repair that brings any.
+    fruitless_since: Option<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Running {
+    History,
+    Skips,
+}
+
+impl Repairs {
+    /// After a holder has lost blocks from `first` on, or they have got a lot.
+    pub(crate) fn look_again(&mut self, origin: &NodeId, first: u64) {
+        if let Some(Mending { history, .. }) = self.logs.get_mut(origin) {
+            history.sound = history.sound.min(first - 1);
+        }
+    }
+
+    /// Whether every auditor has reported at some time since the start, or has been waited for long enough.
+    pub(crate) fn has_stopped_waiting(&self) -> bool {
+        !self.limits.is_empty()
+    }
+
+    /// The last block of the log whose receipts have all come.
+    pub(crate) fn limit(&self, origin: &NodeId) -> u64 {
+        self.limits.get(origin).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn is_stuck(&self, origin: &NodeId, patience: Duration, now: Duration) -> bool {
+        self.logs.get(origin).and_then(|mending| mending.fruitless_since).is_some_and(|since| now >= since + patience)
+    }
+
+    /// After a change of the roster, which may have raised r.
+    pub(crate) fn look_at_everything(&mut self) {
+        for Mending { history, .. } in self.logs.values_mut() {
+            history.sound = 0;
+            history.begin_anew(Duration::ZERO);
+        }
+    }
+
+    pub(crate) fn leaving(&mut self, now: Duration) -> BTreeSet<NodeId> {
+        self.leaving_until.retain(|_, until| now < *until);
+        self.leaving_until.keys().cloned().collect()
+    }
+
+    pub(crate) fn follow(&mut self, presence: &Presence) {
+        if presence.counted != self.counted {
+            self.counted.clone_from(&presence.counted);
+            self.look_at_everything();
+        }
+        if presence.excused == self.excused {
+            return;
+        }
+        self.excused.clone_from(&presence.excused);
+        for Mending { history, skips, .. } in self.logs.values_mut() {
+            skips.passed_over.clear();
+            for (_, lowest) in history.passed_over.extract_if(.., |holder, _| !presence.excused.contains(holder)) {
+                history.sound = history.sound.min(lowest - 1);
+            }
+        }
+    }
+}
+
+impl Report {
+    /// `notes` are the new holder's receipts, and may be none. They also come the usual way, only later.
+    pub fn handle_repair(&mut self, repair: &Repair, notes: Vec<Note>, fleet: &Fleet, now: Now) {
+        let Repair { origin, from, to, runs } = repair;
+        let mut has_failed = true;
+        for note in notes {
+            if let Note::Receipt { receipt, last } = note {
+                let (of_log, blocks) = (receipt.unchecked().origin == *origin, receipt.unchecked().blocks);
+                let was_ordered = of_log && runs.iter().any(|run| run.overlap(blocks).is_some());
+                has_failed &= !(self.take_receipt(to, receipt, last, fleet, now).is_ok() && was_ordered);
+            }
+        }
+        if let Some(run) = runs.first().filter(|_| has_failed && from.name != origin.name) {
+            self.spot_checks.prefer(SpotCheck { holder: from.clone(), origin: origin.clone(), block: run.first() });
+        }
+        if has_failed && fleet.lots_begin(origin).is_some() && fleet.has_seat(&to.name) {
+            self.reach.suspect(to, origin, now.monotonic);
+        }
+        let Some(mending) = self.repairs.logs.get_mut(origin) else { return };
+        match mending.running.take() {
+            Some(Running::Skips) => mending.skips.has_failed = has_failed,
+            _ => {
+                mending.history.has_failed = has_failed;
+                mending.fruitless_since = mending.fruitless_since.filter(|_| has_failed);
+            }
+        }
+    }
+
+    /// Has the node's replicas copied to others. Gives the number of logs that still need some of them.
+    pub fn handle_leaving(&mut self, node: &NodeId, fleet: &Fleet, now: Now) -> u64 {
+        self.repairs.leaving_until.insert(node.clone(), now.monotonic + LEAVING_LASTS);
+        let presence = self.presence(fleet, now.monotonic);
+        let needs_it = |(origin, log): &(&NodeId, &Log)| {
+            let survey = Survey::of(origin, log, &self.placements, &presence, fleet);
+            let sound = self.repairs.logs.get(origin).map_or(0, |mending| mending.history.sound);
+            // The node sees to its newest blocks itself.
+            let end = if *origin == node { log.watermark() } else { log.end(origin, fleet) };
+            let has = |it: &Holding| origin.name == node.name || log.holders.names(it).any(|holder| holder == node);
+            let mut ranges = Span::new(sound + 1, end).into_iter().flat_map(|rest| log.holders.within(rest));
+            ranges.any(|(_, it)| has(it) && (survey.lacks_copies(it) || survey.lacks_sites(it)))
+                || self.needs_expiry_of(node, origin, &presence, fleet)
+        };
+        self.ledger.logs.iter().filter(needs_it).count() as u64
+    }
+
+    pub(crate) fn poll_repairs(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
+        self.advance_limits(presence, fleet, now);
+        let running = self.repairs.logs.values().filter(|mending| mending.running.is_some()).count();
+        let room = REPAIRS_AT_ONCE.saturating_sub(running);
+        let mut repairs = self.mend_skips(room, presence, fleet, now);
+        repairs.extend(self.mend_history(room - repairs.len(), presence, fleet, now));
+        repairs
+    }
+
+    /// It waits only for the holders concerned, so that one dead node does not keep the rest from their deadlines.
+    fn mend_skips(&mut self, room: usize, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
+        let (mut budget, mut repairs) = (RANGES_PER_POLL, Vec::new());
+        for (origin, log) in &self.ledger.logs {
+            let Some(placed) = self.placements.placed(origin, fleet) else { continue };
+            let parameters = fleet.parameters(&origin.name);
+            let mending = self.repairs.logs.entry(origin.clone()).or_default();
+            let has_had_time =
+                |(since, _): &mut (Duration, u64)| now >= *since + parameters.period() + parameters.timeout();
+            if let Some((_, head)) = mending.delivering.take_if(has_had_time) {
+                mending.delivered = head;
+            }
+            mending.delivering.get_or_insert((now, log.end(origin, fleet)));
+            if mending.running.is_some() || now < mending.skips.rests_until || repairs.len() == room {
+                continue;
+            }
+            // Blocks with no lot are left to their origin, until it has had its alert.
+            let survey = Survey::of(origin, log, &self.placements, presence, fleet);
+            let pieces = Span::new(placed + 1, mending.delivered).into_iter().flat_map(|blocks| survey.pieces(blocks));
+            let drawn = pieces.take(RANGES_PER_POLL).take_while(|piece| piece.has_a_lot());
+            let Some(end) = drawn.last().map(|piece| piece.blocks.last()) else { continue };
+            mending.skips.sound = placed;
+            let repair = mending.skips.next(&survey, end, end, &mut budget);
+            match repair.filter(|repair| self.fully_heard.contains_key(&repair.to.name)) {
+                Some(repair) => {
+                    mending.running = Some(Running::Skips);
+                    repairs.push(repair);
+                }
+                None => mending.skips.begin_anew(now + parameters.period() / 2),
+            }
+        }
+        repairs
+    }
+
+    fn mend_history(&mut self, room: usize, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
+        let (mut budget, mut repairs) = (RANGES_PER_POLL, Vec::new());
+        let is_kept = |(origin, _): &(&NodeId, &Log)| fleet.node(&origin.name).is_some_and(|node| node.role.logs());
+        for (origin, log) in self.ledger.logs.iter().filter(is_kept) {
+            let once_settled = self.placements.once_settled(origin);
+            let limit = self.repairs.limit(origin).max(once_settled);
+            let mending = self.repairs.logs.entry(origin.clone()).or_default();
+            if mending.running.is_some() || now < mending.history.rests_until || repairs.len() == room {
+                continue;
+            }
+            let survey = Survey::of(origin, log, &self.placements, presence, fleet);
+            let end = log.end(origin, fleet);
+            let repair = mending.history.next(&survey, end, limit, &mut budget);
+            mending.running = repair.as_ref().map(|_| Running::History);
+            if repair.is_none() && budget > 0 {
+                let is_short = mending.history.sound < once_settled.min(end);
+                mending.fruitless_since = is_short.then(|| mending.fruitless_since.unwrap_or(now));
+                mending.history.begin_anew(now + fleet.roster().parameters.period());
+            }
+            repairs.extend(repair);
+        }
+        repairs
+    }
+
+    /// A receipt reaches the origin before it reaches a collector, and one that lost its report has none at first. So a
+    /// block counts as short only when all auditors have reported since its origin stopped giving it out.
+    fn advance_limits(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) {
+        let parameters = fleet.roster().parameters;
+        let is_heard = |(at, _): &mut (Duration, _)| {
+            let has_reported = |node: &NodeId| {
+                self.fully_heard.get(&node.name).is_some_and(|heard| *heard > *at + parameters.period())
+            };
+            // One auditor that never reports must not keep every log from being repaired.
+            presence.counted.iter().all(has_reported)
+                || now > *at + crate::liveness::patience_with_the_silent(&parameters) * 3 + parameters.period() * 30
+        };
+        if let Some((_, limits)) = self.repairs.proposed.take_if(is_heard) {
+            self.repairs.limits = limits;
+        }
+        self.repairs.proposed.get_or_insert_with(|| {
+            let limit = |origin: &NodeId, log: &Log| {
+                let is_gone =
+                    |liveness: &crate::liveness::Liveness| liveness.is_gone(&fleet.parameters(&origin.name), now);
+                let is_giving_out = fleet.active(origin).is_some() && !self.liveness.get(origin).is_some_and(is_gone);
+                if is_giving_out { log.watermark() } else { log.end(origin, fleet) }
+            };
+            (now, self.ledger.logs.iter().map(|(origin, log)| (origin.clone(), limit(origin, log))).collect())
+        });
+    }
+}

@@ -1,0 +1,134 @@
+//! A pass over one log's ranges, which makes one order of repair after another.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use custos_evidence::encoding::encode;
+use custos_evidence::repair::{MAX_BLOCKS, MAX_RUNS, Repair};
+use custos_evidence::{Digest, NodeId, Span};
+
+use crate::placement::{Piece, Survey};
+
+/// Working out a lot's ranks takes about as long as looking at so many ranges.
+const COST_OF_RANKS: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Sweep {
+    /// Every block up to this one has its copies, or can never get any.
+    pub(super) sound: u64,
+    /// Where this pass has come to.
+    pub(super) passed: u64,
+    /// Each pass tries other nodes.
+    pub(super) passes: u64,
+    /// The last repair brought nothing. Its source may have signed for blocks that it does not have.
+    pub(super) has_failed: bool,
+    pub(super) rests_until: Duration,
+    /// The lowest block that each excused holder is owed when it is back.
+    pub(super) passed_over: BTreeMap<NodeId, u64>,
+}
+
+/// What one piece needs.
+struct Need {
+    ranks: Vec<NodeId>,
+    copies: bool,
+    sites: bool,
+}
+
+impl Need {
+    fn is_none(&self) -> bool {
+        self.ranks.is_empty() && !self.copies && !self.sites
+    }
+}
+
+impl Sweep {
+    /// Blocks above `limit` are still being given out by their origin, but a leaving holder does not wait for that.
+    pub(super) fn next(&mut self, survey: &Survey<'_>, end: u64, limit: u64, budget: &mut usize) -> Option<Repair> {
+        let mut repair = None::<Repair>;
+        let mut is_by_rank = false;
+        for piece in Span::new(self.passed.max(self.sound) + 1, end).into_iter().flat_map(|rest| survey.pieces(rest)) {
+            if *budget == 0 {
+                break;
+            }
+            let need = self.need_of(survey, &piece, budget);
+            let (blocks, holders) = (piece.blocks, Vec::from_iter(survey.holders(&piece)));
+            if need.is_none() && self.sound + 1 == blocks.first() {
+                self.sound = blocks.last();
+            }
+            let is_leaving = holders.iter().any(|holder| survey.presence.leaving.contains(holder));
+            let last = if is_leaving { blocks.last() } else { blocks.last().min(limit) };
+            let due = Span::new(blocks.first(), last).filter(|_| !need.is_none());
+            if due.is_some() && repair.is_none() {
+                repair = self.pick(survey, &piece, &need);
+                is_by_rank = repair.as_ref().is_some_and(|repair| need.ranks.contains(&repair.to));
+            }
+            let Some((due, repair)) = due.zip(repair.as_mut()) else {
+                self.passed = blocks.last();
+                continue;
+            };
+            let has_them = holders.contains(&&repair.from) || repair.from.name == survey.origin.name;
+            let is_of_use = need.ranks.contains(&repair.to)
+                || (!is_by_rank && (need.copies || (need.sites && survey.adds_a_site(piece.holding, &repair.to))));
+            let fits = has_them && is_of_use && !holders.contains(&&repair.to) && repair.runs.len() < MAX_RUNS;
+            let room = MAX_BLOCKS - repair.runs.iter().map(|run| run.count()).sum::<u64>();
+            let Some(run) = Span::new(due.first(), due.last().min(due.first() - 1 + room)).filter(|_| fits) else {
+                break;
+            };
+            match repair.runs.last_mut().filter(|before| before.last() + 1 == run.first()) {
+                Some(before) => *before = before.hull(run),
+                None => repair.runs.push(run),
+            }
+            self.passed = run.last();
+            if run != due {
+                break;
+            }
+        }
+        repair.filter(|repair| !repair.runs.is_empty())
+    }
+
+    pub(super) fn begin_anew(&mut self, rests_until: Duration) {
+        self.passed = 0;
+        self.passes += 1;
+        self.rests_until = rests_until;
+    }
+
+    fn need_of<'a>(&mut self, survey: &Survey<'a>, piece: &Piece<'a>, budget: &mut usize) -> Need {
+        let ranks = survey.ranks(piece);
+        *budget = budget.saturating_sub(if ranks.is_some() { COST_OF_RANKS } else { 1 });
+        let ranks = ranks.unwrap_or_default();
+        for holder in ranks.passed_over {
+            let lowest = self.passed_over.entry(holder).or_insert(u64::MAX);
+            *lowest = piece.blocks.first().min(*lowest);
+        }
+        Need {
+            ranks: ranks.lacking,
+            copies: survey.lacks_copies(piece.holding),
+            sites: survey.lacks_sites(piece.holding),
+        }
+    }
+
+    /// Picks a source and a new holder. Two collectors with the same report pick the same, and so copy only once.
+    fn pick<'a>(&self, survey: &Survey<'a>, piece: &Piece<'a>, need: &Need) -> Option<Repair> {
+        let Survey { origin, presence, fleet, .. } = *survey;
+        let digest = Digest::tagged("custos/repair", &encode(&(origin, piece.blocks.first(), self.passes)));
+        let mut random = fastrand::Rng::with_seed(u64::from_be_bytes(*digest.0.first_chunk()?));
+        let itself = fleet.node(&origin.name).map(|node| node.id()).filter(|it| presence.reachable.contains(it));
+        let mut sources: Vec<_> = survey.holders(piece).filter(|holder| presence.reachable.contains(holder)).collect();
+        sources.extend(itself.as_ref().filter(|_| sources.is_empty() || self.has_failed));
+        let from = random.choice(sources)?.clone();
+
+        let mut candidates: Vec<_> = need.ranks.iter().filter(|rank| presence.takes_copies(rank)).collect();
+        // A rank that never takes its copy must not leave the blocks short.
+        let has_tried_ranks = self.has_failed && self.passes % 2 == 1;
+        if (need.copies || need.sites) && (need.ranks.is_empty() || has_tried_ranks) {
+            let is_free = |node: &&NodeId| {
+                presence.takes_copies(node) && node.name != origin.name && survey.holders(piece).all(|it| it != *node)
+            };
+            candidates = presence.counted.iter().filter(is_free).collect();
+            let adds_a_site = |node: &&NodeId| survey.adds_a_site(piece.holding, node);
+            if need.sites && (!need.copies || candidates.iter().any(adds_a_site)) {
+                candidates.retain(adds_a_site);
+            }
+        }
+        Some(Repair { origin: origin.clone(), runs: Vec::new(), from, to: random.choice(candidates)?.clone() })
+    }
+}

@@ -1,0 +1,110 @@
+//! When a log's lack of copies is its origin's alert.
+
+use std::time::Duration;
+
+use custos_evidence::roster::Node;
+use custos_evidence::{Fleet, NodeId, Span};
+
+use crate::log::{Demand, Shortfall, covering};
+use crate::presence::Presence;
+use crate::{AlertKind, Now, Report};
+
+/// How long blocks may stay short of copies before that is reported: ten times as long as r audits take on average, so
+/// that chance alone raises nothing.
+pub fn patience_with_copies(period: Duration, replicas: u64, fanout: u64) -> Duration {
+    (period * (10 * replicas / fanout).max(10) as u32).max(Duration::from_secs(10))
+}
+
+impl Report {
+    pub(crate) fn review_replication(&mut self, node: &Node, presence: &Presence, fleet: &Fleet, now: Now) {
+        let (id, parameters) = (node.id(), fleet.parameters(&node.name));
+        let patience = patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
+        let wait = patience + self.grace_for(&id, patience, presence, fleet, now.monotonic);
+        // A holder's new disk is no trouble of the logs that it held, unless their copies do not come back.
+        let is_stuck = self.repairs.is_stuck(&id, patience / 2, now.monotonic);
+        let demand = Demand {
+            fleet,
+            undialable: self.reach.undialable(),
+            replicas: fleet.replicas_for(&node.name),
+            sites: fleet.sites_for(&node.name),
+            placed: self.placements.placed(&id, fleet),
+            being_mended: if is_stuck { 0 } else { self.placements.once_settled(&id) },
+        };
+        let Some(log) = self.ledger.logs.get_mut(&id) else { return };
+        let shortfall = log.review(&demand, wait, now.monotonic);
+        if demand.replicas > 0 {
+            self.placements.note_settled(&id, log.settled().min(log.watermark()));
+        }
+        match shortfall {
+            Some(shortfall) => self.raise_shortfall(&id, shortfall, patience, presence, fleet, now),
+            None if log.has_caught_up() => {
+                self.alerts.resolve(&id, AlertKind::Missing, now.wall);
+                self.alerts.resolve(&id, AlertKind::UnderReplicated, now.wall);
+            }
+            None => {}
+        }
+    }
+
+    /// The shutdown grace, if a clean stop explains the lack. It is added to the wait and not begun anew with each
+    /// stop, or stopping again and again would hide a loss for good.
+    fn grace_for(
+        &mut self,
+        origin: &NodeId,
+        patience: Duration,
+        presence: &Presence,
+        fleet: &Fleet,
+        now: Duration,
+    ) -> Duration {
+        let parameters = fleet.parameters(&origin.name);
+        let Some(log) = self.ledger.logs.get_mut(origin) else { return Duration::ZERO };
+        let is_away = |holder: &NodeId| holder != origin && presence.counted.contains(holder);
+        let away = presence.stopped.iter().filter(|holder| is_away(holder)).count();
+        let others = presence.counted.len() - usize::from(presence.counted.contains(origin));
+        let are_too_few_up = others - away < fleet.replicas_for(&origin.name);
+        // Under lots the next rank stands in. Otherwise a holder may have stopped with receipts that it had not sent.
+        if away > 0 && (are_too_few_up || (fleet.lots_begin(origin).is_none() && log.lacks_only_receipts())) {
+            log.holders_away_at = Some(now);
+        }
+        let is_stopped = self.liveness.get(origin).is_some_and(|liveness| liveness.is_stopped(&parameters, now));
+        let is_catching_up = log.holders_away_at.is_some_and(|at| now < at + patience);
+        if is_stopped || is_catching_up { parameters.shutdown_grace() } else { Duration::ZERO }
+    }
+
+    fn raise_shortfall(
+        &mut self,
+        origin: &NodeId,
+        shortfall: Shortfall,
+        patience: Duration,
+        presence: &Presence,
+        fleet: &Fleet,
+        now: Now,
+    ) {
+        let Shortfall { since, head, mut unaccounted, mut too_few_copies, uncommitted_records: records } = shortfall;
+        // An auditor that is cut off may hold the blocks, and their receipts with them.
+        let has_reported = |auditor| self.fully_heard.get(auditor).is_some_and(|at| *at > since);
+        if !fleet.auditors_of(&origin.name).all(has_reported) {
+            too_few_copies = covering(too_few_copies, unaccounted.take());
+        }
+        let replicas = fleet.replicas_for(&origin.name);
+        let missing = unaccounted.map(|_| "it counts blocks as replicated that no auditor reports holding".into());
+        let short = too_few_copies
+            .map(|_| format!("blocks have had fewer than {replicas} known copies for over {}s", patience.as_secs()));
+        let stuck = (records > 0)
+            .then(|| format!("it has taken {records} records and does not commit them; is its disk full?"));
+        let misplaced = self.misplaced(origin, head, presence, fleet);
+        too_few_copies = covering(too_few_copies, misplaced.as_ref().map(|misplaced| misplaced.blocks));
+        let short = misplaced.map(|misplaced| misplaced.detail).or(stuck).or(short);
+        for (kind, blocks, detail) in
+            [(AlertKind::Missing, unaccounted, missing), (AlertKind::UnderReplicated, too_few_copies, short)]
+        {
+            match detail {
+                Some(detail) => self.alerts.raise_condition(origin, kind, blocks, detail, Vec::new(), now.wall),
+                None => self.alerts.resolve(origin, kind, now.wall),
+            }
+        }
+        // Only now, or copies at the collector's own choice would forestall the alert.
+        if let Some(unplaced) = self.placements.placed(origin, fleet).and_then(|placed| Span::new(placed + 1, head)) {
+            self.draw_for_holes(origin, unplaced, presence, fleet);
+        }
+    }
+}
