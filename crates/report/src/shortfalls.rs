@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use custos_evidence::roster::Node;
-use custos_evidence::{Fleet, NodeId, Span};
+use custos_evidence::{Fleet, NodeId};
 
 use crate::log::{Demand, Shortfall, covering};
 use crate::presence::Presence;
@@ -102,9 +102,8 @@ impl Report {
                 None => self.alerts.resolve(origin, kind, now.wall),
             }
         }
+        self.leave_behind(origin, head, presence, fleet);
         // Only now, or copies at the collector's own choice would forestall the alert.
-        if let Some(unplaced) = self.placements.placed(origin, fleet).and_then(|placed| Span::new(placed + 1, head)) {
-            self.draw_for_holes(origin, unplaced, presence, fleet);
-        }
+        self.draw_for_holes(origin, head, presence, fleet);
     }
 }

@@ -135,9 +135,15 @@ impl Report {
 
     fn ranges(&self, origin: &NodeId, log: &Log, exact: usize, fleet: &Fleet) -> Vec<RangeView> {
         let end = log.end(origin, fleet);
-        let placed = self.placements.placed(origin, fleet).map_or(end, |placed| placed.min(end));
-        let halves = [Span::new(1, placed), Span::new(placed + 1, end)];
-        let all = || halves.into_iter().flatten().flat_map(|half| log.holders.within(half));
+        let unplaced = Vec::from_iter(self.placements.unplaced(origin, end, fleet));
+        let cuts = unplaced.iter().flat_map(|blocks| [blocks.first(), blocks.last() + 1]);
+        let cuts = Vec::from_iter([1].into_iter().chain(cuts).chain([end + 1]));
+        let parts = || cuts.windows(2).filter_map(|pair| Span::new(pair[0], pair[1] - 1));
+        let all = || parts().flat_map(|part| log.holders.within(part));
+        let is_placed = |blocks: Span| {
+            let next = unplaced.get(unplaced.partition_point(|it| it.last() < blocks.first()));
+            next.is_none_or(|it| it.overlap(blocks).is_none())
+        };
         let to_merge = all().count().saturating_sub(exact);
         let (wanted_copies, wanted_sites) = (fleet.replicas_for(&origin.name), fleet.sites_for(&origin.name));
         let mut ranges: Vec<RangeView> = Vec::new();
@@ -150,7 +156,7 @@ impl Report {
                 0 if holding.written_off == Some(Fate::Expired) => RangeState::Expired,
                 0 if holding.written_off.is_some() => RangeState::Missing,
                 0 => RangeState::Unverified,
-                _ if copies < wanted_copies || sites < wanted_sites || blocks.last() > placed => RangeState::Partial,
+                _ if copies < wanted_copies || sites < wanted_sites || !is_placed(blocks) => RangeState::Partial,
                 _ => RangeState::Replicated,
             };
             match ranges.last_mut().filter(|last| index < to_merge && last.state == state) {

@@ -221,6 +221,27 @@ fn lots_outlast_their_first_holders_and_a_lost_report() {
 }
 
 #[test]
+fn a_block_that_is_lost_for_good_keeps_its_alert_and_holds_up_no_later_one() {
+    let mut world = World::drawing_lots(7, usual(2));
+    let lost = world.write(0);
+    world.run_for(seconds(30));
+    world.crash_collector();
+    world.collector.lose_report();
+    world.hosts[0].log.contents.borrow_mut().overwrite(&world.id(0), lost, None);
+    for holder in world.holders_of(0, lost) {
+        world.crash_in_commit(holder, 0);
+        world.change_node(holder, |node| node.revoked = true);
+    }
+    world.start_collector().unwrap();
+    world.run_for(seconds(300));
+    let later = world.write(0);
+    world.run_for(seconds(30));
+    assert_ne!(world.state_in_report(0, lost), RangeState::Replicated);
+    world.assert_drawn_holders_have_all(0, later);
+    assert!(world.alerts().iter().any(|alert| alert.contains("n0")), "{:?}", world.alerts());
+}
+
+#[test]
 fn a_whole_site_may_burn_with_the_origin() {
     for placement in [Placement::Lot, Placement::FirstCome] {
         let mut world = World::enrolled_under(placement, 6, usual(2));

@@ -6,8 +6,8 @@ use anyhow::{Context as _, Result};
 use custos_evidence::Span;
 use custos_evidence::lot::Lot;
 
-use super::delivery::{Parcel, Turn, deliver};
 use super::Lots;
+use super::delivery::{Parcel, Turn, deliver};
 use crate::machine::Then;
 use crate::node::{Context, Node, Step};
 

@@ -19,6 +19,7 @@ use crate::Report;
 use crate::presence::Presence;
 
 const HOLDERS_NAMED: usize = 4;
+const MAX_LEFT_BEHIND: usize = 1024;
 
 /// Save it before the ledger.
 #[derive(Default, Serialize, Deserialize)]
@@ -30,8 +31,10 @@ pub struct Placements {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Placement {
     draws: Draws,
-    /// Every block up to this one has been seen with the holders of its lot, or needs none.
-    placed: u64,
+    /// Every block up to this one has been seen with the holders of its lot, needs none, or is left behind.
+    judged: u64,
+    /// They have had their alert, and are still not placed. One lost block must not hold up all later ones.
+    left_behind: Vec<Span>,
     /// Every block up to this one has had its copies at some time, so it is not its origin's fault if it lacks some.
     once_settled: u64,
 }
@@ -48,9 +51,22 @@ impl Placements {
     }
 
     /// `None` if the log is first-come.
-    pub(crate) fn placed(&self, origin: &NodeId, fleet: &Fleet) -> Option<u64> {
+    pub(crate) fn judged(&self, origin: &NodeId, fleet: &Fleet) -> Option<u64> {
         let beginning = fleet.lots_begin(origin)?;
-        Some(self.of(origin).map_or(0, |placement| placement.placed).max(beginning.block - 1))
+        Some(self.of(origin).map_or(0, |placement| placement.judged).max(beginning.block - 1))
+    }
+
+    /// The block up to which all are placed.
+    pub(crate) fn placed(&self, origin: &NodeId, fleet: &Fleet) -> Option<u64> {
+        self.unplaced(origin, Span::MAX, fleet).next().map(|blocks| blocks.first() - 1)
+    }
+
+    /// Of the blocks up to `last`, in order.
+    pub(crate) fn unplaced(&self, origin: &NodeId, last: u64, fleet: &Fleet) -> impl Iterator<Item = Span> + use<'_> {
+        let demanded = fleet.lots_begin(origin).and_then(|beginning| Span::new(beginning.block, last));
+        let left_behind = self.of(origin).into_iter().flat_map(|placement| placement.left_behind.iter().copied());
+        let new = self.judged(origin, fleet).and_then(|judged| Span::new(judged + 1, last));
+        left_behind.chain(new).filter_map(move |blocks| blocks.overlap(demanded?))
     }
 
     pub(crate) fn once_settled(&self, origin: &NodeId) -> u64 {
@@ -82,28 +98,50 @@ impl Report {
     pub(crate) fn review_placements(&mut self, presence: &Presence, fleet: &Fleet) {
         let mut orphans = Vec::new();
         for (origin, log) in &self.ledger.logs {
-            let Some(mut placed) = self.placements.placed(origin, fleet) else { continue };
+            let Some(judged) = self.placements.judged(origin, fleet) else { continue };
             let survey = Survey::of(origin, log, &self.placements, presence, fleet);
-            let unplaced = Span::new(placed + 1, log.end(origin, fleet));
             let are_ranks_owed = fleet.are_ranks_enough(origin);
-            for piece in unplaced.into_iter().flat_map(|blocks| survey.pieces(blocks)) {
-                if are_ranks_owed && !survey.is_placed(&piece) {
-                    break;
-                }
-                placed = piece.blocks.last();
-            }
+            let from_first_unplaced = |blocks: Span| {
+                let first = survey.pieces(blocks).find(|piece| are_ranks_owed && !survey.is_placed(piece))?;
+                Span::new(first.blocks.first(), blocks.last())
+            };
+            let end = log.end(origin, fleet).max(judged);
+            let new = Span::new(judged + 1, end).and_then(from_first_unplaced);
+            let mut left_behind = self.placements.unplaced(origin, judged, fleet);
+            let oldest = left_behind.by_ref().find_map(from_first_unplaced);
+            let left_behind = oldest.into_iter().chain(left_behind).collect();
+
+            let judged = new.map_or(end, |new| new.first() - 1);
             let placement = self.placements.logs.entry(origin.clone()).or_default();
-            placement.placed = placed;
+            (placement.judged, placement.left_behind) = (judged, left_behind);
             placement.draws.forget_up_to(log.holders.expired());
             // Its last lot was never closed, and nobody can close it now.
             if fleet.active(origin).is_none() {
-                orphans
-                    .extend(Span::new(placed + 1, self.repairs.limit(origin)).map(|blocks| (origin.clone(), blocks)));
+                orphans.push(origin.clone());
             }
         }
-        for (origin, blocks) in orphans {
-            self.draw_for_holes(&origin, blocks, presence, fleet);
+        for origin in orphans {
+            self.draw_for_holes(&origin, self.repairs.limit(&origin), presence, fleet);
         }
+    }
+
+    /// Once the blocks up to `last` have had their alert, later ones are judged without waiting for them.
+    pub(crate) fn leave_behind(&mut self, origin: &NodeId, last: u64, presence: &Presence, fleet: &Fleet) {
+        let Some((log, judged)) = self.ledger.logs.get(origin).zip(self.placements.judged(origin, fleet)) else {
+            return;
+        };
+        let (survey, judged) = (Survey::of(origin, log, &self.placements, presence, fleet), judged.max(last));
+        let pieces = self.placements.unplaced(origin, judged, fleet).flat_map(|blocks| survey.pieces(blocks));
+        let mut left_behind: Vec<Span> = Vec::new();
+        for Piece { blocks, .. } in pieces.filter(|piece| !survey.is_placed(piece)) {
+            let is_full = left_behind.len() == MAX_LEFT_BEHIND;
+            match left_behind.last_mut().filter(|before| is_full || before.last() + 1 == blocks.first()) {
+                Some(before) => *before = before.hull(blocks),
+                None => left_behind.push(blocks),
+            }
+        }
+        let placement = self.placements.logs.entry(origin.clone()).or_default();
+        (placement.judged, placement.left_behind) = (judged, left_behind);
     }
 
     /// Of the blocks up to `last` that have their r copies.
@@ -120,8 +158,8 @@ impl Report {
             log.counted_holders(piece.holding, fleet, self.reach.undialable()).count()
                 >= fleet.replicas_for(&origin.name)
         };
-        let unplaced = Span::new(self.placements.placed(origin, fleet)? + 1, last)?;
-        let mut pieces = survey.pieces(unplaced).filter(|piece| has_copies(piece) && !survey.is_placed(piece));
+        let unplaced = self.placements.unplaced(origin, last, fleet).flat_map(|blocks| survey.pieces(blocks));
+        let mut pieces = unplaced.filter(|piece| has_copies(piece) && !survey.is_placed(piece));
         let first = pieces.next()?;
         let blocks = pieces.last().map_or(first.blocks, |last| first.blocks.hull(last.blocks));
         let Some(ranks) = survey.ranks(&first) else {
@@ -136,15 +174,16 @@ impl Report {
         Some(Misplaced { blocks, detail: format!("it has skipped drawn holders, and nobody supplies them: {names}") })
     }
 
-    /// Has the collector draw for those of the blocks that have no lot, if anyone could supply them.
-    pub(crate) fn draw_for_holes(&mut self, origin: &NodeId, blocks: Span, presence: &Presence, fleet: &Fleet) {
+    /// Has the collector draw for the blocks up to `last` that have no lot, if anyone could supply them.
+    pub(crate) fn draw_for_holes(&mut self, origin: &NodeId, last: u64, presence: &Presence, fleet: &Fleet) {
         let Some(log) = self.ledger.logs.get(origin) else { return };
         let survey = Survey::of(origin, log, &self.placements, presence, fleet);
         let can_be_had = |piece: &Piece<'_>| {
             presence.reachable.contains(origin) || log.holders.names(piece.holding).next().is_some()
         };
         let is_hole = |piece: &Piece<'_>| piece.holding.written_off.is_none() && survey.ranks(piece).is_none();
-        let holes = survey.pieces(blocks).filter(|piece| is_hole(piece) && can_be_had(piece));
+        let unplaced = self.placements.unplaced(origin, last, fleet).flat_map(|blocks| survey.pieces(blocks));
+        let holes = unplaced.filter(|piece| is_hole(piece) && can_be_had(piece));
         let holes: Vec<Span> = holes.map(|piece| piece.blocks).collect();
         let draw = Draw { key: PublicKey(std::array::from_fn(|_| self.spot_checks.random.u8(..))), pool: fleet.pool() };
         for hole in holes {

@@ -168,7 +168,7 @@ impl Report {
     fn mend_skips(&mut self, room: usize, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
         let (mut budget, mut repairs) = (RANGES_PER_POLL, Vec::new());
         for (origin, log) in &self.ledger.logs {
-            let Some(placed) = self.placements.placed(origin, fleet) else { continue };
+            let Some(judged) = self.placements.judged(origin, fleet) else { continue };
             let parameters = fleet.parameters(&origin.name);
             let mending = self.repairs.logs.entry(origin.clone()).or_default();
             let has_had_time =
@@ -182,10 +182,10 @@ impl Report {
             }
             // Blocks with no lot are left to their origin, until it has had its alert.
             let survey = Survey::of(origin, log, &self.placements, presence, fleet);
-            let pieces = Span::new(placed + 1, mending.delivered).into_iter().flat_map(|blocks| survey.pieces(blocks));
+            let pieces = Span::new(judged + 1, mending.delivered).into_iter().flat_map(|blocks| survey.pieces(blocks));
             let drawn = pieces.take(RANGES_PER_POLL).take_while(|piece| piece.has_a_lot());
             let Some(end) = drawn.last().map(|piece| piece.blocks.last()) else { continue };
-            mending.skips.sound = placed;
+            mending.skips.sound = judged;
             let repair = mending.skips.next(&survey, end, end, &mut budget);
             match repair.filter(|repair| self.fully_heard.contains_key(&repair.to.name)) {
                 Some(repair) => {
