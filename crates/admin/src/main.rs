@@ -46,7 +46,7 @@ enum Command {
     Retention(retention::Options),
     /// Shut nodes, readers or collectors out of the fleet
     Revoke(revoke::Options),
-    /// Change T, w, µ, r or the shutdown grace, for the fleet or one node, or a node's address
+    /// Change T, w, µ, r or the shutdown grace, for the fleet or one node; the placement; a node's address or site
     Set(set::Options),
     /// Replace the key that signs the roster
     RotateKey(rotate_key::Options),

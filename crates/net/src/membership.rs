@@ -177,7 +177,7 @@ impl Net {
         }
     }
 
-    /// Says whether anyone answered. Nodes ask only the collectors, or a fleet without terms would flood a few nodes.
+    /// Says whether to leave it at that. Nodes ask only the collectors, or a fleet without terms would flood a few nodes.
     async fn ask_around_for_terms(&self, roster: &SignedRoster) -> bool {
         let fleet = &roster.fleet;
         let is_collector = |key: &PublicKey| matches!(fleet.member(key), Some(Member::Collector(_)));
@@ -189,7 +189,8 @@ impl Net {
             let (net, roster) = (self.clone(), roster.clone());
             anyhow::Ok(tokio::task::spawn_blocking(move || net.adopt_pulled(roster, terms)).await?)
         });
-        futures::future::join_all(pulls).await.iter().any(Result::is_ok)
+        let has_an_answer = futures::future::join_all(pulls).await.iter().any(Result::is_ok);
+        has_an_answer && fleet.terms().is_none() && !is_collector(me)
     }
 
     async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {

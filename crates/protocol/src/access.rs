@@ -13,6 +13,7 @@ pub(crate) enum Permit {
     Challenge(Verified<Signed<Challenge>>),
     Invitation { from: NodeId },
     Delivery { from: NodeId, lot: Option<Box<Lot>>, blocks: Span },
+    Greeting,
     Repair(Verified<Signed<RepairOrder>>),
     Query(Query),
 }
@@ -101,6 +102,7 @@ pub(crate) fn authorize(request: Request, sender: &PublicKey, me: &NodeId, fleet
             Query::SpotCheck { collector: collector.name.clone(), origin, blocks }
         }
         (Collector(_), Request::Room { origin }) => Query::Room { origin },
+        (Node(_), Request::Greeting { .. }) => return Some(Permit::Greeting),
         (Node(origin), Request::Deliver { lot, blocks }) => {
             let is_a_holder = fleet.active(me)?.role.audits() && origin.role.logs();
             return is_a_holder.then(|| Permit::Delivery { from: origin.id(), lot, blocks });

@@ -145,6 +145,7 @@ impl Member for Node {
         match access::authorize(request, &from, &cx.state.id, &roster.fleet) {
             Some(Permit::Challenge(challenge)) => audit::answer_challenge(cx, challenge, &roster.fleet),
             Some(Permit::Invitation { from }) => audit::accept_invitation(cx, from, roster),
+            Some(Permit::Greeting) => cx.answer(&()),
             Some(Permit::Delivery { from, lot, blocks }) => lots::accept_delivery(cx, from, lot, blocks, roster),
             Some(Permit::Repair(order)) => replication::obey(cx, order, roster),
             Some(Permit::Query(query)) => replication::serve(cx, query, roster),

@@ -78,7 +78,8 @@ pub enum Request {
     Terms,
     /// As [`Request::Join`], from a host that can draw lots.
     JoinAt { enrolment: Signed<Enrolment>, site: Option<Name> },
-    /// `()`. The sender can follow lots, and every block of its log after `head` is in one.
+    /// `()`. The sender can follow lots, and every block of its log after `head` is in one. To a node it only
+    /// opens a connection.
     Greeting { head: u64 },
     /// As [`Request::Invite`], to a rank of the lot that these blocks are in.
     Deliver { lot: Option<Box<Lot>>, blocks: Span },

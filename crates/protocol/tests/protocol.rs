@@ -81,6 +81,18 @@ fn only_the_chosen_witnesses_try_again_and_they_report_only_a_failure() {
 }
 
 #[test]
+fn an_accused_node_connects_to_each_witness() {
+    let mut mesh = TestFleet::of_peers(8, 1);
+    let accusation = mesh.challenge(0, 1, None);
+    let mut agenda = Agenda::new(mesh.nodes[1].id.clone(), u32::MAX);
+    assert!(agenda.handle_accusation(&accusation, &mesh.fleet, seconds(0)));
+    let tasks = Vec::from_iter(std::iter::from_fn(|| agenda.poll(&mesh.fleet, seconds(0))));
+    let witnesses = accusation.unchecked().witnesses(&mesh.fleet);
+    assert_eq!(witnesses.len(), 3);
+    assert!(witnesses.into_iter().all(|witness| tasks.contains(&Task::Meet { witness: witness.clone() })));
+}
+
+#[test]
 fn forged_and_flooding_accusations_are_not_passed_on() {
     let mut mesh = TestFleet::of_peers(5, 1);
     let mut agenda = Agenda::new(mesh.nodes[2].id.clone(), 0);

@@ -38,7 +38,7 @@ impl Report {
                 VettedNote::Receipt(receipt) => self.count_receipt(sender, receipt, fleet, now),
                 VettedNote::Finding(finding) => self.take_finding(*finding, Some(sender), fleet, now),
                 VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
-                VettedNote::Lot(lot) => self.take_lot(*lot, fleet),
+                VettedNote::Lot(lot) => self.take_lot(sender, *lot, fleet),
             };
             let of_observations = refused.len();
             refused.extend(batch.notes.into_iter().filter_map(|note| take(note).err()));

@@ -180,14 +180,10 @@ impl Report {
             self.repairs.look_at_everything();
             for departed in self.liveness.extract_if(.., |node, _| fleet.active(node).is_none()) {
                 // What is known to be lost stays open. These would never end, since nobody looks at the node again.
-                for kind in [
-                    AlertKind::Unresponsive,
-                    AlertKind::UnderReplicated,
-                    AlertKind::Unreachable,
-                    AlertKind::ReplicaLost,
-                ] {
+                for kind in [AlertKind::Unresponsive, AlertKind::Unreachable, AlertKind::ReplicaLost] {
                     self.alerts.resolve(&departed.0, kind, now.wall);
                 }
+                self.ledger.logs.get_mut(&departed.0).into_iter().for_each(|log| log.second_look = Default::default());
             }
         }
         let mut tasks = Vec::new();
@@ -204,6 +200,7 @@ impl Report {
         for node in fleet.active_nodes().filter(|node| node.role.logs()) {
             self.review_replication(node, &presence, fleet, now);
         }
+        self.review_closed_logs(&presence, fleet, now);
         tasks.extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Task::SpotCheck));
         tasks.extend(self.poll_expiries(&presence, fleet, now));
         tasks.extend(self.poll_repairs(&presence, fleet, now.monotonic).into_iter().map(Task::Repair));

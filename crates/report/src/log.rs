@@ -1,6 +1,6 @@
 //! What the report knows about one node's log.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use custos_evidence::audit::{Head, Sighting};
@@ -16,6 +16,9 @@ const RECENT_HEADERS: usize = 6;
 /// Each of these holds a block, and one proves the point. The auditors keep the others.
 const MAX_BAD_BLOCKS: usize = 4;
 const MAX_FINDINGS_PER_KIND: usize = 128;
+/// With only one, an origin could deliver each just in time, and so get twice the patience for the next block.
+const CHECKPOINTS_PER_PATIENCE: u32 = 32;
+const SHORTFALLS_PER_PATIENCE: u32 = 3;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Log {
@@ -39,8 +42,13 @@ pub(crate) struct Log {
     /// When it last lacked copies because holders had stopped cleanly.
     #[serde(skip)]
     pub(crate) holders_away_at: Option<Duration>,
+    /// Those that it has not met, oldest first.
     #[serde(skip)]
-    checkpoint: Option<Checkpoint>,
+    checkpoints: VecDeque<Checkpoint>,
+    #[serde(skip)]
+    next_shortfall: Duration,
+    #[serde(skip)]
+    pub(crate) second_look: SecondLook,
     /// The head at the last checkpoint that was missed.
     #[serde(skip)]
     reported_up_to: Option<u64>,
@@ -52,6 +60,13 @@ struct Checkpoint {
     at: Duration,
     head: u64,
     watermark: u64,
+}
+
+/// At the placement of blocks that have no checkpoint: old ones, and those of a closed generation.
+#[derive(Default, Clone, Copy)]
+pub(crate) struct SecondLook {
+    pub(crate) next: Duration,
+    pub(crate) has_found_fault: bool,
 }
 
 /// What has been short of copies since `since`. Each span runs from the first such block to the last.
@@ -74,7 +89,7 @@ pub(crate) struct Demand<'a> {
     pub(crate) sites: usize,
     /// Under lots, the last block that has been seen with its drawn holders.
     pub(crate) placed: Option<u64>,
-    /// Repair is seeing to the blocks up to this one.
+    /// Repair is seeing to the blocks up to this one that have any copy left.
     pub(crate) being_mended: u64,
 }
 
@@ -193,7 +208,7 @@ impl Log {
         oldest.is_some_and(|(_, holding)| self.holders.names(holding).next().is_some())
     }
 
-    /// Gives a shortfall once in each `patience`, for as long as there is one. Slow progress does not put it off.
+    /// Gives a shortfall now and then, for as long as there is one. Slow progress does not put it off.
     pub(crate) fn review(&mut self, demand: &Demand<'_>, patience: Duration, now: Duration) -> Option<Shortfall> {
         let head = self.head();
         let placed = demand.placed.map_or(head, |placed| placed.min(head));
@@ -202,26 +217,32 @@ impl Log {
         self.spread = self.first_crowded(demand).map_or(self.watermark, |first| first - 1);
         let uncommitted_at = |at: u64| if self.pending.0 == at && head == at { self.pending.1 } else { 0 };
         let is_behind = |checkpoint: &Checkpoint| self.settled < checkpoint.head || uncommitted_at(checkpoint.head) > 0;
+        self.checkpoints.retain(is_behind);
+        let has_a_fresh_one =
+            self.checkpoints.back().is_some_and(|it| now < it.at + patience / CHECKPOINTS_PER_PATIENCE);
         let fresh = Some(Checkpoint { at: now, head, watermark: self.watermark }).filter(is_behind);
-        self.checkpoint = self.checkpoint.filter(is_behind).or(fresh);
-        let missed = self.checkpoint.filter(|checkpoint| now >= checkpoint.at + patience)?;
+        self.checkpoints.extend(fresh.filter(|_| !has_a_fresh_one));
+        let overdue = self.checkpoints.partition_point(|checkpoint| now >= checkpoint.at + patience);
+        let missed = self.checkpoints.drain(..if now < self.next_shortfall { 0 } else { overdue }).next_back()?;
 
         let uncommitted_records = uncommitted_at(missed.head);
         let mut shortfall =
             Shortfall { since: missed.at, head: missed.head, uncommitted_records, ..Shortfall::default() };
-        for (blocks, copies) in self.short_ranges(self.settled.max(demand.being_mended), missed.head, demand) {
+        let is_news = |(blocks, copies): &(Span, usize)| *copies == 0 || blocks.last() > demand.being_mended;
+        for (blocks, copies) in self.short_ranges(self.settled, missed.head, demand).filter(is_news) {
             let claimed = Span::new(blocks.first(), blocks.last().min(missed.watermark)).filter(|_| copies == 0);
             let rest = Span::new(claimed.map_or(blocks.first(), |claimed| claimed.last() + 1), blocks.last());
             shortfall.unaccounted = covering(shortfall.unaccounted, claimed);
             shortfall.too_few_copies = covering(shortfall.too_few_copies, rest);
         }
-        (self.checkpoint, self.reported_up_to) = (fresh, Some(missed.head));
+        (self.next_shortfall, self.reported_up_to) = (now + patience / SHORTFALLS_PER_PATIENCE, Some(missed.head));
         Some(shortfall)
     }
 
     /// Whether everything that was short when a shortfall was reported has its copies now.
     pub(crate) fn has_caught_up(&self) -> bool {
-        self.checkpoint.is_none() || self.reported_up_to.is_some_and(|head| self.settled >= head && self.head() > head)
+        self.checkpoints.is_empty()
+            || self.reported_up_to.is_some_and(|head| self.settled >= head && self.head() > head)
     }
 
     fn short_ranges(&self, after: u64, up_to: u64, demand: &Demand<'_>) -> impl Iterator<Item = (Span, usize)> {

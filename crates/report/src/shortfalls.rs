@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use custos_evidence::roster::Node;
-use custos_evidence::{Fleet, NodeId};
+use custos_evidence::{Fleet, NodeId, Span};
 
 use crate::log::{Demand, Shortfall, covering};
+use crate::placement::Misplaced;
 use crate::presence::Presence;
 use crate::{AlertKind, Now, Report};
 
@@ -21,19 +22,29 @@ impl Report {
         let patience = patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
         let wait = patience + self.grace_for(&id, patience, presence, fleet, now.monotonic);
         // A holder's new disk is no trouble of the logs that it held, unless their copies do not come back.
-        let is_stuck = self.repairs.is_stuck(&id, patience / 2, now.monotonic);
+        let stuck_at = self.repairs.stuck_at(&id, patience / 2, now.monotonic);
+        // Those blocks may have passed while a drawn holder was excused, and now nobody supplies them.
+        if let Some(block) = stuck_at.filter(|_| self.is_second_look_due(&id, patience, now.monotonic)) {
+            self.judge_again(&id, block, presence, fleet);
+        }
         let demand = Demand {
             fleet,
             undialable: self.reach.undialable(),
             replicas: fleet.replicas_for(&node.name),
             sites: fleet.sites_for(&node.name),
-            placed: self.placements.placed(&id, fleet),
-            being_mended: if is_stuck { 0 } else { self.placements.once_settled(&id) },
+            placed: if self.placements.lacks_terms_for(&id, fleet) {
+                Some(0)
+            } else {
+                self.placements.placed(&id, fleet)
+            },
+            being_mended: if stuck_at.is_some() { 0 } else { self.placements.once_settled(&id) },
         };
         let Some(log) = self.ledger.logs.get_mut(&id) else { return };
         let shortfall = log.review(&demand, wait, now.monotonic);
         if demand.replicas > 0 {
-            self.placements.note_settled(&id, log.settled().min(log.watermark()));
+            // Under first-come the origin may still be giving blocks out. Under lots its word must not put off repair.
+            let given_out = if demand.placed.is_some() { Span::MAX } else { log.watermark() };
+            self.placements.note_settled(&id, log.settled().min(given_out));
         }
         match shortfall {
             Some(shortfall) => self.raise_shortfall(&id, shortfall, patience, presence, fleet, now),
@@ -43,6 +54,40 @@ impl Report {
             }
             None => {}
         }
+    }
+
+    /// A closed log has no deadlines, since what never left its host cannot be had. But what did leave is held to its lots.
+    pub(crate) fn review_closed_logs(&mut self, presence: &Presence, fleet: &Fleet, now: Now) {
+        let closed = Vec::from_iter(self.ledger.logs.keys().filter(|log| fleet.active(log).is_none()).cloned());
+        for origin in closed {
+            let parameters = fleet.parameters(&origin.name);
+            let patience =
+                patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
+            if !self.is_second_look_due(&origin, patience, now.monotonic) {
+                continue;
+            }
+            if let Some(block) = self.repairs.stuck_at(&origin, patience / 2, now.monotonic) {
+                self.judge_again(&origin, block, presence, fleet);
+            }
+            let Some(end) = self.ledger.logs.get(&origin).map(|log| log.end(&origin, fleet)) else { continue };
+            let misplaced = self.misplaced(&origin, end, 1, presence, fleet);
+            let Some(log) = self.ledger.logs.get_mut(&origin) else { continue };
+            let had_fault = std::mem::replace(&mut log.second_look.has_found_fault, misplaced.is_some());
+            match misplaced {
+                Some(Misplaced { blocks, detail }) if had_fault => {
+                    let kind = AlertKind::UnderReplicated;
+                    self.alerts.raise_condition(&origin, kind, Some(blocks), detail, Vec::new(), now.wall);
+                }
+                Some(_) => {}
+                None => self.alerts.resolve(&origin, AlertKind::UnderReplicated, now.wall),
+            }
+            self.leave_behind(&origin, end, presence, fleet);
+        }
+    }
+
+    fn is_second_look_due(&mut self, origin: &NodeId, patience: Duration, now: Duration) -> bool {
+        let due = self.ledger.logs.get_mut(origin).filter(|log| now >= log.second_look.next);
+        due.map(|log| log.second_look.next = now + patience).is_some()
     }
 
     /// The shutdown grace, if a clean stop explains the lack. It is added to the wait and not begun anew with each
@@ -91,9 +136,12 @@ impl Report {
             .map(|_| format!("blocks have had fewer than {replicas} known copies for over {}s", patience.as_secs()));
         let stuck = (records > 0)
             .then(|| format!("it has taken {records} records and does not commit them; is its disk full?"));
-        let misplaced = self.misplaced(origin, head, presence, fleet);
+        let misplaced = self.misplaced(origin, head, replicas, presence, fleet);
         too_few_copies = covering(too_few_copies, misplaced.as_ref().map(|misplaced| misplaced.blocks));
-        let short = misplaced.map(|misplaced| misplaced.detail).or(stuck).or(short);
+        let unjudged = self.placements.lacks_terms_for(origin, fleet).then(|| {
+            "it draws lots, but this collector has no terms to judge them by; sign them with `custos-admin set --placement lot`".into()
+        });
+        let short = misplaced.map(|misplaced| misplaced.detail).or(stuck).or(short).or(unjudged);
         for (kind, blocks, detail) in
             [(AlertKind::Missing, unaccounted, missing), (AlertKind::UnderReplicated, too_few_copies, short)]
         {

@@ -10,7 +10,7 @@ use custos_evidence::{Address, Digest, Name, NodeId};
 use custos_host::cli::{terminal, text};
 use custos_host::fleet::config::CONFIG_FILE;
 use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile};
-use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile};
+use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE};
 use custos_host::fleet::key_file;
 use custos_host::os::control::LOCK_FILE;
 use custos_host::os::{control, files};
@@ -89,8 +89,11 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     let has_config = dir.join(CONFIG_FILE).exists();
     if has_config || (enrol_path.exists() && folder.state().exists()) {
         let listens_there = !has_config || Config::read(folder)?.listen == listen;
-        let enrol_file = EnrolFile::read(&enrol_path)?;
+        let mut enrol_file = EnrolFile::read(&enrol_path)?;
         let earlier = enrol_file.request.unchecked();
+        let is_moved = site.is_some() && enrol_file.site != site;
+        // The site is not signed, so a slip can be put right until the node has had a roster.
+        let may_move = !dir.join(ROSTER_FILE).exists();
         let settings = [
             ("--fleet", earlier.fleet == fleet_file.id()),
             ("--name", earlier.node.name == name),
@@ -98,7 +101,7 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
             ("--listen", listens_there),
             ("--advertise", earlier.addresses == [address]),
             ("--role", earlier.role == role),
-            ("--site", site.is_none() || enrol_file.site == site),
+            ("--site", !is_moved || may_move),
             ("--backend", Kind::of(folder)? == backend),
         ];
         if let Some((flag, _)) = settings.iter().find(|(_, is_same)| !is_same) {
@@ -110,7 +113,13 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
             bail!("{} already holds the node {}, made with another {flag}; {cure}", dir.display(), earlier.node);
         }
         machine_id::check(folder)?;
-        let outcome = if has_config {
+        if is_moved {
+            enrol_file.site = site;
+            enrol_file.write(&enrol_path)?;
+        }
+        let outcome = if has_config && is_moved {
+            "its request now names that site"
+        } else if has_config {
             "nothing changed"
         } else {
             Config::write(folder, listen, role).map(|()| "its configuration is back")?
@@ -125,6 +134,7 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     let new =
         NewNode { fleet, node: node.clone(), role, addresses: vec![address.clone()], site, positions: Vec::new() };
     let enrol_file = make_keys(folder, maker, new)?;
+    let place = enrol_file.site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
     let label = enrol_file.request.unchecked().backend.name();
     fleet_file.write(&dir.join(FLEET_FILE))?;
     enrol_file.write(&enrol_path)?;
@@ -132,7 +142,7 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     let flag = if generation > 1 { " --recover" } else { "" };
     let next = token.is_none().then(|| format!(" Give {} to `custos-admin enrol{flag}`.", enrol_path.display()));
     terminal::note(format_args!(
-        "Created {node} on the {label} back end. Peers will dial it at {address}.{}",
+        "Created {node}{place} on the {label} back end. Peers will dial it at {address}.{}",
         next.unwrap_or_default()
     ));
     Ok(())

@@ -44,7 +44,7 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
             SignedRoster::open(roster, &fleet_id).context("the delegate's roster is not valid")?
         }
         Err(error) if !was_enrolled => {
-            bail!("{error:#}. {node} is made, and joins when this is repeated with a token that holds")
+            bail!("{error:#}. {node} is made, and joins when this is repeated with a token and flags that fit")
         }
         _ => {
             terminal::note(format_args!("{node} is enrolled already."));

@@ -1,16 +1,19 @@
 //! Holders drawn by lot: dead, full and hung ranks, sites, and changes of placement.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::time::Duration;
 
 use custos_evidence::note::Note;
 use custos_evidence::roster::Parameters;
 use custos_evidence::terms::Placement;
 use custos_protocol::replication::{Share, Storage};
+use custos_protocol::wire::Request;
 use custos_report::RangeState;
 
 use super::{Rogue, usual};
-use crate::world::{World, seconds};
+use crate::world::{Reaction, World, seconds};
 
 impl World {
     pub(super) fn drawing_lots(size: usize, parameters: Parameters) -> Self {
@@ -222,7 +225,7 @@ fn lots_outlast_their_first_holders_and_a_lost_report() {
 
 #[test]
 fn a_block_that_is_lost_for_good_keeps_its_alert_and_holds_up_no_later_one() {
-    let mut world = World::drawing_lots(7, usual(2));
+    let mut world = World::drawing_lots(6, usual(2));
     let lost = world.write(0);
     world.run_for(seconds(30));
     world.crash_collector();
@@ -239,6 +242,82 @@ fn a_block_that_is_lost_for_good_keeps_its_alert_and_holds_up_no_later_one() {
     assert_ne!(world.state_in_report(0, lost), RangeState::Replicated);
     world.assert_drawn_holders_have_all(0, later);
     assert!(world.alerts().iter().any(|alert| alert.contains("n0")), "{:?}", world.alerts());
+}
+
+/// n0 gives its next block to others than one drawn holder, and nobody supplies it afterwards. Gives both.
+fn skip_a_holder(world: &mut World) -> (u64, usize) {
+    let block = world.head(0) + 1;
+    let skipped = Rc::new(Cell::new(None));
+    let first_asked = Rc::clone(&skipped);
+    world.interceptor = Some(Rc::new(move |_, from, to, request, _| match request {
+        Request::Deliver { blocks, .. } if from == 0 && blocks.contains(block) => {
+            first_asked.set(first_asked.get().or(Some(to)));
+            if first_asked.get() == Some(to) { Reaction::Refuse } else { Reaction::LetThrough }
+        }
+        Request::Copy { blocks, .. } if blocks.contains(block) => Reaction::Refuse,
+        _ => Reaction::LetThrough,
+    }));
+    assert_eq!(world.write(0), block);
+    world.run_for(seconds(5));
+    assert_eq!(world.holders_of(0, block).len(), 2);
+    (block, skipped.get().unwrap())
+}
+
+#[test]
+fn a_skip_that_passed_while_its_holder_rebooted_is_judged_again() {
+    let mut world = World::drawing_lots(6, usual(2));
+    let (block, skipped) = skip_a_holder(&mut world);
+    world.stop(skipped);
+    world.run_for(seconds(30));
+    assert_eq!(world.state_in_report(0, block), RangeState::Replicated);
+    world.start_all([skipped]);
+    world.run_for(seconds(200));
+    assert_eq!(world.state_in_report(0, block), RangeState::Partial);
+    assert_eq!(world.alerts(), [format!("under-replicated n0 {block}")]);
+}
+
+#[test]
+fn closing_a_log_neither_forestalls_nor_ends_the_alert_for_a_skip() {
+    for closed_after in [0, 130] {
+        let mut world = World::drawing_lots(6, usual(2));
+        let (block, _) = skip_a_holder(&mut world);
+        world.run_for(seconds(closed_after));
+        world.crash_in_commit(0, 0);
+        world.change_node(0, |node| node.revoked = true);
+        world.run_for(seconds(130 - closed_after + 5));
+        assert_eq!(world.alerts(), [format!("under-replicated n0 {block}")]);
+        world.interceptor = None;
+        world.run_for(seconds(130));
+        world.assert_drawn_holders_have_all(0, block);
+        assert!(
+            world.collector.report().unwrap().view(
+                world.roster.fleet.node(&world.id(0).name).unwrap(),
+                0,
+                &world.roster.fleet
+            )[0]
+            .conditions
+            .is_empty()
+        );
+    }
+}
+
+#[test]
+fn delivering_one_lot_just_in_time_buys_no_time_for_the_next() {
+    let mut world = World::drawing_lots(6, usual(2));
+    let (early, began) = (world.head(0) + 1, world.now);
+    world.interceptor = Some(Rc::new(move |world, _, _, request, _| match request {
+        Request::Deliver { blocks, .. } | Request::Copy { blocks, .. }
+            if blocks.contains(early + 1) || (blocks.contains(early) && world.now < began + seconds(85)) =>
+        {
+            Reaction::Refuse
+        }
+        _ => Reaction::LetThrough,
+    }));
+    world.write(0);
+    world.run_for(seconds(15));
+    let withheld = world.write(0);
+    world.run_for(seconds(125));
+    assert_eq!(world.alerts(), [format!("under-replicated n0 {withheld}")]);
 }
 
 #[test]

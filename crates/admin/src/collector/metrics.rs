@@ -42,6 +42,11 @@ pub(crate) fn render(
         "Blocks from the oldest that is short of copies to the highest.",
         nodes.iter().map(|(name, it)| (*name, it.lag)),
     );
+    out.gauge(
+        "node_too_few_sites",
+        "1 while some of the node's blocks lie in too few sites.",
+        nodes.iter().map(|(name, it)| (*name, u64::from(it.first_in_too_few_sites.is_some()))),
+    );
     let audits = nodes.iter().filter_map(|(name, it)| Some((*name, it.last_audit?.0 / 1_000_000)));
     out.gauge("node_last_audit_timestamp_seconds", "When the collector last heard of an answered audit.", audits);
     out.finish()

@@ -30,7 +30,7 @@ pub(crate) fn terms_of<'a>(roster: &Roster, terms: &'a mut Option<Terms>) -> &'a
 
 /// Only a running collector knows which release each member has, and how far each log has come.
 pub(crate) fn ask_readiness(folder: &Folder) -> Result<Option<Readiness>> {
-    let ask = || folder.ask(&ControlRequest::Readiness).context("if the collector has been upgraded, restart it");
+    let ask = || folder.ask(&ControlRequest::Readiness).context("the collector has to be of this release");
     control::is_daemon_running(&folder.0).then(ask).transpose()
 }
 

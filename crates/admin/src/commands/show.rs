@@ -228,6 +228,8 @@ fn describe_report(report: &ReportJson) -> String {
                 format!("{} of {}", range.copies, node.replicas)
             } else if range.sites < node.sites {
                 format!("{}, in {} of {} sites", range.copies, range.sites, node.sites)
+            } else if range.state == custos_report::RangeState::Partial {
+                format!("{}, not all as drawn", range.copies)
             } else {
                 range.copies.to_string()
             };

@@ -131,6 +131,15 @@ pub(crate) fn warn_of_shortfalls(fleet: &Fleet) {
             count(copies as u64, "replica")
         ));
     }
+    let sites = fleet.active_nodes().filter(|node| node.role.logs()).map(|node| fleet.sites_for(&node.name)).min();
+    let has_sites = fleet.terms().is_some_and(|terms| !terms.sites.is_empty());
+    if let Some(sites) = sites.filter(|sites| has_sites && *sites < fleet.min_sites() as usize) {
+        note(format_args!(
+            "--min-sites is {}, but until nodes join at other sites, some logs have their holders in only {}.",
+            fleet.min_sites(),
+            count(sites as u64, "site")
+        ));
+    }
     let peers = fleet.active_nodes().filter(|node| node.role.logs() && node.role.audits());
     if let Some(targets) =
         peers.map(|node| fleet.target_count(&node.name)).min().filter(|targets| *targets < wanted.fanout as usize)

@@ -60,6 +60,10 @@ pub enum Task {
     },
     /// Have the enclave draw auditors, and invite them.
     Invite,
+    /// This node is accused. If nobody can dial it, the witness needs a connection from this side.
+    Meet {
+        witness: Name,
+    },
     Gossip(Accusation),
     /// Tell the collectors that this node too got no answer.
     ReportSilence(Accusation),
@@ -155,7 +159,11 @@ impl Agenda {
         if !accuser.role.audits() || !self.accusations.allow(&accuser.name, rate, now) {
             return false;
         }
-        if challenge.witnesses(fleet).contains(&&self.me.name) {
+        let witnesses = challenge.witnesses(fleet);
+        if challenge.target == self.me {
+            self.tasks.extend(witnesses.iter().map(|witness| Task::Meet { witness: (*witness).clone() }));
+        }
+        if witnesses.contains(&&self.me.name) {
             let running = self.witnessing.entry(challenge.target.name.clone()).or_default();
             // Many auditors accuse a dead node at once, and a few tries say as much as all of them.
             if *running < 4 {

@@ -9,7 +9,7 @@ use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::roster::Parameters;
-use custos_evidence::{Fleet, NodeId, Signed, SignedRoster, Span, Verified};
+use custos_evidence::{Fleet, Name, NodeId, Signed, SignedRoster, Span, Verified};
 
 use super::sightings::keep_proof;
 use super::{
@@ -28,6 +28,7 @@ pub(crate) fn follow_agenda(cx: &mut Context<'_>, fleet: &Fleet) -> Option<Durat
             Task::DrawRound => cx.start("a round", draw_round),
             Task::Audit { target, cause } => cx.start(ROUND_AUDIT, |cx| audit_for(cx, target, cause)),
             Task::Invite => cx.start("an invitation", |cx| invite(cx, Invited::ForTheHead)),
+            Task::Meet { witness } => cx.start("a greeting", move |cx| meet(cx, &witness)),
             Task::Gossip(accusation) => cx.publish(Gossip::Unanswered(accusation)),
             Task::ReportSilence(accusation) => cx.state.outboxes.observe(Observation::Silence(accusation)),
         }
@@ -53,6 +54,15 @@ pub(crate) fn take_delivery(
     roster: Arc<SignedRoster>,
 ) -> Step {
     Audit::new(cx, origin, roster, Occasion::Delivery { up_to: blocks.last() }).challenge_inviter(cx, cache)
+}
+
+/// Only the connection matters, so it does no harm that a node of release 0.1 refuses the request.
+fn meet(cx: &mut Context<'_>, witness: &Name) -> Step {
+    let roster = cx.state.require_enrolled()?;
+    let witness = roster.fleet.node(witness).context("it has left the roster")?;
+    let (request, wait) =
+        (Request::Greeting { head: cx.state.log.head() }, roster.fleet.parameters(&cx.state.id.name).timeout());
+    cx.ask(witness.into(), request, wait, |_, _: Result<(), _>| Next::end())
 }
 
 fn draw_round(cx: &mut Context<'_>) -> Step {

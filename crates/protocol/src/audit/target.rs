@@ -217,6 +217,10 @@ impl Answer {
         if blocks.is_empty() {
             return self.on_page_sent(cx, response.offer);
         }
+        if let Some(consignment) = self.consignment() {
+            let slow_at = cx.after(self.parameters.timeout() + timing::transfer(blocks.iter().map(Vec::len).sum()));
+            cx.state.lots.wait_for(consignment.delivery, &self.auditor.name, slow_at);
+        }
         blocks.into_iter().for_each(|block| cx.send_bytes(block));
         cx.flush(|cx| self.on_page_sent(cx, response.offer))
     }
@@ -231,7 +235,7 @@ impl Answer {
         // An auditor that has died in this audit may be back with another long before the wait for its verdict is over.
         let presumed_dead_at = cx.after(self.parameters.timeout());
         if let Some(consignment) = self.consignment() {
-            cx.state.lots.handle_page_sent(consignment.delivery, &self.auditor.name, presumed_dead_at);
+            cx.state.lots.wait_for(consignment.delivery, &self.auditor.name, presumed_dead_at);
         }
         let verdict = cx.receive(timing::WORK * 2, |cx, verdict| self.on_verdict(cx, offer, verdict))?;
         Ok(verdict.releasing_at(presumed_dead_at, own_budget))

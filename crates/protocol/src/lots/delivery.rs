@@ -67,7 +67,7 @@ impl Lots {
         self.deliveries.get(&delivery).is_some_and(|delivery| delivery.held_back.is_some())
     }
 
-    pub(crate) fn handle_page_sent(&mut self, delivery: u64, holder: &Name, slow_at: Duration) {
+    pub(crate) fn wait_for(&mut self, delivery: u64, holder: &Name, slow_at: Duration) {
         self.note(delivery, holder, Attempt::Waiting { slow_at });
     }
 

@@ -25,6 +25,10 @@ impl Draws {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn covers(&self, blocks: Span) -> bool {
         matches!(self.at(blocks.first()), (Some(_), last) if last >= blocks.last())
     }

@@ -69,6 +69,11 @@ impl Placements {
         left_behind.chain(new).filter_map(move |blocks| blocks.overlap(demanded?))
     }
 
+    /// As when a roster was signed without them, and the collector was made after that.
+    pub(crate) fn lacks_terms_for(&self, origin: &NodeId, fleet: &Fleet) -> bool {
+        fleet.terms().is_none() && self.of(origin).is_some_and(|placement| !placement.draws.is_empty())
+    }
+
     pub(crate) fn once_settled(&self, origin: &NodeId) -> u64 {
         self.of(origin).map_or(0, |placement| placement.once_settled)
     }
@@ -82,7 +87,10 @@ impl Placements {
 
 impl Report {
     /// Any holder's word will do, since the origin has signed all of it.
-    pub(crate) fn take_lot(&mut self, lot: Lot, fleet: &Fleet) -> Result<(), Error> {
+    pub(crate) fn take_lot(&mut self, sender: &NodeId, lot: Lot, fleet: &Fleet) -> Result<(), Error> {
+        if sender.name == lot.origin().name || !fleet.node(&sender.name).is_some_and(|node| node.role.audits()) {
+            return Err(Error::Invalid("its sender cannot be a holder of that lot".into()));
+        }
         let known = self.placements.of(lot.origin()).zip(lot.blocks());
         // Each of its holders brings it.
         if known.is_some_and(|(placement, blocks)| placement.draws.covers(blocks)) {
@@ -144,20 +152,29 @@ impl Report {
         (placement.judged, placement.left_behind) = (judged, left_behind);
     }
 
-    /// Of the blocks up to `last` that have their r copies.
+    /// Leaves behind those from `first` on that have passed, and would not pass now.
+    pub(crate) fn judge_again(&mut self, origin: &NodeId, first: u64, presence: &Presence, fleet: &Fleet) {
+        let Some(judged) = self.placements.judged(origin, fleet) else { return };
+        let placement = self.placements.logs.entry(origin.clone()).or_default();
+        placement.judged = judged.min(first - 1);
+        let before_first = |blocks: &Span| Span::new(blocks.first(), blocks.last().min(first - 1));
+        placement.left_behind = placement.left_behind.iter().filter_map(before_first).collect();
+        self.leave_behind(origin, judged, presence, fleet);
+    }
+
+    /// Of the blocks up to `last` that have so many copies or more.
     pub(crate) fn misplaced(
         &self,
         origin: &NodeId,
         last: u64,
+        copies: usize,
         presence: &Presence,
         fleet: &Fleet,
     ) -> Option<Misplaced> {
         let log = self.ledger.logs.get(origin)?;
         let survey = Survey::of(origin, log, &self.placements, presence, fleet);
-        let has_copies = |piece: &Piece<'_>| {
-            log.counted_holders(piece.holding, fleet, self.reach.undialable()).count()
-                >= fleet.replicas_for(&origin.name)
-        };
+        let has_copies =
+            |piece: &Piece<'_>| log.counted_holders(piece.holding, fleet, self.reach.undialable()).count() >= copies;
         let unplaced = self.placements.unplaced(origin, last, fleet).flat_map(|blocks| survey.pieces(blocks));
         let mut pieces = unplaced.filter(|piece| has_copies(piece) && !survey.is_placed(piece));
         let first = pieces.next()?;

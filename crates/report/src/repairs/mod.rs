@@ -9,6 +9,7 @@ use std::time::Duration;
 use custos_evidence::note::Note;
 use custos_evidence::repair::Repair;
 use custos_evidence::{Fleet, NodeId, Span};
+use custos_protocol::machine::Limits;
 
 use self::sweep::Sweep;
 use crate::holders::Holding;
@@ -46,15 +47,30 @@ struct Mending {
     delivered: u64,
     /// The head at one moment, and that moment.
     delivering: Option<(Duration, u64)>,
-    running: Option<Running>,
-    /// Since when blocks that once had their copies lack some, with no repair that brings any.
-    fruitless_since: Option<Duration>,
+    /// With the new holder.
+    running: Option<(Running, NodeId)>,
+    /// The first block that once had its copies and lacks some, and since when no repair has brought it any.
+    fruitless: Option<(u64, Duration)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Running {
     History,
     Skips,
+}
+
+impl Mending {
+    /// Puts the repair off if its new holder would refuse it as one too many, which would pass for a failure.
+    fn begin(&mut self, kind: Running, repair: Repair, recipients: &mut Vec<NodeId>) -> Option<Repair> {
+        if recipients.iter().filter(|recipient| **recipient == repair.to).count() >= Limits::NODE.repairs {
+            let sweep = if kind == Running::Skips { &mut self.skips } else { &mut self.history };
+            sweep.passed = repair.runs.first()?.first() - 1;
+            return None;
+        }
+        recipients.push(repair.to.clone());
+        self.running = Some((kind, repair.to.clone()));
+        Some(repair)
+    }
 }
 
 impl Repairs {
@@ -75,8 +91,15 @@ impl Repairs {
         self.limits.get(origin).copied().unwrap_or(0)
     }
 
-    pub(crate) fn is_stuck(&self, origin: &NodeId, patience: Duration, now: Duration) -> bool {
-        self.logs.get(origin).and_then(|mending| mending.fruitless_since).is_some_and(|since| now >= since + patience)
+    /// The block, if one has gone without repair for so long.
+    pub(crate) fn stuck_at(&self, origin: &NodeId, patience: Duration, now: Duration) -> Option<u64> {
+        let (block, since) = self.logs.get(origin)?.fruitless?;
+        (now >= since + patience).then_some(block)
+    }
+
+    /// The new holder of each repair that is under way.
+    fn recipients(&self) -> Vec<NodeId> {
+        self.logs.values().filter_map(|mending| Some(mending.running.as_ref()?.1.clone())).collect()
     }
 
     /// After a change of the roster, which may have raised r.
@@ -130,10 +153,10 @@ impl Report {
         }
         let Some(mending) = self.repairs.logs.get_mut(origin) else { return };
         match mending.running.take() {
-            Some(Running::Skips) => mending.skips.has_failed = has_failed,
+            Some((Running::Skips, _)) => mending.skips.has_failed = has_failed,
             _ => {
                 mending.history.has_failed = has_failed;
-                mending.fruitless_since = mending.fruitless_since.filter(|_| has_failed);
+                mending.fruitless.take_if(|(block, _)| !has_failed && runs.iter().any(|run| run.contains(*block)));
             }
         }
     }
@@ -157,15 +180,20 @@ impl Report {
 
     pub(crate) fn poll_repairs(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
         self.advance_limits(presence, fleet, now);
-        let running = self.repairs.logs.values().filter(|mending| mending.running.is_some()).count();
-        let room = REPAIRS_AT_ONCE.saturating_sub(running);
-        let mut repairs = self.mend_skips(room, presence, fleet, now);
-        repairs.extend(self.mend_history(room - repairs.len(), presence, fleet, now));
+        let mut recipients = self.repairs.recipients();
+        let mut repairs = self.mend_skips(&mut recipients, presence, fleet, now);
+        repairs.extend(self.mend_history(&mut recipients, presence, fleet, now));
         repairs
     }
 
     /// It waits only for the holders concerned, so that one dead node does not keep the rest from their deadlines.
-    fn mend_skips(&mut self, room: usize, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
+    fn mend_skips(
+        &mut self,
+        recipients: &mut Vec<NodeId>,
+        presence: &Presence,
+        fleet: &Fleet,
+        now: Duration,
+    ) -> Vec<Repair> {
         let (mut budget, mut repairs) = (RANGES_PER_POLL, Vec::new());
         for (origin, log) in &self.ledger.logs {
             let Some(judged) = self.placements.judged(origin, fleet) else { continue };
@@ -177,7 +205,7 @@ impl Report {
                 mending.delivered = head;
             }
             mending.delivering.get_or_insert((now, log.end(origin, fleet)));
-            if mending.running.is_some() || now < mending.skips.rests_until || repairs.len() == room {
+            if mending.running.is_some() || now < mending.skips.rests_until || recipients.len() >= REPAIRS_AT_ONCE {
                 continue;
             }
             // Blocks with no lot are left to their origin, until it has had its alert.
@@ -188,36 +216,40 @@ impl Report {
             mending.skips.sound = judged;
             let repair = mending.skips.next(&survey, end, end, &mut budget);
             match repair.filter(|repair| self.fully_heard.contains_key(&repair.to.name)) {
-                Some(repair) => {
-                    mending.running = Some(Running::Skips);
-                    repairs.push(repair);
-                }
+                Some(repair) => repairs.extend(mending.begin(Running::Skips, repair, recipients)),
                 None => mending.skips.begin_anew(now + parameters.period() / 2),
             }
         }
         repairs
     }
 
-    fn mend_history(&mut self, room: usize, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
+    fn mend_history(
+        &mut self,
+        recipients: &mut Vec<NodeId>,
+        presence: &Presence,
+        fleet: &Fleet,
+        now: Duration,
+    ) -> Vec<Repair> {
         let (mut budget, mut repairs) = (RANGES_PER_POLL, Vec::new());
         let is_kept = |(origin, _): &(&NodeId, &Log)| fleet.node(&origin.name).is_some_and(|node| node.role.logs());
         for (origin, log) in self.ledger.logs.iter().filter(is_kept) {
             let once_settled = self.placements.once_settled(origin);
             let limit = self.repairs.limit(origin).max(once_settled);
             let mending = self.repairs.logs.entry(origin.clone()).or_default();
-            if mending.running.is_some() || now < mending.history.rests_until || repairs.len() == room {
+            if mending.running.is_some() || now < mending.history.rests_until || recipients.len() >= REPAIRS_AT_ONCE {
                 continue;
             }
             let survey = Survey::of(origin, log, &self.placements, presence, fleet);
             let end = log.end(origin, fleet);
             let repair = mending.history.next(&survey, end, limit, &mut budget);
-            mending.running = repair.as_ref().map(|_| Running::History);
             if repair.is_none() && budget > 0 {
-                let is_short = mending.history.sound < once_settled.min(end);
-                mending.fruitless_since = is_short.then(|| mending.fruitless_since.unwrap_or(now));
+                let first_short = mending.history.sound + 1;
+                let since =
+                    mending.fruitless.filter(|(block, _)| first_short <= *block).map_or(now, |(_, since)| since);
+                mending.fruitless = (first_short <= once_settled.min(end)).then_some((first_short, since));
                 mending.history.begin_anew(now + fleet.roster().parameters.period());
             }
-            repairs.extend(repair);
+            repairs.extend(repair.and_then(|repair| mending.begin(Running::History, repair, recipients)));
         }
         repairs
     }

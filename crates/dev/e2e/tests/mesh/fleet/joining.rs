@@ -69,7 +69,7 @@ fn a_host_that_joins_draws_lots_and_stands_where_its_token_says() {
     let mut mesh = Mesh::delegated(&NODES[..1]);
     mesh.issue("--names n* --hosts 2 --site Fra");
     mesh.ok(&mesh.join_command("n2", "--name n2"));
-    mesh.expect(&mesh.join_command("n3", "--name n3 --site ams"), 2, "the token is for the site fra");
+    mesh.expect(&mesh.join_command("n3", "--name n3 --site mars"), 2, "the token is for the site fra");
     mesh.issue("--names n*");
     mesh.ok(&mesh.join_command("n3", "--name n3 --site ams"));
     mesh.start_all(&NODES[..3]);
