@@ -335,12 +335,11 @@ impl Scene<'_> {
             || self.has_expired_on_the_liars_word(host, block)
     }
 
-    /// The word of a block's last holder is enough, once the block is old.
+    /// Once a block is old, the liar's proof may come before the honest holders have got round to deleting it.
     fn has_expired_on_the_liars_word(&self, host: &Host, block: &Written) -> bool {
         let is_reported =
             |(blocks, state): &(Span, RangeState)| *state == RangeState::Expired && blocks.contains(number(block));
         self.cast.liar.is_some_and(|liar| has_signed_for(&self.world.hosts[liar], block))
-            && !self.honest_holders().any(|holder| has_signed_for(holder, block))
             && self.is_past_its_term(block, self.world.now)
             && self.states(host).iter().any(is_reported)
     }
