@@ -74,7 +74,7 @@ const PACKAGES: [Package; 4] = [
 pub(crate) const SMALL: &[&str] = &["-Zxz", "-z2"];
 pub(crate) const UNCOMPRESSED: &[&str] = &["-Znone"];
 
-/// Builds the commands, and puts a package of each in `out`. `revision` follows the version, as in 0.1.0-1.
+/// Builds the commands, and puts a package of each in `out`. `revision` follows the version, as in 0.2.0-1.
 pub(crate) fn build(revision: &str, compression: &[&str], out: &Path) -> Result<Vec<PathBuf>> {
     let is_valid = revision.starts_with(|it: char| it.is_ascii_digit())
         && revision.chars().all(|it| it.is_ascii_alphanumeric() || "+.~".contains(it));
