@@ -6,9 +6,10 @@ use std::alloc::System;
 
 use cap::Cap;
 use custos_enclave::HEAP_BYTES;
-use custos_evidence::Signed;
 use custos_evidence::encoding::encode;
 use custos_evidence::roster::{MAX_ROSTER_BYTES, Parameters, Role};
+use custos_evidence::terms::{Placement, Terms};
+use custos_evidence::{Fleet, Signed};
 use custos_testkit::{THROUGH_BYTES, TestFleet, add_strangers};
 use serde_bytes::Bytes;
 
@@ -21,6 +22,11 @@ fn the_heap_is_enough_for_ten_thousand_nodes_and_for_a_forged_roster() {
     let mut roster = mesh.fleet.roster().clone();
     add_strangers(&mut roster, 10_000);
     let large = encode(&Signed::new(roster.clone(), &mesh.fleet_key));
+    let fleet = Fleet::open(&large, mesh.fleet.id()).unwrap();
+    let mut terms = Terms::new(*fleet.id(), Placement::Lot);
+    terms.begin_lots(fleet.active_nodes().map(|node| (node.id(), 1)).collect(), fleet.roster());
+    terms.sites.extend(fleet.active_nodes().map(|node| (node.name.clone(), node.name.clone())));
+    let terms = terms.sign(&fleet, &mesh.fleet_key);
     // One byte each on the wire, and many times that once decoded.
     roster.enclave_policy.tcb_states = vec![String::new(); MAX_ROSTER_BYTES - large.len() - 8];
     let forged = encode(&Signed::new(roster, &mesh.reader_key));
@@ -31,6 +37,7 @@ fn the_heap_is_enough_for_ten_thousand_nodes_and_for_a_forged_roster() {
     let enclave = &mut mesh.nodes[0].enclave;
     for _ in 0..3 {
         enclave.set_roster(Bytes::new(&large)).unwrap();
+        enclave.set_terms(Bytes::new(&terms)).unwrap();
         assert!(enclave.set_roster(Bytes::new(&forged)).is_err());
         assert_eq!(enclave.draw_round().unwrap().len(), 10_000);
     }
