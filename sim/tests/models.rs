@@ -122,10 +122,10 @@ fn the_real_protocol_agrees_with_the_monte_carlo() {
     let [in_order, dropping] = rows(&format!("attack {flags} --adversary in-order,dropping")).try_into().unwrap();
     assert_within(&mesh, "captured", number(&in_order["unnoticed"]));
     assert_within(&mesh, "detection_median_s", number(&dropping["detection_median_s"]));
-    // An erasure that only colluders saw takes the collector's two waits of 100 s. The model starts them at the first
-    // honest head, and so somewhat later than a fleet does whose colluders report heads.
-    let two_waits_to_model = 200.0..=number(&dropping["detection_p99_s"]);
-    assert!(two_waits_to_model.contains(&number(&mesh["detection_p99_s"])), "{mesh} {dropping}");
+    // An erasure that only colluders saw takes the collector's wait of 100 s. The model starts it at the first honest
+    // head, and so somewhat later than a fleet does whose colluders report heads.
+    let wait_to_model = 100.0..=number(&dropping["detection_p99_s"]) * 1.1;
+    assert!(wait_to_model.contains(&number(&mesh["detection_p99_s"])), "{mesh} {dropping}");
     assert_eq!(
         (&mesh["erased"], &mesh["alerted"], &mesh["other_alerts"]),
         (&90.into(), &90.into(), &0.into()),

@@ -150,10 +150,9 @@ impl Model {
             if adversary != Adversary::Dropping || was_captured || setting.colluders == setting.peers {
                 return Fate::Unnoticed;
             }
-            // Their receipts move the watermark. The collector waits once for copies, and once more for the
-            // receipts that the watermark implies.
+            // Their receipts move the watermark. The collector finds the block short, and at its next look missing.
             let honest_head = arrivals.now + exponential(arrivals.random) / setting.honest_rate();
-            return Fate::NoticedAfter(honest_head - self.taken_at + 2.0 * self.collector_patience);
+            return Fate::NoticedAfter(honest_head - self.taken_at + self.collector_patience * 4.0 / 3.0);
         }
         if arrivals.now < self.taken_at {
             return Fate::Saved;
