@@ -130,9 +130,11 @@ impl Scene<'_> {
             let is_deserved = match kind {
                 AlertKind::Tampered => index == *taken && !self.cast.altered.is_empty(),
                 AlertKind::Fork => index == *taken && self.cast.has_rolled_back,
-                // Two holders of two can be the liar and the dead host.
+                // Two holders of two can be the dead host, and the liar or one whose receipt expired unheard.
                 AlertKind::Missing => {
-                    index == *taken || (liar.is_some() && *has_died && fleet.replicas_for(&node.name) < 3)
+                    let is_unheard = index.is_some_and(|host| self.may_have_expired_unheard(host, blocks, *at));
+                    index == *taken
+                        || ((liar.is_some() || is_unheard) && *has_died && fleet.replicas_for(&node.name) < 3)
                 }
                 AlertKind::ReplicaLost => {
                     index == *liar || index.is_some_and(|host| explains_declining(self.world, host, *at, detail))
@@ -328,6 +330,13 @@ impl Scene<'_> {
             self.world.collector.report().zip(fleet.node(&host.id.name)).map(|(it, node)| it.view(node, 0, fleet));
         let ranges = views.into_iter().flatten().flat_map(|view| view.ranges);
         ranges.filter_map(|range| Some((Span::new(range.first, range.last)?, range.state))).collect()
+    }
+
+    /// A term here is a few minutes, and the collector can be away for most of one.
+    fn may_have_expired_unheard(&self, host: usize, blocks: &[Span], at: Duration) -> bool {
+        let expired = self.expiries_of(&self.world.hosts[host]).map(|it| it.last.unchecked().number).max();
+        self.world.faults.struck(&[Fault::Down], Some(COLLECTOR), at, at)
+            && blocks.iter().all(|blocks| Some(blocks.last()) <= expired)
     }
 
     fn has_expired(&self, host: &Host, block: &Written) -> bool {
