@@ -129,9 +129,10 @@ impl Report {
         let result = match result {
             SpotCheckResult::Expired(lack, expiry) => {
                 let covers = expiry.last.unchecked().node == check.origin && expiry.last_block() >= check.block;
+                let is_nearly_due = self.is_nearly_due(&expiry, fleet, now);
                 let is_excused = covers && self.take_expiry(&check.holder, *expiry, fleet, now).is_ok();
                 // Just after a start, nothing would show that it is the clock here that is slow.
-                let is_too_soon_to_tell = covers && self.clocks.of_peers(now.monotonic).is_none();
+                let is_too_soon_to_tell = covers && (is_nearly_due || self.clocks.of_peers(now.monotonic).is_none());
                 (!is_excused && !is_too_soon_to_tell).then_some(SpotCheckResult::Absent(lack))
             }
             result => Some(result),

@@ -299,7 +299,10 @@ impl Scene<'_> {
         let is_gone = |block: &Written| {
             let has_own_copy = host.log.contents.borrow().copies(id, number(block)).next().is_some();
             let has_honest_receipt = self.honest_holders().any(|holder| has_signed_for(holder, block));
-            self.is_raised(host, &[AlertKind::Missing], Some(number(block))) && !has_honest_receipt && !has_own_copy
+            let is_unheard = self.cast.has_died
+                && self.may_have_expired_unheard(index, Span::single(number(block)).as_slice(), self.world.now);
+            self.is_raised(host, &[AlertKind::Missing], Some(number(block)))
+                && (is_unheard || (!has_honest_receipt && !has_own_copy))
         };
         let has_lost_a_block = host.history.written.iter().any(is_gone);
         let fleet = &self.world.roster.fleet;

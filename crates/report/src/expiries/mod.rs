@@ -7,6 +7,7 @@ mod settling;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use custos_evidence::audit::{Head, Receipt};
 use custos_evidence::encoding::Version;
@@ -22,6 +23,8 @@ use crate::presence::Presence;
 use crate::{Now, Report, SpotCheck, Task};
 
 const HANDED_ON_AT_ONCE: usize = 16;
+/// They are read from heads, which take some time to come.
+const LAG_OF_PEERS_CLOCKS: Duration = Duration::from_secs(30);
 
 /// Save it before the ledger.
 #[derive(Default, Serialize, Deserialize)]
@@ -77,6 +80,13 @@ impl Report {
         proofs.retain(|other, _| other.name != holder.name || other == holder);
         self.expiries.changed.insert(origin);
         Ok(())
+    }
+
+    /// Whether it is not due yet, by so little that the clock here may be at fault.
+    pub(crate) fn is_nearly_due(&mut self, expiry: &Expiry, fleet: &Fleet, now: Now) -> bool {
+        let time = self.latest_time(now);
+        let mut is_due = |time| expiry.verify(fleet, time, &mut self.cache).is_ok();
+        !is_due(time) && is_due(time.plus(LAG_OF_PEERS_CLOCKS))
     }
 
     /// `head` is verified, and no replay.

@@ -261,3 +261,20 @@ fn an_early_expiry_that_one_fast_clock_let_in_expires_nothing() {
     world.wait_for_alerts();
     assert!(world.states().iter().all(|(_, state)| *state != RangeState::Expired), "{:?}", world.states());
 }
+
+#[test]
+fn an_expiry_that_seems_a_few_seconds_early_is_no_loss() {
+    for (seconds_early, is_blamed) in [(5, false), (100, true)] {
+        let mut world = World::new(3, 1);
+        world
+            .mesh
+            .change_roster(|it| it.retention.terms.push(Term { keep_ms: Some(seconds_early * 1000), since: TIME }));
+        world.sign_for(&[1], span(1, 1), false);
+        world.audit(2);
+        let expiry = Expiry { receipt: world.mesh.receipt(1, 0, span(1, 1)), last: world.mesh.nodes[0].header(1) };
+        let (holder, origin) = (world.mesh.nodes[1].id.clone(), world.mesh.nodes[0].id.clone());
+        let (excuse, now) = (SpotCheckResult::Expired(span(1, 1), Box::new(expiry)), world.now());
+        world.report.handle_spot_check(SpotCheck { holder, origin, block: 1 }, excuse, &world.mesh.fleet, now);
+        assert_eq!(world.report.alerts().all().any(|alert| alert.kind == AlertKind::ReplicaLost), is_blamed);
+    }
+}
