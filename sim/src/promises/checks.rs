@@ -220,8 +220,9 @@ impl Scene<'_> {
                     replicas - usize::from(self.cast.liar.is_some_and(|liar| signed(&&self.world.hosts[liar])));
                 // With its origin dead, or its only holders the liar and the dead host, which must raise `missing`.
                 let is_written_off = self.is_raised(host, &[AlertKind::Missing], Some(number));
-                let is_beyond_help =
-                    self.cast.has_died && (self.cast.gone == Some(index) || is_written_off) && !has_honest_receipt;
+                // A leave that a full disk has cut short ends like a death.
+                let is_dead = self.cast.gone == Some(index) && !host.history.has_left;
+                let is_beyond_help = (is_dead || (self.cast.has_died && is_written_off)) && !has_honest_receipt;
                 require!(
                     copies >= wanted || is_beyond_help || self.is_new(block),
                     Eventually,

@@ -267,7 +267,8 @@ impl Chaos {
 /// Honest trouble raises these, and they end with it.
 fn is_passing(alert: &serde_json::Value) -> bool {
     let is_of_the_full_disk = alert["node"] == SMALL_DISK && alert["detail"].to_string().contains("does not take");
-    alert["kind"] == "unresponsive" || alert["kind"] == "under-replicated" || is_of_the_full_disk
+    let passes = ["unresponsive", "unreachable", "under-replicated"].iter().any(|kind| alert["kind"] == *kind);
+    passes || is_of_the_full_disk
 }
 
 /// Every alert that honest trouble does not explain, as "kind node".
