@@ -136,9 +136,9 @@ impl Logger {
     }
 
     pub(crate) fn confirm(&mut self) -> Result<(), Refusal> {
-        let unconfirmed = self.unconfirmed.as_mut().ok_or(Refusal::OutOfOrder)?;
-        // A move would leave the one-time key behind, where closing the lot does not reach it.
-        core::mem::swap(&mut self.state.chain, unconfirmed);
+        // A move would leave the one-time key behind, where closing the lot does not reach it. A swap would keep the
+        // unused bytes of the old chain, which may be an old key from the stack.
+        self.state.chain = self.unconfirmed.clone().ok_or(Refusal::OutOfOrder)?;
         self.unconfirmed = None;
         self.state.chain.key.prepare(&mut self.groundwork);
         if self.closes_lot_at_confirm {
