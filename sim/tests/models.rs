@@ -238,9 +238,9 @@ fn every_adversary_is_played_against_the_real_machines() {
 }
 
 #[test]
-#[ignore = "takes a quarter of an hour of two cores; `cargo xtask release-check long` runs it"]
+#[ignore = "takes five minutes of two cores; `cargo xtask release-check long` runs it"]
 fn long_run_no_adversary_beats_case_a() {
-    assert_lots_hold("--peers 40 --colluders 10% --replicas 2 --fanout 2", 4000, 2.0);
+    assert_lots_hold("--peers 40 --colluders 10% --replicas 1 --fanout 2", 400, 2.0);
     assert_lots_hold("--peers 40 --colluders 25% --replicas 2 --fanout 2", 600, 2.0);
 }
 

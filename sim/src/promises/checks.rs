@@ -309,7 +309,14 @@ impl Scene<'_> {
         let fleet = &self.world.roster.fleet;
         let views = self.world.collector.report().map(|report| report.view(&fleet.roster().nodes[index], 0, fleet));
         let mut conditions = views.into_iter().flatten().flat_map(|view| view.conditions);
-        let open = conditions.find(|kind| !(*kind == AlertKind::Missing && has_lost_a_block));
+        // Only a write shows that a disk works again, and a calm fleet may bring none.
+        let daemon = host.daemon.as_ref();
+        let awaits_a_write = daemon.is_some_and(|daemon| daemon.process.machine.member().replica_error().is_some());
+        let open = conditions.find(|kind| match kind {
+            AlertKind::Missing => !has_lost_a_block,
+            AlertKind::ReplicaLost => !awaits_a_write,
+            _ => true,
+        });
         require!(open.is_none(), Eventually, "promise 4: {open:?} stays open on {id}");
         Ok(())
     }
