@@ -11,6 +11,8 @@ use crate::placement::{Piece, Survey};
 
 /// Working out a lot's ranks takes about as long as looking at so many ranges.
 const COST_OF_RANKS: usize = 4;
+/// A search for a new holder goes through the whole fleet. So many nodes take about as long as one range.
+const NODES_PER_RANGE: usize = 10;
 
 #[derive(Default)]
 pub(super) struct Sweep {
@@ -59,6 +61,7 @@ impl Sweep {
             let due = Span::new(blocks.first(), last).filter(|_| !need.is_none());
             if due.is_some() && repair.is_none() {
                 repair = self.pick(survey, &piece, &need);
+                *budget = budget.saturating_sub(survey.presence.counted.len() / NODES_PER_RANGE);
                 is_by_rank = repair.as_ref().is_some_and(|repair| need.ranks.contains(&repair.to));
             }
             let Some((due, repair)) = due.zip(repair.as_mut()) else {
