@@ -24,7 +24,7 @@ pub(crate) struct Format {
     csv: bool,
     /// Also draw a sweep as SVG: the flag with the most values across, and a line for each of the others' values
     #[arg(long, value_name = "FILE")]
-    plot: Option<PathBuf>,
+    pub(crate) plot: Option<PathBuf>,
     /// Draw this result instead of the main one, by its name in --csv
     #[arg(long, value_name = "NAME", requires = "plot")]
     plot_of: Option<String>,

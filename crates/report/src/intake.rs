@@ -105,8 +105,7 @@ impl Report {
             return Ok(());
         }
         let is_plausible = receipt.auditor == *sender
-            && receipt.origin.name != sender.name
-            && fleet.node(&sender.name).is_some_and(|node| node.role.audits())
+            && fleet.can_hold(&sender.name, &receipt.origin.name)
             && receipt.blocks.count() <= MAX_PAGE_BLOCKS as u64;
         if !is_plausible {
             return Err(vetting::implausible());

@@ -117,9 +117,12 @@ impl Report {
         }
         if holder.failed_dials >= FAILED_DIALS {
             let addresses = Vec::from_iter(holder.addresses.iter().map(Address::as_str)).join(", ");
-            let detail = format!(
-                "it is up, but no reader could get its copies from {addresses}, where {error}; open its port or correct its address"
-            );
+            let detail = match addresses.is_empty() {
+                true => "it is up, but has no address for a reader to dial; give it one with `custos-admin set`".into(),
+                false => format!(
+                    "it is up, but no reader could get its copies from {addresses}, where {error}; open its port or correct its address"
+                ),
+            };
             self.set_undialable(id, true);
             self.alerts.raise_condition(id, AlertKind::Unreachable, None, detail, Vec::new(), now.wall);
         }

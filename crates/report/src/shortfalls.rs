@@ -16,10 +16,15 @@ pub fn patience_with_copies(period: Duration, replicas: u64, fanout: u64) -> Dur
     (period * (10 * replicas / fanout).max(10) as u32).max(Duration::from_secs(10))
 }
 
+fn patience_with(origin: &NodeId, fleet: &Fleet) -> Duration {
+    let parameters = fleet.parameters(&origin.name);
+    patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into())
+}
+
 impl Report {
     pub(crate) fn review_replication(&mut self, node: &Node, presence: &Presence, fleet: &Fleet, now: Now) {
-        let (id, parameters) = (node.id(), fleet.parameters(&node.name));
-        let patience = patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
+        let id = node.id();
+        let patience = patience_with(&id, fleet);
         let wait = patience + self.grace_for(&id, patience, presence, fleet, now.monotonic);
         // A holder's new disk is no trouble of the logs that it held, unless their copies do not come back.
         let stuck_at = self.repairs.stuck_at(&id, patience / 2, now.monotonic);
@@ -60,9 +65,7 @@ impl Report {
     pub(crate) fn review_closed_logs(&mut self, presence: &Presence, fleet: &Fleet, now: Now) {
         let closed = Vec::from_iter(self.ledger.logs.keys().filter(|log| fleet.active(log).is_none()).cloned());
         for origin in closed {
-            let parameters = fleet.parameters(&origin.name);
-            let patience =
-                patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into());
+            let patience = patience_with(&origin, fleet);
             if !self.is_second_look_due(&origin, patience, now.monotonic) {
                 continue;
             }

@@ -35,6 +35,7 @@ pub(crate) struct Status {
     pub(crate) enrolled: bool,
     pub(crate) roster_version: Option<u64>,
     role: Option<Role>,
+    site: Option<Name>,
     backend: Backend,
     replicas: Option<u32>,
     replicas_possible: Option<u32>,
@@ -93,6 +94,7 @@ pub(crate) fn gather(node: &RunningNode, running: &Sources) -> Result<Status> {
         enrolled: fleet.is_some(),
         roster_version: fleet.map(|fleet| fleet.roster().version),
         role,
+        site: fleet.and_then(|fleet| fleet.site_of(&node.id.name)).cloned(),
         backend,
         replicas: fleet.map(|fleet| fleet.parameters(&node.id.name).replicas),
         replicas_possible: fleet.map(|fleet| fleet.replicas_for(&node.id.name) as u32),
@@ -127,8 +129,9 @@ pub(crate) fn show(folder: &Folder, json: bool) -> Result<()> {
 }
 
 fn describe(status: &Status) -> String {
+    let site = status.site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
     let membership = match (status.role, status.roster_version) {
-        (Some(role), Some(version)) => format!("{}, roster version {version}", role.name()),
+        (Some(role), Some(version)) => format!("{}{site}, roster version {version}", role.name()),
         _ => "not enrolled yet: it logs, but nobody audits it. Give its enrol.json to `custos-admin enrol`".into(),
     };
     let copies = match status.replicas.zip(status.replicas_possible) {

@@ -87,6 +87,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let all = combine(all, &options.erasures.0, |it, erasures| it.erasures = erasures)?;
     let all = sweep::possible(combine(all, &options.seed.0, |it, seed| it.seed = seed)?, check)?;
 
+    let is_shared = options.samples.is_some() && options.samples == options.format.plot;
+    ensure!(!is_shared, "--samples and --plot name the same file; give each its own");
     let samples = options.samples.as_deref().map(Samples::create).transpose()?;
     match options.adversary.as_deref() {
         None => measure(&all, &options.format, samples),

@@ -118,6 +118,21 @@ fn an_urgent_block_closes_its_lot_and_is_sent_once() {
 }
 
 #[test]
+fn an_urgent_block_goes_ahead_of_the_rest_of_a_large_lot() {
+    let mut world = World::drawing_lots(6, usual(2));
+    (0..5).for_each(|_| _ = world.write(0));
+    let noise = Vec::from_iter(std::iter::repeat_with(|| world.random.u8(..)).take(200_000));
+    world.log(0, &noise);
+    world.commit(0);
+    let block = world.log_urgently(0, b"a vital sign\n").unwrap();
+    world.run_for(Duration::from_millis(500));
+    assert_eq!(world.watermark(0), block);
+    let signed = world.hosts.iter().flat_map(|host| &host.history.signed_for);
+    let with_it = signed.filter(|(origin, blocks)| *origin == world.id(0) && blocks.contains(block));
+    assert_eq!(Vec::from_iter(with_it.map(|(_, blocks)| blocks.count())), [1, 1]);
+}
+
+#[test]
 fn a_holder_that_hangs_costs_a_second() {
     let mut world = World::drawing_lots(4, usual(2));
     world.network.cut_off.insert(3);

@@ -43,6 +43,9 @@ pub(crate) struct Options {
     /// Where the node stands, such as a data centre
     #[arg(long, value_name = "NAME", group = "changes", requires = "node")]
     site: Option<Name>,
+    /// Take the node's site away. The nodes that have none count as one site
+    #[arg(long, group = "changes", requires = "node", conflicts_with = "site")]
+    no_site: bool,
     /// Let the node follow the fleet's parameters again
     #[arg(long, group = "changes", requires = "node")]
     reset: bool,
@@ -55,7 +58,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let Options { node, period, fanout, timeout, replicas, shutdown_grace, reset, addresses, key, .. } = options;
-    let Options { placement, min_sites, site, .. } = options;
+    let Options { placement, min_sites, site, no_site, .. } = options;
     let changes_terms = placement.is_some() || min_sites.is_some() || site.is_some();
     let change = |old: Parameters| {
         let new = Parameters {
@@ -79,6 +82,9 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
                 None => {}
             }
         }
+        if let Some((terms, name)) = terms.as_mut().zip(node.as_ref()).filter(|_| no_site) {
+            terms.sites.remove(name);
+        }
         let fleet_wide = roster.parameters;
         let Some(node) = node.as_ref().map(|name| roster.node_mut(name)).transpose()? else {
             roster.parameters = change(fleet_wide)?;
@@ -101,7 +107,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let (whose, parameters) = node
         .map_or(("the fleet".into(), fleet.roster().parameters), |name| (name.to_string(), fleet.parameters(&name)));
     note(format_args!("The roster is at version {version}, and {whose} has {}.", describe(&parameters)));
-    if changes_terms {
+    if changes_terms || no_site {
         note(format_args!("{}The fleet has its {}.", site.unwrap_or_default(), placement::describe_fleet(fleet)));
     }
     let apart: Vec<_> = fleet.active_nodes().filter(|node| node.parameters.is_some()).map(|node| &node.name).collect();

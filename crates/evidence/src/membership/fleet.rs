@@ -215,6 +215,11 @@ impl Fleet {
         self.active_nodes().filter(move |node| node.role.audits() && node.name != target).map(|node| &node.name)
     }
 
+    /// Whether `holder` has a role in which it gets blocks of `origin`, or had one before it was revoked.
+    pub fn can_hold(&self, holder: &Name, origin: &Name) -> bool {
+        holder != origin && self.node(holder).is_some_and(|node| node.role.audits())
+    }
+
     /// The active nodes that `auditor` may audit, by name.
     pub fn targets_of<'a>(&'a self, auditor: &Name) -> impl Iterator<Item = &'a Name> + use<'a> {
         let auditor = auditor.clone();

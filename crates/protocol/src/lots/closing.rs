@@ -16,6 +16,8 @@ use crate::timing;
 const BURST: u32 = 3;
 /// The rest of the enclave's room is for the lots that crashes and stops close.
 const KEPT_IN_THE_STATE: usize = MAX_CLOSED_LOTS / 2;
+/// More of a lot than this would keep an urgent block in it waiting.
+const TAKEN_ALONG_BYTES: u64 = 128 << 10;
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 pub(super) fn begin(cx: &mut Context<'_>) -> Step {
@@ -99,6 +101,9 @@ impl Closer {
                 cx.wait_until(has_ended, None, move |cx, _| {
                     if cx.state.log.head() < last {
                         return self.close(cx);
+                    }
+                    if cx.state.log.committed_bytes - self.bytes_before > TAKEN_ALONG_BYTES {
+                        cx.state.lots.send_alone(last);
                     }
                     self.bytes_before = cx.state.log.committed_bytes;
                     self.take_stock(cx)

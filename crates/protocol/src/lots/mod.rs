@@ -36,7 +36,7 @@ pub(crate) struct Lots {
     awaited: u64,
     /// These go ahead of the queue.
     urgent: BTreeSet<u64>,
-    /// Up to this one they have waited for the index, while their lot grew. So each goes without the rest of its lot.
+    /// Up to this one their lots are large, or grew while the index opened. So each goes without the rest of its lot.
     alone_up_to: u64,
     /// The first block that has not been tried yet.
     next: u64,

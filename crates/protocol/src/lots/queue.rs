@@ -31,6 +31,12 @@ impl Lots {
         self.deliveries.values().map(|delivery| delivery.blocks).find(|blocks| blocks.contains(block))
     }
 
+    /// Ends `blocks` before the first one after `needed` that is on its way, so that an urgent block is sent once.
+    fn short_of_deliveries(&self, blocks: Span, needed: u64) -> Span {
+        let ahead = self.deliveries.values().map(|delivery| delivery.blocks.first()).filter(|first| *first > needed);
+        ahead.min().and_then(|first| Span::new(blocks.first(), blocks.last().min(first - 1))).unwrap_or(blocks)
+    }
+
     fn ready_urgent_block(&self) -> Option<u64> {
         let has_room = self.deliveries.len() < WINDOW + URGENT_BEYOND_THE_WINDOW;
         self.urgent.range(..=self.closed_up_to).next().copied().filter(|_| has_room)
@@ -65,7 +71,7 @@ fn take_next(cx: &mut Context<'_>) -> Step {
         let (lowest, alone) = (lots.next, urgent.filter(|block| *block <= lots.alone_up_to).and_then(Span::single));
         find_parcel(cx, lowest, block, move |cx, parcel| {
             let Ok(mut parcel) = parcel else { return cx.sleep(FIRST_PAUSE * 10, take_next) };
-            parcel.blocks = alone.unwrap_or(parcel.blocks);
+            parcel.blocks = alone.unwrap_or_else(|| cx.state.lots.short_of_deliveries(parcel.blocks, block));
             if parcel.blocks.first() == lowest {
                 cx.state.lots.next = parcel.blocks.last() + 1;
             }

@@ -49,7 +49,7 @@ impl Report {
         now: Now,
     ) -> Result<(), Error> {
         let origin = expiry.verify(fleet, self.latest_time(now), &mut self.cache)?.origin.clone();
-        if origin.name == holder.name || !fleet.node(&holder.name).is_some_and(|node| node.role.audits()) {
+        if !fleet.can_hold(&holder.name, &origin.name) {
             return Err(Error::Invalid("the expiry is not from an auditor of that log".into()));
         }
         self.handle_header(expiry.last.clone(), fleet, now)?;

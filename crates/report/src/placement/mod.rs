@@ -88,7 +88,7 @@ impl Placements {
 impl Report {
     /// Any holder's word will do, since the origin has signed all of it.
     pub(crate) fn take_lot(&mut self, sender: &NodeId, lot: Lot, fleet: &Fleet) -> Result<(), Error> {
-        if sender.name == lot.origin().name || !fleet.node(&sender.name).is_some_and(|node| node.role.audits()) {
+        if !fleet.can_hold(&sender.name, &lot.origin().name) {
             return Err(Error::Invalid("its sender cannot be a holder of that lot".into()));
         }
         let known = self.placements.of(lot.origin()).zip(lot.blocks());
@@ -139,9 +139,8 @@ impl Report {
             return;
         };
         let (survey, judged) = (Survey::of(origin, log, &self.placements, presence, fleet), judged.max(last));
-        let pieces = self.placements.unplaced(origin, judged, fleet).flat_map(|blocks| survey.pieces(blocks));
         let mut left_behind: Vec<Span> = Vec::new();
-        for Piece { blocks, .. } in pieces.filter(|piece| !survey.is_placed(piece)) {
+        for Piece { blocks, .. } in survey.unplaced_pieces(judged) {
             let is_full = left_behind.len() == MAX_LEFT_BEHIND;
             match left_behind.last_mut().filter(|before| is_full || before.last() + 1 == blocks.first()) {
                 Some(before) => *before = before.hull(blocks),
@@ -175,8 +174,7 @@ impl Report {
         let survey = Survey::of(origin, log, &self.placements, presence, fleet);
         let has_copies =
             |piece: &Piece<'_>| log.counted_holders(piece.holding, fleet, self.reach.undialable()).count() >= copies;
-        let unplaced = self.placements.unplaced(origin, last, fleet).flat_map(|blocks| survey.pieces(blocks));
-        let mut pieces = unplaced.filter(|piece| has_copies(piece) && !survey.is_placed(piece));
+        let mut pieces = survey.unplaced_pieces(last).filter(has_copies);
         let first = pieces.next()?;
         let blocks = pieces.last().map_or(first.blocks, |last| first.blocks.hull(last.blocks));
         let Some(ranks) = survey.ranks(&first) else {
@@ -198,10 +196,11 @@ impl Report {
         let can_be_had = |piece: &Piece<'_>| {
             presence.reachable.contains(origin) || log.holders.names(piece.holding).next().is_some()
         };
-        let is_hole = |piece: &Piece<'_>| piece.holding.written_off.is_none() && survey.ranks(piece).is_none();
-        let unplaced = self.placements.unplaced(origin, last, fleet).flat_map(|blocks| survey.pieces(blocks));
-        let holes = unplaced.filter(|piece| is_hole(piece) && can_be_had(piece));
+        let holes = survey.unplaced_pieces(last).filter(|piece| survey.ranks(piece).is_none() && can_be_had(piece));
         let holes: Vec<Span> = holes.map(|piece| piece.blocks).collect();
+        if holes.is_empty() {
+            return;
+        }
         let draw = Draw { key: PublicKey(std::array::from_fn(|_| self.spot_checks.random.u8(..))), pool: fleet.pool() };
         for hole in holes {
             self.placements.logs.entry(origin.clone()).or_default().draws.replace(hole, draw);

@@ -4,7 +4,7 @@ use custos_evidence::lot::Draw;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, NodeId, Span};
 
-use super::{Placement, Placements};
+use super::Placements;
 use crate::holders::Holding;
 use crate::log::Log;
 use crate::presence::Presence;
@@ -14,7 +14,7 @@ pub(crate) struct Survey<'a> {
     pub(crate) log: &'a Log,
     pub(crate) presence: &'a Presence,
     pub(crate) fleet: &'a Fleet,
-    placement: Option<&'a Placement>,
+    placements: &'a Placements,
 }
 
 /// Blocks with the same holders and the same draw.
@@ -46,12 +46,12 @@ impl<'a> Survey<'a> {
         presence: &'a Presence,
         fleet: &'a Fleet,
     ) -> Self {
-        Self { origin, log, presence, fleet, placement: placements.of(origin) }
+        Self { origin, log, presence, fleet, placements }
     }
 
     /// Covers all of `blocks`, in order.
     pub(crate) fn pieces(&self, blocks: Span) -> impl Iterator<Item = Piece<'a>> + use<'a> {
-        let (log, placement) = (self.log, self.placement);
+        let (log, placement) = (self.log, self.placements.of(self.origin));
         let lots_begin = self.fleet.lots_begin(self.origin).map_or(u64::MAX, |beginning| beginning.block);
         let mut next = blocks.first();
         std::iter::from_fn(move || {
@@ -64,6 +64,12 @@ impl<'a> Survey<'a> {
             next = blocks.last() + 1;
             Some(Piece { blocks, holding, draw })
         })
+    }
+
+    /// Those of the blocks up to `last` that have not passed, and would not pass now. In order.
+    pub(crate) fn unplaced_pieces(&self, last: u64) -> impl Iterator<Item = Piece<'a>> {
+        let unplaced = self.placements.unplaced(self.origin, last, self.fleet);
+        unplaced.flat_map(|blocks| self.pieces(blocks)).filter(|piece| !self.is_placed(piece))
     }
 
     pub(crate) fn holders(&self, piece: &Piece<'a>) -> impl Iterator<Item = &'a NodeId> + use<'a> {

@@ -60,11 +60,19 @@ enum Running {
 }
 
 impl Mending {
+    fn sweep(&mut self, kind: Running) -> &mut Sweep {
+        if kind == Running::Skips { &mut self.skips } else { &mut self.history }
+    }
+
+    /// `recipients` are those of all repairs that are under way.
+    fn may_begin(&mut self, kind: Running, recipients: &[NodeId], now: Duration) -> bool {
+        self.running.is_none() && now >= self.sweep(kind).rests_until && recipients.len() < REPAIRS_AT_ONCE
+    }
+
     /// Puts the repair off if its new holder would refuse it as one too many, which would pass for a failure.
     fn begin(&mut self, kind: Running, repair: Repair, recipients: &mut Vec<NodeId>) -> Option<Repair> {
         if recipients.iter().filter(|recipient| **recipient == repair.to).count() >= Limits::NODE.repairs {
-            let sweep = if kind == Running::Skips { &mut self.skips } else { &mut self.history };
-            sweep.passed = repair.runs.first()?.first() - 1;
+            self.sweep(kind).passed = repair.runs.first()?.first() - 1;
             return None;
         }
         recipients.push(repair.to.clone());
@@ -205,7 +213,7 @@ impl Report {
                 mending.delivered = head;
             }
             mending.delivering.get_or_insert((now, log.end(origin, fleet)));
-            if mending.running.is_some() || now < mending.skips.rests_until || recipients.len() >= REPAIRS_AT_ONCE {
+            if !mending.may_begin(Running::Skips, recipients, now) {
                 continue;
             }
             // Blocks with no lot are left to their origin, until it has had its alert.
@@ -236,7 +244,7 @@ impl Report {
             let once_settled = self.placements.once_settled(origin);
             let limit = self.repairs.limit(origin).max(once_settled);
             let mending = self.repairs.logs.entry(origin.clone()).or_default();
-            if mending.running.is_some() || now < mending.history.rests_until || recipients.len() >= REPAIRS_AT_ONCE {
+            if !mending.may_begin(Running::History, recipients, now) {
                 continue;
             }
             let survey = Survey::of(origin, log, &self.placements, presence, fleet);

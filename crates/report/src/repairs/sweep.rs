@@ -135,3 +135,29 @@ impl Sweep {
         Some(Repair { origin: origin.clone(), runs: Vec::new(), from, to: random.choice(candidates)?.clone() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use custos_testkit::{TestFleet, add_strangers, span};
+
+    use super::*;
+    use crate::log::Log;
+    use crate::placement::Placements;
+    use crate::presence::Presence;
+
+    #[test]
+    fn searches_that_find_no_new_holder_use_up_the_budget_by_the_size_of_the_fleet() {
+        let mut mesh = TestFleet::of_peers(3, 2);
+        mesh.change_roster(|roster| add_strangers(roster, 997));
+        let mut log = Log::default();
+        (1..=100).for_each(|block| log.holders.add(span(block, block), &mesh.nodes[1 + block as usize % 2].id));
+        let mut presence = Presence::default();
+        presence.counted = mesh.fleet.active_nodes().map(|node| node.id()).collect();
+        let placements = Placements::default();
+        let survey = Survey::of(&mesh.nodes[0].id, &log, &placements, &presence, &mesh.fleet);
+
+        let (mut sweep, mut budget) = (Sweep::default(), 1000);
+        assert!(sweep.next(&survey, 100, 100, &mut budget).is_none());
+        assert_eq!((sweep.passed, budget), (10, 0));
+    }
+}

@@ -39,7 +39,8 @@ fn receipts() {
         let key = SecretKey::from_seed(&Digest::of(&[format!("n{index}").as_bytes()]).0);
         let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
         let roster = Some(SignedRoster::open(fleet.roster.clone(), &fleet_file.id()).unwrap());
-        Net::start(custos_net::Config { key, listen: None, fleet_file, roster, roster_dir: None }).unwrap().0
+        let listen = Some(address_of(&mesh, index).parse().unwrap());
+        Net::start(custos_net::Config { key, listen, fleet_file, roster, roster_dir: None }).unwrap().0
     };
     let nets = runtime.block_on(async { Vec::from_iter((0..SENDERS).map(join)) });
     let (mut per_cpu_second, mut per_second) = (Spread::default(), Spread::default());
@@ -73,11 +74,20 @@ fn receipts() {
     );
 }
 
+fn address_of(mesh: &Mesh, sender: usize) -> String {
+    mesh.address(&format!("n{}", sender + 1))
+}
+
 fn fleet_with_collector() -> (Mesh, TestFleet) {
     let mesh = Mesh::enrolled("", &[]);
     let mut fleet = TestFleet::new(&[Role::Peer; SENDERS], Parameters { replicas: 1, ..Parameters::default() });
     let key = custos_host::fleet::key_file::read_key(&mesh.path("admin/collector.key")).unwrap().public();
     fleet.change_roster(|roster| {
+        // The collector dials each holder, and its copies count only if that works.
+        for index in 0..SENDERS {
+            let addresses = vec![address_of(&mesh, index).parse().unwrap()];
+            roster.node_mut(&name(&format!("n{index}"))).unwrap().addresses = addresses;
+        }
         let addresses = vec![mesh.address("admin").parse().unwrap()];
         roster.collectors.push(Party { name: name("collector"), key, revoked: false, addresses });
     });
@@ -85,7 +95,9 @@ fn fleet_with_collector() -> (Mesh, TestFleet) {
     // version, so nobody asks for it. The other entries never run.
     let mut large = fleet.fleet.roster().clone();
     add_strangers(&mut large, ROSTER - SENDERS);
-    large.nodes.iter_mut().for_each(|node| node.addresses.clear());
+    large.nodes[SENDERS..].iter_mut().for_each(|node| node.addresses.clear());
+    // Those are of the fleet that `init` made. Release 0.1 writes none.
+    let _ = fs::remove_file(mesh.path("admin/terms"));
     let fleet_file = format!("version = 1\npublic-key = '{}'\n", fleet.fleet_key.public());
     fs::write(mesh.path("admin/fleet.toml"), fleet_file).unwrap();
     fs::write(mesh.path("admin/roster"), large.sign(&fleet.fleet_key)).unwrap();

@@ -89,6 +89,9 @@ fn colluders_that_poll_are_offered_a_new_block_under_first_come_and_nothing_unde
 fn killing_a_whole_site_with_the_origin_loses_no_replicated_block() {
     let nodes = ["n1 --site AMS", "n2 --site ams", "n3 --site ams", "n4 --site ams", "n5"];
     let mut mesh = Mesh::running(QUICK, &nodes);
+    mesh.expect("custos-admin set --dir admin --node n5 --site lon", 0, "n5 stands at lon");
+    mesh.ok("custos-admin set --dir admin --node n5 --no-site");
+    mesh.expect("custos-admin set --dir admin --node n5 --no-site", 0, "nothing changed");
     mesh.expect("custos-admin set --dir admin --node n5 --site fra", 0, "n5 stands at fra");
     let version = mesh.ok("custos-admin report --dir admin --json").stdout;
     let version = serde_json::from_slice::<Value>(&version).unwrap()["roster_version"].take();
@@ -96,6 +99,7 @@ fn killing_a_whole_site_with_the_origin_loses_no_replicated_block() {
     (0..12).for_each(|line| mesh.feed("n1", "audit", numbered(line..line + 1).as_bytes(), "--wait replicated"));
     assert!(mesh.wait_until_settled("n1").iter().all(|range| range["sites"] == 2));
     assert_eq!([&mesh.report("n1")["site"], &mesh.report("n1")["placement"]], ["ams", "lot"]);
+    mesh.expect("custos-node status --dir n5", 0, "peer at fra");
     mesh.expect("custos-admin report --dir admin --node n5", 0, "peer at fra");
 
     NODES[..4].iter().for_each(|node| mesh.kill(node));
