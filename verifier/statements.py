@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import zstandard
+from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from crypto import merkle_root, read_block_signed, read_signed, statement_digest, tagged, u64be
 from encoding import KIB, MAX_NUMBER, MIB, BlockId, Invalid, NodeId, Reader, Span, decode, require
@@ -12,7 +14,9 @@ from roster import Keys
 
 MAX_BODY = 8 * MIB
 MAX_BLOCK = 8 * MIB + 64 * KIB
-UNCLEAN, RECOVERED, STOP, DROPPED, CLOSED, REWRITTEN = 1, 2, 4, 8, 16, 32
+UNCLEAN, RECOVERED, STOP, DROPPED, CLOSED, REWRITTEN, ENCRYPTED = 1, 2, 4, 8, 16, 32, 64
+ENCRYPTED_VERSION = b"\2"
+NONCE_BYTES, TAG_BYTES = 12, 16
 # zstandard cannot bound one call's output, but this much input gives about 8 MiB at most.
 ZSTD_STEP = 256
 
@@ -76,6 +80,13 @@ class Finding(NamedTuple):
     shows: str
     node: NodeId
     blocks: Span
+    version: int = 1
+
+
+class EncryptedBlock(NamedTuple):
+    header: Header
+    key_hash: bytes
+    ciphertext: bytes
 
 
 def parse_header(r: Reader, keys: Keys) -> Header:
@@ -167,12 +178,43 @@ def summarize(body: bytes) -> tuple[Summary, dict[str, Span]]:
     return Summary(len(times), len(body), min(times, default=0), max(times, default=0), root), numbers
 
 
-def check_block(data: bytes, keys: Keys, ignore_closing: bool = False) -> Block:
-    require(len(data) <= MAX_BLOCK, "a block is too large")
-    header, compressed = decode(data, lambda r: (read_header(r, keys, ignore_closing), r.blob()))
+def check_body(header: Header, compressed: bytes) -> Block:
     summary, numbers = summarize(decompress(compressed, header.body.length))
     require(summary == header.body, f"block {header.number} does not match its header")
     return Block(header, numbers)
+
+
+def check_block(data: bytes, keys: Keys, ignore_closing: bool = False) -> Block:
+    require(len(data) <= MAX_BLOCK, "a block is too large")
+    return check_body(*decode(data, lambda r: (read_header(r, keys, ignore_closing), r.blob())))
+
+
+def read_encrypted_block(r: Reader, keys: Keys, ignore_closing: bool = False) -> EncryptedBlock:
+    """What follows the version byte."""
+
+    def parse_envelope(r: Reader) -> tuple[bytes, bytes, bytes]:
+        header_digest, _epoch, _wrapped_key = r.digest(), r.integer(32), r.raw(80)
+        return header_digest, r.digest(), r.digest()
+
+    start = r.position
+    header = read_header(r, keys, ignore_closing)
+    # The header's signature ends with its period's key, that key's certificate, and the signature itself.
+    period_key = r.since(start)[-160:-128]
+    body = Reader(r.blob())
+    require(len(body.data) <= MAX_BLOCK, "a block is too large")
+    header_digest, key_hash, ciphertext_hash = read_signed(body, parse_envelope).verify("custos/envelope", period_key)
+    require(header_digest == header.digest and header.flags & ENCRYPTED != 0, "an envelope is not its header's")
+    ciphertext = body.data[body.position :]
+    require(ciphertext_hash == tagged("custos/ciphertext", ciphertext), "a ciphertext does not match its envelope")
+    return EncryptedBlock(header, key_hash, ciphertext)
+
+
+def decrypt(ciphertext: bytes, key: bytes) -> bytes:
+    require(len(ciphertext) >= TAG_BYTES + NONCE_BYTES, "a ciphertext is cut short")
+    try:
+        return ChaCha20Poly1305(key).decrypt(ciphertext[-NONCE_BYTES:], ciphertext[:-NONCE_BYTES], None)
+    except InvalidTag:
+        raise Invalid("a ciphertext does not decrypt") from None
 
 
 def conflict(a: Header, b: Header) -> bool:
@@ -223,14 +265,28 @@ def read_sighting(r: Reader, keys: Keys) -> Header:
 def read_bad_block(r: Reader, keys: Keys) -> Finding:
     response, number, data = read_response(r, keys), r.integer(), r.blob()
     require(response.offered.get(number) == tagged("custos/block", data), "a finding's block was not offered")
-    require(len(data) <= MAX_BLOCK and data[:1] <= b"\1", "a finding's block is too large or of a later version")
+    require(len(data) <= MAX_BLOCK and data[:1] <= b"\2", "a finding's block is too large or of a later version")
+    is_encrypted = data.startswith(ENCRYPTED_VERSION)
     try:
-        header = check_block(data, keys, ignore_closing=True).header
+        if is_encrypted:
+            header = decode(data[1:], lambda r: read_encrypted_block(r, keys, ignore_closing=True)).header
+        else:
+            header = check_block(data, keys, ignore_closing=True).header
     except Invalid:
         pass
     else:
         require((header.node, header.number) != (response.node, number), "a finding's block is valid")
-    return Finding("tampered", response.node, Span(number, number))
+    return Finding("tampered", response.node, Span(number, number), 2 if is_encrypted else 1)
+
+
+def read_bad_body(r: Reader, keys: Keys) -> Finding:
+    (header, key_hash, ciphertext), key = read_encrypted_block(r, keys), r.key()
+    require(key_hash == tagged("custos/body-key", key), "a finding's key is not the one that the envelope names")
+    try:
+        check_body(header, decrypt(ciphertext, key))
+    except Invalid:
+        return Finding("tampered", header.node, Span(header.number, header.number), 2)
+    raise Invalid("a finding's body is valid")
 
 
 def read_regression(r: Reader, keys: Keys) -> Finding:
@@ -246,7 +302,7 @@ def read_regression(r: Reader, keys: Keys) -> Finding:
 
 
 def read_finding(r: Reader, keys: Keys) -> Finding:
-    match r.case(6):
+    match r.case(7):
         case 0:
             return read_bad_block(r, keys)
         case 1:
@@ -260,6 +316,8 @@ def read_finding(r: Reader, keys: Keys) -> Finding:
             return Finding("fork", a.node, Span(min(a.number, b.number), max(a.number, b.number)))
         case 3:
             return read_regression(r, keys)
+        case 6:
+            return read_bad_body(r, keys)
         case kind:
             flag, shows = (UNCLEAN, "unclean-restart") if kind == 4 else (DROPPED, "records-dropped")
             header = read_header(r, keys)

@@ -13,6 +13,7 @@ from roster import check_roster_file, read_proof_keys
 from statements import (
     CLOSED,
     DROPPED,
+    ENCRYPTED_VERSION,
     RECOVERED,
     REWRITTEN,
     STOP,
@@ -34,7 +35,7 @@ PROOF_MAGIC = b"custos-proof\n"
 MAX_ENTRY = 8 * MIB + 128 * KIB
 MAX_PROOF = 9 * MIB + 64 * KIB
 ROSTER, LOG, BLOCK, GAP, RECEIPT, FINDING, HEAD, SEAL, ATTESTATION, EXPIRY, INQUIRY, OPEN_END = range(12)
-HOLDER_OFFLINE, NO_COPY, LOST, TAMPERED, EXPIRED = range(5)
+HOLDER_OFFLINE, NO_COPY, LOST, TAMPERED, EXPIRED, UNREADABLE = range(6)
 PASSING_VERDICTS = {"VERIFIED", "VERIFIED WITH CAVEATS", "EXCERPT"}
 
 
@@ -72,6 +73,7 @@ class Bundle:
     def __init__(self, roster_file: bytes, fleet: bytes) -> None:
         self.roster, self.keys = check_roster_file(roster_file, fleet)
         self.log: Log | None = None
+        self.version = 1
         self.logs = 0
         self.blocks = 0
         self.flags = 0
@@ -147,7 +149,12 @@ class Bundle:
         self.is_excerpt |= first > 1
 
     def take_block(self, r: Reader, log: Log) -> None:
-        header, numbers = check_block(r.blob(), self.keys)
+        data = r.blob()
+        if data == ENCRYPTED_VERSION:
+            require(self.version == 1, "the version is stated twice")
+            self.version = 2
+            return
+        header, numbers = check_block(data, self.keys)
         require(header.node == log.node, "a block is another log's")
         log.account_for(header.number, header.number)
         if log.last is not None and conflict(log.last, header):
@@ -160,7 +167,7 @@ class Bundle:
         self.flags |= header.flags
 
     def take_gap(self, r: Reader, log: Log) -> None:
-        gap, cause = r.span(), r.case(5)
+        gap, cause = r.span(), r.case(6 if self.version == 2 else 5)
         log.account_for(gap.first, gap.last)
         log.last_gap = gap.last
         if cause in (LOST, TAMPERED):
@@ -180,6 +187,7 @@ class Bundle:
     def take_finding(self, r: Reader, log: Log) -> None:
         finding = read_finding(r, self.keys)
         require(finding.node == log.node, "a finding is about another log")
+        require(finding.version <= self.version, "a finding of version 2 comes unannounced")
         log.findings.add(finding)
         self.shown.add(finding.shows)
 

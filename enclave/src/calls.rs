@@ -6,7 +6,9 @@ use alloc::vec::Vec;
 use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Response, SignedHead};
 use custos_evidence::body::SaltKey;
 use custos_evidence::enrolment::Enrolment;
+use custos_evidence::envelope::{BodyKey, Envelope, Nonce};
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
+use custos_evidence::keyring::Epoch;
 use custos_evidence::lot::Lot;
 use custos_evidence::roster::{Backend, Role};
 use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, SignedRoster, Span, Timestamp};
@@ -32,7 +34,8 @@ macro_rules! calls {
         /// The host's way into an enclave.
         ///
         /// `create` runs once in a node's life. Each run then begins with `start`, and repeats `append`, `commit`
-        /// and `confirm`. The calls for audits may come between any two of these, once `set_roster` has succeeded.
+        /// and `confirm`. If the commit's header is flagged encrypted, `body_key` and `sign_envelope` come before
+        /// `confirm`. The calls for audits may come between any two of these, once `set_roster` has succeeded.
         pub trait Gate {
             fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal>;
 
@@ -73,7 +76,7 @@ calls! {
     /// Signs the open block, and opens the next. The host may ask for `STOP`, `CLOSED`, `DROPPED` and `REWRITTEN`, and
     /// in a start block for `RECOVERED`.
     Commit = commit(flags: Flags) -> Committed;
-    /// Says that the committed block and its state are durable. Its key is erased, and it becomes the head.
+    /// Says that the committed block and its state are durable. Its keys are erased, and it becomes the head.
     Confirm = confirm() -> ();
     /// Seals the state again, to keep the receipts that came since the last commit.
     Reseal = reseal() -> Sealed;
@@ -105,6 +108,17 @@ calls! {
     ClosedLots = closed_lots(forget_up_to: u64) -> ClosedLots;
     /// What `holder` is still to sign for of these blocks.
     Lacked = lacked_by(holder: NodeId, blocks: Span) -> Option<Span>;
+    /// For the block after the last durable one. After a crash it opens what was written of that block.
+    BodyKey = body_key() -> Keying;
+    /// Wraps the committed block's key, and signs for this ciphertext. It does so once.
+    SignEnvelope = sign_envelope(ciphertext_hash: Digest) -> Signed<Envelope>;
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Keying {
+    pub key: BodyKey,
+    /// Fresh in each call.
+    pub nonce: Nonce,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -123,6 +137,8 @@ pub struct Identity {
     pub role: Role,
     pub addresses: Vec<Address>,
     pub transport_key: PublicKey,
+    /// What it encrypts to until it has the fleet's terms.
+    pub epoch: Option<Epoch>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -169,6 +185,10 @@ pub struct Progress {
     pub pending: u64,
     /// Each source's durable records.
     pub sources: Vec<(Name, u64)>,
+    /// The epoch that the next block is encrypted to.
+    pub epoch: Option<u32>,
+    /// The durable blocks that were not encrypted.
+    pub plain_blocks: Vec<Span>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

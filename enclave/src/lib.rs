@@ -10,6 +10,7 @@ extern crate alloc;
 mod auditor;
 mod boundary;
 mod calls;
+mod encryption;
 mod logger;
 mod lots;
 mod node;
@@ -22,7 +23,9 @@ mod watermark;
 use alloc::sync::Arc;
 
 pub use boundary::{Boundary, HEAP_BYTES, Remote};
-pub use calls::{Batch, ClosedLots, Committed, Created, Gate, Identity, Progress, Refusal, Reply, Request, Started};
+pub use calls::{
+    Batch, ClosedLots, Committed, Created, Gate, Identity, Keying, Progress, Refusal, Reply, Request, Started,
+};
 use custos_evidence::SignedRoster;
 pub use logger::MAX_SOURCES;
 pub use lots::MAX_CLOSED_LOTS;

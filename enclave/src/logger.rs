@@ -5,12 +5,15 @@ use alloc::collections::BTreeMap;
 use custos_evidence::audit::{Head, Offer, SignedHead};
 use custos_evidence::block_key::Groundwork;
 use custos_evidence::body::{Run, SaltKey, Summarizer};
+use custos_evidence::envelope::{BodyKey, Envelope};
 use custos_evidence::header::{Boot, Flags, Header};
-use custos_evidence::{BlockSigned, Digest, Name, Span, Statement, Timestamp};
+use custos_evidence::keyring::Epoch;
+use custos_evidence::{BlockSigned, Digest, Name, Signed, Span, Statement, Timestamp};
+use zeroize::Zeroizing;
 
 use crate::platform::random;
 use crate::state::{Chain, State};
-use crate::{Batch, ClosedLots, Committed, Platform, Progress, Refusal, Sealed, Started};
+use crate::{Batch, ClosedLots, Committed, Keying, Platform, Progress, Refusal, Sealed, Started};
 
 pub const MAX_SOURCES: usize = 1024;
 
@@ -22,6 +25,8 @@ pub(crate) struct Logger {
     unconfirmed: Option<Chain>,
     /// That block is the last of its lot.
     closes_lot_at_confirm: bool,
+    /// That block is encrypted to this epoch, and has no envelope yet.
+    awaits_envelope: Option<Epoch>,
     groundwork: Groundwork,
     boot: Boot,
     unclean: bool,
@@ -64,6 +69,7 @@ impl Logger {
                 state,
                 unconfirmed: None,
                 closes_lot_at_confirm: false,
+                awaits_envelope: None,
                 groundwork: Groundwork::default(),
                 boot,
                 unclean,
@@ -98,6 +104,7 @@ impl Logger {
         }
         let key = &self.state.chain.key;
         let is_start = key.period() == self.boot.first_block;
+        let epoch = self.state.encryption.epoch;
         let header = Header {
             fleet: self.state.fleet,
             node: self.state.node.clone(),
@@ -110,18 +117,25 @@ impl Logger {
                 .with(Flags::STOP, asked.has(Flags::STOP))
                 .with(Flags::CLOSED, asked.has(Flags::CLOSED) && asked.has(Flags::STOP))
                 .with(Flags::DROPPED, asked.has(Flags::DROPPED))
-                .with(Flags::REWRITTEN, asked.has(Flags::REWRITTEN)),
+                .with(Flags::REWRITTEN, asked.has(Flags::REWRITTEN))
+                .with(Flags::ENCRYPTED, epoch.is_some()),
             previous: self.state.chain.last().map(Header::digest).unwrap_or_default(),
             body: self.open.summarizer.summary(),
         };
         let mut open_lot = self.state.chain.open_lot.clone();
         open_lot.take_in(&header, key, self.state.lots.pool, platform)?;
+        let mut plain_blocks = self.state.chain.plain_blocks.clone();
+        if let Some(block) = Span::single(header.number).filter(|_| epoch.is_none()) {
+            plain_blocks.add(block);
+        }
         let header = BlockSigned::new(header, key);
         let chain = Chain {
             key: key.next_with(&mut self.groundwork).ok_or(Refusal::KeyExhausted)?,
             last_header: Some(header.clone()),
             sources: self.sources.clone(),
             open_lot,
+            body_key: BodyKey(Zeroizing::new(random(platform)?)),
+            plain_blocks,
         };
         let mut next_state = self.state.clone();
         next_state.chain = chain;
@@ -130,12 +144,33 @@ impl Logger {
         // Nothing below can fail, so a refusal above leaves the Logger as it was.
         let closed = core::mem::replace(&mut self.open, next_block);
         self.unconfirmed = Some(next_state.chain);
+        self.awaits_envelope = epoch;
         self.stopped = asked.has(Flags::STOP);
         self.closes_lot_at_confirm = self.stopped;
         Ok(Committed { header, salt_key: closed.salt_key, sealed })
     }
 
+    pub(crate) fn body_key(&self, platform: &mut impl Platform) -> Result<Keying, Refusal> {
+        Ok(Keying { key: self.state.chain.body_key.clone(), nonce: random(platform)? })
+    }
+
+    pub(crate) fn sign_envelope(
+        &mut self,
+        ciphertext_hash: Digest,
+        platform: &mut impl Platform,
+    ) -> Result<Signed<Envelope>, Refusal> {
+        let header = self.unconfirmed.as_ref().and_then(Chain::last);
+        let (header, epoch) = header.zip(self.awaits_envelope).ok_or(Refusal::OutOfOrder)?;
+        let Chain { key, body_key, .. } = &self.state.chain;
+        let envelope = Envelope::new(header, epoch, body_key, ciphertext_hash, &Zeroizing::new(random(platform)?))?;
+        self.awaits_envelope = None;
+        Ok(Signed::new(envelope, &key.period_key()))
+    }
+
     pub(crate) fn confirm(&mut self) -> Result<(), Refusal> {
+        if self.awaits_envelope.is_some() {
+            return Err(Refusal::OutOfOrder);
+        }
         // A move would leave the one-time key behind, where closing the lot does not reach it. A swap would keep the
         // unused bytes of the old chain, which may be an old key from the stack.
         self.state.chain = self.unconfirmed.clone().ok_or(Refusal::OutOfOrder)?;
@@ -215,6 +250,8 @@ impl Logger {
             watermark: self.state.watermark.level(),
             pending: self.pending(),
             sources: self.state.chain.sources.iter().map(|(source, records)| (source.clone(), *records)).collect(),
+            epoch: self.state.encryption.epoch.map(|epoch| epoch.number),
+            plain_blocks: self.state.chain.plain_blocks.0.clone(),
         }
     }
 

@@ -54,6 +54,10 @@ impl Node {
             }
             Request::Append { batch } => self.logger.append(batch).map(Reply::Append),
             Request::Commit { flags } => self.logger.commit(flags, platform).map(Reply::Commit),
+            Request::BodyKey {} => self.logger.body_key(platform).map(Reply::BodyKey),
+            Request::SignEnvelope { ciphertext_hash } => {
+                self.logger.sign_envelope(ciphertext_hash, platform).map(Reply::SignEnvelope)
+            }
             Request::Confirm {} => self.logger.confirm().map(Reply::Confirm),
             Request::Reseal {} => self.logger.reseal(platform).map(Reply::Reseal),
             Request::Progress {} => Ok(Reply::Progress(self.logger.progress())),
@@ -112,8 +116,9 @@ impl Node {
     }
 
     fn follow_terms(&mut self) {
-        let State { lots, node, .. } = &mut self.logger.state;
+        let State { lots, encryption, node, .. } = &mut self.logger.state;
         let Some(fleet) = self.fleet.as_ref().filter(|fleet| fleet.terms().is_some()) else { return };
+        encryption.follow(fleet, node);
         let are_drawn = fleet.lots_begin(node).is_some();
         if are_drawn && !lots.are_drawn {
             // Their receipts could take the watermark past blocks that the drawn holders are still to get.
@@ -195,6 +200,7 @@ impl Node {
         }
         let watermark = &self.logger.state.watermark;
         let others = fleet.active_nodes().filter(|node| node.role.audits() && node.name != me.name);
+        let others = others.filter(|node| fleet.understands_blocks_of(&node.name, &me.name));
         // If the block is already replicated, the head is still worth showing, so then anyone will do.
         let lacks_block = |node: &&roster::Node| watermark.level() >= block || watermark.next_for(&node.id()) <= block;
         let (lacking, holding): (Vec<_>, Vec<_>) = others.partition(lacks_block);

@@ -1,17 +1,20 @@
 //! The sealed state: all that a Logger remembers between boots.
 
 use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
 
 use custos_evidence::block_key::BlockKey;
 use custos_evidence::encoding::{Version, decode_versioned, encode_secret};
 use custos_evidence::enrolment::Enrolment;
+use custos_evidence::envelope::BodyKey;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::roster::MAX_ADDRESSES;
-use custos_evidence::{Digest, Name, NodeId, SecretKey, Signed};
+use custos_evidence::{Digest, Name, NodeId, SecretKey, Signed, Span};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteBuf, Bytes};
 use zeroize::Zeroizing;
 
+use crate::encryption::{Encryption, PlainBlocks};
 use crate::lots::{Lots, OpenLot};
 use crate::platform::random;
 use crate::{Created, Identity, Platform, Refusal, Sealed, Watermark};
@@ -26,6 +29,7 @@ pub(crate) struct State {
     pub(crate) watermark: Watermark,
     pub(crate) chain: Chain,
     pub(crate) lots: Lots,
+    pub(crate) encryption: Encryption,
 }
 
 /// The part that changes with each commit.
@@ -37,9 +41,12 @@ pub(crate) struct Chain {
     /// Each source's records up to and including that block.
     pub(crate) sources: BTreeMap<Name, u64>,
     pub(crate) open_lot: OpenLot,
+    /// Of the block after `last_header`. It is sealed before it is used, so that a crash leaves no unsigned body unreadable.
+    pub(crate) body_key: BodyKey,
+    pub(crate) plain_blocks: PlainBlocks,
 }
 
-/// As release 0.1 sealed it, without lots.
+/// As release 0.1 sealed it, without lots and encryption.
 #[derive(Serialize, Deserialize)]
 struct FirstState {
     version: Version<1>,
@@ -53,12 +60,31 @@ struct FirstState {
     sources: BTreeMap<Name, u64>,
 }
 
-impl From<FirstState> for State {
-    fn from(first: FirstState) -> Self {
-        let FirstState { fleet, node, identity_seed, roster_revision, watermark, key, last_header, sources, .. } =
-            first;
-        let chain = Chain { key, last_header, sources, open_lot: OpenLot::default() };
-        Self { version: Version, fleet, node, identity_seed, roster_revision, watermark, chain, lots: Lots::default() }
+impl FirstState {
+    fn migrate(self, platform: &mut impl Platform) -> Result<State, Refusal> {
+        let Self { fleet, node, identity_seed, roster_revision, watermark, key, last_header, sources, .. } = self;
+        let so_far = last_header.as_ref().and_then(|last| Span::new(1, last.unchecked().number));
+        let chain = Chain {
+            last_header,
+            sources,
+            plain_blocks: PlainBlocks(Vec::from_iter(so_far)),
+            ..Chain::begin(key, platform)?
+        };
+        let (lots, encryption) = Default::default();
+        Ok(State { version: Version, fleet, node, identity_seed, roster_revision, watermark, chain, lots, encryption })
+    }
+}
+
+impl Chain {
+    fn begin(key: BlockKey, platform: &mut impl Platform) -> Result<Self, Refusal> {
+        Ok(Self {
+            key,
+            last_header: None,
+            sources: BTreeMap::new(),
+            open_lot: OpenLot::default(),
+            body_key: BodyKey(Zeroizing::new(random(platform)?)),
+            plain_blocks: PlainBlocks::default(),
+        })
     }
 }
 
@@ -70,7 +96,7 @@ impl State {
     pub(crate) fn unseal(sealed: &[u8], platform: &mut impl Platform) -> Result<Self, Refusal> {
         let plain = platform.unseal(sealed)?;
         Ok(match plain.first() {
-            Some(1) => decode_versioned::<FirstState>(&plain)?.into(),
+            Some(1) => decode_versioned::<FirstState>(&plain)?.migrate(platform)?,
             _ => decode_versioned(&plain)?,
         })
     }
@@ -101,8 +127,10 @@ pub(crate) fn create(
     let identity_key = SecretKey::from_seed(&identity_seed);
     let (period_zero, block_key) = BlockKey::generate(&Zeroizing::new(random(platform)?));
     let key = period_zero.next().ok_or(Refusal::KeyExhausted)?;
-    let chain = Chain { key, last_header: None, sources: BTreeMap::new(), open_lot: OpenLot::default() };
-    let Identity { fleet, node, role, addresses, transport_key } = identity;
+    let chain = Chain::begin(key, platform)?;
+    let Identity { fleet, node, role, addresses, transport_key, epoch } = identity;
+    // With a key that nothing can be wrapped to, the node could commit nothing.
+    epoch.map(|epoch| epoch.key.wrap(&Zeroizing::default(), &[], &Zeroizing::default())).transpose()?;
     let state = State {
         version: Version,
         fleet,
@@ -112,6 +140,7 @@ pub(crate) fn create(
         watermark: Watermark::default(),
         chain,
         lots: Lots::default(),
+        encryption: Encryption::until_enrolled(epoch),
     };
     let enrolment = Enrolment {
         fleet,

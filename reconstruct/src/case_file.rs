@@ -22,6 +22,7 @@ pub(crate) struct CaseFile<'a> {
     pub(crate) account: Account,
     reader: &'a Reader,
     bundle: Option<(Output<'a>, Encoder)>,
+    is_of_version_2: bool,
 }
 
 impl<'a> CaseFile<'a> {
@@ -30,7 +31,12 @@ impl<'a> CaseFile<'a> {
             let (encoder, preamble) = Encoder::begin();
             file.write(&preamble).map(|()| (file, encoder))
         };
-        let mut case = Self { account: Account::default(), reader, bundle: bundle.map(begin).transpose()? };
+        let mut case = Self {
+            account: Account::default(),
+            reader,
+            bundle: bundle.map(begin).transpose()?,
+            is_of_version_2: false,
+        };
         case.write(&Entry::Roster(&reader.roster.encoded))?;
         if inquiry != Inquiry::default() {
             case.account.set_inquiry(inquiry)?;
@@ -110,6 +116,9 @@ impl<'a> CaseFile<'a> {
     }
 
     fn write(&mut self, entry: &Entry<'_>) -> Result<()> {
+        if entry.is_of_version_2() && !std::mem::replace(&mut self.is_of_version_2, true) {
+            self.write(&Entry::VERSION_2)?;
+        }
         self.bundle.as_mut().map_or(Ok(()), |(file, encoder)| file.write(&encoder.entry(entry)))
     }
 }

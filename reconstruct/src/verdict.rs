@@ -272,6 +272,7 @@ pub(crate) fn describe_gap(gap: &Gap) -> String {
         GapCause::HolderOffline => "no node that answered holds it, and some did not answer",
         GapCause::NoCopy => "no node holds a good copy",
         GapCause::Expired => "expired under the roster's retention",
+        GapCause::Unreadable => "the reader says that it cannot get the key from the node's envelope",
         GapCause::Lost => "the node declared it lost before it was replicated",
         GapCause::Tampered => "the node altered it before it was replicated",
     };

@@ -15,7 +15,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{delegate, enrol, init, retention, revoke, rotate_key, set, sgx_policy, show, silence, token};
+use commands::signing::KeyOption;
+use commands::{
+    delegate, enrol, init, new_epoch, retention, revoke, rotate_key, set, sgx_policy, show, silence, token,
+};
 use custos_evidence::Name;
 use custos_host::cli::manuals;
 use custos_host::cli::terminal::{self, Outcome};
@@ -46,8 +49,10 @@ enum Command {
     Retention(retention::Options),
     /// Shut nodes, readers or collectors out of the fleet
     Revoke(revoke::Options),
-    /// Change T, w, µ, r or the shutdown grace, for the fleet or one node; the placement; a node's address or site
+    /// Change T, w, µ, r or the shutdown grace, for the fleet or one node; the placement or encryption; a node's address or site
     Set(set::Options),
+    /// Have new blocks encrypted to a new key. Every reader gets it
+    NewEpoch(KeyOption),
     /// Replace the key that signs the roster
     RotateKey(rotate_key::Options),
     /// Show which SGX enclaves may enrol, or replace that list
@@ -107,6 +112,7 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Retention(options) => retention::run(&folder, options).map(done),
         Command::Revoke(options) => revoke::run(&folder, options).map(done),
         Command::Set(options) => set::run(&folder, options).map(done),
+        Command::NewEpoch(key) => new_epoch::run(&folder, key).map(done),
         Command::RotateKey(options) => rotate_key::run(&folder, options).map(done),
         Command::SgxPolicy(options) => sgx_policy::run(&folder, options).map(done),
         Command::Run => collector::run(&folder).map(done),

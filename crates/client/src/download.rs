@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
 use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
 use custos_evidence::block_key::ChainCache;
+use custos_evidence::reading::{Reading, Unread};
 use custos_evidence::roster::Node;
 use custos_evidence::{Name, NodeId, Signed, Span, Timestamp};
 use custos_net::Error;
@@ -27,6 +28,7 @@ const CHUNK_BODY_BYTES: u64 = 8 << 20;
 
 pub enum Piece {
     Block(Box<VerifiedBlock>),
+    Unread(Box<Unread>),
     Gap(Span),
 }
 
@@ -34,7 +36,17 @@ impl Piece {
     pub fn last(&self) -> u64 {
         match self {
             Self::Block(block) => block.header().number,
+            Self::Unread(unread) => unread.header.number,
             Self::Gap(gap) => gap.last(),
+        }
+    }
+}
+
+impl From<Reading> for Piece {
+    fn from(reading: Reading) -> Self {
+        match reading {
+            Reading::Block(block) => Self::Block(block),
+            Reading::Unread(unread) => Self::Unread(unread),
         }
     }
 }
@@ -137,7 +149,7 @@ impl Download {
             Piece::Block(block) => {
                 Some((CHUNK_BODY_BYTES / block.header().body.length).min((PAGE_BYTES / block.encoded().len()) as u64))
             }
-            Piece::Gap(_) => None,
+            Piece::Unread(_) | Piece::Gap(_) => None,
         });
         // It grows slowly, since a chunk that is too large comes a page at a time while the other holders wait.
         let fitting = fitting.min().map_or(self.chunk_blocks, |blocks| blocks as f64);
@@ -179,8 +191,8 @@ impl Shared {
                 Some(Move::Ask { holder, run }) => {
                     let Some(verified) = self.transfer(&holder, run).await? else { continue };
                     search.handle_transfer(holder, verified.len() as u64);
-                    bytes += verified.iter().map(|block| block.encoded().len()).sum::<usize>();
-                    chunk.pieces.extend(verified.into_iter().map(|block| Piece::Block(Box::new(block))));
+                    bytes += verified.iter().map(|(size, _)| size).sum::<usize>();
+                    chunk.pieces.extend(verified.into_iter().map(|(_, reading)| Piece::from(reading)));
                 }
             }
         }
@@ -201,9 +213,9 @@ impl Shared {
         Chunk { is_from_earlier_run: !pieces.is_empty(), pieces, rest }
     }
 
-    /// The good blocks at the beginning of `run`, which may be none. `None` if the holder's standing has fallen
+    /// The good blocks at the beginning of `run`, which may be none, each with its size. `None` if the holder's standing has fallen
     /// instead, so that the choice should be made again.
-    async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Option<Vec<VerifiedBlock>>> {
+    async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Option<Vec<(usize, Reading)>>> {
         let node = self.reader.fleet().node(holder).context("a holder is not in the roster")?;
         let (standing, mut received) = (self.holders.lock().standing(holder), Vec::new());
         let link = Arc::clone(self.links.lock().entry(holder.clone()).or_default());
@@ -229,7 +241,10 @@ impl Shared {
         let verify = move || {
             let mut cache = ChainCache::default();
             let verified = received.into_iter().zip(run.numbers()).map_while(|(bytes, number)| {
-                VerifiedBlock::verify(&bytes, &shared.origin, number, shared.reader.fleet(), &mut cache)
+                shared
+                    .reader
+                    .read(&bytes, &shared.origin, number, &mut cache)
+                    .map(|reading| (bytes.len(), reading))
                     .inspect_err(|error| {
                         if shared.holders.lock().handle_bad_block(&holder) {
                             tell_of_others(&holder, format_args!("its block {number} is bad: {error}"));

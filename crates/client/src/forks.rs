@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use custos_evidence::audit::Sighting;
-use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::Header;
+use custos_evidence::reading::Reading;
 use custos_evidence::{Name, NodeId};
 use custos_host::cli::terminal::{self, time};
 use custos_protocol::wire::{MAX_MESSAGE_BYTES, MAX_RIVALS, Page, Request};
@@ -71,19 +72,19 @@ fn announce(origin: &NodeId, starts: &[Header], chosen: usize) {
 }
 
 /// Every different block that these holders have under one number.
-pub async fn rivals(reader: &Reader, origin: &NodeId, holders: &[Name], number: u64) -> Vec<VerifiedBlock> {
+pub async fn rivals(reader: &Reader, origin: &NodeId, holders: &[Name], number: u64) -> Vec<Reading> {
     let ask = async |holder: &Name| {
         let (request, mut blocks) = (Request::Rivals { origin: origin.clone(), number }, Vec::new());
         let (page, mut link) =
             reader.ask::<Page>(reader.fleet().node(holder)?.into(), &request, MAX_MESSAGE_BYTES).await.ok()?;
         for _ in 0..(page.count as usize).min(MAX_RIVALS) {
             let bytes = link.receive_bytes(MAX_BLOCK_BYTES, reader.timeout).await.ok()?;
-            blocks.extend(VerifiedBlock::verify(&bytes, origin, number, reader.fleet(), &mut Default::default()));
+            blocks.extend(reader.read(&bytes, origin, number, &mut Default::default()));
         }
         Some(blocks)
     };
     let (mut answers, mut found) =
-        (stream::iter(holders).map(ask).buffer_unordered(NODES_AT_ONCE), Vec::<VerifiedBlock>::new());
+        (stream::iter(holders).map(ask).buffer_unordered(NODES_AT_ONCE), Vec::<Reading>::new());
     while let Some(answer) = answers.next().await {
         for block in answer.into_iter().flatten() {
             let is_new = found.len() < MAX_RIVALS && found.iter().all(|known| known.header() != block.header());

@@ -10,3 +10,4 @@ pub mod gaps;
 pub mod locate;
 pub mod resume;
 pub mod survey;
+pub mod unread;

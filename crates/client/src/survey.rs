@@ -13,14 +13,14 @@ use custos_evidence::audit::{Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
 use custos_evidence::header::Header;
+use custos_evidence::reading::{ReadKeys, Reading};
 use custos_evidence::retention::Expiry;
 use custos_evidence::roster::Node;
 use custos_evidence::{Fleet, Member, Name, NodeId, SecretKey, SignedRoster, Span};
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal;
 use custos_host::fleet::enrol_file::ENROL_FILE;
-use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, read_roster_if_there};
-use custos_host::fleet::key_file;
+use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, TERMS_FILE, read_roster_if_there};
 use custos_net::{Error, Net, Peer};
 use custos_protocol::fetch::Holders;
 use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request};
@@ -41,6 +41,7 @@ pub struct Reader {
     pub timeout: Duration,
     pub dir: PathBuf,
     pub key: SecretKey,
+    read_keys: Arc<ReadKeys>,
 }
 
 #[derive(Default)]
@@ -70,11 +71,10 @@ pub struct LastHeader {
     pub silent: Vec<Name>,
 }
 
-/// `dir` is a reader's folder. The origin itself is not asked, since it may be in a thief's hands.
-pub fn ask_for_last_header(dir: &Path, origin: &NodeId) -> Result<LastHeader> {
+/// `key` is a reader's. The origin itself is not asked, since it may be in a thief's hands.
+pub fn ask_for_last_header(dir: &Path, key: SecretKey, origin: &NodeId) -> Result<LastHeader> {
     custos_net::run(async {
-        let reader =
-            Reader::connect(dir, key_file::read_key(&dir.join(READER_KEY_FILE))?, Duration::from_secs(5)).await?;
+        let reader = Reader::connect(dir, key, Duration::from_secs(5)).await?;
         let survey = reader.survey(origin, false).await?;
         let (has_collector, Survey { sightings, holdings, silent, .. }) = (reader.has_collector(&survey), survey);
         Ok(LastHeader {
@@ -96,11 +96,26 @@ impl Reader {
         let roster = net.catch_up().await.with_context(|| {
             format!(
                 "{} has no roster, and no contact in its {FLEET_FILE} gives one; is this reader enrolled? \
-                 If the collector is down, copy the file `roster` there from any member's folder",
+                 If the collector is down, copy the files `roster` and `terms` there from any member's folder",
                 dir.display()
             )
         })?;
-        Ok(Self { net, roster, timeout, dir: dir.into(), key })
+        let mut read_keys = ReadKeys::of(&key, &roster.fleet)?;
+        for keyring in custos_host::fleet::replaced_terms::read_keyrings(dir, &roster.fleet)? {
+            read_keys.add_replaced(&key, &keyring)?;
+        }
+        Ok(Self { net, roster, timeout, dir: dir.into(), key, read_keys: Arc::new(read_keys) })
+    }
+
+    /// Fails unless `encoded` is block `number` of `origin`, as that node signed it.
+    pub fn read(
+        &self,
+        encoded: &[u8],
+        origin: &NodeId,
+        number: u64,
+        cache: &mut ChainCache,
+    ) -> Result<Reading, custos_evidence::Error> {
+        self.read_keys.read(encoded, origin, number, self.fleet(), cache)
     }
 
     pub fn name(&self) -> Result<Name> {
@@ -112,8 +127,9 @@ impl Reader {
 
     pub fn ensure_not_ours(&self, path: &Path) -> Result<()> {
         let is_in_dir = path.canonicalize().is_ok_and(|path| path.parent() == self.dir.canonicalize().ok().as_deref());
-        let is_ours =
-            path.ends_with(ROSTER_FILE) || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
+        let is_ours = path.ends_with(ROSTER_FILE)
+            || path.ends_with(TERMS_FILE)
+            || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
         ensure!(!(is_in_dir && is_ours), "{} is one of the fleet's own files; choose another name", path.display());
         Ok(())
     }
@@ -143,8 +159,11 @@ impl Reader {
     pub async fn survey(&self, origin: &NodeId, asks_origin: bool) -> Result<Survey> {
         let (fleet, mut survey, mut cache) = (self.fleet(), Survey::default(), ChainCache::default());
         let request = &Request::Dossier { origin: origin.clone() };
+        // A fleet with a keyring has no collector of release 0.1.
+        let whole = &Request::WholeDossier { origin: origin.clone() };
+        let to_collectors = if fleet.keyring().is_some() { whole } else { request };
         let from_collectors =
-            fleet.active_collectors().map(|party| self.ask::<Dossier>(party.into(), request, MAX_EVIDENCE_BYTES));
+            fleet.active_collectors().map(|party| self.ask::<Dossier>(party.into(), to_collectors, MAX_EVIDENCE_BYTES));
         let auditors = fleet.active_nodes().filter(|node| node.role.audits() && node.name != origin.name);
         let mut from_auditors = stream::iter(auditors)
             .map(async |node| {

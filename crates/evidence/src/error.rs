@@ -24,6 +24,9 @@ pub enum Error {
     BodyMismatch,
     #[error("another block stands in its place")]
     Misplaced,
+    /// Never held against its node, since only a reader could have made it so.
+    #[error("it has been decrypted, and holders keep it only as it was committed")]
+    Decrypted,
     #[error("{0}")]
     Invalid(String),
 }

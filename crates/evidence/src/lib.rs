@@ -14,6 +14,7 @@ pub mod encoding;
 #[cfg(feature = "verifier")]
 pub mod proof;
 
+mod encryption;
 mod error;
 mod log;
 mod membership;
@@ -23,9 +24,14 @@ mod placement;
 mod signing;
 mod values;
 
+#[cfg(feature = "verifier")]
+pub use encryption::reading;
+pub use encryption::{envelope, keyring, wrap};
 pub use error::Error;
 #[cfg(feature = "verifier")]
 pub use log::scratch::release_scratch;
+#[cfg(feature = "verifier")]
+pub use log::stored;
 pub use log::{block, body, dropped, header, merkle, replaced};
 #[cfg(feature = "verifier")]
 pub use membership::attestation;

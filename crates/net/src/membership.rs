@@ -8,7 +8,8 @@ use std::time::Duration;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_evidence::terms::MAX_TERMS_BYTES;
 use custos_evidence::{Member, PublicKey, SignedRoster};
-use custos_host::fleet::fleet_file::FleetFile;
+use custos_host::fleet::fleet_file::{FleetFile, write_roster};
+use custos_host::fleet::replaced_terms;
 use custos_protocol::retention::asked_for_the_roster;
 use custos_protocol::wire::{Gossip, MAX_MESSAGE_BYTES, Request};
 use parking_lot::Mutex;
@@ -36,6 +37,7 @@ pub(crate) struct Membership {
     /// The keys of join tokens. They may connect, and only ask to join.
     guests: Mutex<BTreeSet<PublicKey>>,
     is_contradicted: Mutex<bool>,
+    has_warned_of_rival_epoch: Mutex<bool>,
 }
 
 impl Membership {
@@ -46,8 +48,18 @@ impl Membership {
         roster_dir: Option<PathBuf>,
     ) -> Self {
         let current = watch::Sender::new(roster.map(Arc::new));
-        let (adopting, pulling_from, guests, is_contradicted) = Default::default();
-        Self { me, fleet_file, roster_dir, current, adopting, pulling_from, guests, is_contradicted }
+        let (adopting, pulling_from, guests, is_contradicted, has_warned_of_rival_epoch) = Default::default();
+        Self {
+            me,
+            fleet_file,
+            roster_dir,
+            current,
+            adopting,
+            pulling_from,
+            guests,
+            is_contradicted,
+            has_warned_of_rival_epoch,
+        }
     }
 
     pub(crate) fn is_member(&self, key: &PublicKey) -> bool {
@@ -226,7 +238,19 @@ impl Net {
 
     fn adopt(&self, mut roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
         let _one_at_a_time = self.membership.adopting.lock();
-        if let Some(current) = self.roster().filter(|it| it.fleet.terms_revision() > roster.fleet.terms_revision()) {
+        if self.roster().is_some_and(|current| roster.fleet.has_rival_epoch_of(&current.fleet))
+            && !std::mem::replace(&mut *self.membership.has_warned_of_rival_epoch.lock(), true)
+        {
+            tracing::warn!(
+                "the fleet key has signed two keyrings, from a restored folder or for a thief, and each member keeps to \
+                 the one that it saw first. `custos-admin rotate-key` brings them together again"
+            );
+        }
+        let has_better_terms = |current: &Arc<SignedRoster>| {
+            current.fleet.terms_revision() > roster.fleet.terms_revision()
+                || roster.fleet.drops_epochs_of(&current.fleet)
+        };
+        if let Some(current) = self.roster().filter(has_better_terms) {
             // They stay in force until later ones are known.
             let _ = roster.set_terms(current.encoded_terms.clone());
         }
@@ -235,7 +259,13 @@ impl Net {
         if self.roster().is_some_and(|current| !roster.fleet.supersedes(&current.fleet)) {
             return false;
         }
-        if let Some(Err(error)) = keep_in.map(|dir| custos_host::fleet::fleet_file::write_roster(dir, &roster)) {
+        let save = |dir: &PathBuf| {
+            if let Some(outgoing) = self.roster().filter(|current| !roster.fleet.has_epochs_of(&current.fleet)) {
+                replaced_terms::keep(dir, &outgoing)?;
+            }
+            write_roster(dir, &roster)
+        };
+        if let Some(Err(error)) = keep_in.map(save) {
             tracing::warn!("the new roster is in use but not saved: {error:#}");
         }
         tracing::debug!("using roster version {}", roster.fleet.roster().version);

@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use custos_enclave::{Gate, Refusal};
 use custos_evidence::audit::{Loss, Receipt};
-use custos_evidence::block::{Block, RecentBlocks};
+use custos_evidence::block::RecentBlocks;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Name, NodeId, Signed, SignedRoster, Timestamp, Window};
 
 /// Whenever the [`crate::lifecycle::LogState`] changes, the host tells the machine, before the job's result arrives.
@@ -45,15 +46,15 @@ pub trait Host {
 /// An error is the disk's trouble, and says nothing of any block.
 pub trait Shelf {
     /// The first step of a commit. The body is durable when this returns.
-    fn begin_block(&self, number: u64, compressed_body: &[u8]) -> Result<()>;
+    fn begin_block(&self, number: u64, body: &[u8]) -> Result<()>;
     /// The last step of a commit. It needs no sync, because the sealed state holds this header until the next one.
-    fn finish_block(&self, block: &Block<'_>) -> Result<()>;
+    fn finish_block(&self, block: &StoredBlock<'_>) -> Result<()>;
     /// What a crash in the middle of a commit left at the end of the log, from block `first` on.
     fn unsigned_bodies(&self, first: u64) -> Result<UnsignedBodies>;
 
     fn ticket(&self) -> WriteTicket;
     /// Adds a whole block. It is durable only after [`Shelf::sync`].
-    fn put(&self, block: &Block<'_>) -> Result<()>;
+    fn put(&self, block: &StoredBlock<'_>) -> Result<()>;
     fn sync(&self, ticket: &WriteTicket) -> Result<()>;
     /// The note is durable when this returns.
     fn put_note(&self, note: &Note) -> Result<()>;
@@ -108,7 +109,7 @@ pub trait Shelf {
     fn discard(&self, segment: &Segment, is_wanted: &mut dyn FnMut(&Item<'_>) -> bool) -> Result<()>;
 }
 
-/// Compressed bodies that no header follows, by block number.
+/// Stored bodies that no header follows, by block number.
 pub type UnsignedBodies = std::collections::BTreeMap<u64, Vec<u8>>;
 
 /// Taken before some writes. [`Shelf::sync`] then vouches for all of them, or fails.
@@ -129,7 +130,7 @@ pub struct Segment {
 
 #[expect(clippy::large_enum_variant, reason = "one item is in memory at a time")]
 pub enum Item<'a> {
-    Block(Block<'a>),
+    Block(StoredBlock<'a>),
     Note(Note),
 }
 

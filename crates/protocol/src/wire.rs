@@ -5,11 +5,13 @@ use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::keyring::Epoch;
 use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
+use custos_evidence::reading::{Cause, Unread};
 use custos_evidence::repair::RepairOrder;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{Name, NodeId, Signed, Span, Window};
+use custos_evidence::{Name, NodeId, Signed, Span, Window, envelope};
 use serde::{Deserialize, Serialize};
 
 pub const PROTOCOL: &str = "/custos/1";
@@ -76,8 +78,8 @@ pub enum Request {
     // A member of release 0.1 knows none of the following, and hangs up.
     /// The signed terms, as bytes. None if the member knows of none.
     Terms,
-    /// As [`Request::Join`], from a host that can draw lots.
-    JoinAt { enrolment: Signed<Enrolment>, site: Option<Name> },
+    /// As [`Request::Join`], from a host that can draw lots and encrypt. `epoch` is the one that it was made with.
+    JoinAt { enrolment: Signed<Enrolment>, site: Option<Name>, epoch: Option<Epoch> },
     /// `()`. The sender can follow lots, and every block of its log after `head` is in one. To a node it only
     /// opens a connection.
     Greeting { head: u64 },
@@ -87,6 +89,35 @@ pub enum Request {
     Lots { order: Signed<RepairOrder>, from: u64 },
     /// `Result<(), NoRoom>`: whether the node would take more blocks of this log.
     Room { origin: NodeId },
+    /// As [`Request::Dossier`], to a collector, with the findings that release 0.1 could not decode.
+    WholeDossier { origin: NodeId },
+    /// `()`. The reader sends a [`Complaint`], and the collector says whether it has taken it.
+    Complain,
+}
+
+/// What a reader has found in decrypting a block.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Complaint {
+    Proven(Box<Finding>),
+    /// The envelope does not give the block's key. That is the reader's word.
+    Unreadable {
+        header: Box<SignedHeader>,
+        envelope: Box<Signed<envelope::Envelope>>,
+    },
+}
+
+impl Complaint {
+    /// `None` if there is nothing to hold against the block.
+    pub fn about(unread: &Unread) -> Option<Self> {
+        match &unread.cause {
+            Cause::NoKey => None,
+            Cause::BadBody(finding) => Some(Self::Proven(finding.clone())),
+            Cause::BadWrap | Cause::UnknownEpoch => Some(Self::Unreadable {
+                header: Box::new(unread.header.signed().clone()),
+                envelope: Box::new(unread.envelope.clone()),
+            }),
+        }
+    }
 }
 
 /// The roster that lists the new host, or why there is none.

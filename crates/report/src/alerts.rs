@@ -26,10 +26,11 @@ pub enum AlertKind {
     RecordsDropped,
     SourceRewritten,
     Unreachable,
+    Unreadable,
 }
 
 impl AlertKind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Tampered,
         Self::Missing,
         Self::Fork,
@@ -40,6 +41,7 @@ impl AlertKind {
         Self::RecordsDropped,
         Self::SourceRewritten,
         Self::Unreachable,
+        Self::Unreadable,
     ];
 
     pub fn name(self) -> &'static str {
@@ -54,6 +56,20 @@ impl AlertKind {
             Self::RecordsDropped => "records-dropped",
             Self::SourceRewritten => "source-rewritten",
             Self::Unreachable => "unreachable",
+            Self::Unreadable => "unreadable",
+        }
+    }
+}
+
+impl From<Kind> for AlertKind {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::Tampered => Self::Tampered,
+            Kind::Missing => Self::Missing,
+            Kind::Fork => Self::Fork,
+            Kind::UncleanRestart => Self::UncleanRestart,
+            Kind::RecordsDropped => Self::RecordsDropped,
+            Kind::SourceRewritten => Self::SourceRewritten,
         }
     }
 }
@@ -85,13 +101,16 @@ pub(crate) enum Incident {
     Blocks(Kind, Span),
     /// Between these two boots.
     Fork([[u8; 16]; 2]),
+    /// By a reader's word.
+    Unreadable(Span),
 }
 
 impl Incident {
-    pub(crate) fn kind(self) -> Kind {
+    pub(crate) fn kind(self) -> AlertKind {
         match self {
-            Self::Blocks(kind, _) => kind,
-            Self::Fork(_) => Kind::Fork,
+            Self::Blocks(kind, _) => kind.into(),
+            Self::Fork(_) => AlertKind::Fork,
+            Self::Unreadable(_) => AlertKind::Unreadable,
         }
     }
 }
@@ -156,16 +175,24 @@ impl Alerts {
         reporter: Option<&Name>,
         now: Timestamp,
     ) {
-        let Proven { kind, node, blocks, detail, .. } = proven;
+        self.raise_once(incident, proven.node, proven.blocks, proven.detail, reporter, now);
+    }
+
+    pub(crate) fn raise_once(
+        &mut self,
+        incident: Incident,
+        node: NodeId,
+        blocks: Span,
+        detail: String,
+        reporter: Option<&Name>,
+        now: Timestamp,
+    ) {
+        let kind = incident.kind();
         let known = self.incidents.get(&node).and_then(|known| known.get(&incident)).copied();
         let id = known.unwrap_or_else(|| match kind {
             // Each crash is an incident of its own.
-            Kind::UncleanRestart => self.open(&node, AlertKind::UncleanRestart, detail, now),
-            Kind::Tampered => self.open_or_join(&node, AlertKind::Tampered, detail, now),
-            Kind::Missing => self.open_or_join(&node, AlertKind::Missing, detail, now),
-            Kind::Fork => self.open_or_join(&node, AlertKind::Fork, detail, now),
-            Kind::RecordsDropped => self.open_or_join(&node, AlertKind::RecordsDropped, detail, now),
-            Kind::SourceRewritten => self.open_or_join(&node, AlertKind::SourceRewritten, detail, now),
+            AlertKind::UncleanRestart => self.open(&node, kind, detail, now),
+            _ => self.open_or_join(&node, kind, detail, now),
         });
         if known.is_none() {
             let incidents = self.incidents.entry(node).or_default();
@@ -263,7 +290,7 @@ impl Alerts {
 }
 
 /// Past the limit the last range takes in all that follow, so no block goes unlisted.
-fn merge(mut ranges: Vec<Span>) -> Vec<Span> {
+pub(crate) fn merge(mut ranges: Vec<Span>) -> Vec<Span> {
     ranges.sort_unstable();
     let mut merged: Vec<Span> = Vec::new();
     for range in ranges {

@@ -29,6 +29,8 @@ pub(crate) enum Fate {
     Tampered,
     Missing,
     Expired,
+    /// Its node encrypted something else, so its copies are of no use.
+    Spoiled,
 }
 
 static NOBODY: Holding = Holding { holders: Vec::new(), written_off: None };

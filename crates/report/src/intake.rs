@@ -3,7 +3,7 @@
 use custos_evidence::audit::{Accusation, Custody, MAX_PAGE_BLOCKS, Receipt, Sighting, SignedHead};
 use custos_evidence::finding::{self, Finding};
 use custos_evidence::header::SignedHeader;
-use custos_evidence::{Error, Fleet, NodeId, Signed, Verified};
+use custos_evidence::{Error, Fleet, Name, NodeId, Signed, Verified};
 use custos_protocol::wire::{NOTES_BYTES, NoteBatch};
 
 use crate::liveness::Liveness;
@@ -36,7 +36,7 @@ impl Report {
             }
             let mut take = |note| match note? {
                 VettedNote::Receipt(receipt) => self.count_receipt(sender, receipt, fleet, now),
-                VettedNote::Finding(finding) => self.take_finding(*finding, Some(sender), fleet, now),
+                VettedNote::Finding(finding) => self.take_finding(*finding, Some(&sender.name), fleet, now),
                 VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
                 VettedNote::Lot(lot) => self.take_lot(sender, *lot, fleet),
             };
@@ -110,6 +110,7 @@ impl Report {
         if !is_plausible {
             return Err(vetting::implausible());
         }
+        self.placements.kinds.add(&receipt.origin, receipt.blocks, last.is_encrypted());
         self.count_header(last, fleet, now)?;
         self.watch_receipt(&receipt, fleet, now);
         let log = self.ledger.logs.entry(receipt.origin.clone()).or_default();
@@ -127,10 +128,10 @@ impl Report {
         Ok(())
     }
 
-    fn take_finding(
+    pub(crate) fn take_finding(
         &mut self,
         finding: Finding,
-        reporter: Option<&NodeId>,
+        reporter: Option<&Name>,
         fleet: &Fleet,
         now: Now,
     ) -> Result<(), Error> {
@@ -143,7 +144,7 @@ impl Report {
             _ => None,
         };
         self.ledger.logs.entry(proven.node.clone()).or_default().keep_evidence(incident, finding);
-        self.alerts.raise_incident(incident, proven, reporter.map(|reporter| &reporter.name), now.wall);
+        self.alerts.raise_incident(incident, proven, reporter, now.wall);
         head.map_or(Ok(()), |head| self.observe(head.into(), fleet, now))
     }
 

@@ -3,6 +3,7 @@
 
 mod alerts;
 mod collector;
+mod encryption;
 mod expiries;
 mod holders;
 mod intake;
@@ -27,6 +28,7 @@ pub use alerts::{Alert, AlertKind, AlertState, Alerts};
 pub use collector::{Collector, CollectorHost, Joiner, Readiness, SavedReport};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::Version;
+use custos_evidence::finding::Finding;
 use custos_evidence::note::Cursor;
 use custos_evidence::repair::Repair;
 use custos_evidence::retention::Expiry;
@@ -166,7 +168,14 @@ impl Report {
         self.ledger.cursors.get(node).copied().unwrap_or_default()
     }
 
+    /// As a reader of release 0.1 can decode it.
     pub fn dossier(&self, node: &NodeId) -> Dossier {
+        let mut dossier = self.whole_dossier(node);
+        dossier.findings.retain(|finding| !matches!(finding, Finding::BadBody { .. }));
+        dossier
+    }
+
+    pub fn whole_dossier(&self, node: &NodeId) -> Dossier {
         let log = self.ledger.logs.get(node);
         log.map(|log| Dossier::new(log.highest().cloned(), log.evidence().cloned())).unwrap_or_default()
     }

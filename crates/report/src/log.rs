@@ -9,8 +9,8 @@ use custos_evidence::header::Flags;
 use custos_evidence::{Digest, Fleet, NodeId, Span, Statement, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::Incident;
 use crate::holders::{Fate, Holders, Holding};
+use crate::{AlertKind, Incident};
 
 const RECENT_HEADERS: usize = 6;
 /// Each of these holds a block, and one proves the point. The auditors keep the others.
@@ -161,18 +161,21 @@ impl Log {
 
     pub(crate) fn keep_evidence(&mut self, incident: Incident, finding: Finding) {
         match incident {
+            Incident::Blocks(_, blocks) if matches!(finding, Finding::BadBody { .. }) => {
+                self.holders.write_off(blocks, Fate::Spoiled);
+            }
             Incident::Blocks(Kind::Tampered, blocks) => self.holders.write_off(blocks, Fate::Tampered),
             Incident::Blocks(Kind::Missing, blocks) => self.holders.write_off(blocks, Fate::Missing),
             _ => {}
         }
-        let limit = if incident.kind() == Kind::Tampered { MAX_BAD_BLOCKS } else { MAX_FINDINGS_PER_KIND };
+        let limit = if incident.kind() == AlertKind::Tampered { MAX_BAD_BLOCKS } else { MAX_FINDINGS_PER_KIND };
         if self.evidence.keys().filter(|known| known.kind() == incident.kind()).count() < limit {
             self.evidence.entry(incident).or_insert(finding);
         }
     }
 
     pub(crate) fn has_forked(&self) -> bool {
-        self.evidence.keys().any(|incident| incident.kind() == Kind::Fork)
+        self.evidence.keys().any(|incident| incident.kind() == AlertKind::Fork)
     }
 
     pub(crate) fn drop_holder(&mut self, blocks: Span, holder: &NodeId) {

@@ -26,7 +26,7 @@ impl Presence {
     pub(crate) fn wanted(&self, origin: &NodeId, fleet: &Fleet) -> usize {
         let others = self.counted.len() - usize::from(self.counts(&origin.name, fleet));
         // With nobody to hold a block it is still short, so that its last holder cannot leave.
-        (fleet.parameters(&origin.name).replicas as usize).min(others).max(1)
+        fleet.replicas_for(&origin.name).min(others).max(1)
     }
 
     pub(crate) fn wanted_sites(&self, origin: &NodeId, fleet: &Fleet) -> usize {

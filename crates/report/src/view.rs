@@ -29,6 +29,9 @@ pub struct NodeView {
     pub sites: usize,
     pub site: Option<Name>,
     pub placement: Placement,
+    /// The terms have its next blocks encrypted.
+    pub encrypts: bool,
+    pub plain_blocks: Vec<Span>,
     pub last_audit: Option<Timestamp>,
     /// As a holder, since the collector started: checks passed, and checks failed or unanswered.
     pub spot_checks: (u64, u64),
@@ -120,6 +123,11 @@ impl Report {
                 sites: fleet.sites_for(&node.name),
                 site: fleet.site_of(&node.name).cloned(),
                 placement: fleet.placement_of(&id),
+                encrypts: fleet.active(&id).is_some() && fleet.epoch_for(&node.name).is_some(),
+                plain_blocks: log
+                    .filter(|_| node.role.logs())
+                    .map(|log| self.plain_blocks(&id, log, fleet))
+                    .unwrap_or_default(),
                 last_audit: log.and_then(|log| log.last_audit),
                 spot_checks: standing.map_or((0, 0), |standing| (standing.passed, standing.not_passed)),
                 ranges: log
@@ -152,6 +160,7 @@ impl Report {
             let holders: BTreeSet<Name> = holders.map(|holder| holder.name.clone()).collect();
             let (copies, sites) = (holders.len(), fleet.sites_spanned(&holders));
             let state = match copies {
+                _ if holding.written_off == Some(Fate::Spoiled) => RangeState::Tampered,
                 0 if holding.written_off == Some(Fate::Tampered) => RangeState::Tampered,
                 0 if holding.written_off == Some(Fate::Expired) => RangeState::Expired,
                 0 if holding.written_off.is_some() => RangeState::Missing,

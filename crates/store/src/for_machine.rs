@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use custos_evidence::audit::{Loss, Receipt};
-use custos_evidence::block::Block;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Name, NodeId, Signed, Timestamp, Window};
 use custos_protocol::host::{self, Disk, Item, Segment, UnsignedBodies, WriteTicket};
 
@@ -26,11 +26,11 @@ macro_rules! forward {
 
 impl host::Shelf for Shelf {
     forward! {
-        fn begin_block(number: u64, compressed_body: &[u8]) -> Result<()>;
-        fn finish_block(block: &Block<'_>) -> Result<()>;
+        fn begin_block(number: u64, body: &[u8]) -> Result<()>;
+        fn finish_block(block: &StoredBlock<'_>) -> Result<()>;
         fn unsigned_bodies(first: u64) -> Result<UnsignedBodies>;
         fn ticket() -> WriteTicket;
-        fn put(block: &Block<'_>) -> Result<()>;
+        fn put(block: &StoredBlock<'_>) -> Result<()>;
         fn sync(ticket: &WriteTicket) -> Result<()>;
         fn put_note(note: &Note) -> Result<()>;
         fn read(origin: &NodeId, number: u64) -> Result<Result<Vec<u8>, Loss>>;

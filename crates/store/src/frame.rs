@@ -13,7 +13,7 @@ const SCAN_WINDOW: usize = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// A block's number as eight bytes, then its compressed body.
+    /// A block's number as eight bytes, then its body, compressed and perhaps encrypted.
     Body = 1,
     /// The signed header of the body just before it.
     Header = 2,

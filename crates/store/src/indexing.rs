@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
-use custos_evidence::block::Block;
 use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Name, NodeId, Timestamp, Window};
 
 use crate::frame::{Frame, Kind};
@@ -259,9 +259,9 @@ impl Shelf {
             match (frame.kind, &body) {
                 (Kind::Body, _) => last_body = Some(frame),
                 (Kind::Header, Some(body)) => {
-                    if let Some((header, (_, compressed_body))) = as_header(&frame).zip(as_body(body)) {
+                    if let Some((header, (_, stored))) = as_header(&frame).zip(as_body(body)) {
                         let entry = self.block_entry(&header, at(body), frame.end());
-                        visit(Item::Block(Block { header, compressed_body }), vec![entry]);
+                        visit(Item::Block(StoredBlock { header, body: stored }), vec![entry]);
                     }
                 }
                 (Kind::Header, None) => {}

@@ -9,9 +9,9 @@ use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use custos_evidence::audit::Loss;
-use custos_evidence::block::Block;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::header::SignedHeader;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Name, NodeId};
 use custos_protocol::host::{UnsignedBodies, WriteTicket};
 use parking_lot::Mutex;
@@ -62,16 +62,16 @@ impl Shelf {
     }
 
     /// The first step of a commit. The body is durable when this returns.
-    pub fn begin_block(&self, number: u64, compressed_body: &[u8]) -> Result<()> {
+    pub fn begin_block(&self, number: u64, body: &[u8]) -> Result<()> {
         let mut appender = self.appender.lock();
-        let place = appender.append(&[(Kind::Body, &[&number.to_be_bytes(), compressed_body])])?;
+        let place = appender.append(&[(Kind::Body, &[&number.to_be_bytes(), body])])?;
         appender.sync()?;
         *self.awaiting_header.lock() = Some(place);
         Ok(())
     }
 
     /// The last step of a commit. It needs no sync, because the sealed state holds this header until the next one.
-    pub fn finish_block(&self, block: &Block<'_>) -> Result<()> {
+    pub fn finish_block(&self, block: &StoredBlock<'_>) -> Result<()> {
         let mut appender = self.appender.lock();
         appender.drop_if_replaced();
         let (body, end) = self.append_header(&mut appender, block)?;
@@ -80,7 +80,7 @@ impl Shelf {
     }
 
     /// If its body is no longer the last frame, the whole block is written again.
-    fn append_header(&self, appender: &mut Appender, block: &Block<'_>) -> Result<(Position, u64)> {
+    fn append_header(&self, appender: &mut Appender, block: &StoredBlock<'_>) -> Result<(Position, u64)> {
         let is_last_frame = |(body, end): &(Position, u64)| appender.end() == Some(Position { offset: *end, ..*body });
         let Some((body, _)) = self.awaiting_header.lock().take().filter(is_last_frame) else {
             let place = append_block(appender, block)?;
@@ -96,7 +96,7 @@ impl Shelf {
     }
 
     /// Adds a whole block. It is durable only after [`Shelf::sync`].
-    pub fn put(&self, block: &Block<'_>) -> Result<()> {
+    pub fn put(&self, block: &StoredBlock<'_>) -> Result<()> {
         let mut appender = self.appender.lock();
         let (body, end) = append_block(&mut appender, block)?;
         self.add_entries(vec![self.block_entry(&block.header, body, end)], body.segment, end);
@@ -115,7 +115,7 @@ impl Shelf {
     /// block.
     pub fn read(&self, origin: &NodeId, number: u64) -> Result<Result<Vec<u8>, Loss>> {
         let mut found = None;
-        let loss = self.visit_copies(origin, number, |block| found = found.take().or_else(|| Some(encode(&block))))?;
+        let loss = self.visit_copies(origin, number, |block| found = found.take().or_else(|| Some(block.encode())))?;
         Ok(found.ok_or(loss))
     }
 
@@ -123,7 +123,7 @@ impl Shelf {
     pub fn rivals(&self, origin: &NodeId, number: u64, limit: usize) -> Result<Vec<Vec<u8>>> {
         let mut blocks = Vec::new();
         self.visit_copies(origin, number, |block| {
-            let block = (blocks.len() < limit).then(|| encode(&block));
+            let block = (blocks.len() < limit).then(|| block.encode());
             blocks.extend(block.filter(|block| !blocks.contains(block)));
         })?;
         Ok(blocks)
@@ -188,7 +188,7 @@ impl Shelf {
     }
 
     /// Gives what to call the block if there is no intact copy.
-    fn visit_copies(&self, origin: &NodeId, number: u64, mut visit: impl FnMut(Block<'_>)) -> Result<Loss> {
+    fn visit_copies(&self, origin: &NodeId, number: u64, mut visit: impl FnMut(StoredBlock<'_>)) -> Result<Loss> {
         let prefix = self.key(Table::Blocks).node(origin).number(number);
         loop {
             let (mut loss, mut found, mut look_again) = (Loss::Gone, false, false);
@@ -198,11 +198,11 @@ impl Shelf {
                 let after = |body: &Frame| self.frame_at(Position { offset: body.end(), ..position });
                 let header = body.as_ref().map(after).transpose()?.flatten().as_ref().and_then(as_header);
                 match (body.as_ref().and_then(as_body), header) {
-                    (Some((_, compressed_body)), Some(header))
+                    (Some((_, body)), Some(header))
                         if (&header.unchecked().node, header.unchecked().number) == (origin, number) =>
                     {
                         found = true;
-                        visit(Block { header, compressed_body });
+                        visit(StoredBlock { header, body });
                     }
                     _ => {
                         if self.stamp(position.segment).is_some_and(|(bytes, _)| bytes > position.offset) {
@@ -254,7 +254,7 @@ pub(crate) fn as_header(frame: &Frame) -> Option<SignedHeader> {
     (frame.kind == Kind::Header).then(|| decode(&frame.payload).ok())?
 }
 
-fn append_block(appender: &mut Appender, block: &Block<'_>) -> Result<(Position, u64)> {
+fn append_block(appender: &mut Appender, block: &StoredBlock<'_>) -> Result<(Position, u64)> {
     let (number, header) = (block.header.unchecked().number.to_be_bytes(), encode(&block.header));
-    appender.append(&[(Kind::Body, &[&number, block.compressed_body]), (Kind::Header, &[&header])])
+    appender.append(&[(Kind::Body, &[&number, block.body]), (Kind::Header, &[&header])])
 }

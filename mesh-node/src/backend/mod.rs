@@ -4,6 +4,7 @@ pub(crate) mod machine_id;
 pub(crate) mod registers;
 pub(crate) mod sealing_key;
 pub(crate) mod software;
+pub(crate) mod traces;
 mod vault;
 
 use std::sync::LazyLock;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use custos_enclave::Identity;
+use custos_evidence::keyring::Epoch;
 use custos_evidence::roster::Role;
 use custos_evidence::{Address, Digest, Name, NodeId};
 use custos_host::cli::{terminal, text};
@@ -58,6 +59,7 @@ pub(crate) struct NewNode {
     pub(crate) role: Role,
     pub(crate) addresses: Vec<Address>,
     pub(crate) site: Option<Name>,
+    pub(crate) epoch: Option<Epoch>,
     /// How far an earlier generation had read the sources.
     pub(crate) positions: Vec<u8>,
 }
@@ -77,7 +79,8 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
 }
 
 fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options) -> Result<()> {
-    let Options { listen, advertise, role, site, backend, generation, token, .. } = options;
+    let Options { listen, advertise, role, site, backend, generation, token, fleet: path, .. } = options;
+    let epoch = fleet_file.epoch().with_context(|| format!("cannot use {}", path.display()))?;
 
     let address = text::advertised(listen, advertise)?;
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
@@ -131,8 +134,15 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     files::claim_dir(dir, &[STATE_DIR, SPOOL_DIR, FLEET_FILE, LOCK_FILE])?;
     let _lock = control::lock_folder(dir)?;
     let (fleet, node) = (fleet_file.id(), NodeId { name, generation });
-    let new =
-        NewNode { fleet, node: node.clone(), role, addresses: vec![address.clone()], site, positions: Vec::new() };
+    let new = NewNode {
+        fleet,
+        node: node.clone(),
+        role,
+        addresses: vec![address.clone()],
+        site,
+        epoch,
+        positions: Vec::new(),
+    };
     let enrol_file = make_keys(folder, maker, new)?;
     let place = enrol_file.site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
     let label = enrol_file.request.unchecked().backend.name();
@@ -150,14 +160,14 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
 
 /// Fills `state/`, and gives the request to enrol.
 pub(crate) fn make_keys(folder: &Folder, maker: Maker, new: NewNode) -> Result<EnrolFile> {
-    let NewNode { fleet, node, role, addresses, site, positions } = new;
+    let NewNode { fleet, node, role, addresses, site, epoch, positions } = new;
     files::create_private_dir(&folder.state())?;
     let transport_key = key_file::read_or_create_key(&folder.transport_key())?.public();
-    let (created, quote) = maker.create(folder, Identity { fleet, node, role, addresses, transport_key })?;
+    let (created, quote) = maker.create(folder, Identity { fleet, node, role, addresses, transport_key, epoch })?;
     let mut state = StateFile::create(&folder.state(), &created.sealed)?;
     if !positions.is_empty() {
         state.positions = positions;
         state.replace(&created.sealed)?;
     }
-    machine_id::bind(folder).map(|()| EnrolFile::new(created.enrolment, quote, site))
+    machine_id::bind(folder).map(|()| EnrolFile::new(created.enrolment, quote, site, epoch))
 }

@@ -89,7 +89,7 @@ async fn ask_once(net: &Net, delegate: Peer<'_>, file: &EnrolFile) -> Result<Joi
     if !file.draws_lots {
         return ask(plain).await;
     }
-    let at_site = Request::JoinAt { enrolment: file.request.clone(), site: file.site.clone() };
+    let at_site = Request::JoinAt { enrolment: file.request.clone(), site: file.site.clone(), epoch: file.epoch };
     // A delegate of release 0.1 hangs up on this request, but so does one with too many connections, and it would take
     // the plain request for a node that cannot draw lots. A refusal of the roster shows that the connection is good.
     match ask(at_site.clone()).await {

@@ -81,6 +81,7 @@ fn time_phases(backend: Kind, run: &Run<'_>) -> Result<Value> {
         role: Role::Peer,
         addresses: Vec::new(),
         transport_key: PublicKey([0; 32]),
+        epoch: None,
     };
     let batch = |lengths, data| Batch { source: run.source.clone(), time: run.time, lengths, data };
     let (mut length, mut times) = (Vec::new(), [(); 6].map(|()| Vec::new()));

@@ -21,8 +21,13 @@ pub(crate) fn run(folder: &Folder, generation: Option<u32>) -> Result<()> {
     let maker = Kind::of_backend(old.backend).prepare()?;
     custos_host::os::process::become_owner_of(dir)?;
     let _lock = control::lock_folder(dir)?;
-    let fleet = FleetFile::read(&dir.join(FLEET_FILE))?.id();
+    let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
+    let fleet = fleet_file.id();
     let roster = read_roster(dir, &fleet).ok();
+    let epoch = match roster.as_ref().filter(|roster| roster.fleet.terms().is_some()) {
+        Some(roster) => roster.fleet.current_epoch(),
+        None => fleet_file.epoch().with_context(|| format!("cannot use {}", dir.join(FLEET_FILE).display()))?,
+    };
     let listed = roster.as_ref().and_then(|roster| roster.fleet.node(&old.node.name)).map(|node| node.id().generation);
     let state = StateFile::open(&folder.state())?;
     let next_step = format!("Give {} to `custos-admin enrol --recover`.", enrol_path.display());
@@ -51,7 +56,8 @@ pub(crate) fn run(folder: &Folder, generation: Option<u32>) -> Result<()> {
     }
     let positions = state.map(|(state, _)| state.positions).unwrap_or_default();
     // With no site in the request, the node keeps the one that the terms have for it.
-    let new = NewNode { fleet, node: node.clone(), role: old.role, addresses: old.addresses, site: None, positions };
+    let new =
+        NewNode { fleet, node: node.clone(), role: old.role, addresses: old.addresses, site: None, epoch, positions };
     init::make_keys(folder, maker, new)?.after(last_header.as_ref()).write(&enrol_path)?;
     terminal::note(format_args!("Created {node}. It can log at once. {next_step}"));
     Ok(())

@@ -5,9 +5,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_enclave::{Refusal, Started};
+use custos_enclave::{Gate, Refusal, Reply, Request, Started};
 use custos_evidence::Digest;
-use custos_evidence::block::{self, Block};
+use custos_evidence::stored::StoredBlock;
+
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_host::cli::terminal;
 use custos_host::fleet::fleet_file::FLEET_FILE;
@@ -17,6 +18,7 @@ use serde_bytes::Bytes;
 
 use crate::backend;
 use crate::backend::sealing_key;
+use crate::backend::traces::without_trace;
 use crate::config::folder::Folder;
 use crate::ingest::bookmarks::Bookmarks;
 use crate::ingest::logger::Logger;
@@ -60,7 +62,10 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
     );
     let logger = Arc::new(Logger::new(enclave, started.last_header.clone(), Bookmarks::decode(&state.positions)?)?);
 
-    let recovery = lifecycle::recover(&store.log, &started, |run| logger.recover(run))?;
+    let recovery = without_trace(|| {
+        let key = logger.enclave().body_key()?.key;
+        lifecycle::recover(&store.log, &started, &key, |run| logger.recover(run))
+    })?;
     if started.unclean {
         let recovered = terminal::count(recovery.records, "unsigned record");
         tracing::warn!("the last run ended without a shutdown; recovered {recovered}");
@@ -92,29 +97,43 @@ impl Committer {
 
     fn commit_until_stop(&mut self, mut closed: ClosedBlock) -> Result<()> {
         loop {
-            let ClosedBlock { committed, body, bookmarks } = closed;
+            let ClosedBlock { committed, mut body, bookmarks } = closed;
             if let Some(bookmarks) = bookmarks {
                 self.state.positions = bookmarks;
             }
-            let compressed = block::compress(&body)?;
-            let block = Block { header: committed.header, compressed_body: &compressed };
             let logger = &self.logger;
+            let stored =
+                without_trace(|| lifecycle::pack_body(&mut CallByCall(logger), committed.header.unchecked(), &body))?;
+            let block = StoredBlock { header: committed.header, body: &stored };
             for step in CommitStep::IN_ORDER {
                 until_done(logger, || match step {
-                    CommitStep::SyncBody => self.store.log.begin_block(block.header.unchecked().number, &compressed),
+                    CommitStep::SyncBody => self.store.log.begin_block(block.header.unchecked().number, &stored),
                     CommitStep::ReplaceState => self.state.replace(&committed.sealed),
                     CommitStep::AddHeader => self.store.log.finish_block(&block),
                 });
             }
             drop(committed.sealed);
+            if block.header.unchecked().is_encrypted() {
+                // The buffer is used again, and on a quiet host most of it would keep these records for long.
+                body.fill(0);
+            }
             let is_last = block.header.unchecked().flags.has(Flags::STOP);
-            logger.confirm(block.header, compressed.len())?;
+            logger.confirm(block.header, stored.len())?;
             if is_last {
                 return Ok(());
             }
-            drop(compressed);
+            drop(stored);
             closed = logger.close_when_due(body)?;
         }
+    }
+}
+
+/// It has the enclave only during each call, so that the sources do not wait while a body is encrypted.
+struct CallByCall<'a>(&'a Logger);
+
+impl Gate for CallByCall<'_> {
+    fn call(&mut self, request: Request<'_>) -> Result<Reply, Refusal> {
+        self.0.enclave().call(request)
     }
 }
 

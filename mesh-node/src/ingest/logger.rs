@@ -204,11 +204,11 @@ impl Logger {
         open.close(spare).inspect(|_| _ = self.changed.notify_all())
     }
 
-    pub(crate) fn confirm(&self, header: SignedHeader, compressed_bytes: usize) -> Result<(), Refusal> {
+    pub(crate) fn confirm(&self, header: SignedHeader, stored_bytes: usize) -> Result<(), Refusal> {
         self.timing.lock().tell(|delays| delays.handle_commit(header.unchecked().number, self.clock()));
         self.update(|enclave, state| {
             enclave.confirm()?;
-            state.handle_commit(header, compressed_bytes);
+            state.handle_commit(header, stored_bytes);
             Ok(())
         })
     }

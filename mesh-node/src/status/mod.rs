@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use custos_enclave::Gate;
 use custos_evidence::roster::{Backend, Role};
-use custos_evidence::{Name, SignedRoster};
+use custos_evidence::{Name, SignedRoster, Span};
 use custos_host::cli::terminal::{self, count};
 use custos_host::os::control;
 use custos_protocol::machine::Member;
@@ -45,6 +45,9 @@ pub(crate) struct Status {
     pub(crate) pending_records: u64,
     pub(crate) blocks: u64,
     pub(crate) unreplicated_blocks: u64,
+    epoch: Option<u32>,
+    /// A daemon of release 0.1 does not say.
+    plain_blocks: Option<Vec<Span>>,
     config_error: Option<String>,
     pub(crate) commit_error: Option<String>,
     pub(crate) replica_error: Option<String>,
@@ -105,6 +108,8 @@ pub(crate) fn gather(node: &RunningNode, running: &Sources) -> Result<Status> {
         pending_records: progress.pending,
         blocks: progress.head,
         unreplicated_blocks: if role.is_none_or(Role::logs) { progress.head - progress.watermark } else { 0 },
+        epoch: progress.epoch,
+        plain_blocks: Some(progress.plain_blocks),
         commit_error: node.logger.state().trouble,
         replica_error: machine.replica_error,
         declined: machine.room.still_declined(&node.store.replicas),
@@ -151,6 +156,7 @@ fn describe(status: &Status) -> String {
             count(status.blocks, "block"),
             status.unreplicated_blocks
         ),
+        format!("Encryption  {}", describe_encryption(status)),
         format!("Pending     {} not yet committed", count(status.pending_records, "record")),
         format!(
             "Audits      {} answered; {} made, of which {} got no answer",
@@ -176,6 +182,16 @@ fn describe(status: &Status) -> String {
     lines.extend(status.cut_off.then(|| format!("Fleet       {CUT_OFF}")));
     lines.extend(describe_declined(status).map(|text| format!("Storage     {text}")));
     lines.join("\n")
+}
+
+fn describe_encryption(status: &Status) -> String {
+    let plain = terminal::list(status.plain_blocks.iter().flatten(), 8);
+    match status.epoch {
+        Some(epoch) if plain.is_empty() => format!("on, to epoch {epoch}; no block is plain"),
+        Some(epoch) => format!("on, to epoch {epoch}; block {plain} stays plain"),
+        None if plain.is_empty() => "off: its holders can read its next blocks".into(),
+        None => format!("off: its holders can read block {plain}, and the next ones"),
+    }
 }
 
 pub(crate) fn describe_declined(status: &Status) -> Option<String> {

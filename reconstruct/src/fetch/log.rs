@@ -5,14 +5,16 @@ use custos_client::branch::Branch;
 use custos_client::download::{Download, Piece};
 use custos_client::locate::locate;
 use custos_client::survey::{Reader, Survey};
-use custos_client::{forks, gaps};
+use custos_client::{forks, gaps, unread};
 use custos_evidence::audit::Sighting;
-use custos_evidence::block::VerifiedBlock;
-use custos_evidence::finding::Finding;
+use custos_evidence::bundle::GapCause;
+use custos_evidence::finding::{Finding, Kind};
 use custos_evidence::header::Flags;
+use custos_evidence::reading::{Cause, Reading, Unread};
 use custos_evidence::{NodeId, Span, Timestamp};
 
 use super::Options;
+use super::complaints::Complaints;
 use super::selection::{Place, Selection};
 use super::sink::{Fetched, Sink};
 use crate::output;
@@ -35,6 +37,14 @@ struct LogFetch<'a, 'b> {
     expired: Option<u64>,
     /// When the last block was first witnessed, if its own dates cannot be right.
     true_date: Option<Timestamp>,
+    complaints: Complaints,
+}
+
+/// A block of the chosen branch.
+#[expect(clippy::large_enum_variant, reason = "one is in memory at a time")]
+enum Taken {
+    Read(Fetched),
+    Unread(Box<Unread>, Place),
 }
 
 pub(super) async fn fetch(
@@ -61,7 +71,17 @@ pub(super) async fn fetch(
     let branch = forks::choose(reader, &origin, &survey, options.branch.into(), &mut progress.branches).await;
     let holders = survey.take_holders(&origin, blocks.map_or(1, Span::first), reader.fleet());
     let download = Download::new(reader.clone(), origin.clone(), holders, blocks, sink.resume.clone());
-    let mut log = LogFetch { reader, origin, survey, download, sink, has_begun: false, expired: None, true_date: None };
+    let mut log = LogFetch {
+        reader,
+        origin,
+        survey,
+        download,
+        sink,
+        has_begun: false,
+        expired: None,
+        true_date: None,
+        complaints: Complaints::default(),
+    };
     if log.follow(branch, blocks, dated).await? {
         let asks_for_more = options.blocks.is_some_and(|it| (log.survey.highest + 1..Span::MAX).contains(&it.last()));
         log.close(asks_for_more)?;
@@ -83,6 +103,9 @@ impl LogFetch<'_, '_> {
         let mut last = located;
         let progress = output::progress_bar(last + 1 - first, "{bar:40} {human_pos}/{human_len} blocks, {eta} left");
         let mut last_before = None;
+        // The last block before the window, while it is one that this reader has no key for.
+        let mut withheld = None;
+        let mut begins_at = first;
         while let Some(piece) = self.download.next().await? {
             let number = piece.last();
             progress.set_position(number + 1 - first);
@@ -94,46 +117,80 @@ impl LogFetch<'_, '_> {
                 self.download.go_on(rest);
                 progress.set_length(last + 1 - first);
             }
-            let Some(fetched) = fetched else { continue };
+            let Some(taken) = fetched else { continue };
+            let (Taken::Read(Fetched { place, .. }) | Taken::Unread(_, place)) = taken;
             let has_gone_past = number > located && is_over;
-            let is_before = fetched.place == Place::Before && dated.is_none_or(|dated| number < dated.first());
-            if !self.has_begun && is_before && !has_gone_past {
-                last_before = Some(fetched);
-                continue;
-            }
-            self.begin(first, last_before.take())?;
+            let is_before = place == Place::Before && dated.is_none_or(|dated| number < dated.first());
+            let is_to_spare = !self.has_begun && is_before && !has_gone_past;
+            let is_past = has_gone_past || (place == Place::After && dated.is_none_or(|dated| number > dated.last()));
+            let fetched = match taken {
+                Taken::Read(fetched) if is_to_spare => {
+                    withheld = None;
+                    last_before = Some(fetched);
+                    continue;
+                }
+                Taken::Read(fetched) => fetched,
+                Taken::Unread(block, _) if matches!(block.cause, Cause::NoKey) && is_to_spare => {
+                    withheld = Some(block);
+                    last_before = None;
+                    begins_at = number + 1;
+                    continue;
+                }
+                Taken::Unread(block, _) if matches!(block.cause, Cause::NoKey) && is_past && self.has_begun => {
+                    return Ok(false);
+                }
+                Taken::Unread(block, _) => {
+                    // Past the beginning it is a gap, or a taken host could stop the fetch by naming an old epoch.
+                    let is_first = self.sink.case.account.logs.is_empty() && last_before.is_none();
+                    if is_first && matches!(block.cause, Cause::NoKey) {
+                        return Err(unread::lack_of_key(self.reader, &block));
+                    }
+                    self.complaints.make(self.reader, &block).await?;
+                    self.begin(begins_at, last_before.take())?;
+                    self.add_gap_up_to(number - 1).await?;
+                    self.add_unread(*block)?;
+                    continue;
+                }
+            };
+            self.begin(begins_at, last_before.take())?;
             self.add_gap_up_to(number - 1).await?;
             // It goes on to the end of a receipt, or the last blocks would have no witness.
-            let is_past = fetched.place == Place::After && dated.is_none_or(|dated| number > dated.last());
-            let is_last = (is_past || has_gone_past) && (fetched.witnessed.is_none() || !fetched.receipts.is_empty());
+            let is_last = is_past && (fetched.witnessed.is_none() || !fetched.receipts.is_empty());
             self.add_block(fetched)?;
             if is_last {
                 return Ok(false);
             }
         }
-        self.begin(first, last_before)?;
+        if let Some(block) = withheld.filter(|_| !self.has_begun) {
+            return Err(unread::lack_of_key(self.reader, &block));
+        }
+        self.begin(begins_at, last_before)?;
         self.add_gap_up_to(branch.end().unwrap_or(last).min(last)).await?;
         Ok(last == self.survey.highest)
     }
 
-    async fn take(&mut self, piece: Piece, branch: &mut Branch) -> Option<Fetched> {
+    async fn take(&mut self, piece: Piece, branch: &mut Branch) -> Option<Taken> {
         let reached = piece.last();
-        let block = match piece {
-            Piece::Block(block) => self.on_branch(*block, branch).await,
+        let reading = match piece {
+            Piece::Block(block) => self.on_branch(Reading::Block(block), branch).await,
+            Piece::Unread(block) => self.on_branch(Reading::Unread(block), branch).await,
             Piece::Gap(_) => None,
         };
         let (witnessed, mut receipts) = (self.download.witnessed(reached), self.download.take_receipts(reached));
-        let (block, mut place) = (block?, Place::Near);
-        receipts.retain(|receipt| receipt.unchecked().ends_with(block.header()));
+        let (reading, mut place) = (reading?, Place::Near);
+        receipts.retain(|receipt| receipt.unchecked().ends_with(reading.header()));
         if let Some(selection) = &mut self.sink.selection {
-            place = selection.place(&block.header().body, witnessed.unwrap_or_else(custos_host::now));
-            self.true_date = witnessed.filter(|_| selection.is_misdated(&block.header().body));
+            place = selection.place(&reading.header().body, witnessed.unwrap_or_else(custos_host::now));
+            self.true_date = witnessed.filter(|_| selection.is_misdated(&reading.header().body));
         }
-        Some(Fetched { block, place, witnessed, receipts })
+        Some(match reading {
+            Reading::Block(block) => Taken::Read(Fetched { block: *block, place, witnessed, receipts }),
+            Reading::Unread(block) => Taken::Unread(block, place),
+        })
     }
 
     /// `block`, or else the branch's own block under that number.
-    async fn on_branch(&self, block: VerifiedBlock, branch: &mut Branch) -> Option<VerifiedBlock> {
+    async fn on_branch(&self, block: Reading, branch: &mut Branch) -> Option<Reading> {
         let number = block.header().number;
         if branch.take(block.header()) {
             return Some(block);
@@ -141,6 +198,15 @@ impl LogFetch<'_, '_> {
         let holders = branch.may_have(number).then(|| self.download.holders_of(number))?;
         let rivals = forks::rivals(self.reader, &self.origin, &holders, number).await;
         rivals.into_iter().find(|rival| branch.take(rival.header()))
+    }
+
+    fn add_unread(&mut self, Unread { header, cause, .. }: Unread) -> Result<()> {
+        let blocks = Span::single(header.number).context("there is no such block")?;
+        let Cause::BadBody(finding) = cause else { return self.sink.case.add_gap(blocks, GapCause::Unreadable) };
+        if !self.survey.findings.contains_key(&(blocks, Kind::Tampered)) {
+            self.sink.case.add_finding(*finding)?;
+        }
+        self.sink.case.add_gap(blocks, GapCause::Tampered)
     }
 
     fn begin(&mut self, first: u64, last_before: Option<Fetched>) -> Result<()> {

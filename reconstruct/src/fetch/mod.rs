@@ -1,5 +1,6 @@
 //! `custos-reconstruct fetch`.
 
+mod complaints;
 mod log;
 mod options;
 mod records;

@@ -13,6 +13,8 @@ pub(super) const GONE: usize = 2;
 pub(crate) struct Cast {
     /// Nothing goes wrong, and only ordinary things happen.
     pub(super) is_faultless: bool,
+    /// The terms have asked for encryption from the beginning.
+    pub(crate) is_always_encrypted: bool,
     pub(super) liar: Option<usize>,
     /// It has died or left, or is leaving.
     pub(super) gone: Option<usize>,

@@ -1,20 +1,22 @@
-//! Promises 1 to 6, checked against what really happened.
+//! Promises 1 to 6 and 8, checked against what really happened.
 
 use std::time::Duration;
 
 use custos_enclave::Gate;
-use custos_evidence::block::{Block, VerifiedBlock, compress, decompress};
+use custos_evidence::block::{Block, compress};
 use custos_evidence::bundle::{Encoder, Entry, GapCause, Verifier};
-use custos_evidence::encoding::{decode, encode};
+use custos_evidence::encoding::encode;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Note;
 use custos_evidence::{Error, NodeId, Span};
 use custos_report::{Alert, AlertKind, RangeState};
 
+use super::broken::{Broken, When, require};
 use super::cast::{Cast, Hold};
 use super::explanations::{
     explains_declining, explains_failed_dials, explains_refusal, explains_silence, explains_too_few_copies,
 };
+use super::secrecy;
 use crate::world::collector::Raised;
 use crate::world::faults::Fault;
 use crate::world::host::{Expired, Host, Written};
@@ -31,25 +33,6 @@ const WORD_OF_A_HOLD: Duration = Duration::from_secs(5);
 /// Less than the time from a storm's last record to the first check.
 const TIME_FOR_COPIES: Duration = Duration::from_secs(30);
 
-pub(crate) struct Broken {
-    pub(crate) text: String,
-    /// Otherwise more time may mend it.
-    pub(crate) is_final: bool,
-}
-
-macro_rules! require {
-    ($holds:expr, $when:ident, $($text:tt)*) => {
-        if !$holds {
-            return Err(Broken { text: format!($($text)*), is_final: matches!(When::$when, When::Always) });
-        }
-    };
-}
-
-enum When {
-    Always,
-    Eventually,
-}
-
 pub(crate) fn check(world: &mut World, cast: &Cast, keys: &Keys) -> Result<(), Broken> {
     let alerts = world.collector.alerts_ever();
     let scene = Scene { world, cast, alerts };
@@ -63,10 +46,15 @@ pub(crate) fn check(world: &mut World, cast: &Cast, keys: &Keys) -> Result<(), B
         scene.replicated_blocks_come_back(index, host, watermark)?;
         scene.changes_are_found(index, host)?;
         scene.losses_are_named(index, host)?;
+        secrecy::check(world, cast, index)?;
     }
     (0..world.hosts.len()).try_for_each(|index| fetches_and_verifies_offline(world, cast, index, keys))?;
     if world.hosts.iter().any(|host| !host.history.expired.is_empty()) {
         world.tell("expiry", "some blocks have expired".into());
+    }
+    let mut written = world.hosts.iter().flat_map(|host| &host.history.written);
+    if written.any(|block| block.header.unchecked().is_encrypted()) {
+        world.count("encryption");
     }
     if let Some(pages) = world.exercised.get("repair") {
         world.tell("repair", format!("{pages} pages were copied"));
@@ -140,7 +128,7 @@ impl Scene<'_> {
                     index == *liar || index.is_some_and(|host| explains_declining(self.world, host, *at, detail))
                 }
                 AlertKind::Unreachable => index.is_some_and(|host| explains_failed_dials(self.world, host, *at)),
-                AlertKind::RecordsDropped | AlertKind::SourceRewritten => false,
+                AlertKind::RecordsDropped | AlertKind::SourceRewritten | AlertKind::Unreadable => false,
                 AlertKind::Unresponsive => index.is_some_and(|host| explains_silence(self.world, host, *at)),
                 AlertKind::UnderReplicated => index.is_some_and(|host| explains_too_few_copies(self.world, host, *at)),
                 AlertKind::UncleanRestart => index.is_some_and(|host| {
@@ -409,9 +397,14 @@ fn fetches_and_verifies_offline(world: &mut World, cast: &Cast, index: usize, ke
         match piece {
             Piece::Block(block) => {
                 let number = block.header().number;
-                let is_written = written.iter().any(|it| is_same(it, block));
+                let is_written = written
+                    .iter()
+                    .any(|it| it.header == *block.signed_header() && block.body().as_ref() == Ok(&it.body));
                 require!(is_written, Always, "promise 1: an altered block {number} of {id} verifies");
                 fetched += 1;
+            }
+            Piece::Unread(unread) => {
+                require!(false, Always, "promise 3: block {} of {id} is {:?}", unread.header.number, unread.cause);
             }
             Piece::Gap(gap) => {
                 let is_held = |block: &Written| {
@@ -423,9 +416,10 @@ fn fetches_and_verifies_offline(world: &mut World, cast: &Cast, index: usize, ke
             }
         }
     }
-    let entries = pieces.iter().map(|piece| match piece {
-        Piece::Block(block) => Entry::Block(block.encoded()),
-        Piece::Gap(blocks) => Entry::Gap { blocks: *blocks, cause: GapCause::NoCopy },
+    let entries = pieces.iter().filter_map(|piece| match piece {
+        Piece::Block(block) => Some(Entry::Block(block.encoded())),
+        Piece::Unread(_) => None,
+        Piece::Gap(blocks) => Some(Entry::Gap { blocks: *blocks, cause: GapCause::NoCopy }),
     });
     let verified = bundle_and_verify(world, &id, first, entries.collect(), keys);
     require!(verified == Ok(fetched), Always, "promise 2: a bundle of {id} from block {first} gives {verified:?}");
@@ -455,15 +449,6 @@ fn bundle_and_verify(
     let mut verifier = Verifier::begin(&preamble, keys.fleet.public().fleet_id())?;
     framed.iter().try_for_each(|entry| verifier.entry(&entry[4..]).map(drop))?;
     Ok(verifier.finish()?.0.logs.iter().map(|log| log.blocks).sum())
-}
-
-/// By the records, since one body can be compressed in several ways.
-fn is_same(written: &Written, block: &VerifiedBlock) -> bool {
-    let body = |encoded| {
-        let block: Block<'_> = decode(encoded).ok()?;
-        decompress(block.compressed_body, block.header.unchecked().body.length as usize).ok()
-    };
-    written.header == *block.signed_header() && body(&written.encoded) == body(block.encoded())
 }
 
 fn number(block: &Written) -> u64 {

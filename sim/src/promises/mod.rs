@@ -1,9 +1,11 @@
 //! `custos-sim promises`.
 
+mod broken;
 mod cast;
 mod checks;
 mod explanations;
 mod scenario;
+mod secrecy;
 mod strikes;
 mod workload;
 
@@ -14,7 +16,7 @@ use std::thread;
 
 use anyhow::Result;
 use custos_host::cli::terminal::{self, Outcome, count, table};
-use scenario::{Placing, Run};
+use scenario::{Run, Variant};
 use serde::Serialize;
 use serde_json::json;
 
@@ -33,6 +35,7 @@ const MEANT_TO_BE_EXERCISED: &[&str] = &[
     "denial: not allowed",
     "denial: unable",
     "dial",
+    "encryption",
     "excused silence",
     "expiry",
     "expiry handed on",
@@ -93,9 +96,8 @@ pub(crate) struct Options {
     /// Run this seed alone, and show all that happens in it
     #[arg(long, value_name = "SEED", conflicts_with = "seeds")]
     replay: Option<u64>,
-    /// How every fleet places its blocks [default: each of these in turn]
-    #[arg(long, value_enum, ignore_case = true)]
-    placement: Option<Placing>,
+    #[command(flatten)]
+    variant: Variant,
     /// Print lines of JSON: one for each failed seed or replayed event, and then the totals
     #[arg(long)]
     json: bool,
@@ -117,13 +119,13 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     match options.replay {
         Some(seed) => replay(seed, options, &keys, &mut totals)?,
         None => {
-            let failures = run_seeds(options.seeds, options.placement, &keys, &mut totals)?;
+            let failures = run_seeds(options.seeds, options.variant, &keys, &mut totals)?;
             if options.json {
                 failures
                     .iter()
                     .try_for_each(|(seed, why)| terminal::print_json(&json!({"seed": seed, "broken": why})))?;
             } else {
-                show(&totals, &failures, options.placement)?;
+                show(&totals, &failures, options.variant)?;
             }
         }
     }
@@ -144,7 +146,7 @@ impl Totals {
 
 fn replay(seed: u64, options: &Options, keys: &Keys, totals: &mut Totals) -> Result<()> {
     let as_json = options.json;
-    let run = scenario::run(seed, options.placement, keys)?;
+    let run = scenario::run(seed, options.variant, keys)?;
     totals.add(&run);
     for Told { at, kind, details } in &run.story {
         match as_json {
@@ -160,7 +162,7 @@ fn replay(seed: u64, options: &Options, keys: &Keys, totals: &mut Totals) -> Res
 }
 
 /// Gives the seeds that failed, and why.
-fn run_seeds(last: u64, placing: Option<Placing>, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64, String>> {
+fn run_seeds(last: u64, variant: Variant, keys: &Keys, totals: &mut Totals) -> Result<BTreeMap<u64, String>> {
     let next = AtomicU64::new(1);
     let (sender, runs) = mpsc::sync_channel(64);
     let mut failures = BTreeMap::new();
@@ -169,7 +171,7 @@ fn run_seeds(last: u64, placing: Option<Placing>, keys: &Keys, totals: &mut Tota
             let mut seeds =
                 std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|it| *it <= last);
             scope
-                .spawn(move || seeds.try_for_each(|seed| sender.send((seed, scenario::run(seed, placing, keys))).ok()));
+                .spawn(move || seeds.try_for_each(|seed| sender.send((seed, scenario::run(seed, variant, keys))).ok()));
         }
         for (seed, run) in runs {
             let run = run?;
@@ -189,9 +191,8 @@ fn run_seeds(last: u64, placing: Option<Placing>, keys: &Keys, totals: &mut Tota
     })
 }
 
-fn show(totals: &Totals, failures: &BTreeMap<u64, String>, placing: Option<Placing>) -> Result<()> {
-    let flag = placing.map(|placing| format!(" --placement {}", crate::row::Cell::choice(&placing).text()));
-    let flag = flag.unwrap_or_default();
+fn show(totals: &Totals, failures: &BTreeMap<u64, String>, variant: Variant) -> Result<()> {
+    let flag = variant.as_flags();
     let rows = |counts: &BTreeMap<&str, u64>| {
         Vec::from_iter(counts.iter().map(|(name, times)| [name.to_string(), times.to_string()]))
     };

@@ -14,6 +14,7 @@ use custos_report::AlertKind;
 use super::cast::{self, Cast};
 use super::workload::{LONGEST_TROUBLE_S, STORM, put_to_work};
 use super::{checks, strikes};
+use crate::row::Cell;
 use crate::world::faults::Fault;
 use crate::world::keys::Keys;
 use crate::world::{COLLECTOR, Network, Told, World, name_of, seconds};
@@ -36,6 +37,34 @@ pub(crate) enum Placing {
     Changing,
 }
 
+/// Whether a seed's fleet encrypts.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Encrypting {
+    On,
+    Off,
+    /// The administrator switches it on and off, and begins new epochs, in the middle of the trouble
+    Changing,
+}
+
+/// Where nothing is chosen, the seeds take turns.
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct Variant {
+    /// How every fleet places its blocks [default: each of these in turn]
+    #[arg(long, value_enum, ignore_case = true)]
+    placement: Option<Placing>,
+    /// Whether every fleet encrypts its blocks [default: each of these in turn]
+    #[arg(long, value_enum, ignore_case = true)]
+    encryption: Option<Encrypting>,
+}
+
+impl Variant {
+    pub(crate) fn as_flags(self) -> String {
+        let placement = self.placement.map(|it| format!(" --placement {}", Cell::choice(&it).text()));
+        let encryption = self.encryption.map(|it| format!(" --encryption {}", Cell::choice(&it).text()));
+        placement.into_iter().chain(encryption).collect()
+    }
+}
+
 pub(crate) struct Run {
     pub(crate) story: Vec<Told>,
     pub(crate) exercised: BTreeMap<&'static str, u64>,
@@ -43,16 +72,18 @@ pub(crate) struct Run {
     pub(crate) broken: Option<String>,
 }
 
-/// With no `placing`, the seeds take turns.
-pub(crate) fn run(seed: u64, placing: Option<Placing>, keys: &Keys) -> Result<Run> {
+pub(crate) fn run(seed: u64, variant: Variant, keys: &Keys) -> Result<Run> {
+    use Encrypting::{Changing, Off, On};
     custos_evidence::remember_signatures();
-    let in_turn = [Placing::Lot, Placing::FirstCome, Placing::Changing][(seed % 3) as usize];
-    let (mut world, mut cast) = set_up(seed, placing.unwrap_or(in_turn), keys)?;
+    let placing = [Placing::Lot, Placing::FirstCome, Placing::Changing][(seed % 3) as usize];
+    let encrypting = [On, Changing, On, Changing, Off][(seed % 5) as usize];
+    let (mut world, mut cast) =
+        set_up(seed, variant.placement.unwrap_or(placing), variant.encryption.unwrap_or(encrypting), keys)?;
     let broken = storm(&mut world, &mut cast, keys).err().or_else(|| calm(&mut world, &cast, keys));
     Ok(Run { story: world.story, exercised: world.exercised, broken })
 }
 
-fn set_up(seed: u64, placing: Placing, keys: &Keys) -> Result<(World, Cast)> {
+fn set_up(seed: u64, placing: Placing, encrypting: Encrypting, keys: &Keys) -> Result<(World, Cast)> {
     let mut random = fastrand::Rng::with_seed(seed);
     let size = random.usize(5..MAX_HOSTS);
     let fanout = random.u32(1..=3);
@@ -67,6 +98,11 @@ fn set_up(seed: u64, placing: Placing, keys: &Keys) -> Result<(World, Cast)> {
     }
     if placing == Placing::Changing {
         change_placement_soon(&mut world);
+    }
+    match encrypting {
+        Encrypting::On => world.set_encryption(true)?,
+        Encrypting::Changing => change_encryption_soon(&mut world),
+        Encrypting::Off => {}
     }
     let keep_ms = (world.random.u8(..3) == 0).then(|| world.random.u64(200_000..300_000));
     if keep_ms.is_some() {
@@ -85,7 +121,7 @@ fn set_up(seed: u64, placing: Placing, keys: &Keys) -> Result<(World, Cast)> {
     // Without a fault, any alert or refusal at all fails the seed.
     let is_faultless = world.random.u8(..10) == 0;
     let clock = world.random.choice([COLLECTOR, 0, 1, 2, 3, 4]).unwrap_or(COLLECTOR);
-    let mut cast = Cast { is_faultless, clock, ..Cast::default() };
+    let mut cast = Cast { is_faultless, is_always_encrypted: encrypting == Encrypting::On, clock, ..Cast::default() };
     world.limits = SMALL_MESSAGES;
     if !is_faultless {
         set_up_lasting_faults(&mut world, &mut cast);
@@ -106,6 +142,19 @@ fn change_placement_soon(world: &mut World) {
         }
         if world.now < STORM {
             change_placement_soon(world);
+        }
+    });
+}
+
+fn change_encryption_soon(world: &mut World) {
+    let delay = seconds(world.random.u64(5..90));
+    world.after(delay, |world| {
+        let is_on = world.roster.fleet.current_epoch().is_none() || world.random.bool();
+        if world.set_encryption(is_on).is_ok() {
+            world.tell("change of encryption", if is_on { "a new epoch" } else { "off" }.into());
+        }
+        if world.now < STORM {
+            change_encryption_soon(world);
         }
     });
 }

@@ -3,9 +3,6 @@
 use std::time::Duration;
 
 use custos_enclave::Gate;
-use custos_evidence::block::{Block, compress, decompress};
-use custos_evidence::body::MAX_BODY_BYTES;
-use custos_evidence::encoding::{decode, encode};
 use custos_evidence::repair::{Repair, RepairOrder};
 use custos_evidence::{Signed, Span, retention};
 use custos_protocol::machine::StreamError;
@@ -170,14 +167,14 @@ fn tamper(world: &mut World, cast: &mut Cast) -> Struck {
     let mut log = host.log.contents.borrow_mut();
     let number = log.places().nth_back(world.random.usize(..3)).map(|(_, number)| *number)?;
     let encoded = log.copies(&host.id, number).next().filter(|_| !cast.altered.contains(&number))?;
-    let block: Block<'_> = decode(encoded).ok()?;
+    let written = host.history.written.iter().rfind(|written| *written.encoded == **encoded)?;
     let (kind, altered) = match world.random.u8(..3) {
         0 => ("deleted block", None),
         1 => ("misplaced block", Some(log.copies(&host.id, number - 1).next()?.to_vec())),
         _ => {
-            let mut body = decompress(block.compressed_body, MAX_BODY_BYTES).ok()?;
+            let mut body = written.body.clone();
             *body.last_mut()? ^= 1;
-            ("edited block", Some(encode(&Block { compressed_body: &compress(&body).ok()?, ..block })))
+            ("edited block", Some(written.with_body(&body).ok()?))
         }
     };
     log.overwrite(&host.id, number, altered);

@@ -2,6 +2,7 @@
 
 mod access;
 mod auditors;
+mod encryption;
 mod holders;
 mod lifecycle;
 mod lots;
@@ -14,10 +15,9 @@ use std::sync::LazyLock;
 
 use custos_enclave::{Enclave, Gate};
 use custos_evidence::audit::{Challenge, Custody, Receipt, Response};
-use custos_evidence::block::Block;
-use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::roster::Parameters;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::terms::Placement;
 use custos_evidence::{NodeId, Signed, Span, Statement};
 use custos_protocol::node::AuditCounts;
@@ -169,7 +169,7 @@ impl Rogue {
         let (response, visit) = world.visit::<Response>(self.host, target, request).unwrap();
         let count = response.offer.span().map_or(0, Span::count);
         let headers =
-            (0..count).map(|_| decode::<Block<'_>>(&world.receive(&visit).unwrap()).unwrap().header).collect();
+            (0..count).map(|_| StoredBlock::decode(&world.receive(&visit).unwrap()).unwrap().header).collect();
         OpenAudit { response, headers, visit }
     }
 

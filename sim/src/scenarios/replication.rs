@@ -1,9 +1,9 @@
 //! Holders that die, lose power, lack room or alter their copies.
 
-use custos_evidence::block::Block;
 use custos_evidence::encoding::decode;
 use custos_evidence::note::Note;
 use custos_evidence::repair::{Repair, RepairOrder};
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Signed, Span};
 use custos_protocol::host::Shelf;
 use custos_protocol::replication::{Share, Storage};
@@ -83,7 +83,7 @@ fn a_repair_signs_no_receipt_across_a_fork() {
     world.start_all(1..3);
     // Blocks 1 and 2 of the first branch, and block 3 of the second.
     for written in [0, 1, 3].map(|place| &world.hosts[0].history.written[place]) {
-        world.hosts[1].replicas.put(&decode::<Block<'_>>(&written.encoded).unwrap()).unwrap();
+        world.hosts[1].replicas.put(&StoredBlock::decode(&written.encoded).unwrap()).unwrap();
     }
 
     let repair = Repair { origin: world.id(0), runs: vec![span(1, 3)], from: world.id(1), to: world.id(2) };

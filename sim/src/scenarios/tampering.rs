@@ -1,8 +1,5 @@
 //! What root does to a host's own log before any peer has seen it.
 
-use custos_evidence::block::{Block, compress, decompress};
-use custos_evidence::body::MAX_BODY_BYTES;
-use custos_evidence::encoding::{decode, encode};
 use custos_report::RangeState;
 
 use super::usual;
@@ -14,28 +11,30 @@ impl World {
     pub(super) fn change_body(&mut self, host: usize, number: u64, change: impl FnOnce(&mut Vec<u8>)) {
         let mut body = self.body_of(host, number);
         change(&mut body);
-        let header = self.hosts[host].history.written[number as usize - 1].header.clone();
-        let altered = encode(&Block { header, compressed_body: &compress(&body).unwrap() });
+        let altered = self.hosts[host].history.written[number as usize - 1].with_body(&body).unwrap();
         self.hosts[host].log.contents.borrow_mut().overwrite(&self.id(host), number, Some(altered));
     }
 
     fn body_of(&self, host: usize, number: u64) -> Vec<u8> {
-        let block: Block<'_> = decode(&self.hosts[host].history.written[number as usize - 1].encoded).unwrap();
-        decompress(block.compressed_body, MAX_BODY_BYTES).unwrap()
+        self.hosts[host].history.written[number as usize - 1].body.clone()
     }
 }
 
-/// n0 writes blocks 2 to 5, `attack` changes its disk, and then its peers come.
+/// n0 writes blocks 2 to 5, `attack` changes its disk, and then its peers come. It is played in plain, and encrypted.
 #[track_caller]
-fn assert_found(finding: &str, attack: impl FnOnce(&mut World)) {
-    let mut world = World::enrolled(3, usual(2));
-    world.start_all([0]);
-    (0..4).for_each(|_| _ = world.write(0));
-    attack(&mut world);
-    world.start_all(1..3);
-    world.run_for(seconds(300));
-    assert_eq!(world.alerts(), [finding]);
-    assert_eq!([2, 5].map(|block| world.state_in_report(0, block)), [RangeState::Replicated; 2]);
+fn assert_found(finding: &str, attack: impl Fn(&mut World)) {
+    for is_encrypted in [false, true] {
+        let mut world = World::enrolled(3, usual(2));
+        world.set_encryption(is_encrypted).unwrap();
+        world.start_all([0]);
+        (0..4).for_each(|_| _ = world.write(0));
+        assert_eq!(world.hosts[0].history.written[2].header.unchecked().is_encrypted(), is_encrypted);
+        attack(&mut world);
+        world.start_all(1..3);
+        world.run_for(seconds(300));
+        assert_eq!(world.alerts(), [finding]);
+        assert_eq!([2, 5].map(|block| world.state_in_report(0, block)), [RangeState::Replicated; 2]);
+    }
 }
 
 fn place_of(text: &[u8], body: &[u8]) -> usize {

@@ -72,6 +72,19 @@ impl World {
         })
     }
 
+    /// As `custos-admin set --encryption` would, or `new-epoch` if it is on already.
+    pub(crate) fn set_encryption(&mut self, is_on: bool) -> Result<()> {
+        let (now, mut random) = (self.true_time(), self.random.fork());
+        let mut secret = || anyhow::Ok(std::array::from_fn(|_| random.u8(..)).into());
+        self.change_terms(|roster, terms| {
+            terms.encryption.is_on = is_on;
+            if is_on {
+                terms.encryption.keyring.begin_epoch(roster.signing_key(), roster, now, &mut secret)?;
+            }
+            Ok(())
+        })
+    }
+
     /// Puts each host at the site that `site_of` gives for its index.
     pub(crate) fn set_sites(&mut self, site_of: impl Fn(usize) -> usize) -> Result<()> {
         let site = |(index, host): (usize, &super::Host)| {

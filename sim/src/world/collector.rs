@@ -96,7 +96,7 @@ impl CollectorSite {
     }
 
     pub(crate) fn findings_against(&self, node: &NodeId) -> Vec<Finding> {
-        self.report().map(|report| report.dossier(node).findings).unwrap_or_default()
+        self.report().map(|report| report.whole_dossier(node).findings).unwrap_or_default()
     }
 
     pub(crate) fn save(&mut self) {

@@ -6,14 +6,14 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 use custos_enclave::{Batch, Committed, Enclave, Gate, Refusal, Reply, Request};
 use custos_evidence::audit::Receipt;
-use custos_evidence::block::{RecentBlocks, compress};
+use custos_evidence::block::RecentBlocks;
 use custos_evidence::body::{Run, push_length};
 use custos_evidence::header::Flags;
 use custos_evidence::{Name, Signed, SignedRoster, Timestamp};
 use custos_protocol::Node;
 use custos_protocol::audit::VitalSigns;
 use custos_protocol::host::{Host, Shelf};
-use custos_protocol::lifecycle::LogState;
+use custos_protocol::lifecycle::{LogState, pack_body};
 
 use super::driver::Process;
 use super::keys::Seeded;
@@ -42,6 +42,8 @@ pub(crate) struct Logger {
     /// Signed, and on its way to the disk.
     pub(super) closed: Option<ClosedBlock>,
     pub(crate) is_stopping: bool,
+    /// As root can have it do.
+    pub(crate) encrypts_nonsense: bool,
     pub(super) news: News,
 }
 
@@ -57,7 +59,8 @@ pub(super) struct OpenBlock {
 
 pub(super) struct ClosedBlock {
     pub(super) committed: Committed,
-    pub(super) compressed_body: Vec<u8>,
+    pub(super) body: Vec<u8>,
+    pub(super) stored_body: Vec<u8>,
     pub(super) records: u64,
     pub(super) steps_done: usize,
 }
@@ -72,7 +75,7 @@ pub(super) struct News {
 impl Logger {
     pub(super) fn new(enclave: Enclave<Seeded>, state: LogState) -> Self {
         let open = OpenBlock { number: state.head() + 1, ..OpenBlock::default() };
-        Self { enclave, state, open, closed: None, is_stopping: false, news: News::default() }
+        Self { enclave, state, open, closed: None, is_stopping: false, encrypts_nonsense: false, news: News::default() }
     }
 
     /// Gives the number of the record's block.
@@ -103,8 +106,10 @@ impl Logger {
             let committed = self.enclave.commit(self.open.flags)?;
             let next = OpenBlock { number: self.open.number + 1, ..OpenBlock::default() };
             let OpenBlock { runs, records, .. } = std::mem::replace(&mut self.open, next);
-            let compressed_body = compress(&[&committed.salt_key[..], &runs].concat())?;
-            self.closed = Some(ClosedBlock { committed, compressed_body, records, steps_done: 0 });
+            let body = [&committed.salt_key[..], &runs].concat();
+            let packed: &[u8] = if self.encrypts_nonsense { b"nonsense" } else { &body };
+            let stored_body = pack_body(&mut self.enclave, committed.header.unchecked(), packed)?;
+            self.closed = Some(ClosedBlock { committed, body, stored_body, records, steps_done: 0 });
         }
         Ok(())
     }

@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use custos_enclave::{Created, Enclave, Gate};
 use custos_evidence::audit::Custody;
-use custos_evidence::block::Block;
-use custos_evidence::encoding::encode;
+use custos_evidence::block::compress;
+use custos_evidence::envelope::{BodyKey, EncryptedBody};
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, SignedHeader};
 use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{NodeId, SignedRoster, Span};
 use custos_protocol::host::{Host as _, Shelf};
 use custos_protocol::lifecycle::{self, CommitStep, Departure, LogState, Start, Stopped};
@@ -73,8 +74,23 @@ pub(crate) struct History {
 pub(crate) struct Written {
     pub(crate) header: SignedHeader,
     pub(crate) encoded: Vec<u8>,
+    /// Neither compressed nor encrypted.
+    pub(crate) body: Vec<u8>,
     pub(crate) at: Duration,
     pub(crate) follows_a_crash: bool,
+}
+
+impl Written {
+    /// The block as an intruder would store it with another body. Its own key is gone, so they encrypt under another.
+    pub(crate) fn with_body(&self, body: &[u8]) -> Result<Vec<u8>> {
+        let mut forged = compress(body)?;
+        if self.header.unchecked().is_encrypted() {
+            let genuine = EncryptedBody::decode(StoredBlock::decode(&self.encoded)?.body)?;
+            let ciphertext = BodyKey([7; 32].into()).encrypt(forged, [7; 12])?;
+            forged = EncryptedBody { ciphertext: &ciphertext, ..genuine }.encode();
+        }
+        Ok(StoredBlock { header: self.header.clone(), body: &forged }.encode())
+    }
 }
 
 pub(crate) struct Expired {
@@ -138,22 +154,22 @@ impl Host {
         let Some(daemon) = &self.daemon else { return Ok(false) };
         let logger = &mut *daemon.equipment.logger.borrow_mut();
         let Some(closed) = &mut logger.closed else { return Ok(false) };
-        let block = Block { header: closed.committed.header.clone(), compressed_body: &closed.compressed_body };
+        let block = StoredBlock { header: closed.committed.header.clone(), body: &closed.stored_body };
         match CommitStep::IN_ORDER.get(closed.steps_done) {
             Some(CommitStep::SyncBody) => {
-                self.log.begin_block(block.header.unchecked().number, block.compressed_body)?;
+                self.log.begin_block(block.header.unchecked().number, block.body)?;
                 self.unsigned_records = closed.records;
             }
             Some(CommitStep::ReplaceState) => {
                 self.disk.write()?;
                 self.sealed = closed.committed.sealed.to_vec();
                 self.unsigned_records = 0;
-                self.history.add(&block, now);
+                self.history.add(&block, &closed.body, now);
             }
             Some(CommitStep::AddHeader) => self.log.finish_block(&block)?,
             None => {
                 logger.enclave.confirm()?;
-                logger.state.handle_commit(block.header, block.compressed_body.len());
+                logger.state.handle_commit(block.header, block.body.len());
                 logger.news.has_state_changed = true;
                 logger.closed = None;
                 return Ok(false);
@@ -168,8 +184,9 @@ impl Host {
         let mut enclave = Enclave::new(Seeded(random));
         let started = enclave.start(Bytes::new(&self.sealed))?;
         let state = LogState::at_start(started.last_header.clone(), enclave.progress()?.watermark);
+        let key = enclave.body_key()?.key;
         let mut logger = Logger::new(enclave, state);
-        let recovery = lifecycle::recover(&*self.log, &started, |run| logger.add_run(run).is_ok())?;
+        let recovery = lifecycle::recover(&*self.log, &started, &key, |run| logger.add_run(run).is_ok())?;
         self.history.unrecovered_records += self.unsigned_records.saturating_sub(recovery.records);
         let equipment = Equipment {
             logger: RefCell::new(logger),
@@ -185,12 +202,18 @@ impl Host {
 }
 
 impl History {
-    fn add(&mut self, block: &Block<'_>, at: Duration) {
+    fn add(&mut self, block: &StoredBlock<'_>, body: &[u8], at: Duration) {
         let header = block.header.unchecked();
         let before = self.written.iter().map(|it| it.header.unchecked()).rfind(|it| it.id().hash == header.previous);
         let follows_a_crash = before.is_some_and(|before| before.boot != header.boot && !before.flags.has(Flags::STOP));
         self.has_left |= header.flags.has(Flags::CLOSED);
-        self.written.push(Written { header: block.header.clone(), encoded: encode(block), at, follows_a_crash });
+        self.written.push(Written {
+            header: block.header.clone(),
+            encoded: block.encode(),
+            body: body.into(),
+            at,
+            follows_a_crash,
+        });
     }
 }
 

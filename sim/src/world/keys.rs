@@ -26,6 +26,7 @@ impl Keys {
                 role: Role::Peer,
                 addresses: Vec::new(),
                 transport_key,
+                epoch: None,
             };
             Ok(Enclave::new(Seeded(random)).create(identity, None)?)
         };

@@ -3,11 +3,12 @@
 
 use custos_enclave::Gate;
 use custos_evidence::audit::{Challenge, Custody, Offer, Response, Sighting, SignedHead};
-use custos_evidence::block::{Block, transfer_digest};
+use custos_evidence::block::transfer_digest;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Span, Statement, Timestamp};
 use custos_protocol::host::Shelf;
 use custos_protocol::wire::{Gossip, NoteBatch, Observation, Request, Verdict};
@@ -22,7 +23,7 @@ impl World {
         let (origin, number) = self.random.choice(replicas.places())?.clone();
         let mut altered = replicas.copies(&origin, number).next()?.to_vec();
         drop(replicas);
-        let genuine = decode::<Block<'_>>(&altered).ok()?.header;
+        let genuine = StoredBlock::decode(&altered).ok()?.header;
         *altered.last_mut()? ^= 1;
         let victim = self.index_of(&origin.name)?;
         let header = genuine.unchecked().clone();
@@ -76,8 +77,8 @@ impl World {
         if !self.hosts.get(from).is_some_and(|host| host.is_liar) {
             return frame;
         }
-        let is_of_a_peer = |block: Block<'_>| block.header.unchecked().node != self.hosts[from].id;
-        if decode(&frame).is_ok_and(is_of_a_peer) && self.random.u8(..4) == 0 {
+        let is_of_a_peer = |block: StoredBlock<'_>| block.header.unchecked().node != self.hosts[from].id;
+        if StoredBlock::decode(&frame).is_ok_and(is_of_a_peer) && self.random.u8(..4) == 0 {
             self.random.choice(&mut frame).into_iter().for_each(|byte| *byte ^= 1);
         }
         let is_lying_now = self.faults.struck(&[Fault::Liar], Some(from), self.now, std::time::Duration::ZERO);

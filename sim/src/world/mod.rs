@@ -72,6 +72,7 @@ pub(crate) struct World {
     /// A large fleet is measured and not checked, so its hosts forget what only the checks need.
     is_large: bool,
     fleet_key: SecretKey,
+    reader_key: SecretKey,
     /// Each member's transport key, and the other way round.
     keys: BTreeMap<usize, PublicKey>,
     members: BTreeMap<PublicKey, usize>,
@@ -106,6 +107,7 @@ impl World {
             interceptor: None,
             is_large: false,
             fleet_key: keys.fleet.clone(),
+            reader_key: keys.reader.clone(),
             keys: BTreeMap::new(),
             members: BTreeMap::new(),
             streams: Streams::default(),

@@ -3,6 +3,7 @@
 use custos_evidence::audit::SignedHead;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::block_key::ChainCache;
+use custos_evidence::reading::{ReadKeys, Reading, Unread};
 use custos_evidence::{Name, NodeId, Span, Timestamp, Window};
 use custos_protocol::fetch::{Holders, Move, Search};
 use custos_protocol::machine::StreamError;
@@ -12,6 +13,7 @@ use super::{READER, World};
 
 pub(crate) enum Piece {
     Block(Box<VerifiedBlock>),
+    Unread(Box<Unread>),
     Gap(Span),
 }
 
@@ -19,15 +21,19 @@ impl World {
     /// The pieces cover `blocks` in order.
     pub(crate) fn fetch(&mut self, origin: &NodeId, blocks: Span) -> Vec<Piece> {
         let mut holders = self.survey(origin, blocks);
+        let keys = ReadKeys::of(&self.reader_key, &self.roster_of(READER).fleet).unwrap_or_default();
         let mut search = Search::of(blocks);
         let mut pieces = Vec::new();
         while let Some(next) = search.next(&mut holders) {
             match next {
                 Move::Gap(gap) => pieces.push(Piece::Gap(gap)),
                 Move::Ask { holder, run } => {
-                    let Some(good) = self.transfer(origin, &holder, run, &mut holders) else { continue };
+                    let Some(good) = self.transfer(origin, &holder, run, &mut holders, &keys) else { continue };
                     search.handle_transfer(holder, good.len() as u64);
-                    pieces.extend(good.into_iter().map(|block| Piece::Block(Box::new(block))));
+                    pieces.extend(good.into_iter().map(|reading| match reading {
+                        Reading::Block(block) => Piece::Block(block),
+                        Reading::Unread(unread) => Piece::Unread(unread),
+                    }));
                 }
             }
         }
@@ -71,7 +77,8 @@ impl World {
         holder: &Name,
         run: Span,
         holders: &mut Holders,
-    ) -> Option<Vec<VerifiedBlock>> {
+        keys: &ReadKeys,
+    ) -> Option<Vec<Reading>> {
         self.count("fetch: holder chosen");
         let received = self.receive_page(origin, holder, run);
         holders.end_transfer(holder);
@@ -83,9 +90,8 @@ impl World {
         holders.handle_page(holder, run.first(), &page);
         let roster = self.roster_of(READER);
         let mut cache = ChainCache::default();
-        let verify = |(number, bytes): (u64, &Vec<u8>)| {
-            VerifiedBlock::verify(bytes, origin, number, &roster.fleet, &mut cache).ok()
-        };
+        let verify =
+            |(number, bytes): (u64, &Vec<u8>)| keys.read(bytes, origin, number, &roster.fleet, &mut cache).ok();
         let good: Vec<_> = run.numbers().zip(&received).map_while(verify).collect();
         if good.len() < received.len() {
             self.count("fetch: bad block");

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use custos_evidence::audit::{Loss, Receipt};
-use custos_evidence::block::Block;
-use custos_evidence::encoding::{decode, encode, encoded_size};
+use custos_evidence::encoding::encoded_size;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Name, NodeId, Signed, Timestamp, Window};
 use custos_protocol::host::{self, Item, Segment, Shelf, UnsignedBodies, WriteTicket};
 
@@ -43,12 +43,12 @@ pub(crate) struct MemoryShelf {
     pub(crate) contents: RefCell<Contents>,
 }
 
-type StoredBlock = Stored<Rc<[u8]>>;
+type ShelvedBlock = Stored<Rc<[u8]>>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Contents {
     /// Several under one number after a fork.
-    blocks: BTreeMap<(NodeId, u64), Vec<StoredBlock>>,
+    blocks: BTreeMap<(NodeId, u64), Vec<ShelvedBlock>>,
     /// By their places.
     notes: BTreeMap<u64, Stored<Rc<Note>>>,
     /// Those of commits that have begun, until their headers are synced.
@@ -151,8 +151,8 @@ impl Contents {
         Stored { item, place: self.last_place, segment, bytes: bytes as u64 }
     }
 
-    fn add_block(&mut self, block: &Block<'_>, time: Timestamp) {
-        let (header, encoded) = (block.header.unchecked(), encode(block));
+    fn add_block(&mut self, block: &StoredBlock<'_>, time: Timestamp) {
+        let (header, encoded) = (block.header.unchecked(), block.encode());
         let bytes = encoded.len();
         let stored = self.store(encoded.into(), &header.node.name, bytes, time);
         self.blocks.entry((header.node.clone(), header.number)).or_insert_with(|| Vec::with_capacity(1)).push(stored);
@@ -180,7 +180,7 @@ impl Contents {
     }
 
     fn headers(&self, origin: &NodeId, number: u64) -> Vec<SignedHeader> {
-        self.copies(origin, number).filter_map(|bytes| decode::<Block<'_>>(bytes).ok()).map(|it| it.header).collect()
+        self.copies(origin, number).filter_map(|bytes| StoredBlock::decode(bytes).ok()).map(|it| it.header).collect()
     }
 
     /// In the order of their last blocks.
@@ -215,14 +215,14 @@ impl MemoryShelf {
 }
 
 impl Shelf for MemoryShelf {
-    fn begin_block(&self, number: u64, compressed_body: &[u8]) -> Result<()> {
+    fn begin_block(&self, number: u64, body: &[u8]) -> Result<()> {
         self.change(|contents, _| {
             contents.sync();
-            contents.bodies = UnsignedBodies::from([(number, compressed_body.to_vec())]);
+            contents.bodies = UnsignedBodies::from([(number, body.to_vec())]);
         })
     }
 
-    fn finish_block(&self, block: &Block<'_>) -> Result<()> {
+    fn finish_block(&self, block: &StoredBlock<'_>) -> Result<()> {
         self.put(block)
     }
 
@@ -237,7 +237,7 @@ impl Shelf for MemoryShelf {
         WriteTicket { mishaps: 0 }
     }
 
-    fn put(&self, block: &Block<'_>) -> Result<()> {
+    fn put(&self, block: &StoredBlock<'_>) -> Result<()> {
         self.change(|contents, time| contents.add_block(block, time))
     }
 
@@ -398,7 +398,7 @@ impl Shelf for MemoryShelf {
 
     fn visit(&self, segment: &Segment, visit: &mut dyn FnMut(Item<'_>)) -> Result<()> {
         let (blocks, notes) = self.look(|contents| contents.items_of(segment))?;
-        blocks.iter().filter_map(|bytes| decode(bytes).ok()).map(Item::Block).for_each(&mut *visit);
+        blocks.iter().filter_map(|bytes| StoredBlock::decode(bytes).ok()).map(Item::Block).for_each(&mut *visit);
         notes.iter().map(|note| Item::Note(Note::clone(note))).for_each(visit);
         Ok(())
     }
@@ -412,7 +412,7 @@ impl Shelf for MemoryShelf {
 
     fn discard(&self, segment: &Segment, is_wanted: &mut dyn FnMut(&Item<'_>) -> bool) -> Result<()> {
         let (blocks, notes) = self.look(|contents| contents.items_of(segment))?;
-        for block in blocks.iter().filter_map(|bytes| decode::<Block<'_>>(bytes).ok()) {
+        for block in blocks.iter().filter_map(|bytes| StoredBlock::decode(bytes).ok()) {
             if is_wanted(&Item::Block(block.clone())) {
                 self.put(&block)?;
             }

@@ -367,5 +367,7 @@ fn name_of_request(request: &Request) -> &'static str {
         Request::Deliver { .. } => "request: deliver",
         Request::Lots { .. } => "request: lots",
         Request::Room { .. } => "request: room",
+        Request::WholeDossier { .. } => "request: whole dossier",
+        Request::Complain => "request: complain",
     }
 }

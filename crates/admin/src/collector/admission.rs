@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::collector::saved;
-use crate::commands::delegate;
+use crate::commands::{delegate, keyring};
 use crate::folder::{Folder, ROSTER_LOCK_FILE};
 use crate::grant::Grant;
 use crate::history;
@@ -128,6 +128,7 @@ impl Admission {
         let Some(new) = roster.fleet.vet_join(request, now)? else {
             return Ok(if is_repeat { roster.encoded.clone() } else { Vec::new() });
         };
+        keyring::check_first_epoch(joiner.epoch, roster.fleet.terms())?;
         let mut nodes = self.left_out_of(&roster.fleet);
         nodes.retain(|(other, _)| other.name != new.name);
         if let Some(terms) = roster.fleet.terms() {
@@ -137,6 +138,7 @@ impl Admission {
                  lot` signs both"
             );
             terms.placement_for(joiner.draws_lots)?;
+            terms.encryption.check_admission(joiner.draws_lots)?;
         }
         nodes.push((new, Newcomer { name: node.name.clone(), role: *role, site, draws_lots: joiner.draws_lots }));
         let extended = self.extended(&roster, nodes)?;

@@ -1,17 +1,24 @@
 //! Finding the last header of a key generation, to pin it in the roster.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use custos_evidence::header::{BlockId, SignedHeader};
-use custos_evidence::{Digest, NodeId};
+use custos_evidence::{Digest, NodeId, SecretKey};
+use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal::{list, note};
+use custos_host::fleet::key_file::read_key;
 
 use crate::folder::Folder;
 
-#[derive(clap::Args, Clone, Copy)]
+#[derive(clap::Args)]
 pub(crate) struct Closing {
     /// Close a log although so many nodes are silent that later blocks may exist. Those would never count again
     #[arg(long)]
     despite_silence: bool,
+    /// A reader's key, to ask the fleet where a log ends [default: reader.key in the administrator's folder]
+    #[arg(long, value_name = "FILE", value_parser = |path: &str| read_key(Path::new(path)).map_err(|error| format!("{error:#}")))]
+    reader_key: Option<SecretKey>,
 }
 
 /// `claimed` is the last header on the node's own disk.
@@ -19,9 +26,16 @@ pub(crate) fn last_block(
     folder: &Folder,
     node: &NodeId,
     claimed: Option<SignedHeader>,
-    closing: Closing,
+    closing: &Closing,
 ) -> Result<BlockId> {
-    let known = custos_client::survey::ask_for_last_header(&folder.0, node)
+    let own_key = folder.0.join(READER_KEY_FILE);
+    ensure!(
+        closing.reader_key.is_some() || own_key.exists(),
+        "only a reader may ask where the log of {node} ends, and there is no {}; name one with --reader-key",
+        own_key.display()
+    );
+    let key = closing.reader_key.clone().map_or_else(|| read_key(&own_key), Ok)?;
+    let known = custos_client::survey::ask_for_last_header(&folder.0, key, node)
         .with_context(|| format!("cannot learn where the log of {node} ends"))?;
     ensure!(
         known.has_answers,

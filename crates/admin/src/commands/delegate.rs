@@ -46,7 +46,7 @@ pub(crate) fn run(
     let roles = if roles.is_empty() { vec![Role::Peer, Role::Logger] } else { roles };
     let scope = names.zip(until).map(|(names, expires)| Scope { names, roles, expires });
     if revoke || scope.is_some() {
-        sign_next(folder, key, None, if drop_joined { Joined::Drop } else { Joined::TakeOver }, |roster, _| {
+        sign_next(folder, key, None, if drop_joined { Joined::Drop } else { Joined::TakeOver }, |roster, _, _| {
             roster.delegates.iter_mut().for_each(|earlier| earlier.revoked = true);
             let Some(scope) = scope else { return Ok(()) };
             let active = || roster.collectors.iter().filter(|party| !party.revoked);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use custos_evidence::attestation::{Attestation, check_collateral};
 use custos_evidence::encoding::encode;
 use custos_evidence::enrolment::{Admission, PartyKind};
@@ -16,8 +16,9 @@ use custos_host::fleet::joining::{self, PartyFile};
 use custos_host::os::files;
 
 use crate::commands::closing::{self, Closing};
+use crate::commands::keyring::{self, Since};
 use crate::commands::placement;
-use crate::commands::signing::{KeyOption, change_roster_and_terms, warn_of_shortfalls};
+use crate::commands::signing::{KeyOption, change_with_key, warn_of_shortfalls};
 use crate::folder::Folder;
 
 #[derive(clap::Args)]
@@ -30,6 +31,9 @@ pub(crate) struct Options {
     /// Let a node's next generation replace its keys. Its log so far is closed, and stays fetchable
     #[arg(long)]
     recover: bool,
+    /// Give these readers no epoch that had ended by this time: 2026-03-04, '30d ago' or now [default: a new reader gets every epoch]
+    #[arg(long, value_name = "TIME", value_parser = keyring::parse_since)]
+    from: Option<Since>,
     #[command(flatten)]
     closing: Closing,
     /// The enrol.json of each node, reader or collector, or its folder. If one is refused, none is enrolled
@@ -37,7 +41,10 @@ pub(crate) struct Options {
     requests: Vec<PathBuf>,
 }
 
-pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, requests }: Options) -> Result<()> {
+pub(crate) fn run(
+    folder: &Folder,
+    Options { key, collateral, recover, from, closing, requests }: Options,
+) -> Result<()> {
     let (collateral, mut added) = (collateral.as_deref().map(read_collateral).transpose()?, Vec::new());
     folder.config()?;
     let paths = requests.into_iter().map(|path| if path.is_dir() { path.join(ENROL_FILE) } else { path });
@@ -48,22 +55,35 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, 
             None => nodes.push((EnrolFile::read(&path)?, path)),
         }
     }
-    let changed = change_roster_and_terms(folder, key, |roster, terms| {
-        for (PartyFile { request, knows_lots }, path) in parties {
+    let readers =
+        || parties.iter().map(|(file, _)| file).filter(|file| file.request.unchecked().kind == PartyKind::Reader);
+    ensure!(from.is_none() || readers().next().is_some(), "--from is for readers, and none of these is one");
+    let mut first_epochs = Vec::new();
+    let changed = change_with_key(folder, key, |roster, terms, fleet_key| {
+        for (PartyFile { request, knows_lots }, path) in &parties {
             let context = || format!("cannot enrol {}", path.display());
-            if roster.admit_party(&request).with_context(context)? == Admission::Added {
+            if roster.admit_party(request).with_context(context)? == Admission::Added {
                 if request.unchecked().kind == PartyKind::Collector && !knows_lots {
                     placement::check_older_collector(terms.as_ref()).with_context(context)?;
                 }
                 news.push(format!("the {} {}", request.unchecked().kind.name(), request.unchecked().name));
             }
         }
+        // An enrolled reader may come again, for earlier epochs.
+        for PartyFile { request, .. } in readers() {
+            let reader = request.unchecked();
+            keyring::admit_reader(reader.key, from, roster, terms, fleet_key)
+                .with_context(|| format!("cannot enrol the reader {}", reader.name))?;
+        }
         let mut admitted_files = Vec::new();
         for (file, path) in nodes {
-            let closed = close_earlier_generation(folder, &file, roster, recover.then_some(closing));
+            let closed = close_earlier_generation(folder, &file, roster, recover.then_some(&closing));
             let admitted = closed.and_then(|()| admit(&file, collateral.as_deref(), roster, &folder.0));
-            let admitted = admitted.with_context(|| format!("cannot enrol {}", path.display()))?;
+            let context = || format!("cannot enrol {}", path.display());
+            let admitted = admitted.with_context(context)?;
+            keyring::check_first_epoch(file.epoch, terms.as_ref()).with_context(context)?;
             news.extend(admitted.as_ref().map(|_| file.request.unchecked().node.to_string()));
+            first_epochs.extend(admitted.as_ref().map(|(name, _)| (name.clone(), file.epoch)));
             admitted_files.extend(admitted.is_some().then_some(file));
             added.extend(admitted);
         }
@@ -73,7 +93,12 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, 
         note("Already enrolled; nothing changed.");
         return Ok(());
     };
-    note(format_args!("Enrolled {}. The roster is at version {}.", list(news, 20), signed.fleet.roster().version));
+    let enrolled = if news.is_empty() { String::new() } else { format!("Enrolled {}. ", list(news, 20)) };
+    note(format_args!("{enrolled}The roster is at version {}.", signed.fleet.roster().version));
+    for PartyFile { request, knows_lots } in readers() {
+        keyring::tell_of_reader(&signed.fleet, &request.unchecked().name, &request.unchecked().key, *knows_lots);
+    }
+    keyring::warn_of_old_fleet_files(&signed.fleet, &first_epochs);
     for (name, backend) in
         added.iter().filter(|(_, backend)| matches!(backend, Backend::SgxDebug | Backend::SgxSimulation))
     {
@@ -84,6 +109,7 @@ pub(crate) fn run(folder: &Folder, Options { key, collateral, recover, closing, 
     }
     warn_of_shortfalls(&signed.fleet);
     placement::warn_of_first_comers(&signed.fleet);
+    keyring::warn_of_plain_nodes(&signed.fleet);
     warn_of_shared_addresses(&signed.fleet, &added.iter().map(|(name, _)| name).collect());
     Ok(())
 }
@@ -92,7 +118,7 @@ fn close_earlier_generation(
     folder: &Folder,
     file: &EnrolFile,
     roster: &mut Roster,
-    closing: Option<Closing>,
+    closing: Option<&Closing>,
 ) -> Result<()> {
     let new = &file.request.unchecked().node;
     let Some(node) = roster.node_mut(&new.name).ok().filter(|node| node.id().generation + 1 == new.generation) else {

@@ -16,8 +16,8 @@ use custos_host::fleet::fleet_file::{Contact, FLEET_FILE, FleetFile, NEXT_TERMS_
 use custos_host::fleet::{joining, key_file};
 use custos_host::os::files;
 
-use crate::commands::placement;
 use crate::commands::set::millis;
+use crate::commands::{keyring, placement};
 use crate::config::Config;
 use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
 
@@ -47,11 +47,14 @@ pub(crate) struct Options {
     /// How blocks get their holders: drawn by hidden lot, or the first r auditors to come, as in the paper [default: lot]
     #[arg(long, ignore_case = true, value_parser = placement::parser())]
     placement: Option<Placement>,
+    /// Whether blocks are encrypted, so that only readers can read them, and their holders cannot [default: on]
+    #[arg(long, ignore_case = true, value_parser = keyring::parser())]
+    encryption: Option<bool>,
     /// How many sites a block's holders are to span, where the nodes name sites [default: 2]
     #[arg(long, value_name = "N", value_parser = placement::min_sites_parser())]
     min_sites: Option<u32>,
     /// Make no fleet, but a further collector for the fleet with this public file
-    #[arg(long, value_name = "FILE", requires = "name", conflicts_with_all = ["period", "fanout", "timeout", "replicas", "shutdown_grace", "placement", "min_sites"])]
+    #[arg(long, value_name = "FILE", requires = "name", conflicts_with_all = ["period", "fanout", "timeout", "replicas", "shutdown_grace", "placement", "encryption", "min_sites"])]
     fleet: Option<std::path::PathBuf>,
     /// That collector's name
     #[arg(long, requires = "fleet")]
@@ -92,6 +95,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         let roster = folder.roster()?;
         let is_at_address = roster.fleet.active_collectors().any(|party| party.addresses.contains(&address));
         let has_these_terms = options.placement.is_none_or(|it| it == placement::placement_of(&roster.fleet))
+            && options.encryption.is_none_or(|it| it == roster.fleet.current_epoch().is_some())
             && options.min_sites.is_none_or(|it| it == roster.fleet.min_sites());
         if listens_elsewhere || !is_at_address || !has_these_terms || roster.fleet.roster().parameters != parameters {
             bail!(
@@ -125,13 +129,18 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         addresses: vec![address.clone()],
     });
     roster.readers.push(Party { name: "admin".parse()?, key: reader, revoked: false, addresses: Vec::new() });
-    let fleet_file =
-        FleetFile::new(fleet_key.public(), vec![Contact { address: address.clone(), transport_key: collector }]);
-    let terms = Terms {
+    let mut terms = Terms {
         is_chosen: options.placement.is_some(),
         min_sites: options.min_sites.unwrap_or(DEFAULT_MIN_SITES),
-        ..Terms::new(fleet_file.id(), options.placement.unwrap_or(Placement::Lot))
+        ..Terms::new(fleet_key.public().fleet_id(), options.placement.unwrap_or(Placement::Lot))
     };
+    terms.encryption.is_on = options.encryption.unwrap_or(true);
+    terms.encryption.is_chosen = options.encryption.is_some();
+    if terms.encryption.is_on {
+        keyring::begin_epoch(&mut terms, &roster)?;
+    }
+    let contacts = vec![Contact { address: address.clone(), transport_key: collector }];
+    let fleet_file = FleetFile::new(fleet_key.public(), contacts, terms.encryption.keyring.current());
     let mut signed = SignedRoster::open(encode(&Signed::new(roster, &fleet_key)), &fleet_file.id())?;
     signed.set_terms(terms.sign(&signed.fleet, &fleet_key))?;
     custos_host::fleet::fleet_file::write_roster(dir, &signed)?;
@@ -144,5 +153,13 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         dir.join(FLEET_FILE).display(),
         dir.join(FLEET_KEY_FILE).display()
     ));
+    if signed.fleet.keyring().is_some() {
+        terminal::note(format_args!(
+            "Logs are encrypted. Only {} and the readers, so far {}, can open them. Back the fleet key up now: if you \
+             lose both it and every reader's key, the logs are lost for good.",
+            dir.join(FLEET_KEY_FILE).display(),
+            dir.join(READER_KEY_FILE).display()
+        ));
+    }
     Ok(())
 }

@@ -4,6 +4,8 @@ pub(crate) mod closing;
 pub(crate) mod delegate;
 pub(crate) mod enrol;
 pub(crate) mod init;
+pub(crate) mod keyring;
+pub(crate) mod new_epoch;
 pub(crate) mod placement;
 pub(crate) mod retention;
 pub(crate) mod revoke;

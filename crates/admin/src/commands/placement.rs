@@ -1,6 +1,6 @@
 //! What `init`, `set` and `enrol` do to the terms.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -34,29 +34,40 @@ pub(crate) fn ask_readiness(folder: &Folder) -> Result<Option<Readiness>> {
     control::is_daemon_running(&folder.0).then(ask).transpose()
 }
 
-pub(crate) fn begin_lots(roster: &Roster, terms: &mut Terms, readiness: Option<Readiness>) -> Result<()> {
-    let has_asked = readiness.is_some();
-    let readiness = readiness.unwrap_or_default();
-    let beginnings = BTreeMap::from_iter(readiness.beginnings);
+pub(crate) fn begin_lots(roster: &Roster, terms: &mut Terms, readiness: Option<&Readiness>) -> Result<()> {
+    ensure_all_can_follow("lots", roster, terms, readiness)?;
+    terms.placement = Placement::Lot;
+    terms.is_chosen = true;
+    terms.begin_lots(readiness.iter().flat_map(|it| it.beginnings.iter().cloned()).collect(), roster);
+    // Any of them may be drawn now, for any log.
+    terms.encryption.plain_nodes.clear();
+    Ok(())
+}
+
+/// The releases that can follow lots are those that can follow encryption.
+pub(crate) fn ensure_all_can_follow(
+    what: &str,
+    roster: &Roster,
+    terms: &Terms,
+    readiness: Option<&Readiness>,
+) -> Result<()> {
+    let heard_from = BTreeSet::from_iter(readiness.iter().flat_map(|it| &it.beginnings).map(|(node, _)| node));
     let nodes = roster.nodes.iter().filter(|node| node.is_active() && !terms.lots.contains_key(&node.id()));
-    let mut unable: Vec<&Name> = nodes.filter(|node| !beginnings.contains_key(&node.id())).map(|it| &it.name).collect();
+    let mut unable: Vec<&Name> = nodes.filter(|node| !heard_from.contains(&node.id())).map(|it| &it.name).collect();
     let has_other_collectors = roster.collectors.iter().filter(|party| !party.revoked).count() > 1;
     ensure!(
-        has_asked || (unable.is_empty() && (!has_other_collectors || terms.placement == Placement::Lot)),
-        "the collector has to be running, because it knows which members can follow lots; start `custos-admin run`"
+        readiness.is_some() || (unable.is_empty() && (!has_other_collectors || terms.placement == Placement::Lot)),
+        "the collector has to be running, because it knows which members can follow {what}; start `custos-admin run`"
     );
     let is_collector = |name: &&Name| roster.collectors.iter().any(|party| party.name == **name);
-    unable.extend(readiness.unable.iter().filter(is_collector));
+    unable.extend(readiness.iter().flat_map(|it| &it.unable).filter(is_collector));
     if !unable.is_empty() {
         bail!(
-            "nothing changed, because these members are not known to be able to follow lots: {}. Upgrade and start \
+            "nothing changed, because these members are not known to be able to follow {what}: {}. Upgrade and start \
              them, or revoke them; the collector hears of each within half a minute",
             list(unable, 50)
         );
     }
-    terms.placement = Placement::Lot;
-    terms.is_chosen = true;
-    terms.begin_lots(beginnings, roster);
     Ok(())
 }
 
@@ -66,7 +77,7 @@ pub(crate) fn end_lots(terms: &mut Terms) {
     terms.lots.clear();
 }
 
-/// Gives the nodes that have just been put into `roster` their sites and their lots.
+/// Gives the nodes that have just been put into `roster` their sites, their lots and their encryption.
 pub(crate) fn admit(files: &[EnrolFile], roster: &Roster, terms: &mut Option<Terms>) -> Result<()> {
     let mut beginnings = BTreeMap::new();
     for file in files {
@@ -74,10 +85,12 @@ pub(crate) fn admit(files: &[EnrolFile], roster: &Roster, terms: &mut Option<Ter
         if let Some(site) = &file.site {
             terms_of(roster, terms).sites.insert(id.name.clone(), site.clone());
         }
+        let context = || format!("cannot enrol {id}");
         let Some(terms) = terms else { continue };
-        if terms.placement_for(file.draws_lots).with_context(|| format!("cannot enrol {id}"))? == Placement::Lot {
+        if terms.placement_for(file.draws_lots).with_context(context)? == Placement::Lot {
             beginnings.insert(id.clone(), 1);
         }
+        terms.encryption.admit(&id.name, file.draws_lots).with_context(context)?;
     }
     if let Some(terms) = terms {
         terms.begin_lots(beginnings, roster);
@@ -85,11 +98,13 @@ pub(crate) fn admit(files: &[EnrolFile], roster: &Roster, terms: &mut Option<Ter
     Ok(())
 }
 
-/// It would refuse all notes from a node that has any lot among them.
+/// It would refuse all notes from a node that has any lot among them, and could check no encrypted block.
 pub(crate) fn check_older_collector(terms: Option<&Terms>) -> Result<()> {
     ensure!(
-        terms.is_none_or(|terms| terms.placement == Placement::FirstCome && terms.seats.is_empty()),
-        "this collector's release cannot read lots; upgrade it, and repeat its `custos-admin init`"
+        terms.is_none_or(|terms| terms.placement == Placement::FirstCome
+            && terms.seats.is_empty()
+            && terms.encryption.keyring.current().is_none()),
+        "this collector's release cannot read lots or check encrypted blocks; upgrade it, and repeat its `custos-admin init`"
     );
     Ok(())
 }
@@ -107,10 +122,11 @@ pub(crate) fn warn_of_first_comers(fleet: &Fleet) {
     }
 }
 
-pub(crate) fn describe(placement: Placement, min_sites: u32, has_sites: bool) -> String {
+pub(crate) fn describe(placement: Placement, min_sites: u32, has_sites: bool, epoch: Option<u32>) -> String {
     let how = if placement == Placement::Lot { "by lot" } else { "first-come" };
     let sites = has_sites.then(|| format!(", in at least {}", count(min_sites.into(), "site")));
-    format!("blocks placed {how}{}", sites.unwrap_or_default())
+    let encrypted = epoch.map_or("not encrypted".into(), |epoch| format!("encrypted to epoch {epoch}"));
+    format!("blocks placed {how}{}, and {encrypted}", sites.unwrap_or_default())
 }
 
 pub(crate) fn placement_of(fleet: &Fleet) -> Placement {
@@ -122,5 +138,5 @@ pub(crate) fn has_sites(fleet: &Fleet) -> bool {
 }
 
 pub(crate) fn describe_fleet(fleet: &Fleet) -> String {
-    describe(placement_of(fleet), fleet.min_sites(), has_sites(fleet))
+    describe(placement_of(fleet), fleet.min_sites(), has_sites(fleet), fleet.current_epoch().map(|epoch| epoch.number))
 }

@@ -6,6 +6,7 @@ use custos_evidence::roster::{Party, Roster};
 use custos_host::cli::terminal::{list, note};
 
 use crate::commands::closing::{self, Closing};
+use crate::commands::keyring;
 use crate::commands::signing::{KeyOption, change_roster, warn_of_shortfalls};
 use crate::folder::Folder;
 
@@ -15,7 +16,7 @@ pub(crate) struct Options {
     /// A node to shut out. Its log is closed, and stays fetchable
     #[arg(value_name = "NODE", group = "members")]
     nodes: Vec<Name>,
-    /// A reader to shut out. May be repeated
+    /// A reader to shut out. New blocks are encrypted to a new epoch. May be repeated
     #[arg(long = "reader", value_name = "NAME", group = "members")]
     readers: Vec<Name>,
     /// A collector to shut out. May be repeated
@@ -35,11 +36,13 @@ pub(crate) fn run(
     Options { nodes, readers, collectors, keep_open, closing, key }: Options,
 ) -> Result<()> {
     let mut done = Vec::new();
+    let mut has_revoked_a_reader = false;
     let changed = change_roster(folder, key, |roster| {
         revoke_parties(&mut roster.readers, &readers, "reader", &mut done)?;
+        has_revoked_a_reader = !done.is_empty();
         revoke_parties(&mut roster.collectors, &collectors, "collector", &mut done)?;
         nodes.iter().try_for_each(|name| {
-            revoke_node(folder, roster, name, (!keep_open).then_some(closing)).map(|text| done.extend(text))
+            revoke_node(folder, roster, name, (!keep_open).then_some(&closing)).map(|text| done.extend(text))
         })
     })?;
     let Some(signed) = changed else {
@@ -48,13 +51,16 @@ pub(crate) fn run(
     };
     done.iter().for_each(note);
     note(format_args!("The roster is at version {}.", signed.fleet.roster().version));
+    if has_revoked_a_reader {
+        keyring::tell_of_epoch(&signed.fleet);
+    }
     if !nodes.is_empty() {
         warn_of_shortfalls(&signed.fleet);
     }
     Ok(())
 }
 
-fn revoke_node(folder: &Folder, roster: &mut Roster, name: &Name, closing: Option<Closing>) -> Result<Option<String>> {
+fn revoke_node(folder: &Folder, roster: &mut Roster, name: &Name, closing: Option<&Closing>) -> Result<Option<String>> {
     let node = roster.node_mut(name)?;
     let (id, was_revoked) = (node.id(), std::mem::replace(&mut node.revoked, true));
     let Some((open, closing)) = node.generations.last_mut().filter(|latest| latest.closed.is_none()).zip(closing)

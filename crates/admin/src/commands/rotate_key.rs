@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use custos_host::cli::terminal::note;
 use custos_host::fleet::key_file;
 
+use crate::commands::keyring;
 use crate::commands::signing::{Joined, KeyOption, sign_next};
 use crate::folder::Folder;
 
@@ -23,7 +24,7 @@ pub(crate) fn run(folder: &Folder, Options { new_key: path, key }: Options) -> R
     // It is on disk before any roster depends on it.
     let new_key = key_file::read_or_create_key(&path).context("cannot make the new key")?;
     let public = new_key.public();
-    let changed = sign_next(folder, key, Some(new_key), Joined::TakeOver, |roster, _| {
+    let changed = sign_next(folder, key, Some(new_key), Joined::TakeOver, |roster, _, _| {
         let mut earlier = [roster.first_key].into_iter().chain(roster.successions.iter().map(|it| it.unchecked().key));
         let was_replaced = public != roster.signing_key() && earlier.any(|key| key == public);
         ensure!(!was_replaced, "{} is a key that this fleet has replaced; name a new file", path.display());
@@ -31,12 +32,15 @@ pub(crate) fn run(folder: &Folder, Options { new_key: path, key }: Options) -> R
     })?;
     match changed {
         None => note(format_args!("{} is the fleet's key already; nothing changed.", path.display())),
-        Some(signed) => note(format_args!(
-            "From roster version {}, only {} can sign. Give it with --key, back it up, and destroy the old one. \
-             fleet.toml stays the same.",
-            signed.fleet.roster().version,
-            path.display()
-        )),
+        Some(signed) => {
+            note(format_args!(
+                "From roster version {}, only {} can sign. Give it with --key, back it up, and destroy the old one. \
+                 Copies of fleet.toml still verify its bundles.",
+                signed.fleet.roster().version,
+                path.display()
+            ));
+            keyring::tell_of_epoch(&signed.fleet);
+        }
     }
     Ok(())
 }

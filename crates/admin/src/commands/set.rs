@@ -9,8 +9,8 @@ use custos_evidence::{Address, Name};
 use custos_host::cli::terminal::{self, duration, note};
 use custos_host::cli::text;
 
-use crate::commands::placement;
 use crate::commands::signing::{KeyOption, change_roster_and_terms, warn_of_shortfalls};
+use crate::commands::{keyring, placement};
 use crate::folder::Folder;
 
 #[derive(clap::Args)]
@@ -37,6 +37,9 @@ pub(crate) struct Options {
     /// How blocks get their holders. For lot, every member has to be running a release that can follow
     #[arg(long, group = "changes", conflicts_with = "node", ignore_case = true, value_parser = placement::parser())]
     placement: Option<Placement>,
+    /// Whether new blocks are encrypted, so that only readers can read them. Earlier ones stay as they are
+    #[arg(long, group = "changes", conflicts_with = "node", ignore_case = true, value_parser = keyring::parser())]
+    encryption: Option<bool>,
     /// How many sites a block's holders are to span. Raising it has old blocks copied too
     #[arg(long, value_name = "N", group = "changes", conflicts_with = "node", value_parser = placement::min_sites_parser())]
     min_sites: Option<u32>,
@@ -58,8 +61,8 @@ pub(crate) struct Options {
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let Options { node, period, fanout, timeout, replicas, shutdown_grace, reset, addresses, key, .. } = options;
-    let Options { placement, min_sites, site, no_site, .. } = options;
-    let changes_terms = placement.is_some() || min_sites.is_some() || site.is_some();
+    let Options { placement, min_sites, site, no_site, encryption: encrypts, .. } = options;
+    let changes_terms = placement.is_some() || encrypts.is_some() || min_sites.is_some() || site.is_some();
     let change = |old: Parameters| {
         let new = Parameters {
             period_ms: period.map_or(old.period_ms, millis),
@@ -70,14 +73,26 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         };
         new.check().map(|()| new)
     };
-    let readiness = if placement == Some(Placement::Lot) { placement::ask_readiness(folder)? } else { None };
+    let mut epoch_before = None;
+    let readiness = if placement == Some(Placement::Lot) || encrypts == Some(true) {
+        placement::ask_readiness(folder)?
+    } else {
+        None
+    };
     let changed = change_roster_and_terms(folder, key, |roster, terms| {
         if changes_terms {
             let terms = placement::terms_of(roster, terms);
             terms.min_sites = min_sites.unwrap_or(terms.min_sites);
             terms.sites.extend(node.clone().zip(site));
+            epoch_before = terms.encryption.keyring.current();
+            // This goes first, since a log that draws lots is known to be able to.
+            match encrypts {
+                Some(true) => keyring::switch_on(roster, terms, readiness.as_ref())?,
+                Some(false) => keyring::switch_off(terms),
+                None => {}
+            }
             match placement {
-                Some(Placement::Lot) => placement::begin_lots(roster, terms, readiness)?,
+                Some(Placement::Lot) => placement::begin_lots(roster, terms, readiness.as_ref())?,
                 Some(Placement::FirstCome) => placement::end_lots(terms),
                 None => {}
             }
@@ -109,6 +124,15 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     note(format_args!("The roster is at version {version}, and {whose} has {}.", describe(&parameters)));
     if changes_terms || no_site {
         note(format_args!("{}The fleet has its {}.", site.unwrap_or_default(), placement::describe_fleet(fleet)));
+    }
+    if encrypts == Some(true) && fleet.current_epoch() != epoch_before {
+        keyring::tell_of_epoch(fleet);
+        let readers = fleet.roster().readers.iter().filter(|reader| !reader.revoked).map(|reader| &reader.name);
+        note(format_args!(
+            "Only these readers can read new blocks, and none with release 0.1: {}. If their keys and the fleet key are \
+             all lost, so are those blocks. Blocks from before stay plain.",
+            terminal::list(readers, 20)
+        ));
     }
     let apart: Vec<_> = fleet.active_nodes().filter(|node| node.parameters.is_some()).map(|node| &node.name).collect();
     if !apart.is_empty() {

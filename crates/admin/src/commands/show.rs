@@ -25,6 +25,7 @@ pub(crate) struct ReportJson {
     placement: Placement,
     #[serde(default = "default_min_sites")]
     min_sites: u32,
+    epoch: Option<u32>,
     open_alerts: u64,
     nodes: Vec<NodeJson>,
 }
@@ -46,6 +47,10 @@ struct NodeJson {
     site: Option<Name>,
     #[serde(default = "first_come")]
     placement: Placement,
+    #[serde(default)]
+    encrypts: bool,
+    #[serde(default)]
+    plain_blocks: Vec<Span>,
     last_audit: Option<String>,
     spot_checks_passed: u64,
     spot_checks_not_passed: u64,
@@ -110,6 +115,8 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
             sites: view.sites,
             site: view.site,
             placement: view.placement,
+            encrypts: view.encrypts,
+            plain_blocks: view.plain_blocks,
             last_audit: view.last_audit.map(time),
             spot_checks_passed: view.spot_checks.0,
             spot_checks_not_passed: view.spot_checks.1,
@@ -126,6 +133,7 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
         parameters,
         placement: placement::placement_of(fleet),
         min_sites: fleet.min_sites(),
+        epoch: fleet.current_epoch().map(|epoch| epoch.number),
         open_alerts,
         nodes: nodes.collect(),
     })
@@ -192,7 +200,7 @@ fn describe_report(report: &ReportJson) -> String {
         "Roster version {}: {}, {}",
         report.roster_version,
         crate::commands::set::describe(&report.parameters),
-        placement::describe(report.placement, report.min_sites, has_sites)
+        placement::describe(report.placement, report.min_sites, has_sites, report.epoch)
     );
     if report.nodes.is_empty() {
         return format!("{title}\nNo node is enrolled yet.");
@@ -216,6 +224,7 @@ fn describe_report(report: &ReportJson) -> String {
         let mut role = node.role.name().to_owned();
         role.extend(node.site.as_ref().map(|site| format!(" at {site}")));
         role.extend(is_outside.then(|| format!(", {}", node.placement.name())));
+        role.extend((report.epoch.is_some() && !node.encrypts && !node.closed && !node.revoked).then_some(", plain"));
         [label(node), role, node.backend.name().into(), node.blocks.to_string(), last_audit, state]
     });
     let ranges = report.nodes.iter().flat_map(|node| {
@@ -240,6 +249,12 @@ fn describe_report(report: &ReportJson) -> String {
     let closing = match report.open_alerts {
         0 => "No open alerts.".into(),
         open => format!("{}: see `custos-admin alerts`.", count(open, "open alert")),
+    };
+    let plain = report.nodes.iter().filter(|node| report.epoch.is_some() && !node.plain_blocks.is_empty());
+    let plain = Vec::from_iter(plain.map(|node| [label(node), list(&node.plain_blocks, 8)]));
+    let closing = match plain.is_empty() {
+        true => closing,
+        false => format!("{}\n\n{closing}", table(["NODE", "PLAIN BLOCKS, WHICH THEIR HOLDERS CAN READ"], plain)),
     };
     let nodes = table(["NODE", "ROLE", "BACK END", "BLOCKS", "LAST AUDIT", "STATE"], nodes);
     format!(

@@ -1,20 +1,23 @@
 //! Changing the roster and its terms: the only thing that needs the fleet key.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use custos_evidence::keyring::Epoch;
 use custos_evidence::roster::{NextKey, Roster};
 use custos_evidence::terms::Terms;
 use custos_evidence::{Fleet, SecretKey, Signed, SignedRoster};
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal::{count, list, note};
+use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, TERMS_FILE};
 use custos_host::fleet::key_file::read_key;
 use custos_host::os::{control, files};
 use custos_net::Net;
 
-use crate::folder::{ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
+use crate::commands::keyring;
+use crate::folder::{COLLECTOR_KEY_FILE, ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
 
 #[derive(clap::Args)]
 pub(crate) struct KeyOption {
@@ -22,6 +25,9 @@ pub(crate) struct KeyOption {
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
 }
+
+/// Gives the fleet key. A command that changes nothing needs none.
+pub(crate) type FleetKey<'a> = &'a dyn Fn() -> Result<SecretKey>;
 
 /// What becomes of the hosts that only the delegate has signed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,13 +45,22 @@ pub(crate) fn change_roster(
     change_roster_and_terms(folder, key, |roster, _| change(roster))
 }
 
+/// As [`change_roster_and_terms`], for a change that may have to open the keyring.
+pub(crate) fn change_with_key(
+    folder: &Folder,
+    key: KeyOption,
+    change: impl FnOnce(&mut Roster, &mut Option<Terms>, FleetKey<'_>) -> Result<()>,
+) -> Result<Option<SignedRoster>> {
+    sign_next(folder, key, None, Joined::TakeOver, change)
+}
+
 /// A fleet that was made by release 0.1 has no terms, until `change` gives it some.
 pub(crate) fn change_roster_and_terms(
     folder: &Folder,
     key: KeyOption,
     change: impl FnOnce(&mut Roster, &mut Option<Terms>) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
-    sign_next(folder, key, None, Joined::TakeOver, change)
+    change_with_key(folder, key, |roster, terms, _| change(roster, terms))
 }
 
 /// With a `successor`, the current key signs that one in, and the successor signs the roster.
@@ -54,12 +69,12 @@ pub(crate) fn sign_next(
     KeyOption { key }: KeyOption,
     successor: Option<SecretKey>,
     joined: Joined,
-    change: impl FnOnce(&mut Roster, &mut Option<Terms>) -> Result<()>,
+    change: impl FnOnce(&mut Roster, &mut Option<Terms>, FleetKey<'_>) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
     folder.config()?;
     // An offline key may be for root's eyes only.
     let offline_key = key.as_deref().map(read_key);
-    let is_absent = |path: &PathBuf| path.try_exists().is_ok_and(|exists| !exists);
+    let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
     custos_host::os::process::become_owner_of(&folder.0)?;
     let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
     let (current, is_contradicted) = newest_roster(folder)?;
@@ -72,30 +87,29 @@ pub(crate) fn sign_next(
     let (mut roster, mut next) = (current.fleet.roster().clone(), None);
     roster.nodes.retain(|node| joined == Joined::TakeOver || !names.contains(&node.name));
     let mut terms = current.fleet.terms().cloned();
-    change(&mut roster, &mut terms)?;
+    let fleet_file = folder.fleet_file()?;
+    ensure_keyring_is_whole(&fleet_file, &current.fleet)?;
+    let fleet_key = || read_fleet_key(&key_path, offline_key.as_ref(), current.fleet.roster());
+    change(&mut roster, &mut terms, &fleet_key)?;
     let successor = successor.filter(|successor| successor.public() != roster.signing_key());
     // Release 0.1 signs a roster alone, and so does a folder that has lost its terms.
     let are_terms_due =
         terms.as_ref() != current.fleet.terms() || (terms.is_some() && !current.fleet.has_its_own_terms());
     if roster != *current.fleet.roster() || are_terms_due || successor.is_some() {
-        let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
-        ensure!(!is_absent(&key_path), "there is no {}; name the fleet's signing key with --key", key_path.display());
+        let key = fleet_key()?;
         (roster.version, roster.issued) = (roster.version + 1, custos_host::now());
         // A delegate dates its own enrolments, so only this ends an expired one for certain.
         let now = roster.issued;
         roster.delegates.iter_mut().for_each(|delegate| delegate.revoked |= delegate.scope.expires < now);
-        let key = offline_key.unwrap_or_else(|| read_key(&key_path))?;
-        let was_replaced = if roster.successions.is_empty() { "" } else { ", which `rotate-key` has changed" };
-        ensure!(
-            key.public() == roster.signing_key(),
-            "{} is not this fleet's signing key{was_replaced}",
-            key_path.display()
-        );
         let next_key =
             successor.as_ref().map(|successor| NextKey { fleet: *current.fleet.id(), key: successor.public() });
         roster.successions.extend(next_key.map(|next_key| Signed::new(next_key, &key)));
-        let signed = sign(roster, terms, &successor.unwrap_or(key))?;
-        custos_host::fleet::fleet_file::write_roster(&folder.0, next.insert(signed))?;
+        if successor.is_some() {
+            keyring::hand_over(&mut terms, &roster, &key)?;
+        }
+        let signed = next.insert(sign(roster, terms, &successor.unwrap_or(key))?);
+        custos_host::fleet::fleet_file::write_roster(&folder.0, signed)?;
+        fleet_file.set_epoch(&folder.0.join(FLEET_FILE), signed.fleet.current_epoch())?;
         let fate =
             if joined == Joined::Drop { "The roster no longer has" } else { "The fleet key now also vouches for" };
         if !names.is_empty() {
@@ -110,10 +124,42 @@ pub(crate) fn sign_next(
     Ok(next)
 }
 
+fn read_fleet_key(path: &Path, read_earlier: Option<&Result<SecretKey>>, roster: &Roster) -> Result<SecretKey> {
+    let is_absent = path.try_exists().is_ok_and(|exists| !exists);
+    ensure!(!is_absent, "there is no {}; name the fleet's signing key with --key", path.display());
+    let key = match read_earlier {
+        Some(Ok(key)) => key.clone(),
+        Some(Err(error)) => bail!("{error:#}"),
+        None => read_key(path)?,
+    };
+    let was_replaced = if roster.successions.is_empty() { "" } else { ", which `rotate-key` has changed" };
+    ensure!(key.public() == roster.signing_key(), "{} is not this fleet's signing key{was_replaced}", path.display());
+    Ok(key)
+}
+
+/// Terms that were signed without an epoch would take it from the fleet.
+fn ensure_keyring_is_whole(fleet_file: &FleetFile, fleet: &Fleet) -> Result<()> {
+    let is_lacking = |epoch: &Epoch| fleet.keyring().is_none_or(|keyring| !keyring.has(*epoch));
+    if let Some(Epoch { number, .. }) = fleet_file.epoch().unwrap_or_default().filter(is_lacking) {
+        bail!(
+            "this folder's keyring lacks epoch {number}, which its {FLEET_FILE} names; copy the files `{ROSTER_FILE}` and \
+             `{TERMS_FILE}` here from any node's folder"
+        );
+    }
+    Ok(())
+}
+
 fn sign(roster: Roster, terms: Option<Terms>, key: &SecretKey) -> Result<SignedRoster> {
     let id = roster.first_key.fleet_id();
     let mut signed = SignedRoster::open(roster.sign(key), &id).context("the roster would not be valid")?;
-    if let Some(terms) = terms {
+    if let Some(mut terms) = terms {
+        // Also after release 0.1 has revoked a reader, which leaves the terms as they are.
+        if terms.encryption.is_on
+            && terms.encryption.keyring.is_known_to_former_members(key.public(), signed.fleet.roster())
+        {
+            keyring::begin_epoch(&mut terms, signed.fleet.roster())?;
+        }
+        terms.encryption.keyring.forget_former_members(key.public(), signed.fleet.roster());
         signed.set_terms(terms.sign(&signed.fleet, key)).context("the terms would not be valid")?;
     }
     Ok(signed)
@@ -156,10 +202,13 @@ pub(crate) fn warn_of_shortfalls(fleet: &Fleet) {
 /// since, and put two rosters with one version into the fleet. It also says whether a member contradicts it.
 fn newest_roster(folder: &Folder) -> Result<(Arc<SignedRoster>, bool)> {
     let (saved, reader_key) = (folder.roster()?, folder.0.join(READER_KEY_FILE));
-    if !reader_key.exists() {
-        return Ok((Arc::new(saved), false));
-    }
-    let (key, fleet_file, roster_dir) = (read_key(&reader_key)?, folder.fleet_file()?, Some(folder.0.clone()));
+    let key_path = match reader_key.exists() {
+        true => reader_key,
+        // A running collector keeps the folder current, and its key is in use.
+        false if control::is_daemon_running(&folder.0) => return Ok((Arc::new(saved), false)),
+        false => folder.0.join(COLLECTOR_KEY_FILE),
+    };
+    let (key, fleet_file, roster_dir) = (read_key(&key_path)?, folder.fleet_file()?, Some(folder.0.clone()));
     let config = custos_net::Config { key, listen: None, fleet_file, roster: Some(saved), roster_dir };
     custos_net::run(async {
         let (net, _) = Net::start(config)?;

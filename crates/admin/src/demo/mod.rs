@@ -8,11 +8,18 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use custos_evidence::NodeId;
+use custos_evidence::envelope::EncryptedBody;
+use custos_evidence::reading::{ReadKeys, Reading};
+use custos_evidence::stored::StoredBlock;
 use custos_host::cli::terminal::{count, print};
+use custos_host::fleet::key_file::read_key;
 use rustix::process::Signal;
 use serde_json::Value;
 pub(crate) use stage::run_as_child;
 use stage::{Daemon, Stage};
+
+use crate::folder::Folder;
 
 const SAMPLE: &[u8] = include_bytes!("../../data/audit-enriched.log.zst");
 const SAMPLE_LINES: usize = 3000;
@@ -36,23 +43,27 @@ pub(crate) fn run(file: Option<&Path>) -> Result<()> {
     stage.wait_until("the collector has heard of the copies", || is_all_replicated(&stage))?;
     stage.show("custos-admin report --dir admin --node web-1", 0)?;
 
-    step(3, "An intruder becomes root on web-1 and cuts it off from its peers. The host logs what they do:")?;
+    step(3, "The copies are encrypted. Root on a peer that holds one can read nothing of it.")?;
+    let origin = NodeId { name: VICTIM.parse()?, generation: 1 };
+    try_to_read_a_copy(&stage, &origin)?;
+
+    step(4, "An intruder becomes root on web-1 and cuts it off from its peers. The host logs what they do:")?;
     peers.iter().try_for_each(|peer| peer.signal(Signal::STOP))?;
     fs::write(stage.path("intrusion.log"), intruder::TRACE)?;
     stage.run("custos-node feed --dir web-1 --source audit intrusion.log", 0)?;
     print(format_args!("      {}", intruder::TRACE.trim_end()))?;
     drop(victim);
-    let block = intruder::edit_trace(&stage.path(VICTIM), VICTIM)?;
+    let block = intruder::edit_trace(&stage.path(VICTIM), &origin)?;
     print(format_args!(
-        "   No peer has that block yet. They kill the daemon, rewrite block {block} on disk, and start it again:"
+        "   No peer has that block yet. They kill the daemon, overwrite block {block} on disk with this, and start it again:"
     ))?;
     print(format_args!("      {}", intruder::COVER.trim_end()))?;
     let victim = stage.start(RUN_VICTIM)?;
     peers.iter().try_for_each(|peer| peer.signal(Signal::CONT))?;
 
     step(
-        4,
-        "The block's key was erased when it was sealed, so not even root can sign the edit. The next audit finds it.",
+        5,
+        "The block's keys were erased when it was sealed, so not even root can read it or sign the edit. The next audit finds it.",
     )?;
     stage.wait_until("the tampering is reported", || {
         let alerts = stage.output("custos-admin alerts --dir admin --json")?.1;
@@ -60,7 +71,7 @@ pub(crate) fn run(file: Option<&Path>) -> Result<()> {
     })?;
     stage.show("custos-admin alerts --dir admin", 1)?;
 
-    step(5, "The intruder gives up and wipes the host. The administrator rebuilds its log from the peers.")?;
+    step(6, "The intruder gives up and wipes the host. The administrator rebuilds its log from the peers.")?;
     drop(victim);
     fs::remove_dir_all(stage.path(VICTIM))?;
     stage.announce(
@@ -70,7 +81,7 @@ pub(crate) fn run(file: Option<&Path>) -> Result<()> {
     ensure!(are_equal(&stage.path("audit.log"), &stage.path("rebuilt.log"))?, "the rebuilt log differs from the input");
     print(format_args!("   rebuilt.log is identical to the input: {}.", count(size, "byte")))?;
 
-    step(6, "Anyone with the fleet's public file can check the case offline, and sees what is absent and why.")?;
+    step(7, "Anyone with the fleet's public file can check the case offline, and sees what is absent and why.")?;
     drop(peers);
     stage.show("custos-reconstruct verify --fleet admin/fleet.toml case.custos", 1)?;
     print(
@@ -120,6 +131,31 @@ fn start_fleet(stage: &Stage) -> Result<(Daemon, Vec<Daemon>, Daemon)> {
         })?;
     }
     Ok((collector, peers, victim))
+}
+
+fn try_to_read_a_copy(stage: &Stage, origin: &NodeId) -> Result<()> {
+    let number = stage.json("custos-admin report --dir admin --node web-1 --json")?["nodes"][0]["ranges"]
+        .as_array()
+        .and_then(|ranges| ranges.iter().rfind(|range| range["state"] == "replicated")?["last"].as_u64())
+        .context("no block is replicated")?;
+    let steal = |peer: &'static str| {
+        intruder::steal_replica(&stage.path(peer), origin, number).map(|it| it.map(|it| (peer, it)))
+    };
+    let (holder, copy) = PEERS.into_iter().find_map(|peer| steal(peer).transpose()).context("no peer has a copy")??;
+    let ciphertext = EncryptedBody::decode(StoredBlock::decode(&copy)?.body)?.ciphertext;
+    let beginning = String::from_iter(ciphertext.iter().take(24).map(|byte| format!(" {byte:02x}")));
+    print(format_args!("   The body of block {number} on the disk of {holder} begins{beginning}"))?;
+
+    let fleet = Folder(stage.path("admin")).roster()?.fleet;
+    for key_file in [&format!("{holder}/state/transport.key"), "admin/collector.key", "admin/reader.key"] {
+        let keys = ReadKeys::of(&read_key(&stage.path(key_file))?, &fleet)?;
+        let outcome = match keys.read(&copy, origin, number, &fleet, &mut Default::default())? {
+            Reading::Block(block) => format!("{}, each verified", count(block.header().body.records, "record")),
+            Reading::Unread(_) => "unreadable".into(),
+        };
+        print(format_args!("     with {key_file:<27} {outcome}"))?;
+    }
+    Ok(())
 }
 
 fn is_all_replicated(stage: &Stage) -> Result<bool> {

@@ -13,11 +13,13 @@ use custos_evidence::header::{Flags, Header, SignedHeader};
 use custos_evidence::key_list::Keys;
 use custos_evidence::lot::Draw;
 use custos_evidence::proof::{Inclusion, Proof};
+use custos_evidence::reading::{Cause, ReadKeys, Reading};
 use custos_evidence::retention::{Expiry, Term};
 use custos_evidence::roster::{Node, Party, Role, Roster};
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::terms::{Placement, Terms};
 use custos_evidence::{Error, Fleet, SecretKey, Signed, Timestamp};
-use custos_testkit::{TIME, TestFleet, name, span};
+use custos_testkit::{TIME, TestFleet, name, secrets, span};
 
 thread_local! {
     /// `n0` has six blocks, with a drop and a crash among them.
@@ -73,6 +75,7 @@ pub(crate) fn terms(input: &[u8]) -> bool {
         if fleet.set_terms(&signed).is_err() {
             return false;
         }
+        ReadKeys::of(&mesh.reader_key, &fleet).unwrap();
         let draw = Draw { key: delegate_key().public(), pool: fleet.pool() };
         for origin in fleet.active_nodes().map(Node::id) {
             let holders = fleet.first_holders(&origin.name, fleet.ranks(&origin, draw).into_iter().flatten());
@@ -87,6 +90,13 @@ pub(crate) fn all_terms() -> Vec<Vec<u8>> {
         let mut terms = Terms::new(*mesh.fleet.id(), Placement::Lot);
         terms.sites.insert(name("n1"), name("berlin"));
         terms.begin_lots(mesh.fleet.active_nodes().map(|node| (node.id(), 1)).collect(), mesh.fleet.roster());
+        terms.encryption.is_on = true;
+        terms.encryption.plain_nodes.insert(name("n2"));
+        terms
+            .encryption
+            .keyring
+            .begin_epoch(mesh.fleet_key.public(), mesh.fleet.roster(), TIME, &mut secrets(1))
+            .unwrap();
         vec![encode(&terms), terms.sign(&mesh.fleet, &mesh.fleet_key)]
     })
 }
@@ -139,6 +149,40 @@ pub(crate) fn blocks() -> Vec<Vec<u8>> {
     MESH.with_borrow(|mesh| {
         mesh.nodes[0].blocks.iter().map(|block| body_of(block)).chain([mesh.nodes[0].block(2).into()]).collect()
     })
+}
+
+thread_local! {
+    /// Block 2 of `n0` is encrypted.
+    static ENCRYPTING: RefCell<(TestFleet, ReadKeys)> = RefCell::new({
+        let mut mesh = TestFleet::of_peers(2, 1);
+        mesh.begin_epoch();
+        mesh.nodes[0].log(&[b"a\n"]);
+        let keys = ReadKeys::of(&mesh.reader_key, &mesh.fleet).unwrap();
+        (mesh, keys)
+    });
+}
+
+/// An encoded block, and also what a taken host encrypts in the place of its compressed body.
+pub(crate) fn encrypted(input: &[u8]) -> bool {
+    ENCRYPTING.with_borrow_mut(|(mesh, keys)| {
+        let (node, fleet, cache) = (&mut mesh.nodes[0], &mesh.fleet, &mut Default::default());
+        let is_intact = IntactBlock::verify(input, &node.id, 2, fleet, cache).is_ok();
+        assert_eq!(is_intact, input == node.block(2));
+        assert!(keys.read(input, &node.id, 2, fleet, cache).is_ok() || !is_intact);
+
+        node.append("audit", &[b"b\n"]);
+        let header = node.commit_with(Flags::NONE, |_, keying| keying.key.encrypt(input.into(), keying.nonce).unwrap());
+        let spoiled = node.blocks.pop().unwrap();
+        let reading = keys.read(&spoiled, &node.id, header.unchecked().number, fleet, cache).unwrap();
+        let is_proven =
+            |cause: &Cause| matches!(cause, Cause::BadBody(it) if it.verify(fleet, &mut Default::default()).is_ok());
+        assert!(matches!(reading, Reading::Unread(unread) if is_proven(&unread.cause)), "nonsense is not proven");
+        is_intact
+    })
+}
+
+pub(crate) fn encrypted_blocks() -> Vec<Vec<u8>> {
+    ENCRYPTING.with_borrow(|(mesh, _)| vec![mesh.nodes[0].block(2).into()])
 }
 
 /// The entries after the roster, for a reader to seal.

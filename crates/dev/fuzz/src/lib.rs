@@ -27,6 +27,7 @@ targets! {
     evidence::roster, rosters;
     evidence::terms, all_terms;
     evidence::block, blocks;
+    evidence::encrypted, encrypted_blocks;
     evidence::bundle, bundles;
     evidence::proof, proofs;
     messages::wire, messages;

@@ -5,14 +5,16 @@
 pub mod memory;
 pub mod seeds;
 
-use custos_enclave::{Batch, Boundary, Enclave, Gate, Identity, Platform, Refusal, Remote, Started};
+use custos_enclave::{Batch, Boundary, Enclave, Gate, Identity, Keying, Platform, Refusal, Remote, Started};
 use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response};
-use custos_evidence::block::{Block, compress, transfer_digest};
+use custos_evidence::block::{compress, transfer_digest};
 use custos_evidence::body::{Run, push_length};
-use custos_evidence::encoding::{decode, encode};
+use custos_evidence::encoding::encode;
+use custos_evidence::envelope::{EncryptedBody, hash_ciphertext};
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
 use custos_evidence::lot::Lot;
 use custos_evidence::roster::{Backend, Node, Parameters, Party, Role, Roster};
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::terms::{Placement, Terms};
 use custos_evidence::{Digest, Fleet, Name, NodeId, PublicKey, SecretKey, Signed, Span, Statement, Timestamp};
 use proptest::test_runner::{Config, RngSeed};
@@ -34,6 +36,12 @@ pub fn name(text: &str) -> Name {
 
 pub fn span(first: u64, last: u64) -> Span {
     Span::new(first, last).unwrap()
+}
+
+/// What the keyring draws its secrets from.
+pub fn secrets(seed: u64) -> impl FnMut() -> Result<Zeroizing<[u8; 32]>, custos_evidence::Error> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    move || Ok(Zeroizing::new(std::array::from_fn(|_| random.u8(..))))
 }
 
 /// Seeded randomness, and sealing that detects damage but hides nothing, as from a thief with root.
@@ -74,7 +82,7 @@ pub const THROUGH_BYTES: Load = |seed| {
 pub fn identity(index: usize, role: Role, fleet: Digest) -> Identity {
     let node = NodeId { name: name(&format!("n{index}")), generation: 1 };
     let transport_key = SecretKey::from_seed(&Digest::of(&[node.name.as_str().as_bytes()]).0).public();
-    Identity { fleet, node, role, addresses: vec![], transport_key }
+    Identity { fleet, node, role, addresses: vec![], transport_key, epoch: None }
 }
 
 /// Lists so many more peers, with the longest names and long addresses. They have no enclaves.
@@ -132,9 +140,20 @@ impl TestNode {
     }
 
     pub fn commit(&mut self, flags: Flags) -> SignedHeader {
+        self.commit_with(flags, |compressed, Keying { key, nonce }| key.encrypt(compressed, nonce).unwrap())
+    }
+
+    /// If the block is encrypted, `encrypt` makes the ciphertext of its compressed body.
+    pub fn commit_with(&mut self, flags: Flags, encrypt: impl FnOnce(Vec<u8>, Keying) -> Vec<u8>) -> SignedHeader {
         let committed = self.enclave.commit(flags).unwrap();
-        let body = compress(&[committed.salt_key.as_slice(), &std::mem::take(&mut self.open_runs)].concat()).unwrap();
-        self.blocks.push(encode(&Block { header: committed.header.clone(), compressed_body: &body }));
+        let mut body =
+            compress(&[committed.salt_key.as_slice(), &std::mem::take(&mut self.open_runs)].concat()).unwrap();
+        if committed.header.unchecked().is_encrypted() {
+            let ciphertext = encrypt(body, self.enclave.body_key().unwrap());
+            let envelope = self.enclave.sign_envelope(hash_ciphertext(&ciphertext)).unwrap();
+            body = EncryptedBody { envelope, ciphertext: &ciphertext }.encode();
+        }
+        self.blocks.push(StoredBlock { header: committed.header.clone(), body: &body }.encode());
         self.sealed = committed.sealed.to_vec();
         self.enclave.confirm().unwrap();
         committed.header
@@ -158,8 +177,12 @@ impl TestNode {
         &self.blocks[number as usize - 1]
     }
 
+    pub fn stored(&self, number: u64) -> StoredBlock<'_> {
+        StoredBlock::decode(self.block(number)).unwrap()
+    }
+
     pub fn header(&self, number: u64) -> SignedHeader {
-        decode::<Block<'_>>(self.block(number)).unwrap().header
+        self.stored(number).header
     }
 
     pub fn head(&self) -> Header {
@@ -253,6 +276,20 @@ impl TestFleet {
             self.nodes.iter().map(|it| (it.id.clone(), it.blocks.len() as u64 + 1)).collect(),
             self.fleet.roster(),
         );
+        self.set_terms(terms)
+    }
+
+    /// Has every log encrypted to a new epoch from its next block on, and gives the signed terms.
+    pub fn begin_epoch(&mut self) -> Vec<u8> {
+        let mut terms = self.fleet.terms().cloned().unwrap_or(Terms::new(*self.fleet.id(), Placement::FirstCome));
+        self.change_roster(|_| {});
+        let (roster, keyring) = (self.fleet.roster(), &mut terms.encryption.keyring);
+        keyring.begin_epoch(self.fleet_key.public(), roster, TIME, &mut secrets(roster.version)).unwrap();
+        terms.encryption.is_on = true;
+        self.set_terms(terms)
+    }
+
+    pub fn set_terms(&mut self, terms: Terms) -> Vec<u8> {
         let signed = terms.sign(&self.fleet, &self.fleet_key);
         self.fleet.set_terms(&signed).unwrap();
         self.nodes.iter_mut().for_each(|node| node.enclave.set_terms(Bytes::new(&signed)).unwrap());

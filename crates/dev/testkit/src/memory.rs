@@ -17,6 +17,13 @@ pub struct Mapping {
     bytes: Vec<u8>,
 }
 
+impl Mapping {
+    /// So that a file can be searched too.
+    pub fn of(bytes: Vec<u8>) -> Self {
+        Self { addresses: 0..bytes.len() as u64, is_locked: false, bytes }
+    }
+}
+
 pub struct Found<'a> {
     pub name: &'a str,
     pub address: u64,

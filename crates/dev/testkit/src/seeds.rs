@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use custos_enclave::Watermark;
 use custos_evidence::encoding::{Version, decode};
 use custos_evidence::header::SignedHeader;
+use custos_evidence::keyring::Epoch;
 use custos_evidence::lot::{Lot, Opening, Pool};
-use custos_evidence::{BlockSigned, Digest, Name, NodeId, PublicKey, SecretKey, Signature};
+use custos_evidence::{BlockSigned, Digest, Name, NodeId, PublicKey, SecretKey, Signature, Span};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha512};
 
@@ -28,9 +29,13 @@ pub struct OpenState {
     pub sources: BTreeMap<Name, u64>,
     pub opening: Option<BlockSigned<Opening>>,
     pub one_time_key: Seed,
+    pub body_key: Seed,
+    plain_blocks: Vec<Span>,
     pool: Pool,
     are_lots_drawn: bool,
     closed_lots: Vec<Lot>,
+    epoch: Option<Epoch>,
+    terms_revision: (u64, u64),
 }
 
 #[derive(Serialize, Deserialize)]

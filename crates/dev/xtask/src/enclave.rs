@@ -10,8 +10,12 @@ use sha2::{Digest, Sha256};
 use crate::{instructions, tools};
 
 /// Left alone, each of these crates asks the CPU what it can do, and SGX forbids `cpuid`.
-const NO_CPU_PROBES: [&str; 3] =
-    [r#"sha2_backend="soft""#, r#"curve25519_dalek_backend="serial""#, r#"chacha20_backend="soft""#];
+const NO_CPU_PROBES: [&str; 4] = [
+    r#"sha2_backend="soft""#,
+    r#"curve25519_dalek_backend="serial""#,
+    r#"chacha20_backend="soft""#,
+    r#"poly1305_backend="soft""#,
+];
 /// Where these lie in the signature structure (Intel's Software Developer's Manual, SIGSTRUCT).
 const SIGNER_MODULUS: std::ops::Range<usize> = 128..512;
 const MEASUREMENT: std::ops::Range<usize> = 960..992;

@@ -8,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 13] = [
+const BENCHMARKS: [(&str, &str); 14] = [
     ("audit-time", "fleet::audit_time"),
     ("enclave", "speed::enclave"),
+    ("encryption", "speed::encryption"),
     ("footprint", "speed::footprint"),
     ("growth", "growth::growth"),
     ("hundred", "fleet::hundred"),

@@ -207,10 +207,15 @@ impl Account {
             GapCause::Expired if log.expiry.as_ref().is_none_or(|expiry| expiry.last_block() < blocks.last()) => {
                 return Err(Error::invalid("a gap is called expired without the dates to show for it"));
             }
-            GapCause::HolderOffline | GapCause::NoCopy | GapCause::Expired => None,
+            GapCause::HolderOffline | GapCause::NoCopy | GapCause::Expired | GapCause::Unreadable => None,
         };
+        // From the nearest, since a host that encrypts nonsense gives a finding for every block.
         let is_proven = |needed| {
-            log.findings.keys().any(|(proven, kind)| *kind == needed && proven.overlap(blocks) == Some(blocks))
+            let not_later = log.findings.range(..=(Span::new(blocks.first(), Span::MAX).unwrap_or(blocks), needed));
+            not_later
+                .rev()
+                .map(|(key, _)| key)
+                .any(|(proven, kind)| *kind == needed && proven.overlap(blocks) == Some(blocks))
         };
         if !needed.is_none_or(is_proven) {
             return Err(Error::invalid("a gap blames the node without a finding to show for it"));

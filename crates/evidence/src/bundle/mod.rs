@@ -27,7 +27,7 @@ use crate::block_key::ChainCache;
 use crate::encoding::{Version, decode, decode_versioned, encode};
 use crate::finding::Finding;
 use crate::retention::Expiry;
-use crate::{Digest, Error, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp, Window};
+use crate::{Digest, Error, Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp, Window, stored};
 
 type BundleVersion = Version<1>;
 
@@ -70,6 +70,19 @@ pub enum Entry<'a> {
     OpenEnd,
 }
 
+impl Entry<'_> {
+    /// Comes once, before the first entry of version 2. A bundle is written as it is fetched, perhaps to a pipe, so its
+    /// preamble cannot say. To release 0.1 this is a block of a newer format, which it refuses by name.
+    pub const VERSION_2: Entry<'static> = Entry::Block(&[2]);
+
+    pub fn is_of_version_2(&self) -> bool {
+        match self {
+            Self::Finding(finding) => finding.is_of_version_2(),
+            other => matches!(other, Self::Gap { cause: GapCause::Unreadable, .. }),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inquiry {
     /// Whether only a part of the log was asked for.
@@ -85,8 +98,8 @@ pub enum Checked {
     Other,
 }
 
-/// The reader's word for why blocks are absent. For the last three, a finding or an expiry that covers the gap must
-/// come before it.
+/// The reader's word for why blocks are absent. If they are lost, tampered or expired, a finding or an expiry that
+/// covers the gap must come before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GapCause {
@@ -100,6 +113,8 @@ pub enum GapCause {
     Tampered,
     /// They were past the roster's retention.
     Expired,
+    /// Their envelopes do not give their keys.
+    Unreadable,
 }
 
 /// The reader's signature over every byte before it, so that not even a gap or a receipt can be dropped.
@@ -146,6 +161,7 @@ pub struct Verifier {
     roster_file: Vec<u8>,
     account: Account,
     seal: Option<Seal>,
+    is_of_version_2: bool,
     cache: ChainCache,
 }
 
@@ -163,6 +179,7 @@ impl Verifier {
             roster_file: Vec::new(),
             account: Account::default(),
             seal: None,
+            is_of_version_2: false,
             cache: Default::default(),
         })
     }
@@ -186,7 +203,10 @@ impl Verifier {
         if self.seal.is_some() {
             return Err(Error::invalid("something follows its seal"));
         }
-        let (entry, mut checked) = (decode(encoded)?, Checked::Other);
+        let (entry, mut checked) = (decode::<Entry<'_>>(encoded)?, Checked::Other);
+        if entry.is_of_version_2() && !self.is_of_version_2 {
+            return Err(Error::invalid("it has evidence of version 2, and does not say so"));
+        }
         match (&self.fleet, entry) {
             (None, Entry::Roster(roster)) => {
                 let id = self.fleet_id.map_or_else(|| Fleet::claimed_id(roster), Ok)?;
@@ -196,6 +216,15 @@ impl Verifier {
             (None, _) | (_, Entry::Roster(_)) => return Err(Error::invalid("it must open with its one roster")),
             (Some(fleet), Entry::Log { node, first }) => self.account.begin_log(node, first, fleet)?,
             (Some(fleet), Entry::Attestation(encoded)) => self.account.add_attestation(encoded, fleet)?,
+            (Some(_), entry) if entry == Entry::VERSION_2 => {
+                self.account.next_block()?;
+                if core::mem::replace(&mut self.is_of_version_2, true) {
+                    return Err(Error::invalid("it states its version twice"));
+                }
+            }
+            (Some(_), Entry::Block(block)) if stored::is_encrypted(block) => {
+                return Err(Error::invalid("it holds an encrypted block"));
+            }
             (Some(fleet), Entry::Block(block)) => {
                 let (node, number) = self.account.next_block()?;
                 // The account checks that it is the block that has to come.

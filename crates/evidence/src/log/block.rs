@@ -1,4 +1,4 @@
-//! A block as it is stored and sent, and its verification.
+//! A block in plain, as bundles have it, and its verification.
 
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,8 @@ pub fn transfer_digest(encoded_block: &[u8]) -> Digest {
 
 #[cfg(feature = "verifier")]
 pub use compressed::{VerifiedBlock, compress, decompress};
+#[cfg(feature = "verifier")]
+pub(crate) use compressed::{check_body, check_size, verify_header_at};
 
 #[cfg(feature = "verifier")]
 pub use crate::log::recent::RecentBlocks;
@@ -32,10 +34,10 @@ mod compressed {
     use alloc::format;
     use alloc::vec::Vec;
 
-    use super::{Block, MAX_BLOCK_BYTES, MAX_BODY_BYTES, RecentBlocks, SignedHeader};
+    use super::{Block, MAX_BLOCK_BYTES, MAX_BODY_BYTES, SignedHeader};
     use crate::block_key::ChainCache;
     use crate::body::{self, Run, Summarizer};
-    use crate::encoding::decode_versioned;
+    use crate::encoding::{decode_versioned, encode};
     use crate::header::Header;
     use crate::log::scratch::with_decompressed;
     use crate::{Error, Fleet, Name, NodeId, Span, Verified};
@@ -73,31 +75,17 @@ mod compressed {
             fleet: &Fleet,
             cache: &mut ChainCache,
         ) -> Result<Self, Error> {
-            Self::verify_with(encoded, node, number, fleet, cache, None)
+            check_size(encoded)?;
+            let block: Block<'_> = decode_versioned(encoded)?;
+            Self::of(verify_header_at(block.header, node, number, fleet, cache)?, block.compressed_body)
         }
 
-        /// The same, but the records of a block in `recent` are not hashed again. Its header is checked anew.
-        pub fn verify_with(
-            encoded: &[u8],
-            node: &NodeId,
-            number: u64,
-            fleet: &Fleet,
-            cache: &mut ChainCache,
-            recent: Option<&RecentBlocks>,
-        ) -> Result<Self, Error> {
-            if encoded.len() > MAX_BLOCK_BYTES {
-                return Err(Error::TooLarge(MAX_BLOCK_BYTES));
-            }
-            let block: Block<'_> = decode_versioned(encoded)?;
-            let claimed = block.header.unchecked();
-            if (&claimed.node, claimed.number) != (node, number) {
-                return Err(Error::Misplaced);
-            }
-            let header = block.header.verify(fleet, cache)?;
-            let check = || block.check_body(header).map_err(|_| Error::BodyMismatch);
-            let sources = recent.map_or_else(check, |recent| recent.recall_or(encoded, check))?;
-            let body_offset = encoded.len() - block.compressed_body.len();
-            Ok(Self { header: block.header, encoded: encoded.to_vec(), body_offset, sources })
+        /// `header` is the block's own.
+        pub(crate) fn of(header: Verified<SignedHeader>, compressed_body: &[u8]) -> Result<Self, Error> {
+            let sources = check_body(compressed_body, &header)?;
+            let block = Block { header: header.into_signed(), compressed_body };
+            let encoded = encode(&block);
+            Ok(Self { header: block.header, body_offset: encoded.len() - compressed_body.len(), encoded, sources })
         }
 
         pub fn header(&self) -> &Header {
@@ -106,10 +94,6 @@ mod compressed {
 
         pub fn signed_header(&self) -> &SignedHeader {
             &self.header
-        }
-
-        pub fn verified_header(&self) -> Verified<SignedHeader> {
-            Verified(self.header.clone())
         }
 
         pub fn encoded(&self) -> &[u8] {
@@ -135,29 +119,47 @@ mod compressed {
         }
     }
 
-    impl Block<'_> {
-        fn check_body(&self, header: &Header) -> Result<Vec<(Name, Span)>, Error> {
-            let limit = usize::try_from(header.body.length).unwrap_or(0);
-            with_decompressed(self.compressed_body, limit, |body| Self::check_runs(body, header))
-        }
+    pub(crate) fn check_size(encoded: &[u8]) -> Result<(), Error> {
+        if encoded.len() > MAX_BLOCK_BYTES { Err(Error::TooLarge(MAX_BLOCK_BYTES)) } else { Ok(()) }
+    }
 
-        fn check_runs(body: &[u8], header: &Header) -> Result<Vec<(Name, Span)>, Error> {
-            let (salt_key, runs) = body::parse(body)?;
-            let mut summarizer = Summarizer::new(salt_key);
-            let mut sources = alloc::collections::BTreeMap::<Name, Span>::new();
-            for run in runs {
-                let run = run?;
-                let mut numbers = summarizer.add(&run)?;
-                if let Some(earlier) = sources.get(&run.source) {
-                    let follows = earlier.last() + 1 == numbers.first();
-                    numbers = Span::new(earlier.first(), numbers.last()).filter(|_| follows).ok_or(Error::Malformed)?;
-                }
-                sources.insert(run.source, numbers);
-            }
-            if summarizer.summary() != header.body {
-                return Err(Error::BodyMismatch);
-            }
-            Ok(sources.into_iter().collect())
+    /// Checks that it is the header of block `number` of `node`.
+    pub(crate) fn verify_header_at(
+        header: SignedHeader,
+        node: &NodeId,
+        number: u64,
+        fleet: &Fleet,
+        cache: &mut ChainCache,
+    ) -> Result<Verified<SignedHeader>, Error> {
+        let claimed = header.unchecked();
+        if (&claimed.node, claimed.number) != (node, number) {
+            return Err(Error::Misplaced);
         }
+        header.verified(fleet, cache)
+    }
+
+    /// Gives the record numbers of each source.
+    pub(crate) fn check_body(compressed: &[u8], header: &Header) -> Result<Vec<(Name, Span)>, Error> {
+        let limit = usize::try_from(header.body.length).unwrap_or(0);
+        with_decompressed(compressed, limit, |body| check_runs(body, header)).map_err(|_| Error::BodyMismatch)
+    }
+
+    fn check_runs(body: &[u8], header: &Header) -> Result<Vec<(Name, Span)>, Error> {
+        let (salt_key, runs) = body::parse(body)?;
+        let mut summarizer = Summarizer::new(salt_key);
+        let mut sources = alloc::collections::BTreeMap::<Name, Span>::new();
+        for run in runs {
+            let run = run?;
+            let mut numbers = summarizer.add(&run)?;
+            if let Some(earlier) = sources.get(&run.source) {
+                let follows = earlier.last() + 1 == numbers.first();
+                numbers = Span::new(earlier.first(), numbers.last()).filter(|_| follows).ok_or(Error::Malformed)?;
+            }
+            sources.insert(run.source, numbers);
+        }
+        if summarizer.summary() != header.body {
+            return Err(Error::BodyMismatch);
+        }
+        Ok(sources.into_iter().collect())
     }
 }

@@ -31,6 +31,10 @@ impl Header {
         self.number == self.boot.first_block || self.flags.has(Flags::STOP)
     }
 
+    pub fn is_encrypted(&self) -> bool {
+        self.flags.has(Flags::ENCRYPTED)
+    }
+
     /// True only if no honest Logger could have signed both, however often it crashed.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         if (&self.fleet, &self.node) != (&other.fleet, &other.node) {
@@ -107,6 +111,8 @@ impl Flags {
     pub const CLOSED: Self = Self(1 << 4);
     /// Holds the node's own word that lines which it had sealed were changed in a file that it follows.
     pub const REWRITTEN: Self = Self(1 << 5);
+    /// It is stored and sent encrypted. A reader's plain form of it keeps the flag.
+    pub const ENCRYPTED: Self = Self(1 << 6);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0

@@ -10,3 +10,5 @@ pub(crate) mod recent;
 pub mod replaced;
 #[cfg(feature = "verifier")]
 pub(crate) mod scratch;
+#[cfg(feature = "verifier")]
+pub mod stored;

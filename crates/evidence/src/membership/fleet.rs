@@ -230,10 +230,11 @@ impl Fleet {
         self.active_loggers - usize::from(self.node(auditor).is_some_and(|node| node.is_active() && node.role.logs()))
     }
 
-    /// The copies that `origin`'s blocks need: r, or fewer in a fleet with fewer auditors.
+    /// The copies that `origin`'s blocks need: r, or fewer in a fleet with fewer auditors that can hold them.
     pub fn replicas_for(&self, origin: &Name) -> usize {
         let is_auditor = self.node(origin).is_some_and(|node| node.is_active() && node.role.audits());
-        (self.parameters(origin).replicas as usize).min(self.active_auditors - usize::from(is_auditor))
+        let holders = self.active_auditors - usize::from(is_auditor) - self.auditors_unfit_for(origin);
+        (self.parameters(origin).replicas as usize).min(holders)
     }
 
     pub(crate) fn generation_in(&self, fleet: &Digest, id: &NodeId) -> Result<&Generation, Error> {

@@ -7,10 +7,12 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use crate::audit::{Challenge, Loss, Offer, Response, Sighting, SignedHead};
-use crate::block::{MAX_BLOCK_BYTES, VerifiedBlock, transfer_digest};
+use crate::block::{MAX_BLOCK_BYTES, check_size, transfer_digest};
 use crate::block_key::ChainCache;
+use crate::envelope::{BodyKey, EncryptedBody};
 use crate::header::{Flags, Header, SignedHeader};
-use crate::{Error, Fleet, NodeId, Span, Statement, Timestamp};
+use crate::stored::{self, IntactBlock};
+use crate::{Error, Fleet, NodeId, Span, Statement, Timestamp, reading};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Finding {
@@ -31,6 +33,14 @@ pub enum Finding {
     UncleanStart(SignedHeader),
     /// A block flagged as telling of dropped records.
     Dropped(SignedHeader),
+    /// The envelope names this key, and with it the body is not the one that the header describes. The key opens no
+    /// other block.
+    BadBody {
+        header: SignedHeader,
+        #[serde(with = "serde_bytes")]
+        body: Vec<u8>,
+        key: BodyKey,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -86,7 +96,17 @@ impl Finding {
         match self {
             Self::BadBlock { response, .. } | Self::Loss(response) => &response.head.unchecked().header.node,
             Self::Conflict(sighting, _) | Self::Regression { quoted: sighting, .. } => &sighting.unchecked().node,
-            Self::UncleanStart(header) | Self::Dropped(header) => &header.unchecked().node,
+            Self::UncleanStart(header) | Self::Dropped(header) | Self::BadBody { header, .. } => {
+                &header.unchecked().node
+            }
+        }
+    }
+
+    /// Whether only a release that knows of encryption can check it.
+    pub fn is_of_version_2(&self) -> bool {
+        match self {
+            Self::BadBlock { bytes, .. } => stored::is_encrypted(bytes),
+            other => matches!(other, Self::BadBody { .. }),
         }
     }
 
@@ -96,7 +116,9 @@ impl Finding {
             | Self::Loss(Response { head, .. })
             | Self::Regression { head, .. } => head.unchecked().time,
             Self::Conflict(one, other) => one.unchecked().body.latest.max(other.unchecked().body.latest),
-            Self::UncleanStart(header) | Self::Dropped(header) => header.unchecked().body.latest,
+            Self::UncleanStart(header) | Self::Dropped(header) | Self::BadBody { header, .. } => {
+                header.unchecked().body.latest
+            }
         }
     }
 
@@ -115,6 +137,7 @@ impl Finding {
     pub fn verify(&self, fleet: &Fleet, cache: &mut ChainCache) -> Result<Proven, Error> {
         let shown = match self {
             Self::BadBlock { response, number, bytes } => bad_block(response, *number, bytes, fleet, cache)?,
+            Self::BadBody { header, body, key } => bad_body(header, body, key, fleet, cache)?,
             Self::Loss(response) => {
                 response.verify(fleet, cache)?;
                 match response.offer {
@@ -166,7 +189,7 @@ impl Finding {
 
 /// Whether a block that fails in this way counts against the node that vouched for it.
 pub fn is_tampering(error: &Error) -> bool {
-    !matches!(error, Error::NewerFormat(_) | Error::UnknownNode(_) | Error::PastClosing(_))
+    !matches!(error, Error::NewerFormat(_) | Error::UnknownNode(_) | Error::PastClosing(_) | Error::Decrypted)
 }
 
 /// `header` has been verified.
@@ -202,8 +225,23 @@ fn bad_block(
     if bytes.len() > MAX_BLOCK_BYTES || vouched != Some(&transfer_digest(bytes)) {
         return Ok(None);
     }
-    let fault = VerifiedBlock::verify(bytes, &head.header.node, number, fleet, cache).err().filter(is_tampering);
+    let fault = IntactBlock::verify(bytes, &head.header.node, number, fleet, cache).err().filter(is_tampering);
     Ok(fault.map(|fault| (Kind::Tampered, Span::single(number), format!("it vouched for block {number}, but {fault}"))))
+}
+
+fn bad_body(
+    header: &SignedHeader,
+    body: &[u8],
+    key: &BodyKey,
+    fleet: &Fleet,
+    cache: &mut ChainCache,
+) -> Result<Option<(Kind, Option<Span>, String)>, Error> {
+    check_size(body)?;
+    let header = header.clone().verified(fleet, cache)?;
+    let body = EncryptedBody::verify(body, &header)?;
+    let is_bad = body.envelope.unchecked().key_hash == key.hash() && reading::decrypt(&header, &body, key).is_none();
+    let detail = format!("what it encrypted as block {} is not what it signed", header.number);
+    Ok(is_bad.then_some((Kind::Tampered, Span::single(header.number), detail)))
 }
 
 fn describe_loss(loss: Loss) -> &'static str {

@@ -30,7 +30,8 @@ impl Fleet {
     /// Whether `auditor` gets blocks of `log` by coming for them. Under lots only a node outside the pool does, and
     /// only while the pool is too small to give the log its copies.
     pub fn serves_first_comer(&self, log: &NodeId, auditor: &Name) -> bool {
-        self.lots_begin(log).is_none() || (!self.has_seat(auditor) && !self.are_ranks_enough(log))
+        let is_wanted = self.lots_begin(log).is_none() || (!self.has_seat(auditor) && !self.are_ranks_enough(log));
+        is_wanted && self.understands_blocks_of(auditor, &log.name)
     }
 
     /// Whether the pool has anyone for `log`, and as many as its blocks need.

@@ -1,4 +1,4 @@
-//! The terms: how blocks are placed, where each node stands, and who can be drawn.
+//! The terms: how blocks are placed, where each node stands, who can be drawn, and who can read.
 //!
 //! They are a statement beside the roster, because members of release 0.1 refuse a roster with anything new in it.
 
@@ -9,6 +9,7 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::Version;
+use crate::keyring::Keyring;
 use crate::roster::{Node, Role, Roster};
 use crate::{Digest, Error, Name, NodeId, Statement};
 
@@ -51,6 +52,41 @@ pub struct Terms {
     pub lots: BTreeMap<NodeId, Beginning>,
     /// Seats are only ever added, so every earlier pool is a beginning of this list.
     pub seats: Vec<Seat>,
+    pub encryption: Encryption,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Encryption {
+    /// Nodes encrypt to the keyring's current epoch.
+    pub is_on: bool,
+    /// The administrator has asked for that, so a node that cannot follow is refused.
+    pub is_chosen: bool,
+    /// The nodes that were made by release 0.1, and let in while it was on.
+    pub plain_nodes: BTreeSet<Name>,
+    /// It stays when encryption is switched off.
+    pub keyring: Keyring,
+}
+
+impl Encryption {
+    pub fn check_admission(&self, can_encrypt: bool) -> Result<(), Error> {
+        if self.is_on && self.is_chosen && !can_encrypt {
+            return Err(Error::invalid(
+                "the fleet encrypts its blocks, which this node's release cannot; upgrade it, and make it anew",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Notes a node that is being enrolled. It fails if such a node may not be.
+    pub fn admit(&mut self, node: &Name, can_encrypt: bool) -> Result<(), Error> {
+        self.check_admission(can_encrypt)?;
+        if self.is_on && !can_encrypt {
+            self.plain_nodes.insert(node.clone());
+        } else {
+            self.plain_nodes.remove(node);
+        }
+        Ok(())
+    }
 }
 
 /// Where a log's lots begin.
@@ -75,6 +111,7 @@ pub struct Newcomer {
     /// As in the roster, which may drop the host later. Its seat has to stay, or those behind it would move.
     pub role: Role,
     pub site: Option<Name>,
+    /// A release that can, can encrypt too.
     pub draws_lots: bool,
 }
 
@@ -95,6 +132,7 @@ impl Terms {
             sites: BTreeMap::new(),
             lots: BTreeMap::new(),
             seats: Vec::new(),
+            encryption: Encryption::default(),
         }
     }
 
@@ -112,6 +150,7 @@ impl Terms {
     pub fn follow(&mut self, roster: &Roster) {
         let is_listed = |name: &Name| roster.nodes.binary_search_by(|node| node.name.cmp(name)).is_ok();
         self.sites.retain(|name, _| is_listed(name));
+        self.encryption.plain_nodes.retain(is_listed);
         self.lots.retain(|log, _| is_listed(&log.name));
         let is_drawn = |node: &&Node| node.is_active() && node.role.audits() && self.lots.contains_key(&node.id());
         let mut unseated: BTreeSet<&Name> = roster.nodes.iter().filter(is_drawn).map(|node| &node.name).collect();
@@ -143,6 +182,7 @@ impl Terms {
             self.seats.extend(newcomer.role.audits().then(|| Seat { name: id.name.clone(), is_vacant: false }));
             self.lots.insert(id, Beginning { block: 1, seats: self.seats.len() as u32 });
         }
+        self.encryption.admit(&newcomer.name, newcomer.draws_lots)?;
         self.revision.1 += 1;
         Ok(())
     }
@@ -157,6 +197,9 @@ impl Terms {
         if !is_seated_once || !self.lots.values().all(is_possible) {
             return Err(Error::invalid("its seats or the beginnings of its lots are not possible"));
         }
-        Ok(())
+        if self.encryption.is_on && self.encryption.keyring.current().is_none() {
+            return Err(Error::invalid("it asks for encryption, and has no epoch"));
+        }
+        self.encryption.keyring.check()
     }
 }

@@ -8,6 +8,7 @@ use serde_bytes::Bytes;
 
 use crate::encoding::{Version, decode_prefix, decode_versioned, encode};
 use crate::lot::Pool;
+use crate::roster::MAX_NODES;
 use crate::terms::{MAX_TERMS_BYTES, Newcomer, Terms};
 use crate::{Digest, Error, Fleet, Name, SecretKey, Signed, Statement};
 
@@ -44,6 +45,8 @@ pub(crate) struct CheckedTerms {
     pub(crate) pools: Vec<Pool>,
     /// The active nodes that have a seat.
     pub(crate) seated: BTreeSet<Name>,
+    /// How many active auditors cannot hold an encrypted block.
+    pub(crate) plain_auditors: usize,
 }
 
 impl Terms {
@@ -85,7 +88,8 @@ impl CheckedTerms {
         let is_active = |name: &&Name| fleet.node(name).is_some_and(|node| node.is_active() && node.role.audits());
         let occupants = terms.seats.iter().filter(|seat| !seat.is_vacant).map(|seat| &seat.name);
         let seated = occupants.filter(is_active).cloned().collect();
-        Ok(Self { terms, newcomers, pools, seated })
+        let plain_auditors = terms.encryption.plain_nodes.iter().filter(is_active).count();
+        Ok(Self { terms, newcomers, pools, seated, plain_auditors })
     }
 }
 
@@ -115,7 +119,9 @@ fn open_newcomers(file: &TermsFile<'_>, terms: &Terms, fleet: &Fleet) -> Result<
     let are_its_own = || {
         fleet.joined().zip(&hosts).all(|(node, newcomer)| (&node.name, node.role) == (&newcomer.name, newcomer.role))
     };
-    if base != base_digest(file.base) || (is_of_this_version && !are_its_own()) {
+    // Each raises the revision, so enough of them would pass old terms off as later ones.
+    let are_too_many = hosts.len() > MAX_NODES;
+    if base != base_digest(file.base) || are_too_many || (is_of_this_version && !are_its_own()) {
         return Err(Error::invalid("its delegate has done what it may not"));
     }
     Ok(hosts)

@@ -65,10 +65,15 @@ impl BlockKey {
         }
     }
 
+    /// For a statement that goes with a header of this period, whose signature has the certificates already.
+    pub fn period_key(&self) -> SecretKey {
+        signing_key(&self.leaf)
+    }
+
     pub(crate) fn sign(&self, message: &[u8]) -> BlockSignature {
         BlockSignature {
             chain: core::array::from_fn(|depth| self.levels[depth].current),
-            signature: signing_key(&self.leaf).sign(message),
+            signature: self.period_key().sign(message),
         }
     }
 
@@ -89,6 +94,10 @@ pub struct BlockSignature {
 }
 
 impl BlockSignature {
+    pub(crate) fn period_key(&self) -> &PublicKey {
+        &self.chain[LEVELS - 1].key
+    }
+
     pub(crate) fn verify(
         &self,
         root: &PublicKey,

@@ -1,6 +1,7 @@
 //! Ed25519, always with strict verification so that every verifier gives the same answer.
 
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
+use zeroize::Zeroizing;
 
 use crate::encoding::fixed_bytes;
 use crate::{Digest, Error};
@@ -21,6 +22,11 @@ impl PublicKey {
         #[cfg(feature = "simulation")]
         crate::signing::memo::note(self, message, signature);
         Ok(())
+    }
+
+    /// The same point on the Montgomery form of the curve.
+    pub(crate) fn to_x25519(self) -> Option<[u8; 32]> {
+        VerifyingKey::from_bytes(&self.0).ok().map(|key| key.to_montgomery().to_bytes())
     }
 
     /// The id of the fleet that began with this key.
@@ -48,6 +54,10 @@ impl SecretKey {
 
     pub fn public(&self) -> PublicKey {
         PublicKey(self.0.verifying_key().to_bytes())
+    }
+
+    pub(crate) fn to_x25519(&self) -> Zeroizing<[u8; 32]> {
+        Zeroizing::new(self.0.to_scalar_bytes())
     }
 
     pub(crate) fn sign(&self, message: &[u8]) -> Signature {

@@ -96,6 +96,11 @@ impl<T: PeriodStatement> BlockSigned<T> {
         Self { version: T::Version::default(), statement, signature }
     }
 
+    /// The key of the period that has signed it. It means nothing until the signature is verified.
+    pub(crate) fn period_key(&self) -> &PublicKey {
+        self.signature.period_key()
+    }
+
     pub fn verify_with(&self, block_key: &PublicKey, cache: &mut ChainCache) -> Result<&T, Error> {
         self.signature.verify(block_key, self.statement.period(), &signed_text(&self.statement), cache)?;
         Ok(&self.statement)

@@ -36,7 +36,7 @@ fn an_altered_block_counts_only_if_its_node_vouched_for_it() {
 #[test]
 fn a_block_in_a_newer_format_is_not_tampering() {
     let mut mesh = TestFleet::of_peers(2, 1);
-    mesh.nodes[0].blocks[0][0] = 2;
+    mesh.nodes[0].blocks[0][0] = 3;
     let challenge = mesh.challenge(1, 0, None);
     let response = mesh.nodes[0].respond(&challenge);
     assert_eq!(kind(&mesh, &Finding::BadBlock { response, number: 1, bytes: mesh.nodes[0].block(1).to_vec() }), None);

@@ -5,6 +5,7 @@ mod block_key;
 mod blocks;
 mod bundles;
 mod encodings;
+mod encryption;
 mod findings;
 mod lots;
 mod roster;

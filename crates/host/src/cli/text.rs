@@ -22,11 +22,14 @@ pub fn read(path: &Path) -> Result<String> {
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read(path)?;
+    parse_toml(&read(path)?, path)
+}
+
+pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
     let has_typography = text.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}', '\u{a0}']);
     let hint =
         if has_typography { "\nIt has curly quotes or no-break spaces; type plain ones in their place" } else { "" };
-    toml::from_str(&text).map_err(|error| {
+    toml::from_str(text).map_err(|error| {
         let is_in_a_table =
             error.span().is_some_and(|at| text.get(..at.start).is_some_and(|before| before.contains("\n[")));
         let is_misplaced = is_in_a_table && error.message().starts_with("unknown field");

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::keyring::Epoch;
 use custos_evidence::{Digest, Name, Signed};
 use serde::{Deserialize, Serialize};
 
@@ -24,16 +25,19 @@ pub struct EnrolFile {
     /// The last header of the generation before, as the node has it on its disk, in hex.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     previous: Option<String>,
-    /// Release 0.1 does not say so.
+    /// Release 0.1 does not say so, and cannot encrypt either.
     #[serde(default)]
     pub draws_lots: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub site: Option<Name>,
+    /// What the node encrypts to until it is enrolled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<Epoch>,
 }
 
 impl EnrolFile {
-    pub fn new(request: Signed<Enrolment>, quote: Option<Vec<u8>>, site: Option<Name>) -> Self {
-        Self { request, quote: quote.map(hex::encode), previous: None, draws_lots: true, site }
+    pub fn new(request: Signed<Enrolment>, quote: Option<Vec<u8>>, site: Option<Name>, epoch: Option<Epoch>) -> Self {
+        Self { request, quote: quote.map(hex::encode), previous: None, draws_lots: true, site, epoch }
     }
 
     #[must_use]

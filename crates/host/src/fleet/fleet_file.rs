@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use custos_evidence::keyring::Epoch;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_evidence::terms::MAX_TERMS_BYTES;
 use custos_evidence::{Address, Digest, PublicKey, SignedRoster};
 use serde::{Deserialize, Serialize};
 
+use super::epoch_line;
 use crate::cli::text;
 use crate::os::files;
 
@@ -32,6 +34,9 @@ pub struct FleetFile {
     /// Members to ask for the roster.
     #[serde(default, rename = "contact")]
     pub contacts: Vec<Contact>,
+    /// Only `custos-node init` needs it, so damage to it stops nothing else.
+    #[serde(skip)]
+    epoch_line: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,21 +47,40 @@ pub struct Contact {
 }
 
 impl FleetFile {
-    pub fn new(public_key: PublicKey, contacts: Vec<Contact>) -> Self {
-        Self { version: 1, public_key, contacts }
+    pub fn new(public_key: PublicKey, contacts: Vec<Contact>, epoch: Option<Epoch>) -> Self {
+        let epoch_line = epoch.map(|epoch| epoch_line::write(epoch, &public_key.fleet_id()));
+        Self { version: 1, public_key, contacts, epoch_line }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        text::read_toml(path)
+        let text = text::read(path)?;
+        let epoch_line = text.lines().find(|line| epoch_line::is_one(line)).map(Into::into);
+        Ok(Self { epoch_line, ..text::parse_toml(&text, path)? })
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
-        files::replace(path, format!("{EXPLANATION}{}", toml::to_string(self)?).as_bytes(), files::PUBLIC)
+        write_lines(path, &format!("{EXPLANATION}{}", toml::to_string(self)?), self.epoch_line.as_deref())
+    }
+
+    /// Changes that one line, and keeps what else people have written in the file.
+    pub fn set_epoch(&self, path: &Path, epoch: Option<Epoch>) -> Result<()> {
+        let line = epoch.map(|epoch| epoch_line::write(epoch, &self.id()));
+        if line == self.epoch_line { Ok(()) } else { write_lines(path, &text::read(path)?, line.as_deref()) }
+    }
+
+    /// What a new node encrypts to. `None` if the fleet did not encrypt when this copy was made.
+    pub fn epoch(&self) -> Result<Option<Epoch>> {
+        self.epoch_line.as_deref().map(|line| epoch_line::parse(line, &self.id())).transpose()
     }
 
     pub fn id(&self) -> Digest {
         self.public_key.fleet_id()
     }
+}
+
+fn write_lines(path: &Path, text: &str, epoch_line: Option<&str>) -> Result<()> {
+    let lines = text.lines().filter(|line| !epoch_line::is_one(line)).chain(epoch_line);
+    files::replace(path, String::from_iter(lines.flat_map(|line| [line, "\n"])).as_bytes(), files::PUBLIC)
 }
 
 pub fn read_roster(dir: &Path, fleet_id: &Digest) -> Result<SignedRoster> {

@@ -17,7 +17,7 @@ use crate::os::files;
 pub struct PartyFile {
     #[serde(flatten)]
     pub request: Signed<PartyEnrolment>,
-    /// Release 0.1 does not say so.
+    /// Release 0.1 does not say so, and cannot decrypt either.
     #[serde(default)]
     pub knows_lots: bool,
 }

@@ -2,7 +2,9 @@
 
 pub mod config;
 pub mod enrol_file;
+mod epoch_line;
 pub mod fleet_file;
 pub mod joining;
 pub mod key_file;
+pub mod replaced_terms;
 pub mod token;

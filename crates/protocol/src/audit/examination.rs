@@ -1,9 +1,10 @@
 //! An auditor's checks on one response and the page of blocks that follows it.
 
 use custos_evidence::audit::{Challenge, Offer, Response, Sighting, SignedHead};
-use custos_evidence::block::{RecentBlocks, VerifiedBlock, transfer_digest};
+use custos_evidence::block::{RecentBlocks, transfer_digest};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, is_tampering};
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Error, Fleet, Span, Statement, Verified};
 
 use crate::replication::Chain;
@@ -19,8 +20,8 @@ pub struct Examination {
 
 #[derive(Debug)]
 pub enum BlockFault {
-    /// Nothing can be held against the target: these are not the bytes that it vouched for, or they are in a format
-    /// that this release cannot judge.
+    /// Nothing can be held against the target: these are not the bytes that it vouched for, they are in a format
+    /// that this release cannot judge, or they belong in the next page.
     Unproven(Error),
     Tampered(Box<Finding>),
     /// The block is valid, but does not follow the one before it.
@@ -77,13 +78,13 @@ impl Examination {
         }
     }
 
-    pub fn check_block(
+    pub fn check_block<'a>(
         &mut self,
-        bytes: &[u8],
+        bytes: &'a [u8],
         fleet: &Fleet,
         cache: &mut ChainCache,
         recent: Option<&RecentBlocks>,
-    ) -> Result<VerifiedBlock, BlockFault> {
+    ) -> Result<IntactBlock<'a>, BlockFault> {
         let number = self.chain.next_number();
         let vouched = match &self.offer {
             Offer::Blocks { first, digests } => digests.get((number - first) as usize),
@@ -92,7 +93,7 @@ impl Examination {
         if vouched != Some(&transfer_digest(bytes)) {
             return Err(BlockFault::Unproven(Error::Invalid("it is not the block that the response named".into())));
         }
-        let block = match VerifiedBlock::verify_with(bytes, &self.head.header.node, number, fleet, cache, recent) {
+        let block = match IntactBlock::verify_with(bytes, &self.head.header.node, number, fleet, cache, recent) {
             Ok(block) => block,
             Err(error) if is_tampering(&error) => {
                 let finding = Finding::BadBlock { response: self.response(), number, bytes: bytes.to_vec() };
@@ -100,6 +101,9 @@ impl Examination {
             }
             Err(error) => return Err(BlockFault::Unproven(error)),
         };
+        if !self.chain.is_of_a_kind_with(&block) {
+            return Err(BlockFault::Unproven(Error::Invalid("it needs a receipt of its own".into())));
+        }
         self.chain.extend(&block).map_err(BlockFault::Fork)?;
         Ok(block)
     }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Response};
-use custos_evidence::block::{VerifiedBlock, transfer_digest};
+use custos_evidence::block::transfer_digest;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::roster::Parameters;
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Fleet, Name, NodeId, Signed, SignedRoster, Span, Verified};
 
 use crate::lots::Consignment;
@@ -301,7 +302,7 @@ impl Answer {
 fn is_bad(work: &Work<'_>, blocks: Span) -> Result<bool> {
     let (me, fleet) = (&work.brief.me, work.fleet()?);
     let fails =
-        |block: Vec<u8>| VerifiedBlock::verify(&block, me, blocks.first(), fleet, &mut ChainCache::default()).is_err();
+        |block: Vec<u8>| IntactBlock::verify(&block, me, blocks.first(), fleet, &mut ChainCache::default()).is_err();
     Ok(blocks.count() == 1 && work.host.log().read(me, blocks.first())?.map_or(true, fails))
 }
 

@@ -12,7 +12,7 @@ const RECEIPTS_REMEMBERED: usize = 64;
 pub struct LogState {
     pub durable: Option<SignedHeader>,
     pub watermark: u64,
-    /// The compressed bodies since this start.
+    /// The stored bodies since this start.
     pub(crate) committed_bytes: u64,
     /// The state on disk has this watermark at least.
     pub(crate) sealed_watermark: u64,
@@ -45,8 +45,8 @@ impl LogState {
         block <= self.watermark || self.held.iter().any(|held| held.contains(block))
     }
 
-    pub fn handle_commit(&mut self, header: SignedHeader, compressed_bytes: usize) {
-        self.committed_bytes += compressed_bytes as u64;
+    pub fn handle_commit(&mut self, header: SignedHeader, stored_bytes: usize) {
+        self.committed_bytes += stored_bytes as u64;
         let flags = header.unchecked().flags;
         if flags.has(Flags::DROPPED) {
             self.last_drop = Some(header.clone());

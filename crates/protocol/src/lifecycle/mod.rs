@@ -6,7 +6,7 @@ mod log_state;
 mod start;
 mod stop;
 
-pub use commit::{CommitStep, Recovery, recover};
+pub use commit::{CommitStep, Recovery, pack_body, recover};
 pub use leave::{Departure, Obstacle};
 pub use log_state::LogState;
 pub use start::Start;

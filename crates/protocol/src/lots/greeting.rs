@@ -1,4 +1,4 @@
-//! Telling the collectors that this member can follow lots. Nothing else shows which release it runs.
+//! Telling the collectors that this member can follow lots and encryption. Nothing else shows which release it runs.
 
 use std::time::Duration;
 

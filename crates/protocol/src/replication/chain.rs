@@ -1,9 +1,9 @@
 //! A receipt is for one unbroken chain of blocks, whether they came in an audit or in a repair.
 
 use custos_evidence::audit::{Custody, Sighting};
-use custos_evidence::block::VerifiedBlock;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Digest, Span, Statement, Verified};
 
 #[derive(Debug, Clone)]
@@ -35,9 +35,14 @@ impl Chain {
         self.ends.as_ref().map_or(self.first, |ends| ends.last.number + 1)
     }
 
+    /// A receipt is for plain blocks or for encrypted ones, so its last header tells the collectors which.
+    pub fn is_of_a_kind_with(&self, block: &IntactBlock<'_>) -> bool {
+        self.ends.as_ref().is_none_or(|ends| ends.last.is_encrypted() == block.header().is_encrypted())
+    }
+
     /// `block` has the next number. If it does not follow the last one, this gives the proof of the fork.
-    pub fn extend(&mut self, block: &VerifiedBlock) -> Result<(), Box<Finding>> {
-        let header = block.verified_header();
+    pub fn extend(&mut self, block: &IntactBlock<'_>) -> Result<(), Box<Finding>> {
+        let header = block.verified_header().clone();
         match &mut self.ends {
             None => self.ends = Some(Ends { before: header.previous, last: header }),
             Some(Ends { last, .. }) if last.conflicts_with(&header) => {

@@ -2,10 +2,10 @@
 
 use anyhow::{Context as _, Result};
 use custos_evidence::audit::{Custody, Receipt, Sighting};
-use custos_evidence::block::VerifiedBlock;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, Header, SignedHeader};
 use custos_evidence::note::Note;
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Signed, Span, Statement, Verified};
 
 use super::{Chain, Held};
@@ -27,25 +27,25 @@ impl Intake {
     }
 
     /// Stores the block unless it is here already, and whatever it shows. It is not synced yet.
-    pub(crate) fn keep(&mut self, work: &mut Work<'_>, block: &VerifiedBlock) -> Result<()> {
+    pub(crate) fn keep(&mut self, work: &mut Work<'_>, block: &IntactBlock<'_>) -> Result<()> {
         let (replicas, header) = (work.host.replicas(), block.header());
+        let signed = block.verified_header().signed();
         self.ticket.get_or_insert_with(|| replicas.ticket());
         self.records += header.body.records;
         if header.flags.has(Flags::REWRITTEN) {
-            self.rewritten.push(block.verified_header());
+            self.rewritten.push(block.verified_header().clone());
         }
         let stored = replicas.headers(&header.node, header.number)?;
         if stored.iter().any(|stored| stored.unchecked() == header) {
             return Ok(());
         }
         if let Some(rival) = stored.into_iter().next() {
-            let signed = block.signed_header().clone();
-            work.keep_finding(Finding::Conflict(Sighting::Header(rival), Sighting::Header(signed)))?;
+            work.keep_finding(Finding::Conflict(Sighting::Header(rival), Sighting::Header(signed.clone())))?;
         }
-        for finding in Finding::admitted_by(block.signed_header()) {
+        for finding in Finding::admitted_by(signed) {
             work.keep_note(&Note::Finding(finding))?;
         }
-        work.watch_write(replicas.put(&block.as_block()))
+        work.watch_write(replicas.put(&block.as_stored()))
     }
 
     /// Syncs the blocks of `chain`, and only then signs for them. Gives the receipt and the header that it ends with.

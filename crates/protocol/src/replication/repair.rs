@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use custos_evidence::audit::MAX_PAGE_BLOCKS;
-use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::lot::Lot;
 use custos_evidence::note::Note;
 use custos_evidence::repair::RepairOrder;
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Signed, SignedRoster, Span, Verified};
 
 use super::{Chain, Intake};
@@ -158,13 +159,13 @@ impl Copy {
         })
     }
 
-    /// A bad block, one from another branch, or a lack of room ends the page.
+    /// A bad block, one of another kind or branch, or a lack of room ends the page.
     fn take_block(&mut self, work: &mut Work<'_>, bytes: &[u8]) -> Result<bool> {
         let (origin, number) = (&self.order.repair.origin, self.chain.next_number());
-        let Ok(block) = VerifiedBlock::verify(bytes, origin, number, &self.roster.fleet, &mut self.cache) else {
+        let Ok(block) = IntactBlock::verify(bytes, origin, number, &self.roster.fleet, &mut self.cache) else {
             return Ok(false);
         };
-        if !work.has_room_for(origin)? || self.chain.extend(&block).is_err() {
+        if !work.has_room_for(origin)? || !self.chain.is_of_a_kind_with(&block) || self.chain.extend(&block).is_err() {
             return Ok(false);
         }
         self.intake.keep(work, &block).map(|()| true)

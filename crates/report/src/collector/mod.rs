@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::enrolment::Enrolment;
+use custos_evidence::keyring::Epoch;
 use custos_evidence::{Fleet, Name, NodeId, PublicKey, SecretKey, Signed, SignedRoster};
 use custos_protocol::machine::{self, Member, Next, Now, Peer};
 use custos_protocol::wire::{Gossip, Request};
@@ -51,6 +52,7 @@ pub trait CollectorHost {
 pub struct Joiner {
     pub enrolment: Signed<Enrolment>,
     pub site: Option<Name>,
+    pub epoch: Option<Epoch>,
     pub draws_lots: bool,
 }
 

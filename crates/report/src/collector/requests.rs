@@ -14,8 +14,12 @@ pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) ->
     let roster = cx.state.roster();
     match (roster.fleet.member(&from), request) {
         // The network lets in no stranger but the bearer of a token.
-        (None, Request::Join(enrolment)) => admit(cx, from, Joiner { enrolment, site: None, draws_lots: false }),
-        (None, Request::JoinAt { enrolment, site }) => admit(cx, from, Joiner { enrolment, site, draws_lots: true }),
+        (None, Request::Join(enrolment)) => {
+            admit(cx, from, Joiner { enrolment, site: None, epoch: None, draws_lots: false })
+        }
+        (None, Request::JoinAt { enrolment, site, epoch }) => {
+            admit(cx, from, Joiner { enrolment, site, epoch, draws_lots: true })
+        }
         (Some(member @ (Member::Node(_) | Member::Collector(_))), Request::Greeting { head }) => {
             let node = if let Member::Node(node) = member { Some(node.id()) } else { None };
             cx.state.greetings.insert(from, Greeting { node, head: head.min(Span::MAX - 1) });
@@ -27,6 +31,10 @@ pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) ->
             cx.answer(&logs)
         }
         (Some(Member::Reader(_)), Request::Dossier { origin }) => cx.answer(&cx.state.report.dossier(&origin)),
+        (Some(Member::Reader(_)), Request::WholeDossier { origin }) => {
+            cx.answer(&cx.state.report.whole_dossier(&origin))
+        }
+        (Some(Member::Reader(reader)), Request::Complain) => take_complaint(cx, reader.name.clone()),
         _ => cx.deny(Denial::NotAllowed),
     }
 }
@@ -39,6 +47,19 @@ fn admit(cx: &mut Context<'_>, token: PublicKey, joiner: Joiner) -> Step {
             cx.answer(&reply)
         },
     )
+}
+
+fn take_complaint(cx: &mut Context<'_>, reader: Name) -> Step {
+    cx.reply(&());
+    cx.receive_large(MAX_EVIDENCE_BYTES, move |cx, encoded| {
+        let complaint = decode(&encoded)?;
+        let taken = update(cx, |report, fleet, now| report.handle_complaint(&reader, complaint, fleet, now));
+        if let Err(error) = &taken {
+            tracing::warn!("refused a complaint from the reader {reader}: {error}");
+        }
+        cx.send(&taken.is_ok());
+        Next::end()
+    })
 }
 
 fn take_notes(cx: &mut Context<'_>, sender: NodeId) -> Step {

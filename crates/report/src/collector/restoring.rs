@@ -19,8 +19,8 @@ impl SavedReport {
     /// The ledger says how far each node's notes have been read. So if what those notes gave is lost, they are read
     /// again.
     pub fn lacks_what_notes_gave(&self, fleet: &Fleet) -> bool {
-        let has_lost_lots = self.placements.is_none() && fleet.pool().seats > 0;
-        has_lost_lots
+        let needs_placements = fleet.pool().seats > 0 || fleet.keyring().is_some();
+        (needs_placements && self.placements.is_none())
             || self.expiries.is_none()
             || (!self.is_of_release_0_1 && (self.alerts.is_none() || self.watches.is_none()))
     }

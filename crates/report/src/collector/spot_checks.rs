@@ -2,10 +2,11 @@
 
 use anyhow::{Context as _, Result};
 use custos_evidence::audit::SignedHead;
-use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::is_tampering;
 use custos_evidence::retention::Expiry;
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::{NodeId, Span};
 use custos_protocol::machine::{Budget, Next, StreamError};
 use custos_protocol::wire::{Page, Request};
@@ -78,10 +79,13 @@ fn ask_for_block(cx: &mut Context<'_>, check: SpotCheck) -> Step {
 fn on_block(cx: &mut Context<'_>, origin: NodeId, asked: Span, bytes: Vec<u8>) -> Step {
     let roster = cx.state.roster();
     cx.job(
-        move |_| Ok(VerifiedBlock::verify(&bytes, &origin, asked.first(), &roster.fleet, &mut ChainCache::default())),
-        move |_, block| {
-            Next::end_with(match block {
-                Ok(block) => SpotCheckResult::Good(Box::new(block.verified_header())),
+        move |_| {
+            let block = IntactBlock::verify(&bytes, &origin, asked.first(), &roster.fleet, &mut ChainCache::default());
+            Ok(block.map(|block| block.verified_header().clone()))
+        },
+        move |_, header| {
+            Next::end_with(match header {
+                Ok(header) => SpotCheckResult::Good(Box::new(header)),
                 Err(error) if is_tampering(&error) => SpotCheckResult::Absent(asked),
                 // It may be in a format that this release cannot judge.
                 Err(_) => SpotCheckResult::Unreachable,

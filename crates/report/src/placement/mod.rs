@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::draws::Draws;
 pub(crate) use self::survey::{Piece, Survey};
 use crate::Report;
+use crate::encryption::BlockKinds;
 use crate::presence::Presence;
 
 const HOLDERS_NAMED: usize = 4;
@@ -26,6 +27,8 @@ const MAX_LEFT_BEHIND: usize = 1024;
 pub struct Placements {
     version: Version<1>,
     logs: BTreeMap<NodeId, Placement>,
+    /// It is saved here, since the ledger keeps the format of release 0.1.
+    pub(crate) kinds: BlockKinds,
 }
 
 #[derive(Default, Serialize, Deserialize)]

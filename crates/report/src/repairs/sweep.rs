@@ -124,7 +124,10 @@ impl Sweep {
         let has_tried_ranks = self.has_failed && self.passes % 2 == 1;
         if (need.copies || need.sites) && (need.ranks.is_empty() || has_tried_ranks) {
             let is_free = |node: &&NodeId| {
-                presence.takes_copies(node) && node.name != origin.name && survey.holders(piece).all(|it| it != *node)
+                presence.takes_copies(node)
+                    && node.name != origin.name
+                    && fleet.understands_blocks_of(&node.name, &origin.name)
+                    && survey.holders(piece).all(|it| it != *node)
             };
             candidates = presence.counted.iter().filter(is_free).collect();
             let adds_a_site = |node: &&NodeId| survey.adds_a_site(piece.holding, node);

@@ -29,6 +29,7 @@ const MAX_BACKLOG_BYTES: usize = 32 << 20;
 const CHUNK_OVERHEAD: usize = 128;
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+const RETIRE_INTERVAL: Duration = Duration::from_secs(2);
 const CONNECT_INTERVAL: Duration = Duration::from_millis(20);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
@@ -198,13 +199,15 @@ impl Spooler<'_> {
     fn run(mut self) -> bool {
         let (mut held, mut sync_at, mut ended_at) = (None, None::<Instant>, None::<Instant>);
         let (mut failing_since, mut warned_at, mut tallied) = (None::<Instant>, None::<Instant>, (0, 0));
+        let mut retire_at = None::<Instant>;
         loop {
-            let (received, has_ended) = self.take_work(&mut held, sync_at);
+            let (received, has_ended) = self.take_work(&mut held, sync_at.into_iter().chain(retire_at).min());
             let written = self.write(held.as_ref());
             match (&written, held.take_if(|_| written.is_ok())) {
                 (Ok(()), chunk) => {
                     let accounted = chunk.as_ref().map_or(received, Frame::end);
                     self.accounted = accounted;
+                    retire_at = retire_at.or(chunk.map(|_| Instant::now() + RETIRE_INTERVAL));
                     failing_since = None;
                 }
                 // The plugin that this one replaces holds the spool for a moment longer, which is no news.
@@ -231,17 +234,20 @@ impl Spooler<'_> {
                 tallied = (self.accounted, received);
                 let _ = writer.account_for(self.accounted, received);
             }
+            if retire_at.take_if(|at| *at <= Instant::now()).is_some() && !self.retire_segment() {
+                retire_at = Some(Instant::now() + RETIRE_INTERVAL);
+            }
             if written.is_err() {
                 thread::sleep(RETRY_INTERVAL);
             }
         }
     }
 
-    /// Waits until there is something to write or to count, or until `sync_at`.
-    fn take_work(&self, held: &mut Option<Frame<Vec<u8>>>, sync_at: Option<Instant>) -> (u64, bool) {
+    /// Waits until there is something to write or to count, or until `wake_at`.
+    fn take_work(&self, held: &mut Option<Frame<Vec<u8>>>, wake_at: Option<Instant>) -> (u64, bool) {
         let mut backlog = self.shared.backlog.lock();
         if self.writer.is_some() && backlog.received == self.accounted && !backlog.has_ended {
-            match sync_at {
+            match wake_at {
                 Some(at) => drop(self.shared.changed.wait_until(&mut backlog, at)),
                 None => self.shared.changed.wait(&mut backlog),
             }
@@ -267,7 +273,12 @@ impl Spooler<'_> {
         chunk.map_or(Ok(()), |chunk| writer.write(chunk, || self.host.limit()))
     }
 
+    fn retire_segment(&mut self) -> bool {
+        self.writer.as_mut().is_none_or(|writer| writer.retire_segment(self.accounted, || self.host.limit()))
+    }
+
     fn close(mut self, received: u64) -> bool {
+        self.retire_segment();
         let is_counted = self.writer.as_mut().is_some_and(|writer| writer.account_for(received, received).is_ok());
         if received > self.accounted {
             let outcome = if is_counted { "the node will seal the count" } else { "even the count cannot be saved" };

@@ -27,6 +27,7 @@ struct Active {
     file: File,
     length: u64,
     capacity: u64,
+    has_records: bool,
 }
 
 impl Writer {
@@ -80,7 +81,11 @@ impl Writer {
             if self.active.is_none() {
                 return Ok(());
             }
-        } else if self.active.as_ref().is_none_or(|it| it.length + size > it.capacity || !is_linked(&it.file)) {
+        } else if self
+            .active
+            .as_ref()
+            .is_none_or(|it| (it.has_records && it.length + size > it.capacity) || !is_linked(&it.file))
+        {
             self.begin_segment(frame.first, size, limit())?;
         }
         let active = self.active.as_mut().context("there is no segment")?;
@@ -88,6 +93,7 @@ impl Writer {
         let written = active.file.write_all_at(&frame.encode(), active.length);
         written.with_context(|| format!("cannot write in {}", self.dir.display()))?;
         active.length += size;
+        active.has_records |= !frame.is_reload();
         Ok(())
     }
 
@@ -98,6 +104,14 @@ impl Writer {
         let synced = self.active.as_ref().map_or(Ok(()), |active| active.file.sync_data());
         let saved = self.tally.write(&self.tally_file).and_then(|()| self.tally_file.sync_data());
         synced.and(saved).with_context(|| format!("cannot write in {}", self.dir.display()))
+    }
+
+    /// The daemon never removes the last segment, where committed records would stay readable. So this puts an empty one
+    /// after it, but only once the daemon has removed all others. Says whether the last one is without records.
+    pub(super) fn retire_segment(&mut self, next: u64, limit: impl FnOnce() -> u64) -> bool {
+        let has_records = self.active.as_ref().is_some_and(|active| active.has_records);
+        let is_alone = || spool::list(&self.dir).is_ok_and(|segments| segments.len() == 1);
+        !has_records || (is_alone() && self.begin_segment(next.wrapping_add(self.shift), 0, limit()).is_ok())
     }
 
     fn begin_segment(&mut self, first: u64, size: u64, limit: u64) -> Result<()> {
@@ -118,7 +132,7 @@ impl Writer {
         let created = create();
         self.active = None;
         let file = created.with_context(|| format!("cannot write {}", path.display()))?;
-        self.active = Some(Active { file, length: PREAMBLE_BYTES, capacity });
+        self.active = Some(Active { file, length: PREAMBLE_BYTES, capacity, has_records: false });
         Ok(())
     }
 }

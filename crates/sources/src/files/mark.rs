@@ -19,7 +19,7 @@ pub(super) struct Mark {
     /// The file that it was last found in.
     pub(super) identity: Identity,
     pub(super) offset: u64,
-    opening: Vec<u8>,
+    opening: Opening,
     head: [u8; 12],
     tail: [u8; 12],
     #[serde(skip)]
@@ -37,6 +37,26 @@ pub(super) struct MarkNotes {
     pub(super) modified: Option<Duration>,
     /// The next generation is a form of this one, so only the very file can hold this one.
     pub(super) is_superseded: bool,
+}
+
+/// Tells whether a short text begins like the one that was read. Marks are stored in plain, so this is a hash of the
+/// first line. Release 0.1 kept up to [`OPENING_BYTES`] of the text itself, and so many zeros tell this form from that.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Opening(Vec<u8>);
+
+impl Opening {
+    fn of(text: &[u8]) -> Self {
+        let first_line = text[..text.len().min(OPENING_BYTES)].split_inclusive(|byte| *byte == b'\n').next();
+        Self([&[0; OPENING_BYTES][..], &hash(first_line.unwrap_or_default())].concat())
+    }
+
+    fn begins(&self, text: &[u8]) -> bool {
+        if self.0.len() > OPENING_BYTES {
+            *self == Self::of(text)
+        } else {
+            text.iter().zip(&self.0).all(|(one, other)| one == other)
+        }
+    }
 }
 
 /// A hash of a text's first bytes.
@@ -114,7 +134,7 @@ impl Mark {
         let size = self.fingerprint_size();
         let head = content.read_at(0, size)?;
         if head.len() < size {
-            let is_alike = !head.is_empty() && head.iter().zip(&self.opening).all(|(one, other)| one == other);
+            let is_alike = !head.is_empty() && self.opening.begins(&head);
             return Ok(if is_alike { Relation::EndsEarlier } else { Relation::Differs });
         }
         if self.offset > 0 && hash(&head) != self.head {
@@ -175,7 +195,7 @@ impl Mark {
         Self {
             identity,
             offset,
-            opening: head[..head.len().min(OPENING_BYTES)].to_vec(),
+            opening: Opening::of(head),
             head: hash(head),
             tail: hash(tail),
             notes: MarkNotes::default(),

@@ -7,7 +7,6 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use custos_evidence::encoding::decode;
 use custos_store::Store;
 use custos_testkit::TestNode;
 use tempfile::{TempDir, tempdir};
@@ -76,7 +75,7 @@ fn damage_under_an_open_index_fails_no_read_and_no_commit() {
     let mesh = mesh_with_blocks(2);
     let (node, dir) = (&mesh.nodes[0], tempdir().unwrap());
     let store = Store::open(dir.path()).unwrap();
-    let first = decode(node.block(1)).unwrap();
+    let first = node.stored(1);
     (0..COPIES).for_each(|_| store.log.put(&first).unwrap());
     let file = open_database_file(dir.path());
     file.write_all_at(&vec![0; file.metadata().unwrap().len() as usize], 0).unwrap();
@@ -128,7 +127,7 @@ fn a_database_that_hangs_holds_up_no_commit_and_is_gone_at_the_next_start() {
     store.watch_index(Duration::from_millis(300), move || tell.send(()).unwrap()).unwrap();
     is_stuck.recv_timeout(Duration::from_secs(180)).unwrap();
 
-    store.log.put(&decode(node.block(2)).unwrap()).unwrap();
+    store.log.put(&node.stored(2)).unwrap();
     assert!(store.log.read(&node.id, 1).unwrap_err().to_string().contains("rebuilt at the next start"));
     assert_whole(&Store::open(dir.path()).unwrap(), node);
 }

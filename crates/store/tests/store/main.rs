@@ -6,8 +6,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use custos_evidence::audit::Loss;
-use custos_evidence::block::Block;
-use custos_evidence::encoding::decode;
 use custos_evidence::note::{Cursor, Note};
 use custos_store::{Item, StateFile, Store};
 use custos_testkit::{TestFleet, TestNode, span};
@@ -20,8 +18,8 @@ fn mesh_with_blocks(count: usize) -> TestFleet {
 }
 
 fn commit(store: &Store, node: &TestNode, number: u64) {
-    let block: Block<'_> = decode(node.block(number)).unwrap();
-    store.log.begin_block(number, block.compressed_body).unwrap();
+    let block = node.stored(number);
+    store.log.begin_block(number, block.body).unwrap();
     store.log.finish_block(&block).unwrap();
 }
 
@@ -102,8 +100,8 @@ fn a_commit_cut_short_anywhere_leaves_earlier_blocks_and_can_be_made_again() {
     let (segment, node) = (only_segment(dir.path()), &mut mesh.nodes[0]);
     let before = fs::read(&segment).unwrap().len();
     node.log(&[b"second\n"]);
-    let block: Block<'_> = decode(node.block(2)).unwrap();
-    store.log.begin_block(2, block.compressed_body).unwrap();
+    let block = node.stored(2);
+    store.log.begin_block(2, block.body).unwrap();
     let body_end = fs::read(&segment).unwrap().len();
     store.log.finish_block(&block).unwrap();
     let whole = fs::read(&segment).unwrap();
@@ -112,7 +110,7 @@ fn a_commit_cut_short_anywhere_leaves_earlier_blocks_and_can_be_made_again() {
         let (_dir, store) = reopened(&segment, &whole[..cut]);
         assert_eq!(survivors(&store, node), [Ok(()), Err(Loss::Gone)]);
         let tail = store.log.unsigned_bodies(1).unwrap();
-        assert_eq!(tail.get(&2).map(Vec::as_slice), (cut >= body_end).then_some(block.compressed_body));
+        assert_eq!(tail.get(&2).map(Vec::as_slice), (cut >= body_end).then_some(block.body));
         store.log.finish_block(&block).unwrap();
         assert_eq!(survivors(&store, node), [Ok(()); 2]);
         assert!(store.log.unsigned_bodies(1).unwrap().is_empty());
@@ -136,7 +134,7 @@ fn a_sync_fails_if_the_writes_went_to_a_removed_file() {
     let (mesh, dir) = (mesh_with_blocks(1), tempdir().unwrap());
     let store = Store::open(dir.path()).unwrap();
     let ticket = store.replicas.ticket();
-    store.replicas.put(&decode(mesh.nodes[0].block(1)).unwrap()).unwrap();
+    store.replicas.put(&mesh.nodes[0].stored(1)).unwrap();
     fs::remove_dir_all(dir.path().join("replicas")).unwrap();
     assert!(store.replicas.sync(&ticket).is_err());
 }
@@ -242,7 +240,7 @@ fn blocks_written_before_the_index_is_open_are_found_with_those_that_it_had_lost
     let (node, dir) = (&mesh.nodes[0], tempfile::tempdir().unwrap());
     for number in 1..=3 {
         let store = Store::open_for_writing(dir.path()).unwrap();
-        store.log.put(&decode(node.block(number)).unwrap()).unwrap();
+        store.log.put(&node.stored(number)).unwrap();
         assert!(!dir.path().join("index").exists());
         if number == 3 {
             assert_eq!(survivors(&store, node), [Ok(()); 3]);

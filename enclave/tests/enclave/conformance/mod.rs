@@ -1,6 +1,7 @@
 //! What every back end must do. The module that includes this one names the way in as `LOAD`.
 
 mod audits;
+mod encryption;
 mod logging;
 mod lots;
 mod size;

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use custos_enclave::{Gate, Watermark};
 use custos_evidence::audit::{Custody, Offer, Receipt, Response};
-use custos_evidence::block::{Block, transfer_digest};
+use custos_evidence::block::transfer_digest;
 use custos_evidence::block_key::BlockKey;
-use custos_evidence::encoding::{Version, decode, decode_prefix};
+use custos_evidence::encoding::{Version, decode_prefix};
 use custos_evidence::header::SignedHeader;
 use custos_evidence::lot::{Closing, Draw, Lot, Opening};
 use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
+use custos_evidence::stored::StoredBlock;
 use custos_evidence::{BlockSigned, Digest, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp};
 use custos_protocol::host::{Host as _, Shelf};
 use custos_protocol::wire::{Observation, Receipts, Request, Verdict};
@@ -225,12 +226,13 @@ impl Intruder<'_> {
     }
 
     fn header(&self, number: u64) -> Option<SignedHeader> {
-        decode::<Block<'_>>(&self.block(number)?).ok().map(|block| block.header)
+        StoredBlock::decode(&self.block(number)?).ok().map(|block| block.header)
     }
 
     /// Stores the blocks, which follow each other, and gives the receipt that the collector will get too.
     fn keep(&mut self, holder: usize, encoded: &[Vec<u8>]) -> Option<Signed<Receipt>> {
-        let blocks: Vec<Block<'_>> = encoded.iter().map(|block| decode(block).ok()).collect::<Option<_>>()?;
+        let blocks: Vec<StoredBlock<'_>> =
+            encoded.iter().map(|block| StoredBlock::decode(block).ok()).collect::<Option<_>>()?;
         blocks.iter().try_for_each(|block| self.world.hosts[holder].replicas.put(block).ok())?;
         let last = blocks.last()?.header.clone();
         let receipt = self.sign(holder, &blocks.first()?.header, &last, self.world.true_time())?;

@@ -1,7 +1,7 @@
 //! Custos beside its peers, on the same records. Everything is in records a CPU-second, user and system time together.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde_json::Value;
@@ -21,10 +21,8 @@ const ROUNDS: usize = 60;
 #[ignore = "a benchmark"]
 fn peers() {
     site::build(&[]);
-    let (dir, mut rounds) = (tempfile::tempdir().unwrap(), Rounds::new());
-    let (input, text) =
-        (dir.path().join("audit.log"), Vec::from_iter((0..ROUNDS).map(|it| rounds.get(it).to_vec())).concat());
-    fs::write(&input, &text).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    let (input, text) = write_input(dir.path());
     let (peers, records) = (Peers::new(&input, &text), text.iter().filter(|byte| **byte == b'\n').count());
     let mut rates = [(); 8].map(|()| Spread::default());
     for _ in 0..RUNS {
@@ -32,7 +30,7 @@ fn peers() {
         let seconds = [
             feed,
             verify,
-            replicated(&input, &text),
+            replicated("", &input, &text),
             peers.slogencrypt(),
             sealing,
             verifying,
@@ -61,6 +59,37 @@ fn peers() {
     row("Three verified replicas, against one RELP copy", &replicas.over(relp), "times", 1, [5.0, 10.0]);
 }
 
+/// The same work in a plain fleet and in an encrypted one, in turns.
+#[test]
+#[ignore = "a benchmark"]
+fn encryption() {
+    const PAIRS: usize = 9;
+    site::build(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let (input, text) = write_input(dir.path());
+    let [mut plain, mut encrypted] = [(); 2].map(|()| [Spread::default(), Spread::default()]);
+    for _ in 0..PAIRS {
+        for (terms, [fed, _]) in [("--encryption off", &mut plain), ("--encryption on", &mut encrypted)] {
+            fed.0.push(feed(&Mesh::running(terms, &NODES[..1]), &input, "committed", &["n1"]));
+        }
+        for (terms, [_, copied]) in [("--encryption off", &mut plain), ("--encryption on", &mut encrypted)] {
+            copied.0.push(replicated(terms, &input, &text));
+        }
+    }
+    for (label, [fed, copied]) in [("Plain", &plain), ("Encrypted", &encrypted)] {
+        println!("{label}, in CPU-seconds: feed {fed:.3}; three replicas {copied:.3}");
+    }
+    row("CPU for feed, encrypted against plain", &encrypted[0].over(&plain[0]), "times", 3, [1.05, 1.0]);
+    row("CPU for three replicas, encrypted against plain", &encrypted[1].over(&plain[1]), "times", 3, [0.5, 0.4]);
+}
+
+fn write_input(dir: &Path) -> (PathBuf, Vec<u8>) {
+    let mut rounds = Rounds::new();
+    let (input, text) = (dir.join("audit.log"), Vec::from_iter((0..ROUNDS).map(|it| rounds.get(it).to_vec())).concat());
+    fs::write(&input, &text).unwrap();
+    (input, text)
+}
+
 /// `feed` with its node, and `verify`.
 fn alone(input: &Path, text: &[u8]) -> (f64, f64) {
     let mesh = Mesh::running("", &NODES[..1]);
@@ -75,8 +104,8 @@ fn alone(input: &Path, text: &[u8]) -> (f64, f64) {
 }
 
 /// `feed`, four nodes and the collector.
-fn replicated(input: &Path, text: &[u8]) -> f64 {
-    let mut mesh = Mesh::running("", &NODES[..4]);
+fn replicated(terms: &str, input: &Path, text: &[u8]) -> f64 {
+    let mut mesh = Mesh::running(terms, &NODES[..4]);
     let seconds = feed(&mesh, input, "replicated", &["admin", "n1", "n2", "n3", "n4"]);
     NODES[..4].iter().for_each(|node| mesh.kill(node));
     for holder in &NODES[1..4] {

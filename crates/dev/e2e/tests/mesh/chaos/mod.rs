@@ -51,7 +51,7 @@ struct Chaos {
     planted: Vec<(&'static str, &'static str, u64)>,
     /// Every "kind node" ever raised, since the report is lost again and again.
     raised: BTreeSet<String>,
-    /// Of the placement.
+    /// Of the placement and the encryption.
     changes: usize,
 }
 
@@ -62,7 +62,8 @@ fn chaos() {
         ["CUSTOS_CHAOS_SECONDS", "CUSTOS_CHAOS_SEED"].map(|it| std::env::var(it).unwrap().parse().unwrap());
     let placement = std::env::var("CUSTOS_CHAOS_PLACEMENT").unwrap();
     let is_changing = placement == "changing";
-    let (mut chaos, began) = (Chaos::start(seed, if is_changing { "first-come" } else { &placement }), Instant::now());
+    let (mut chaos, began) =
+        (Chaos::start(seed, if is_changing { "first-come --encryption off" } else { &placement }), Instant::now());
     let mut waiting = Vec::new();
     // Every kind of fault comes at least once, however short the run.
     while began.elapsed().as_secs() < seconds || chaos.struck.len() < HONEST.len() + ATTACKS.len() {
@@ -81,7 +82,7 @@ fn chaos() {
     chaos.heal(|_| true);
     if is_changing {
         wait_until("lots have begun", || chaos.changes > 0 || chaos.change_placement());
-        println!("The placement was changed {} times.", chaos.changes);
+        println!("The terms were changed {} times.", chaos.changes);
     }
     chaos.check();
 }
@@ -154,7 +155,8 @@ impl Chaos {
     }
 
     fn change_placement(&mut self) -> bool {
-        let other = ["lot", "first-come"][self.changes % 2];
+        let other = ["lot --encryption on", "first-come --encryption on", "lot --encryption off", "first-come"]
+            [self.changes % 4];
         let is_changed = self.mesh.run(&format!("custos-admin set --dir admin --placement {other}")).status == Some(0);
         self.changes += usize::from(is_changed);
         is_changed

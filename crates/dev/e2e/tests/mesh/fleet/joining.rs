@@ -132,10 +132,11 @@ fn a_token_enrols_only_what_it_names_and_only_while_it_lasts() {
 fn a_host_that_joined_while_the_fleet_key_was_signing_elsewhere_stays_in() {
     let mut mesh = Mesh::delegated(&NODES[..1]);
     fs::create_dir(mesh.path("laptop")).unwrap();
-    // With no reader's key, this copy cannot ask the fleet for a newer roster.
-    for file in ["config.toml", "fleet.toml", "roster", "collector.key"] {
+    for file in ["config.toml", "fleet.toml", "roster", "terms"] {
         fs::copy(mesh.path("admin").join(file), mesh.path("laptop").join(file)).unwrap();
     }
+    // With a key that is no member's, this copy cannot ask the fleet for a newer roster.
+    fs::copy(mesh.path("offline.key"), mesh.path("laptop/collector.key")).unwrap();
     mesh.issue("--names n2");
     mesh.ok(&mesh.join_command("n2", "--name n2"));
     mesh.ok("custos-admin set --dir laptop --fanout 3 --key offline.key");

@@ -194,9 +194,11 @@ fn after_a_change_of_the_fleet_key_only_the_new_one_signs_and_the_public_file_st
     let mut mesh = Mesh::running(QUICK, &NODES[..3]);
     mesh.feed_history("n1");
     fs::create_dir(mesh.path("thief")).unwrap();
-    for file in ["config.toml", "fleet.toml", "roster", "fleet.key", "collector.key"] {
+    for file in ["config.toml", "fleet.toml", "roster", "terms", "fleet.key"] {
         fs::copy(mesh.path("admin").join(file), mesh.path("thief").join(file)).unwrap();
     }
+    // With a key that is no member's, the thief's commands do not hear of the change.
+    fs::copy(mesh.path("admin/fleet.key"), mesh.path("thief/collector.key")).unwrap();
     mesh.ok("custos-admin rotate-key --dir admin --new-key second.key");
     mesh.expect("custos-admin rotate-key --dir admin --new-key second.key", 0, "nothing changed");
     mesh.expect("custos-admin rotate-key --dir admin --key second.key --new-key admin/fleet.key", 2, "has replaced");
@@ -208,6 +210,7 @@ fn after_a_change_of_the_fleet_key_only_the_new_one_signs_and_the_public_file_st
     mesh.ok("custos-admin rotate-key --dir thief --new-key a.key");
     mesh.ok("custos-admin rotate-key --dir thief --key a.key --new-key b.key");
     mesh.ok("custos-admin set --dir thief --key b.key --replicas 1");
+    fs::copy(mesh.path("admin/collector.key"), mesh.path("thief/collector.key")).unwrap();
     mesh.start("thief");
     wait_until("the nodes have talked to it", || {
         mesh.generations("thief", "n1").first().is_some_and(|it| it["last_audit"].is_string())

@@ -105,16 +105,15 @@ fn a_flood_of_one_sign_is_paced_and_puts_off_no_other() {
     assert!(mesh.fetch("n1", "app", 0).stdout.ends_with(&audit_log()));
 }
 
-/// While a file called `failing` exists, a block with the word `unreadable` in it cannot be read.
+/// While a file called `failing` exists, no large block can be read.
 const FAILING_READS: &str = r#"
     #define _GNU_SOURCE
     #include <errno.h>
-    #include <string.h>
     #include <sys/syscall.h>
     #include <unistd.h>
     ssize_t pread64(int file, void *bytes, size_t size, off64_t offset) {
         ssize_t got = syscall(SYS_pread64, file, bytes, size, offset);
-        if (got <= 0 || !memmem(bytes, got, "unreadable", 10) || access("failing", F_OK)) return got;
+        if (got < 100000 || access("failing", F_OK)) return got;
         errno = EIO;
         return -1;
     }"#;
@@ -130,8 +129,7 @@ fn signs_are_committed_while_the_index_hangs_and_each_goes_before_the_backlog_wh
     assert!(Command::new("mkfifo").arg(&settings).status().unwrap().success());
     mesh.spawn("n1", Some(FAILING_READS));
     mesh.wait_for_answer("n1");
-    // In noise, the word is stored as it is.
-    let backlog = [noise(300_000), noise(1000), noise(300_001)].join(&b"unreadable"[..]);
+    let backlog = noise(600_000);
     // One sign takes all of its places, which leaves those of another free.
     let modules = [("kernel", &b"x: loading out-of-tree module taints kernel.\n"[..]); 8];
     let inputs = [("backlog", &backlog[..])].into_iter().chain(modules).chain([("app", &b"alarm\n"[..]); 3]);

@@ -8,7 +8,8 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::{Digest, Signed};
 
 use crate::investigation::case::{Case, FLEET};
-use crate::support::harness::Mesh;
+use crate::support::harness::{Mesh, NODES};
+use crate::support::intruder::rewrite;
 
 const VERIFIER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../verifier/verify.py");
 
@@ -112,4 +113,37 @@ fn system_tools_find_in_python_a_record_number_that_is_used_twice() {
     mesh.expect("custos-reconstruct fetch --dir admin --node n1 --blocks 3-6 --bundle later", 1, "");
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --blocks 1-5 --bundle earlier");
     assert_eq!(verdicts(&mesh, &["case", "later", "earlier"].map(String::from)), ["FINDINGS", "FINDINGS", "EXCERPT"]);
+}
+
+#[test]
+#[ignore = "needs Python with verifier/requirements.txt; .ci/run runs it"]
+fn system_tools_verify_in_python_the_evidence_of_version_2() {
+    let mesh = crate::fleet::encryption::with_spoiled_blocks();
+    mesh.ok("custos-reconstruct init --dir laptop --name laptop --fleet admin/fleet.toml");
+    mesh.ok("custos-admin enrol --dir admin laptop");
+    mesh.expect("custos-reconstruct fetch --dir laptop --node n1 --blocks 5-10 --bundle gap", 1, "");
+    mesh.expect("custos-reconstruct fetch --dir laptop --node n1 --bundle body", 1, "");
+    let mut edited = crate::fleet::attacks::unreplicated_log(&NODES[..2]);
+    rewrite(&edited.path("n1"), "log", "n1", |log| log[2].change_records(|records| records.truncate(1)));
+    edited.start_all(&NODES[..2]);
+    edited.wait_for_alert("tampered", "n1");
+    edited.expect("custos-reconstruct evidence --dir admin --node n1 --output block", 1, "");
+    assert_eq!(verdicts(&edited, &["block".into()]), ["FINDINGS"]);
+
+    let bundle = fs::read(mesh.path("body")).unwrap();
+    let place_of = |is_it: fn(&Entry<'_>) -> bool| {
+        entries(&bundle).iter().position(|it| is_it(&decode(&it[4..]).unwrap())).unwrap()
+    };
+    let (version, finding) = (place_of(|it| *it == Entry::VERSION_2), place_of(|it| matches!(it, Entry::Finding(_))));
+    let altered = [
+        ("unannounced", sealed_again(&mesh, &bundle, |entries| drop(entries.remove(version)))),
+        ("twice", sealed_again(&mesh, &bundle, |entries| entries.insert(version, entries[version].clone()))),
+        ("other-key", sealed_again(&mesh, &bundle, |entries| *entries[finding].last_mut().unwrap() ^= 1)),
+    ];
+    altered.iter().for_each(|(name, bytes)| fs::write(mesh.path(name), bytes).unwrap());
+    let names = ["gap", "body", "unannounced", "twice", "other-key"].map(String::from);
+    let ours =
+        names.clone().map(|name| first_word(&mesh.run(&format!("custos-reconstruct verify {FLEET} {name}")).text()));
+    assert_eq!(ours, ["INCOMPLETE", "FINDINGS", "FAILED", "FAILED", "FAILED"]);
+    assert_eq!(verdicts(&mesh, &names), ours);
 }

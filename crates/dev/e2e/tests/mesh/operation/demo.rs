@@ -32,6 +32,7 @@ fn the_demo_catches_its_intruder_with_the_sample_or_any_file() {
     fs::write(mesh.path("odd.log"), b"\0\xff no newline").unwrap();
     for (file, size) in [("", "696,731"), ("odd.log", "13")] {
         let said = assert_ends_tidily(&mesh, start_demo(&mesh, file), 0);
+        assert!(said.matches(" unreadable\n").count() == 2 && said.contains("each verified"), "{said}");
         assert!(
             said.contains("tampered on web-1") && said.contains(&format!("identical to the input: {size} bytes")),
             "{said}"

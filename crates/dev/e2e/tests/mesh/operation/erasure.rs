@@ -2,13 +2,15 @@
 
 use std::fs;
 
-use custos_store::StateFile;
+use custos_evidence::envelope::EncryptedBody;
+use custos_evidence::stored::StoredBlock;
+use custos_store::{StateFile, Store};
 use custos_testkit::memory::{self, Mapping};
 use custos_testkit::seeds::{OpenState, Seed};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::harness::{Mesh, NODES, QUICK, wait_for, wait_until};
-use crate::support::intruder::StolenState;
+use crate::support::harness::{Mesh, NODES, QUICK, files_under, wait_for, wait_until};
+use crate::support::intruder::{AsReader, StolenState, id};
 
 /// Root on n1, who knows what to look for: it has had every state that was ever on the disk.
 struct Thief {
@@ -48,17 +50,42 @@ impl Thief {
         let current = self.copy_state(mesh);
         let mut erased = self.first.erased_by(&current);
         erased.extend(self.one_time_keys.iter().filter(|(_, key)| *key != current.one_time_key).cloned());
-        let key = [("the current key".to_owned(), current.leaf)];
+        let body_keys = body_keys(mesh, current.period - 1);
+        let in_the_state = StolenState::unseal(&mesh.path("n1"), &sealed(mesh));
+        let files = files_under(&mesh.path("n1")).into_iter().filter_map(|path| fs::read(path).ok());
+        memory::assert_absent(&Vec::from_iter(files.chain([in_the_state]).map(Mapping::of)), &body_keys);
+        erased.extend(body_keys);
+        let key = [("the current key".to_owned(), current.leaf), ("the next body key".to_owned(), current.body_key)];
         // An audit that is being answered has the current key on a stack for a moment.
         wait_until("the current key is in locked memory only", || {
             let mappings = read_memory_and_registers(mesh);
             memory::assert_absent(&mappings, &erased);
             memory::assert_absent(&mappings, &self.states);
             let copies = memory::search(&mappings, &key);
-            assert!(!copies.is_empty(), "the search does not find the current key");
+            assert!(key.iter().all(|(name, _)| copies.iter().any(|copy| copy.name == name)), "the search misses a key");
             copies.iter().all(|copy| copy.is_locked)
         });
     }
+}
+
+/// Of every block up to `last`, as a reader finds them.
+fn body_keys(mesh: &Mesh, last: u64) -> Vec<(String, Seed)> {
+    let AsReader { fleet, key, .. } = AsReader::of(&mesh.path("admin"));
+    let epoch_key = fleet.keyring().unwrap().keys_of(&key).unwrap().remove(&1).unwrap();
+    let copy = tempfile::tempdir().unwrap();
+    fs::create_dir(copy.path().join("log")).unwrap();
+    for segment in files_under(&mesh.path("n1/log")) {
+        fs::copy(&segment, copy.path().join("log").join(segment.file_name().unwrap())).unwrap();
+    }
+    let log = Store::open(copy.path()).unwrap().log;
+    // The last block's header may be on its way to the log.
+    let blocks = (1..=last).filter_map(|number| Some((number, log.read(&id("n1"), number).unwrap().ok()?)));
+    let keys = Vec::from_iter(blocks.map(|(number, block)| {
+        let body = EncryptedBody::decode(StoredBlock::decode(&block).unwrap().body).unwrap();
+        (format!("the body key of block {number}"), *body.envelope.unchecked().open(&epoch_key).unwrap().0)
+    }));
+    assert!(keys.len() as u64 + 1 >= last);
+    keys
 }
 
 fn sealed(mesh: &Mesh) -> Vec<u8> {

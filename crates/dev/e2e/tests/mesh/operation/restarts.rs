@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use custos_evidence::block::compress;
 use custos_evidence::body::Run;
+use custos_evidence::envelope::EncryptedBody;
 use custos_store::Store;
 use custos_testkit::{TIME, name};
 
 use crate::support::harness::{Killed, Mesh, NODES, QUICK, audit_log, files_under, wait_for, wait_until};
-use crate::support::intruder::rewrite;
+use crate::support::intruder::{StolenState, rewrite};
 
 /// While a file called `full` exists, the daemon's positioned writes fail. A real full disk would take root.
 pub(crate) const FULL_DISK: &str = r#"
@@ -145,13 +146,14 @@ fn a_crash_before_the_commit_point_gives_recovered_records_and_one_after_it_is_r
     mesh.kill("n1");
     // The disk as a power loss can leave it: block 2 without its header, and the body of block 3.
     let (mut signed, mut unsigned) = (Vec::new(), vec![0; 32]);
-    rewrite(&mesh.path("n1"), "log", "n1", |log| signed = log.pop().unwrap().body);
+    rewrite(&mesh.path("n1"), "log", "n1", |log| signed = log.pop().unwrap().stored_body);
     Run { source: name("audit"), first_number: 2, time: TIME, lengths: &[9], data: b"unsigned\n" }
         .append_to(&mut unsigned);
     let store = Store::open(&mesh.path("n1")).unwrap();
-    [(2, signed), (3, unsigned)]
-        .iter()
-        .for_each(|(number, body)| store.log.begin_block(*number, &compress(body).unwrap()).unwrap());
+    let ciphertext =
+        StolenState::take(&mesh.path("n1")).body_key.encrypt(compress(&unsigned).unwrap(), [1; 12]).unwrap();
+    let unsigned = EncryptedBody { ciphertext: &ciphertext, ..EncryptedBody::decode(&signed).unwrap() }.encode();
+    [(2, signed), (3, unsigned)].iter().for_each(|(number, body)| store.log.begin_block(*number, body).unwrap());
     drop(store);
     fs::remove_dir_all(mesh.path("n1/index")).unwrap();
 

@@ -33,7 +33,7 @@ fn claiming_sgx_takes_a_quote_that_verifies() {
         (EnrolFile::read(&mesh.path("n1/enrol.json")).unwrap().request, StolenState::take(&mesh.path("n1")));
     let claim = |backend, quote| {
         let request = Enrolment { backend, ..honest.unchecked().clone() };
-        EnrolFile::new(Signed::new(request, &SecretKey::from_seed(&stolen.identity_seed)), quote, None)
+        EnrolFile::new(Signed::new(request, &SecretKey::from_seed(&stolen.identity_seed)), quote, None, None)
             .write(&mesh.path("claim.json"))
             .unwrap();
     };

@@ -70,9 +70,9 @@ fn released_fleet() -> Mesh {
     mesh
 }
 
-/// Each build fetches the host's log. Each verifies both bundles and proves a record of both, and verifies all proofs.
-fn assert_readers_agree(mesh: &Mesh, host: &str) {
-    for fetcher in BUILDS {
+/// These builds fetch the host's log. Each build verifies every bundle and proves a record of it, and verifies all proofs.
+fn assert_readers_agree(mesh: &Mesh, host: &str, fetchers: &[Build]) {
+    for fetcher in fetchers {
         let bundle = format!("{host}-{fetcher:?}.custos");
         let _ = fs::remove_file(mesh.path(&bundle));
         fetcher.run(mesh, &format!("custos-reconstruct fetch --dir admin --node {host} --bundle {bundle}"), 0, "");
@@ -120,17 +120,24 @@ fn upgrade_in_this_order(order: [&str; 5]) {
         }
         feed_each_host(&mesh, done + 1);
         if done == 2 {
-            ["n1", "n4"].iter().for_each(|host| assert_readers_agree(&mesh, host));
+            ["n1", "n4"].iter().for_each(|host| assert_readers_agree(&mesh, host, &BUILDS));
         }
         assert_no_alert(&mesh);
         if done == 3 && order[0] == "admin" {
             mesh.expect("custos-admin set --dir admin --placement lot", 2, "n4. Upgrade");
+            mesh.expect("custos-admin set --dir admin --encryption on", 2, "n4. Upgrade");
         }
     }
     assert_eq!(mesh.report("n1")["placement"], "first-come");
     wait_until("lots begin", || mesh.run("custos-admin set --dir admin --placement lot").status == Some(0));
     load.wait_for_more();
     feed_each_host(&mesh, order.len() + 1);
+    HOSTS.iter().for_each(|host| assert_readers_agree(&mesh, host, &BUILDS));
+
+    mesh.expect("custos-admin set --dir admin --encryption on", 0, "none with release 0.1: admin");
+    wait_until("all encrypt", || HOSTS.iter().all(|host| mesh.status(host)["epoch"] == 1));
+    load.wait_for_more();
+    feed_each_host(&mesh, order.len() + 2);
     let lines = load.finish();
     for host in HOSTS {
         for source in ["app", "audit"] {
@@ -140,17 +147,23 @@ fn upgrade_in_this_order(order: [&str; 5]) {
     }
     for host in HOSTS {
         mesh.wait_until_settled(host);
-        assert_readers_agree(&mesh, host);
+        assert_readers_agree(&mesh, host, &[Build::Current]);
     }
+    let told =
+        Build::Released.run(&mesh, "custos-reconstruct fetch --dir admin --node n1 --bundle old", 1, "upgrade Custos");
+    assert!(!told.text().contains("FINDINGS"), "{}", told.text());
     assert_no_alert(&mesh);
 
     // With the origin gone, the copies that either build has stored must do.
     mesh.stop("n1");
-    let written = [numbered(0..lines), load::audit_records(0..lines), numbered(0..order.len() + 2)];
-    for (host, reader) in HOSTS.iter().flat_map(|host| BUILDS.map(|reader| (host, reader))) {
+    let written = [numbered(0..lines), load::audit_records(0..lines), numbered(0..order.len() + 3)];
+    for host in HOSTS {
+        let last_plain = mesh.report(host)["plain_blocks"][0]["last"].take();
         for (source, written) in SOURCES.iter().zip(&written) {
             let fetch = format!("custos-reconstruct fetch --dir admin --node {host} --source {source}");
-            assert!(reader.run(&mesh, &fetch, 0, "").stdout == written.as_bytes(), "{source} of {host} by {reader:?}");
+            assert!(mesh.ok(&fetch).stdout == written.as_bytes(), "{source} of {host}");
+            let plain = Build::Released.run(&mesh, &format!("{fetch} --blocks 1-{last_plain}"), 0, "").stdout;
+            assert!(!plain.is_empty() && plain.len() < written.len() && written.as_bytes().starts_with(&plain));
         }
     }
     eprintln!("{lines} lines in each of two sources on each of {} hosts", HOSTS.len());
@@ -213,20 +226,25 @@ fn a_new_fleet_admits_released_nodes_as_first_come_unless_lots_were_asked_for() 
         format!("custos-node init --dir {host} --name {host} --listen {} {FLEET} {flags}", mesh.address(host))
     };
     Build::Released.run(&mesh, &init(&mesh, "n3", ""), 0, "");
-    mesh.expect("custos-admin enrol --dir admin n3", 0, "outside the pool: n3");
+    let said = mesh.expect("custos-admin enrol --dir admin n3", 0, "outside the pool: n3").stderr;
+    assert!(said.contains("hold no encrypted block: n3"), "{said}");
     mesh.start_all(&HOSTS[..2]);
     mesh.ok("custos-admin delegate --dir admin --names n* --until 1d");
     fs::write(mesh.path("token"), mesh.ok("custos-admin token --dir admin --names n* --hosts 2").stdout).unwrap();
     Build::Released.run(&mesh, &init(&mesh, "n4", "--token token"), 0, "Enrolled n4");
     HOSTS[2..].iter().for_each(|host| Build::Released.start(&mut mesh, host));
     mesh.start_all(HOSTS);
-    // The pool is too small for r, so the released nodes hold blocks of the others too.
+    // The released nodes can hold no encrypted block, so the others have fewer copies than r.
     feed_each_host(&mesh, 0);
     HOSTS.iter().for_each(|host| drop(mesh.wait_until_settled(host)));
     assert_eq!(
         Vec::from_iter(HOSTS.iter().map(|it| mesh.report(it)["placement"].take())),
         ["lot", "lot", "first-come", "first-come"]
     );
+    assert_eq!(Vec::from_iter(HOSTS.iter().map(|it| mesh.report(it)["encrypts"].take())), [true, true, false, false]);
+    Build::Released.run(&mesh, &format!("custos-reconstruct init --dir old --name old {FLEET}"), 0, "");
+    mesh.expect("custos-admin enrol --dir admin old", 0, "old was made by release 0.1, which cannot open");
+    mesh.ok("custos-reconstruct fetch --dir old --node n1 --source fed");
     assert_no_alert(&mesh);
 
     for host in &HOSTS[2..] {
@@ -258,4 +276,15 @@ fn a_new_node_joins_through_a_released_delegate() {
     mesh.feed("n5", "fed", b"joined\n", "--wait replicated");
     mesh.wait_until_settled("n5");
     assert_no_alert(&mesh);
+}
+
+#[test]
+#[ignore = "needs the released build; `cargo xtask release-check upgrade` runs it"]
+fn the_released_verifier_takes_what_an_encrypted_fleet_gives_and_refuses_new_evidence_by_its_version() {
+    let mesh = crate::fleet::encryption::with_spoiled_blocks();
+    std::os::unix::fs::symlink(std::env::var_os("CUSTOS_RELEASED_BIN_DIR").unwrap(), mesh.path("released")).unwrap();
+    mesh.feed("n2", "app", numbered(0..3).as_bytes(), "--wait replicated");
+    assert_readers_agree(&mesh, "n2", &[Build::Current]);
+    mesh.expect("custos-reconstruct fetch --dir admin --node n1 --bundle case", 1, "FINDINGS");
+    Build::Released.run(&mesh, &format!("custos-reconstruct verify {FLEET} case"), 2, "format version 2");
 }

@@ -88,7 +88,9 @@ impl Mesh {
     /// Initialized and enrolled, with nothing running. Each of `nodes` is a name and any flags for its `init`.
     pub(crate) fn enrolled(parameters: &str, nodes: &[&str]) -> Self {
         let mesh = Self::empty();
-        mesh.ok(&format!("custos-admin init --dir admin --listen {} {parameters}", mesh.address("admin")));
+        // So a benchmark can be run under other terms than a new fleet's.
+        let terms = std::env::var("CUSTOS_INIT_FLAGS").unwrap_or_default();
+        mesh.ok(&format!("custos-admin init --dir admin --listen {} {parameters} {terms}", mesh.address("admin")));
         nodes.iter().for_each(|node| mesh.add_node(node));
         mesh
     }

@@ -7,30 +7,27 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use custos_evidence::Fleet;
-use custos_evidence::block::VerifiedBlock;
 use custos_evidence::body::Run;
 use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::note::Note;
-use custos_host::fleet::fleet_file::{FleetFile, read_roster};
 use custos_store::Store;
 use disk::{FATES, Fate, Files, Step, after_power_loss};
 
 use crate::support::harness::{Mesh, NODES, QUICK, files_under, wait_until};
-use crate::support::intruder::id;
+use crate::support::intruder::{AsReader, id};
 
 const RECORDS: [&str; 3] = ["first\n", "second\n", "after a restart\n"];
 
 struct Recording {
     before: Files,
     steps: Vec<Step>,
-    fleet: std::sync::Arc<Fleet>,
+    reader: AsReader,
 }
 
 #[test]
 fn no_power_loss_costs_an_acknowledged_record_or_a_receipted_block_or_looks_like_tampering() {
-    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
+    let mut mesh = Mesh::enrolled(&format!("{QUICK} --encryption off"), &NODES[..3]);
     let recording = record(&mut mesh);
     let (own, replicas) = (recording.outcomes(false), recording.outcomes(true));
     println!("{} steps leave {} own folders and {} of replicas", recording.steps.len(), own.len(), replicas.len());
@@ -54,7 +51,7 @@ fn no_power_loss_costs_an_acknowledged_record_or_a_receipted_block_or_looks_like
     }
 }
 
-/// `n1` logs, holds replicas, restarts, and lets all expire but the log of `n3`, which it has to move.
+/// `n1` logs, begins to encrypt, holds replicas, restarts, and lets all expire but the log of `n3`, which it has to move.
 fn record(mesh: &mut Mesh) -> Recording {
     let dir = mesh.path("n1");
     let before = read_files(&dir, &["state"]);
@@ -64,7 +61,10 @@ fn record(mesh: &mut Mesh) -> Recording {
         mesh.start_all(&NODES[..3]);
     };
     start(mesh);
-    RECORDS[..2].iter().for_each(|record| mesh.feed("n1", "audit", record.as_bytes(), ""));
+    mesh.feed("n1", "audit", RECORDS[0].as_bytes(), "");
+    mesh.ok("custos-admin set --dir admin --encryption on");
+    wait_until("all encrypt", || NODES[..3].iter().all(|node| mesh.status(node)["epoch"] == 1));
+    mesh.feed("n1", "audit", RECORDS[1].as_bytes(), "");
     ["n2", "n3"].iter().for_each(|node| mesh.feed(node, "audit", b"a peer's\n", "--wait replicated"));
     mesh.stop("n1");
     start(mesh);
@@ -74,7 +74,6 @@ fn record(mesh: &mut Mesh) -> Recording {
     wait_until("the first segments are gone", || segments.iter().all(|segment| !segment.exists()));
     ["n1", "n2", "n3", "admin"].iter().for_each(|name| mesh.kill(name));
 
-    let fleet = read_roster(&dir, &FleetFile::read(&dir.join("fleet.toml")).unwrap().id()).unwrap().fleet;
     let steps = disk::parse(&fs::read(mesh.path("journal")).unwrap());
     assert_eq!(steps.iter().filter(|step| **step == Step::Acknowledge).count(), RECORDS.len());
     // The kill may have come between a call and its line in the journal, which leaves one file different.
@@ -82,7 +81,7 @@ fn record(mesh: &mut Mesh) -> Recording {
         (after_power_loss(&before, &steps, Fate::Kept), read_files(&dir, &["state", "log", "replicas"]));
     let differing = real.iter().filter(|(path, bytes)| modelled.get(*path) != Some(bytes)).count();
     assert!(differing <= 1, "the daemon wrote in a way that the recorder does not see");
-    Recording { before, steps, fleet }
+    Recording { before, steps, reader: AsReader::of(&mesh.path("admin")) }
 }
 
 impl Recording {
@@ -118,7 +117,7 @@ impl Recording {
             let copies = log.rivals(&id("n1"), number, 2).unwrap();
             let block = match copies.as_slice() {
                 [] if is_trimmed && number <= watermark && text.is_empty() => continue,
-                [only] => VerifiedBlock::verify(only, &id("n1"), number, &self.fleet, &mut Default::default()),
+                [only] => self.reader.read(only, &id("n1"), number),
                 _ => return Err(format!("there are {} blocks numbered {number}", copies.len())),
             };
             let block = block.map_err(|error| format!("block {number} is tampered: {error}"))?;
@@ -152,8 +151,7 @@ impl Recording {
                     .read(origin, number)
                     .unwrap()
                     .map_err(|loss| format!("block {number} of {origin} is {loss:?}"))?;
-                VerifiedBlock::verify(&bytes, origin, number, &self.fleet, &mut Default::default())
-                    .map_err(|error| error.to_string())?;
+                self.reader.read(&bytes, origin, number)?;
             }
             if synced.contains(&note)
                 && blocks.last() > expired
