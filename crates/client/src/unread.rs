@@ -17,9 +17,10 @@ pub fn lack_of_key(reader: &Reader, unread: &Unread) -> anyhow::Error {
     let (header, epoch) = (&unread.header, unread.envelope.unchecked().epoch);
     let keyring = reader.fleet().keyring();
     let own_since = keyring.and_then(|keyring| keyring.began(keyring.first_of(&reader.key.public())?));
+    // A node takes a while to hear of an epoch, and a window reaches a little beyond its edges.
     let for_less = own_since.map(|since| {
         format!(
-            ". Or leave it out, with --blocks or a later --since; this reader's first epoch began at {}",
+            ". Or leave it out, with --blocks, or a --since a minute after this reader's first epoch began at {}",
             time(since)
         )
     });
@@ -32,6 +33,19 @@ pub fn lack_of_key(reader: &Reader, unread: &Unread) -> anyhow::Error {
         precise(began),
         for_less.unwrap_or_default()
     )
+}
+
+/// For a block whose envelope gives no key. An honest node's does not if it has another keyring than this reader.
+pub fn ensure_keyring_is_the_only_one(reader: &Reader, unread: &Unread) -> Result<()> {
+    ensure!(
+        !reader.net.is_keyring_split(),
+        "block {} of {} cannot be judged while the fleet has two keyrings. That says nothing against the node. Have \
+         `custos-admin rotate-key` run, and then copy a node's file terms.replaced-… to {}",
+        unread.header.number,
+        unread.header.node,
+        reader.dir.display()
+    );
+    Ok(())
 }
 
 /// An epoch that this reader's keyring lacks counts against the node only if the fleet's lacks it too.

@@ -37,7 +37,8 @@ pub(crate) struct Membership {
     /// The keys of join tokens. They may connect, and only ask to join.
     guests: Mutex<BTreeSet<PublicKey>>,
     is_contradicted: Mutex<bool>,
-    has_warned_of_rival_epoch: Mutex<bool>,
+    is_keyring_split: Mutex<bool>,
+    has_been_answered: Mutex<bool>,
 }
 
 impl Membership {
@@ -48,7 +49,7 @@ impl Membership {
         roster_dir: Option<PathBuf>,
     ) -> Self {
         let current = watch::Sender::new(roster.map(Arc::new));
-        let (adopting, pulling_from, guests, is_contradicted, has_warned_of_rival_epoch) = Default::default();
+        let (adopting, pulling_from, guests, is_contradicted, is_keyring_split, has_been_answered) = Default::default();
         Self {
             me,
             fleet_file,
@@ -58,7 +59,8 @@ impl Membership {
             pulling_from,
             guests,
             is_contradicted,
-            has_warned_of_rival_epoch,
+            is_keyring_split,
+            has_been_answered,
         }
     }
 
@@ -101,6 +103,16 @@ impl Net {
     /// Whether a member has shown a roster in which other hosts have joined than in this one.
     pub fn is_roster_contradicted(&self) -> bool {
         *self.membership.is_contradicted.lock()
+    }
+
+    /// Whether a member has shown terms whose keyring cannot be joined with this one.
+    pub fn is_keyring_split(&self) -> bool {
+        *self.membership.is_keyring_split.lock()
+    }
+
+    /// Whether any member has shown its roster.
+    pub fn has_been_answered(&self) -> bool {
+        *self.membership.has_been_answered.lock()
     }
 
     pub fn rosters(&self) -> Rosters {
@@ -208,11 +220,13 @@ impl Net {
     async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
         let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
         let (encoded, _) = self.ask::<ByteBuf>(peer, &Request::Roster, limit, PULL_WAIT).await?;
-        let is_known = self.roster().is_some_and(|known| known.encoded == *encoded && known.fleet.has_its_own_terms());
-        if is_known {
+        *self.membership.has_been_answered.lock() = true;
+        let terms = self.ask_for_terms(peer).await.unwrap_or_default();
+        let is_known =
+            |known: Arc<SignedRoster>| known.encoded == *encoded && (terms.is_empty() || known.encoded_terms == terms);
+        if self.roster().is_some_and(is_known) {
             return Ok(());
         }
-        let terms = self.ask_for_terms(peer).await.unwrap_or_default();
         let net = self.clone();
         tokio::task::spawn_blocking(move || {
             let roster = SignedRoster::open(encoded.into_vec(), &net.membership.fleet_file.id())?;
@@ -230,22 +244,28 @@ impl Net {
     /// From a peer, only the terms of that very roster count. A key that has been replaced could sign older ones.
     fn adopt_pulled(&self, mut roster: SignedRoster, terms: Vec<u8>) {
         let mut with_them = roster.clone();
-        if with_them.set_terms(terms).is_ok() && with_them.fleet.has_its_own_terms() {
-            roster = with_them;
+        if with_them.set_terms(terms).is_ok() {
+            self.look_for_a_split(&with_them);
+            if with_them.fleet.has_its_own_terms() {
+                roster = with_them;
+            }
         }
         self.adopt(roster, self.membership.roster_dir.as_ref());
     }
 
-    fn adopt(&self, mut roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
-        let _one_at_a_time = self.membership.adopting.lock();
-        if self.roster().is_some_and(|current| roster.fleet.has_rival_epoch_of(&current.fleet))
-            && !std::mem::replace(&mut *self.membership.has_warned_of_rival_epoch.lock(), true)
+    fn look_for_a_split(&self, shown: &SignedRoster) {
+        if self.roster().is_some_and(|current| shown.fleet.is_split_from(&current.fleet))
+            && !std::mem::replace(&mut *self.membership.is_keyring_split.lock(), true)
         {
             tracing::warn!(
                 "the fleet key has signed two keyrings, from a restored folder or for a thief, and each member keeps to \
                  the one that it saw first. `custos-admin rotate-key` brings them together again"
             );
         }
+    }
+
+    fn adopt(&self, mut roster: SignedRoster, keep_in: Option<&PathBuf>) -> bool {
+        let _one_at_a_time = self.membership.adopting.lock();
         let has_better_terms = |current: &Arc<SignedRoster>| {
             current.fleet.terms_revision() > roster.fleet.terms_revision()
                 || roster.fleet.drops_epochs_of(&current.fleet)

@@ -155,6 +155,11 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
         "Created {node}{place} on the {label} back end. Peers will dial it at {address}.{}",
         next.unwrap_or_default()
     ));
+    if epoch.is_none() {
+        terminal::note(format_args!(
+            "Its {FLEET_FILE} has no key for encryption, so its blocks are plain unless and until the roster gives one."
+        ));
+    }
     Ok(())
 }
 

@@ -188,7 +188,7 @@ fn describe_encryption(status: &Status) -> String {
     let plain = terminal::list(status.plain_blocks.iter().flatten(), 8);
     match status.epoch {
         Some(epoch) if plain.is_empty() => format!("on, to epoch {epoch}; no block is plain"),
-        Some(epoch) => format!("on, to epoch {epoch}; block {plain} stays plain"),
+        Some(epoch) => format!("on, to epoch {epoch}; still plain: block {plain}"),
         None if plain.is_empty() => "off: its holders can read its next blocks".into(),
         None => format!("off: its holders can read block {plain}, and the next ones"),
     }

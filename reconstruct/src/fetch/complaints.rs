@@ -18,6 +18,7 @@ pub(super) struct Complaints {
     made: usize,
     is_keyring_current: bool,
     has_named_the_cure: bool,
+    has_named_replaced_terms: bool,
     untold: BTreeSet<Name>,
 }
 
@@ -32,6 +33,17 @@ impl Complaints {
         };
         if matches!(block.cause, Cause::UnknownEpoch) && !std::mem::replace(&mut self.is_keyring_current, true) {
             unread::ensure_keyring_is_current(reader, block).await?;
+        }
+        if matches!(complaint, Complaint::Unreadable { .. }) {
+            unread::ensure_keyring_is_the_only_one(reader, block)?;
+            let has_changed_keys = !reader.fleet().roster().successions.is_empty();
+            if has_changed_keys && !std::mem::replace(&mut self.has_named_replaced_terms, true) {
+                note(format_args!(
+                    "The envelope of block {} gives no key. If any node's folder has a file terms.replaced-…, the node \
+                     may be honest: copy that to this reader's folder, and fetch again.",
+                    block.header.number
+                ));
+            }
         }
         if self.made == MAX_COMPLAINTS || self.untold.len() == reader.fleet().active_collectors().count() {
             return Ok(());

@@ -38,7 +38,10 @@ async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry, absences: &
         absences.extend(news);
         log::fetch(reader, origin, survey, options, &mut sink, &mut progress).await?;
     }
-    ensure!(anyone_answered, "no node answered; check that they are running and that this host can reach them");
+    ensure!(
+        anyone_answered,
+        "no node answered; check that they are running, that this host can reach them, and that this reader is not revoked"
+    );
     let (branch, branches) = (usize::from(options.branch), progress.branches.max(1));
     ensure!(branch <= branches, "there is no branch {branch}; the log has {branches}");
     sink.finish(reader)

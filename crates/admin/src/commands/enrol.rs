@@ -75,7 +75,7 @@ pub(crate) fn run(
             keyring::admit_reader(reader.key, from, roster, terms, fleet_key)
                 .with_context(|| format!("cannot enrol the reader {}", reader.name))?;
         }
-        let mut admitted_files = Vec::new();
+        let (mut admitted_files, new_parties) = (Vec::new(), std::mem::take(&mut news));
         for (file, path) in nodes {
             let closed = close_earlier_generation(folder, &file, roster, recover.then_some(&closing));
             let admitted = closed.and_then(|()| admit(&file, collateral.as_deref(), roster, &folder.0));
@@ -87,6 +87,7 @@ pub(crate) fn run(
             admitted_files.extend(admitted.is_some().then_some(file));
             added.extend(admitted);
         }
+        news.extend(new_parties);
         placement::admit(&admitted_files, roster, terms)
     })?;
     let Some(signed) = changed else {

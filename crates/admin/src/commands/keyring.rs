@@ -80,11 +80,19 @@ pub(crate) fn admit_reader(
     };
     let keyring = &mut terms.encryption.keyring;
     let held_from = keyring.first_of(&reader);
+    let asked_from = since.map(|since| match since {
+        Since::Time(since) => keyring.number_at(since),
+        Since::Now => keyring.number_at(Timestamp(u64::MAX)),
+    });
+    if let Some((held_from, _)) = held_from.zip(asked_from).filter(|(held, asked)| held < asked) {
+        note(format_args!(
+            "This reader keeps the epochs from {held_from} on. To give it fewer, revoke it and enrol a new one."
+        ));
+    }
     let first = match (since, held_from) {
         (Some(Since::Now), None) => return begin_epoch(terms, roster).and_then(|()| ensure_room(terms)),
         (Some(Since::Now) | None, Some(_)) => return Ok(()),
-        (Some(Since::Time(since)), _) => keyring.number_at(since),
-        (None, None) => 1,
+        _ => asked_from.unwrap_or(1),
     };
     if held_from.is_some_and(|held_from| held_from <= first) {
         return Ok(());

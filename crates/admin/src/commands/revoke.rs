@@ -78,7 +78,7 @@ fn revoke_node(folder: &Folder, roster: &mut Roster, name: &Name, closing: Optio
 
 fn revoke_parties(parties: &mut [Party], names: &[Name], kind: &str, done: &mut Vec<String>) -> Result<()> {
     for name in names {
-        let known = list(parties.iter().map(|party| &party.name), 20);
+        let known = list(parties.iter().filter(|party| !party.revoked).map(|party| &party.name), 20);
         let party = parties.iter_mut().rfind(|party| party.name == *name);
         let party = party.with_context(|| format!("the roster has no {kind} {name}; it has {known}"))?;
         done.extend((!std::mem::replace(&mut party.revoked, true)).then(|| format!("Revoked the {kind} {name}.")));

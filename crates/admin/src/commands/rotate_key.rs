@@ -28,6 +28,13 @@ pub(crate) fn run(folder: &Folder, Options { new_key: path, key }: Options) -> R
         let mut earlier = [roster.first_key].into_iter().chain(roster.successions.iter().map(|it| it.unchecked().key));
         let was_replaced = public != roster.signing_key() && earlier.any(|key| key == public);
         ensure!(!was_replaced, "{} is a key that this fleet has replaced; name a new file", path.display());
+        let mut members = roster
+            .readers
+            .iter()
+            .chain(&roster.collectors)
+            .map(|party| party.key)
+            .chain(roster.nodes.iter().map(|node| node.transport_key));
+        ensure!(!members.any(|key| key == public), "{} is a member's key; name a new file", path.display());
         Ok(())
     })?;
     match changed {

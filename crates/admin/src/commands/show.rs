@@ -26,8 +26,16 @@ pub(crate) struct ReportJson {
     #[serde(default = "default_min_sites")]
     min_sites: u32,
     epoch: Option<u32>,
+    #[serde(default)]
+    readers: Vec<ReaderJson>,
     open_alerts: u64,
     nodes: Vec<NodeJson>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ReaderJson {
+    name: Name,
+    first_epoch: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,6 +134,10 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
         }
     });
     let (roster_version, parameters) = (fleet.roster().version, fleet.roster().parameters);
+    let readers = fleet.roster().readers.iter().filter(|reader| !reader.revoked).map(|reader| ReaderJson {
+        name: reader.name.clone(),
+        first_epoch: fleet.keyring().and_then(|keyring| keyring.first_of(&reader.key)),
+    });
     Ok(ReportJson {
         version: 1,
         fleet: *fleet.id(),
@@ -134,6 +146,7 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
         placement: placement::placement_of(fleet),
         min_sites: fleet.min_sites(),
         epoch: fleet.current_epoch().map(|epoch| epoch.number),
+        readers: readers.collect(),
         open_alerts,
         nodes: nodes.collect(),
     })
@@ -196,8 +209,13 @@ pub(crate) fn acknowledge(folder: &Folder, ids: Vec<u64>, reason: Option<String>
 
 fn describe_report(report: &ReportJson) -> String {
     let has_sites = report.nodes.iter().any(|node| node.site.is_some());
+    let readers = report.readers.iter().map(|ReaderJson { name, first_epoch }| match first_epoch {
+        Some(epoch @ 2..) => format!("{name} (from epoch {epoch})"),
+        _ => name.to_string(),
+    });
+    let readers = if report.readers.is_empty() { String::new() } else { format!("\nReaders: {}", list(readers, 50)) };
     let title = format!(
-        "Roster version {}: {}, {}",
+        "Roster version {}: {}, {}{readers}",
         report.roster_version,
         crate::commands::set::describe(&report.parameters),
         placement::describe(report.placement, report.min_sites, has_sites, report.epoch)

@@ -77,7 +77,7 @@ pub(crate) fn sign_next(
     let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
     custos_host::os::process::become_owner_of(&folder.0)?;
     let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
-    let (current, is_contradicted) = newest_roster(folder)?;
+    let Newest { roster: current, is_contradicted, is_confirmed } = newest_roster(folder)?;
     ensure!(
         !is_contradicted || joined == Joined::Drop,
         "the delegate has given the fleet another list of joined hosts than this folder has, so its key may be stolen; \
@@ -110,6 +110,13 @@ pub(crate) fn sign_next(
         let signed = next.insert(sign(roster, terms, &successor.unwrap_or(key))?);
         custos_host::fleet::fleet_file::write_roster(&folder.0, signed)?;
         fleet_file.set_epoch(&folder.0.join(FLEET_FILE), signed.fleet.current_epoch())?;
+        let has_a_new_epoch = !current.fleet.has_epochs_of(&signed.fleet);
+        if has_a_new_epoch && !is_confirmed && current.fleet.active_nodes().next().is_some() {
+            note(
+                "No member answered, so the new epoch follows the last that this folder knows. If the folder is from a \
+                 backup, start nothing from it: restore it again, and repeat this when the fleet can be reached.",
+            );
+        }
         let fate =
             if joined == Joined::Drop { "The roster no longer has" } else { "The fleet key now also vouches for" };
         if !names.is_empty() {
@@ -198,20 +205,34 @@ pub(crate) fn warn_of_shortfalls(fleet: &Fleet) {
     }
 }
 
+/// The newest roster that the folder and the fleet know of.
+struct Newest {
+    roster: Arc<SignedRoster>,
+    /// A member has another list of joined hosts.
+    is_contradicted: bool,
+    is_confirmed: bool,
+}
+
 /// The folder may have been restored from a backup. Signing on top of its roster would drop the nodes that joined
-/// since, and put two rosters with one version into the fleet. It also says whether a member contradicts it.
-fn newest_roster(folder: &Folder) -> Result<(Arc<SignedRoster>, bool)> {
-    let (saved, reader_key) = (folder.roster()?, folder.0.join(READER_KEY_FILE));
-    let key_path = match reader_key.exists() {
-        true => reader_key,
-        // A running collector keeps the folder current, and its key is in use.
-        false if control::is_daemon_running(&folder.0) => return Ok((Arc::new(saved), false)),
-        false => folder.0.join(COLLECTOR_KEY_FILE),
-    };
-    let (key, fleet_file, roster_dir) = (read_key(&key_path)?, folder.fleet_file()?, Some(folder.0.clone()));
-    let config = custos_net::Config { key, listen: None, fleet_file, roster: Some(saved), roster_dir };
-    custos_net::run(async {
-        let (net, _) = Net::start(config)?;
-        Ok((net.catch_up().await.context("there is no roster")?, net.is_roster_contradicted()))
-    })
+/// since, and put two rosters with one version into the fleet.
+fn newest_roster(folder: &Folder) -> Result<Newest> {
+    // A running collector keeps the folder current, and its key is in use.
+    let is_running = control::is_daemon_running(&folder.0);
+    let mut newest = Newest { roster: Arc::new(folder.roster()?), is_contradicted: false, is_confirmed: is_running };
+    // The reader's key may have been moved away, or revoked since the backup.
+    let key_files = [READER_KEY_FILE].into_iter().chain((!is_running).then_some(COLLECTOR_KEY_FILE));
+    for path in key_files.map(|file| folder.0.join(file)).filter(|path| path.exists()) {
+        let (key, fleet_file, roster_dir) = (read_key(&path)?, folder.fleet_file()?, Some(folder.0.clone()));
+        let roster = Some(Arc::unwrap_or_clone(newest.roster));
+        newest = custos_net::run(async {
+            let (net, _) = Net::start(custos_net::Config { key, listen: None, fleet_file, roster, roster_dir })?;
+            let roster = net.catch_up().await.context("there is no roster")?;
+            let is_confirmed = is_running || net.has_been_answered();
+            Ok(Newest { roster, is_contradicted: net.is_roster_contradicted(), is_confirmed })
+        })?;
+        if newest.is_confirmed {
+            break;
+        }
+    }
+    Ok(newest)
 }

@@ -35,9 +35,12 @@ impl Fleet {
         other.keyring().is_none_or(|other| self.keyring().is_some_and(|keyring| keyring.extends(other)))
     }
 
-    /// One fleet key has signed two epochs under one number, so neither side takes the other's terms.
-    pub fn has_rival_epoch_of(&self, other: &Self) -> bool {
-        self.drops_epochs_of(other) && other.drops_epochs_of(self)
+    /// Whether one fleet key has signed later terms that lack an epoch of earlier ones. No member takes those.
+    pub fn is_split_from(&self, other: &Self) -> bool {
+        let drops = |later: &Self, earlier: &Self| {
+            later.terms_revision() >= earlier.terms_revision() && later.drops_epochs_of(earlier)
+        };
+        drops(self, other) || drops(other, self)
     }
 
     /// How many active auditors cannot hold the blocks of `origin`.

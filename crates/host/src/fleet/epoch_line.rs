@@ -8,26 +8,28 @@ use custos_evidence::encoding::{decode, encode};
 use custos_evidence::keyring::Epoch;
 
 const PREFIX: &str = "custos-epoch-";
+const OPENING: &str = "Keep this line; new nodes";
 const CHECK_BYTES: usize = 4;
 
+/// Either end will do, so that a damaged line is refused, and not taken for a plain fleet's file.
 pub(super) fn is_one(line: &str) -> bool {
-    line.trim_start().starts_with('#') && line.to_ascii_lowercase().contains(PREFIX)
+    let line = line.trim_start().to_ascii_lowercase();
+    line.starts_with('#') && (line.contains(PREFIX) || line.contains(&OPENING.to_ascii_lowercase()))
 }
 
 pub(super) fn write(epoch: Epoch, fleet: &Digest) -> String {
     let bytes = encode(&epoch);
-    format!(
-        "# Keep this line; new nodes encrypt to {PREFIX}1-{}{}",
-        hex::encode(&bytes),
-        hex::encode(check(&bytes, fleet))
-    )
+    format!("# {OPENING} encrypt to {PREFIX}1-{}{}", hex::encode(&bytes), hex::encode(check(&bytes, fleet)))
 }
 
 pub(super) fn parse(line: &str, fleet: &Digest) -> Result<Epoch> {
     const DAMAGED: &str = "its line with the key for encryption is changed, or is another fleet's; copy the file again";
     let line = line.to_ascii_lowercase();
     let (version, digits) = line.split_once(PREFIX).and_then(|(_, rest)| rest.split_once('-')).context(DAMAGED)?;
-    ensure!(version == "1", "its key for encryption is of another version than 1; upgrade Custos");
+    ensure!(
+        version == "1",
+        "its key for encryption is of another version than 1; copy the file again, or else upgrade Custos"
+    );
     let bytes = hex::decode(digits.trim()).unwrap_or_default();
     let intact = bytes.split_last_chunk::<CHECK_BYTES>().filter(|(epoch, sum)| check(epoch, fleet) == **sum);
     intact.and_then(|(epoch, _)| decode(epoch).ok()).context(DAMAGED)
@@ -53,6 +55,8 @@ mod tests {
         let complaint = |line: &str, fleet| parse(line, &fleet).unwrap_err().to_string();
         assert!(complaint(&line.replacen("abab", "abac", 1), fleet).contains("copy the file again"));
         assert!(complaint(&line[..line.len() - 1], fleet).contains("copy the file again"));
+        let cut = line.split(PREFIX).next().unwrap();
+        assert!(is_one(cut) && complaint(cut, fleet).contains("copy the file again"));
         assert!(complaint(&line, Digest([2; 32])).contains("another fleet's"));
         assert!(complaint(&line.replace("-1-", "-2-"), fleet).contains("upgrade"));
     }

@@ -109,7 +109,7 @@ fn a_running_fleet_begins_to_encrypt_and_says_which_blocks_stay_plain() {
     mesh.wait_until_settled("n1");
     let plain = json!([{"first": 1, "last": 2}]);
     assert_eq!([&mesh.status("n1")["plain_blocks"], &mesh.report("n1")["plain_blocks"]], [&plain; 2]);
-    mesh.expect("custos-node status --dir n1", 0, "on, to epoch 1; block 1-2 stays plain");
+    mesh.expect("custos-node status --dir n1", 0, "on, to epoch 1; still plain: block 1-2");
     assert!(mesh.run("custos-admin report --dir admin").text().contains("PLAIN BLOCKS"));
 
     mesh.expect("custos-admin enrol --dir admin n4", 0, "stay plain until they have this roster: n4");

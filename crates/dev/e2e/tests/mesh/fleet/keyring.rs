@@ -61,6 +61,8 @@ fn each_reader_gets_its_epochs_and_one_without_is_told_the_cure() {
 
     assert!(mesh.enrol_reader("carol", "--from now").stderr.contains("from epoch 4 on"));
     mesh.expect("custos-admin enrol --dir admin --from now carol", 0, "nothing changed");
+    mesh.expect("custos-admin enrol --dir admin --from now bob", 0, "keeps the epochs from 1 on");
+    mesh.expect("custos-admin report --dir admin", 0, "Readers: admin, bob, carol (from epoch 4)");
     mesh.expect("custos-admin enrol --dir admin --from 2999-01-01T00:00:00Z carol", 2, "in the future");
     mesh.expect("custos-admin enrol --dir admin --from now n1", 2, "is for readers");
 }
@@ -106,20 +108,25 @@ fn a_new_fleet_key_from_a_restored_folder_loses_no_epoch() {
     mesh.log_in_epoch(2);
     mesh.stop("admin");
 
-    // Without a reader's key, too, it asks the fleet before it signs.
+    // If the fleet refuses its reader's key, it asks with the collector's.
     restore();
     fs::rename(mesh.path("admin/reader.key"), mesh.path("away.key")).unwrap();
+    fs::copy(mesh.path("admin/fleet.key"), mesh.path("admin/reader.key")).unwrap();
     mesh.expect("custos-admin new-epoch --dir admin", 0, "Epoch 3 has begun");
     fs::rename(mesh.path("away.key"), mesh.path("admin/reader.key")).unwrap();
 
     NODES[..2].iter().for_each(|name| mesh.stop(name));
     restore();
-    mesh.expect("custos-admin new-epoch --dir admin", 0, "Epoch 2 has begun");
+    mesh.expect("custos-admin new-epoch --dir admin", 0, "No member answered");
     mesh.start("n1");
     mesh.expect("custos-admin set --dir admin --fanout 1", 0, "has signed two keyrings");
+    let fetch = "custos-reconstruct fetch --dir admin --node n1 --source audit";
+    mesh.expect(fetch, 2, "says nothing against the node");
+    mesh.expect("custos-admin rotate-key --dir admin --new-key admin/reader.key", 2, "is a member's key");
     mesh.expect("custos-admin rotate-key --dir admin --new-key new.key", 0, "Epoch 3 has begun");
     mesh.start_all(&NODES[1..2]);
     mesh.log_in_epoch(3);
+    mesh.expect(fetch, 1, "the node may be honest");
     let is_kept = |path: &PathBuf| path.to_string_lossy().contains("terms.replaced-");
     let kept = files_under(&mesh.path("n1")).into_iter().find(is_kept).unwrap();
     fs::copy(&kept, mesh.path("admin").join(kept.file_name().unwrap())).unwrap();
