@@ -44,7 +44,7 @@ enum Command {
     Paper(paper::Options),
     /// Find the cheapest T, w, µ and r that meet your targets
     Plan(plan::Options),
-    /// Put small fleets through random trouble and attacks, and check promises 1 to 6 after each
+    /// Put small fleets through random trouble and attacks, and check promises 1 to 6 and 8 after each
     Promises(promises::Options),
 }
 

@@ -1,6 +1,6 @@
 //! Keeping a shelf's part of the index in step with its segments.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -279,21 +279,22 @@ impl Shelf {
 
     /// Says whether any key was new. A scan may have found them first.
     fn apply(&self, database: &Database, Write { entries, segment, end }: &Write) -> Result<bool> {
-        let mut change = Change::new();
+        let mut rows = BTreeMap::new();
         let mut usage = self.usage.lock();
         for Entry { key, charge, dates } in entries {
             if database.get(&key.0)?.is_some() {
                 continue;
             }
             let words = charge.iter().map(|(_, size)| *size).chain(dates.iter().flatten().map(|time| time.0));
-            change.insert(key.0.clone(), Some(words.flat_map(u64::to_be_bytes).collect()));
+            rows.insert(key.0.clone(), words.flat_map(u64::to_be_bytes).collect());
             if let Some((origin, size)) = charge {
                 usage.entry(origin.clone()).and_modify(|sum| *sum += size);
             }
         }
-        let has_new_keys = !change.is_empty();
-        change.insert(self.key(Table::Segments).segment(*segment).0, Some(end.to_be_bytes().into()));
-        database.change(change).map(|()| has_new_keys)
+        let has_new_keys = !rows.is_empty();
+        // The mark goes last, so that a crash before it has the segment scanned again.
+        let mark = (self.key(Table::Segments).segment(*segment).0, end.to_be_bytes().into());
+        database.insert_in_order(rows.into_iter().chain([mark]).collect()).map(|()| has_new_keys)
     }
 
     /// The keys of a segment that is gone would count against quotas for good.

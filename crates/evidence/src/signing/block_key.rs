@@ -131,7 +131,7 @@ impl BlockSignature {
 
 /// The last chain verified under each key. Neighbouring blocks share all but the last link, so they cost two
 /// verifications instead of seven. It never changes an answer.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct ChainCache(BTreeMap<PublicKey, (u64, [Link; LEVELS])>);
 
 impl ChainCache {

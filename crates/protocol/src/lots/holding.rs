@@ -15,6 +15,8 @@ use crate::wire::Denial;
 
 /// They fit in one message.
 pub(crate) const MAX_LOTS_PER_REPLY: usize = 64;
+/// They only help with origins that deliver often.
+const MAX_RECENT_CHAINS: usize = 16;
 
 /// Any rank may be asked, since the origin goes on to the next whenever one fails.
 pub(crate) fn accept_delivery(
@@ -29,13 +31,19 @@ pub(crate) fn accept_delivery(
         return cx.deny(Denial::Busy);
     }
     let sender = origin.clone();
+    let mut cache = cx.state.lots.recent_chains.get(&origin).cloned().unwrap_or_default();
     let prepare = move |work: &mut Work<'_>| {
         ensure!(work.has_room_for(&sender)?, "there is no room for its blocks");
-        let mut cache = ChainCache::default();
         keep_lots(work, &sender, blocks, lot.map(|lot| *lot), &mut cache).map(|()| cache)
     };
     cx.try_job(prepare, move |cx, cache| match cache {
-        Ok(cache) => audit::take_delivery(cx, origin, blocks, cache, roster),
+        Ok(cache) => {
+            let chains = &mut cx.state.lots.recent_chains;
+            if chains.insert(origin.clone(), cache.clone()).is_none() && chains.len() > MAX_RECENT_CHAINS {
+                chains.clear();
+            }
+            audit::take_delivery(cx, origin, blocks, cache, roster)
+        }
         Err(error) => {
             cx.note_failure("a delivery", error);
             cx.deny(Denial::Unable)

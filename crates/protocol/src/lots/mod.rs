@@ -9,9 +9,10 @@ mod queue;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use custos_evidence::block_key::ChainCache;
 use custos_evidence::lot::Lot;
 use custos_evidence::terms::Beginning;
-use custos_evidence::{Name, Span};
+use custos_evidence::{Name, NodeId, Span};
 
 pub(crate) use self::delivery::Consignment;
 use self::delivery::Delivery;
@@ -34,6 +35,8 @@ pub(crate) struct Lots {
     closed_up_to: u64,
     /// Somebody waits for the copies of the blocks up to this one.
     awaited: u64,
+    /// As a holder: the certificates of each origin's last lot, most of which its next one has too.
+    recent_chains: BTreeMap<NodeId, ChainCache>,
     /// These go ahead of the queue.
     urgent: BTreeSet<u64>,
     /// Up to this one their lots are large, or grew while the index opened. So each goes without the rest of its lot.

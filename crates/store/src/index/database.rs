@@ -1,6 +1,7 @@
 //! One opening of the sled database. No other file calls sled.
 //!
 //! Every write also stores the tally, a sum over all entries. So an opening can tell whether any is gone or changed.
+//! A write that a crash may cut short stores the sum after each of its steps.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -22,6 +23,7 @@ const LAYOUT_KEY: &[u8] = b"layout";
 const TALLY_KEY: &[u8] = b"tally";
 const CACHE_BYTES: u64 = 2 << 20;
 const FLUSH_EVERY_MS: u64 = 5_000;
+const MAX_STEPS: usize = 8;
 
 /// The new value of each key, or `None` to remove it.
 pub(crate) type Change = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
@@ -122,13 +124,34 @@ impl Database {
         Ok(())
     }
 
+    /// A crash may leave only the first of these rows, whose keys differ. sled writes each batch out at once, on another
+    /// thread, which costs more than a few rows do.
+    pub(crate) fn insert_in_order(&self, rows: Vec<(Vec<u8>, Vec<u8>)>) -> Result<()> {
+        if rows.len() > MAX_STEPS {
+            return self.change(rows.into_iter().map(|(key, value)| (key, Some(value))).collect());
+        }
+        let mut tally = self.tally.lock();
+        let mut sum = *tally;
+        let mut sums = sum.to_be_bytes().to_vec();
+        for (key, value) in &rows {
+            sum = sum.wrapping_sub(self.get(key)?.map_or(0, |old| weight(key, &old))).wrapping_add(weight(key, value));
+            sums.extend(sum.to_be_bytes());
+        }
+        for (key, value) in [(TALLY_KEY.to_vec(), sums)].into_iter().chain(rows) {
+            self.call(|| self.sled.insert(key, value))?;
+        }
+        *tally = sum;
+        Ok(())
+    }
+
     pub(super) fn flush(&self) -> Result<()> {
         self.call(|| self.sled.flush()).map(drop)
     }
 
     fn check_tally(&self) -> Result<()> {
         let sum = self.sum()?;
-        ensure!(self.get(TALLY_KEY)?.as_deref() == Some(&sum.to_be_bytes()), "it has lost entries");
+        let sums = self.get(TALLY_KEY)?.unwrap_or_default();
+        ensure!(sums.as_chunks().0.contains(&sum.to_be_bytes()), "it has lost entries");
         *self.tally.lock() = sum;
         Ok(())
     }
@@ -183,5 +206,27 @@ fn with_cause(error: sled::Error) -> anyhow::Error {
     match error {
         sled::Error::Io(cause) => cause.into(),
         other => other.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tally_passes_a_write_that_was_cut_short_and_no_other_loss() {
+        let passes_without = |lost: &[u8]| {
+            let dir = tempfile::tempdir().unwrap();
+            let database = Database::open(dir.path(), 1, Arc::default()).unwrap();
+            for keys in [b"ab", b"cd"] {
+                database.insert_in_order(Vec::from_iter(keys.map(|key| (vec![key], vec![1])))).unwrap();
+            }
+            lost.iter().for_each(|key| drop(database.sled.remove([*key]).unwrap()));
+            database.check_tally().is_ok()
+        };
+        assert_eq!(
+            [&b""[..], b"d", b"cd", b"c", b"b", b"bcd"].map(passes_without),
+            [true, true, true, false, false, false]
+        );
     }
 }

@@ -75,7 +75,8 @@ fn receipts() {
 }
 
 fn address_of(mesh: &Mesh, sender: usize) -> String {
-    mesh.address(&format!("n{}", sender + 1))
+    // The ports just above the collector's include that of its page.
+    mesh.address(&format!("n{}", sender + 1000))
 }
 
 fn fleet_with_collector() -> (Mesh, TestFleet) {
