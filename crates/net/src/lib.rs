@@ -32,7 +32,7 @@ pub use link::Link;
 use membership::Membership;
 pub use membership::Rosters;
 use parking_lot::Mutex;
-pub use runtime::{StopSignal, run};
+pub use runtime::{StopSignal, run, run_on_one_thread};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use swarm::Command;

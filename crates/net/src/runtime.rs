@@ -9,8 +9,17 @@ const DISK_THREADS: usize = 6;
 
 /// Runs `main` to its end. Tasks that it leaves behind end with the process.
 pub fn run<T>(main: impl Future<Output = Result<T>>) -> Result<T> {
+    run_on(NETWORK_THREADS, main)
+}
+
+/// As [`run`], for a member with few connections. A second thread would mostly be woken to find nothing to do.
+pub fn run_on_one_thread<T>(main: impl Future<Output = Result<T>>) -> Result<T> {
+    run_on(1, main)
+}
+
+fn run_on<T>(network_threads: usize, main: impl Future<Output = Result<T>>) -> Result<T> {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    let runtime = builder.worker_threads(NETWORK_THREADS).max_blocking_threads(DISK_THREADS).enable_all().build()?;
+    let runtime = builder.worker_threads(network_threads).max_blocking_threads(DISK_THREADS).enable_all().build()?;
     let result = runtime.block_on(main);
     // Dropping it would cancel those tasks in the middle of their work, and libp2p's do not expect that.
     std::mem::forget(runtime);

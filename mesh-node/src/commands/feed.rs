@@ -107,6 +107,8 @@ fn copy(mut input: File, mut connection: Connection, failures: &mpsc::Sender<io:
 fn hand_pages_over(file: &File, socket: &mut UnixStream) -> io::Result<()> {
     let Ok((from_pipe, into_pipe)) = io::pipe() else { return Ok(()) };
     let _ = fcntl_setpipe_size(&into_pipe, PIECE_BYTES);
+    // The pages are the file's own, so a long queue takes no memory, and saves a wake-up for each piece.
+    let _ = rustix::net::sockopt::set_socket_send_buffer_size(&*socket, 16 * PIECE_BYTES);
     while let Ok(size @ 1..) = splice(file, None, &into_pipe, None, PIECE_BYTES, SpliceFlags::empty()) {
         socket.write_all(&(size as u32).to_be_bytes())?;
         let left = size - splice(&from_pipe, None, &*socket, None, size, SpliceFlags::empty()).unwrap_or(0);

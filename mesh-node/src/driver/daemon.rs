@@ -47,7 +47,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     let lock = control::lock_folder(&folder.0)?;
     machine_id::check(folder)?;
     let index_watch = Arc::new(IndexWatch::default());
-    let ended = custos_net::run(async {
+    let ended = custos_net::run_on_one_thread(async {
         let mut stop_signal = StopSignal::listen()?;
         let hangup = signal(SignalKind::hangup())?;
         let config = Config::read(folder)?;

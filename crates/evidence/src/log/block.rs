@@ -39,7 +39,7 @@ mod compressed {
     use crate::body::{self, Run, Summarizer};
     use crate::encoding::{decode_versioned, encode};
     use crate::header::Header;
-    use crate::log::scratch::with_decompressed;
+    use crate::log::scratch::{self, with_decompressed};
     use crate::{Error, Fleet, Name, NodeId, Span, Verified};
 
     /// A quiet host's block is a tenth smaller at a higher level, which takes it a fraction of a millisecond.
@@ -47,7 +47,7 @@ mod compressed {
 
     pub fn compress(body: &[u8]) -> Result<Vec<u8>, Error> {
         let level = if body.len() <= SMALL_BODY_BYTES { 5 } else { 1 };
-        zstd::bulk::compress(body, level).map_err(|error| Error::invalid(format!("zstd failed: {error}")))
+        scratch::compress(body, level).map_err(|error| Error::invalid(format!("zstd failed: {error}")))
     }
 
     /// Stops at `limit` bytes, whatever size the input claims.
