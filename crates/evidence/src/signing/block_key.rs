@@ -108,34 +108,51 @@ impl BlockSignature {
         if period >= PERIODS {
             return Err(Error::BadSignature);
         }
-        let already_checked = cache.0.get(root).map_or(0, |(known_period, known)| {
-            let same = |&depth: &usize| {
-                known[depth] == self.chain[depth] && position(*known_period, depth) == position(period, depth)
-            };
-            (0..LEVELS).take_while(same).count()
-        });
         let mut parent = root;
         for (depth, link) in self.chain.iter().enumerate() {
-            if depth >= already_checked {
-                parent.verify(&certificate_text(depth, position(period, depth), &link.key), &link.certificate)?;
-            }
+            cache.verify(
+                root,
+                parent,
+                &certificate_text(depth, position(period, depth), &link.key),
+                &link.certificate,
+            )?;
             parent = &link.key;
         }
-        if cache.0.len() >= ChainCache::MAX_KEYS && !cache.0.contains_key(root) {
-            cache.0.pop_first();
-        }
-        cache.0.insert(*root, (period, self.chain));
         parent.verify(message, &self.signature)
     }
 }
 
-/// The last chain verified under each key. Neighbouring blocks share all but the last link, so they cost two
-/// verifications instead of seven. It never changes an answer.
+/// The certificates verified last under each key, the least recently used first. Neighbouring blocks share all but the
+/// last link, so they cost two verifications instead of seven, in whatever order they come. It never changes an answer.
 #[derive(Default, Clone)]
-pub struct ChainCache(BTreeMap<PublicKey, (u64, [Link; LEVELS])>);
+pub struct ChainCache(BTreeMap<PublicKey, Vec<Digest>>);
 
 impl ChainCache {
     const MAX_KEYS: usize = 20_000;
+    const MAX_CERTIFICATES: usize = 16;
+
+    fn verify(
+        &mut self,
+        root: &PublicKey,
+        signer: &PublicKey,
+        text: &[u8],
+        certificate: &Signature,
+    ) -> Result<(), Error> {
+        let digest = Digest::of(&[&signer.0, &certificate.0, text]);
+        let place = self.0.get(root).and_then(|known| known.iter().position(|it| *it == digest));
+        if place.is_none() {
+            signer.verify(text, certificate)?;
+        }
+        if self.0.len() >= Self::MAX_KEYS && !self.0.contains_key(root) {
+            self.0.pop_first();
+        }
+        let known = self.0.entry(*root).or_default();
+        if let Some(place) = place.or((known.len() == Self::MAX_CERTIFICATES).then_some(0)) {
+            known.remove(place);
+        }
+        known.push(digest);
+        Ok(())
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
