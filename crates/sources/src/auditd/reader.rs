@@ -65,6 +65,7 @@ impl SpoolReader {
     /// Hands over what has come directly, up to a batch, unless the spool has records that go before it.
     fn read_direct(&mut self, sink: &mut dyn Sink) -> Result<Pace> {
         let (position, mut lines, mut time, mut pace) = (&mut self.position, Lines::default(), None, Pace::Idle);
+        let was_direct = self.is_direct;
         while let Some((run, frame)) =
             self.direct.peek().filter(|(run, it)| (*run, it.first) <= (position.run, position.next))
         {
@@ -86,6 +87,9 @@ impl SpoolReader {
         if time.is_some() {
             let ticket = position.seal(&lines, time, sink)?;
             self.sweeper.mark(ticket, position.as_segment());
+        } else if self.is_direct && !was_direct {
+            // The spool was quicker, and from now on only the sweeper removes what was read there.
+            self.sweeper.mark(sink.seal(Batch::default())?, position.as_segment());
         }
         if self.is_direct {
             (self.segment, self.passed) = (None, None);

@@ -264,6 +264,31 @@ fn a_gap_right_at_a_reload_that_changes_the_name_shows_by_the_socket_and_by_the_
 }
 
 #[test]
+fn a_committed_record_leaves_the_spool_though_it_came_by_the_socket_too() {
+    let mut rig = Rig::new("kind = 'auditd'");
+    fs::create_dir(rig.path("spool")).unwrap();
+    rig.read();
+    // The first record of a run is always taken from the spool, and then met again on the socket.
+    let plugin = Plugin::start(&rig, ROOMY);
+    rig.read_until(|rig| fs::metadata(rig.path("spool/tally")).is_ok_and(|tally| tally.len() > 0));
+    // Time to connect. Without it the test would only be weaker.
+    thread::sleep(Duration::from_millis(200));
+    let plugin = plugin.send(1..2);
+    rig.read_until(|rig| rig.sealed.records.len() == 1);
+    rig.read();
+    rig.commit();
+    let has_no_record = |path: &PathBuf| !fs::metadata(path).is_ok_and(|it| it.len() > records(1..2).len() as u64);
+    let began = Instant::now();
+    while !segments(&rig).iter().all(has_no_record) {
+        assert!(began.elapsed() < Duration::from_secs(60), "it is still there");
+        thread::sleep(Duration::from_millis(5));
+        rig.read();
+        rig.commit();
+    }
+    plugin.end();
+}
+
+#[test]
 fn a_position_of_the_first_release_goes_on_with_its_serials() {
     let mut rig = Rig::new("kind = 'auditd'");
     Plugin::start(&rig, ROOMY).send(1..5).end();
