@@ -74,7 +74,8 @@ impl Watch {
         let step = Timestamp::from(slack).0.max(1);
         if self.unwritten.len() < MAX_MARKS {
             // The earlier of two clocks, so that one fast clock makes no block look young.
-            self.unwritten.entry(Timestamp(head.time.min(now).0 / step * step)).or_insert(highest + 1);
+            let time = head.time.min(now).min(next_block_not_before(head));
+            self.unwritten.entry(Timestamp(time.0 / step * step)).or_insert(highest + 1);
         }
         if self.written.len() < MAX_MARKS && self.written.last_key_value().is_none_or(|(_, block)| *block < highest) {
             self.written.insert(Timestamp(now.0.div_ceil(step).saturating_mul(step)), highest);
@@ -150,4 +151,10 @@ impl Watch {
     pub(super) fn first_young(&self, cutoff: Option<Timestamp>) -> Option<u64> {
         self.first_young.filter(|young| Some(young.date) > cutoff).map(|young| young.block)
     }
+}
+
+/// Records that wait for a commit, as on a full disk, may be as old as the last block. A taken host gains nothing by
+/// claiming some, because the marks from before it was taken last for a whole term.
+fn next_block_not_before(head: &Head) -> Timestamp {
+    if head.pending > 0 { head.header.body.latest } else { head.time }
 }

@@ -1,5 +1,7 @@
 //! Blocks past the retention.
 
+use custos_evidence::header::Flags;
+
 use super::*;
 
 #[test]
@@ -156,6 +158,20 @@ fn a_host_that_goes_back_to_an_old_head_cannot_have_its_holders_expiries_refused
     let (origin, now) = (world.mesh.nodes[0].id.clone(), world.now());
     world.report.handle_probe(&origin, &[1; 16], Some(old_head), &world.mesh.fleet, now);
     assert_eq!(world.sign_for(&[1, 2], span(1, 2), true), 0);
+}
+
+#[test]
+fn a_commit_that_was_stuck_and_a_slow_holder_make_no_expiry_look_backdated() {
+    let mut world = World::new(3, 2);
+    world.mesh.change_roster(|it| it.retention.terms.push(Term { keep_ms: Some(DAY.as_millis() as u64), since: TIME }));
+    world.mesh.nodes.iter_mut().for_each(|node| node.time = TIME.minus(DAY * 2));
+    world.mesh.nodes[0].log(&[b"committed"]);
+    world.mesh.nodes[0].append("audit", &[b"waits for room on the disk"]);
+    let head = world.mesh.nodes[0].enclave.sign_head([1; 16], TIME).unwrap();
+    let (origin, now) = (world.mesh.nodes[0].id.clone(), world.now());
+    world.report.handle_probe(&origin, &[1; 16], Some(head), &world.mesh.fleet, now);
+    world.mesh.nodes[0].commit(Flags::NONE);
+    assert_eq!(world.sign_for(&[1, 2], span(1, 3), true), 0);
 }
 
 #[test]
