@@ -11,6 +11,24 @@ use zeroize::Zeroize;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Sealed(#[serde(with = "serde_bytes")] pub(crate) Vec<u8>);
 
+/// It ends a state whose certificates are outside the seal.
+const TRAILER: &[u8] = b"custos-certificates\n\x01";
+
+impl Sealed {
+    pub(crate) fn public_part(certificates: &[u8]) -> Vec<u8> {
+        [certificates, &(certificates.len() as u32).to_be_bytes(), TRAILER].concat()
+    }
+
+    /// What the platform has sealed, and the public rest, which seldom changes. Release 0.1 sealed all of it.
+    pub fn split(state: &[u8]) -> (&[u8], &[u8]) {
+        let secret_bytes = state.strip_suffix(TRAILER).and_then(|rest| {
+            let (rest, length) = rest.split_last_chunk()?;
+            rest.len().checked_sub(u32::from_be_bytes(*length) as usize)
+        });
+        state.split_at(secret_bytes.unwrap_or(state.len()))
+    }
+}
+
 impl Deref for Sealed {
     type Target = [u8];
 

@@ -89,16 +89,30 @@ impl Chain {
 }
 
 impl State {
+    /// The certificates stay outside the seal, so that a host need not write them anew with each block.
     pub(crate) fn seal(&self, platform: &mut impl Platform) -> Result<Sealed, Refusal> {
-        platform.seal(&encode_secret(self)).map(Sealed)
+        let mut secret = self.clone();
+        let certificates = secret.chain.key.detach_certificates();
+        let public = Sealed::public_part(&certificates);
+        let secret = Sealed(platform.seal(&encode_secret(&(&secret, Digest::of(&[&public]))))?);
+        Ok(Sealed([&secret[..], &public].concat()))
     }
 
     pub(crate) fn unseal(sealed: &[u8], platform: &mut impl Platform) -> Result<Self, Refusal> {
-        let plain = platform.unseal(sealed)?;
-        Ok(match plain.first() {
-            Some(1) => decode_versioned::<FirstState>(&plain)?.migrate(platform)?,
-            _ => decode_versioned(&plain)?,
-        })
+        let (secret, public) = Sealed::split(sealed);
+        let plain = platform.unseal(secret)?;
+        if public.is_empty() {
+            return Ok(match plain.first() {
+                Some(1) => decode_versioned::<FirstState>(&plain)?.migrate(platform)?,
+                _ => decode_versioned(&plain)?,
+            });
+        }
+        let (mut state, digest) = decode_versioned::<(Self, Digest)>(&plain)?;
+        if digest != Digest::of(&[public]) {
+            return Err(Refusal::CannotUnseal);
+        }
+        state.chain.key.attach_certificates(public)?;
+        Ok(state)
     }
 
     /// At the last durable block.

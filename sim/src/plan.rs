@@ -216,6 +216,10 @@ impl Need {
             .result("detection_p99_s", of(&|it| Cell::Seconds(threat.detection_s(it))))
             .result("disk_per_day", of(&|it| Cell::Bytes((cost(it).disk * 86_400.0).round())))
             .result("sent_per_second", of(&|it| Cell::Bytes(cost(it).sent.round())))
+            .result("index_per_day", of(&|it| Cell::Bytes((cost(it).index * 86_400.0).round())))
+            .result("node_memory", of(&|it| Cell::Bytes(cost(it).memory)))
+            .result("collector_disk_per_day", of(&|it| Cell::Bytes((cost(it).collector_disk * 86_400.0).round())))
+            .result("collector_memory", of(&|it| Cell::Bytes(cost(it).collector_memory)))
             .result("command", of(&command))
             .result("problem", plan.err().map_or(Cell::Nothing, |why| Cell::Text(why.into())))
     }

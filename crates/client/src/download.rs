@@ -108,6 +108,13 @@ impl Download {
         Ok(self.ready.pop_front())
     }
 
+    /// Forgets all that is planned or has come, and goes on with `blocks` and these holders.
+    pub fn start_over(&mut self, holders: Holders, blocks: Span) {
+        self.chunks.iter().for_each(JoinHandle::abort);
+        let Shared { reader, origin, resume, .. } = &*self.shared;
+        *self = Self::new(reader.clone(), origin.clone(), holders, Some(blocks), resume.clone());
+    }
+
     /// Asks for more, once the last piece has come.
     pub fn go_on(&mut self, blocks: Span) {
         self.unplanned = Some(blocks);
@@ -268,7 +275,7 @@ impl Shared {
         let (page, mut link) = self.reader.net.ask::<Page>(node.into(), &request, MAX_MESSAGE_BYTES, wait).await?;
         let (began, mut bytes) = (tokio::time::Instant::now(), 0);
         for _ in 0..run.count().min(page.count.into()) {
-            let deadline = began + wait + timing::transfer(bytes);
+            let deadline = began + wait + timing::slowest_transfer(bytes);
             let block = link.receive_bytes(MAX_BLOCK_BYTES, deadline - tokio::time::Instant::now()).await?;
             bytes += block.len();
             received.push(block);

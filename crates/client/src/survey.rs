@@ -1,9 +1,9 @@
-//! Asks the whole fleet what it knows about one log.
+//! Asks the fleet what it knows about one log: the holders that a collector names, or else everyone.
 //!
-//! A collector could name the holders, but it may be down or a few seconds behind, and the last seconds are the ones
-//! that matter. A long log is spread over nearly every node anyway.
+//! A collector may be down, a few seconds behind, or lying. So its word is only where to begin. Everyone is asked if the
+//! log's end is wanted and its node does not vouch for it, if it has forked, and when a block or a receipt is lacking.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +23,8 @@ use custos_host::fleet::enrol_file::ENROL_FILE;
 use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, TERMS_FILE, read_roster_if_there};
 use custos_net::{Error, Net, Peer};
 use custos_protocol::fetch::Holders;
-use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request};
+use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request, Wanted};
+use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -60,6 +61,8 @@ pub struct Survey {
     /// Nodes that did not answer, the origin among them.
     pub silent: Vec<(Name, Error)>,
     pub silent_collectors: Vec<(Name, Error)>,
+    /// Some auditors have not been asked.
+    pub is_partial: bool,
     evidence_bytes: usize,
 }
 
@@ -156,41 +159,67 @@ impl Reader {
         Ok(self.ask(holder, &request, MAX_MESSAGE_BYTES).await?.0)
     }
 
+    /// Asks everyone.
     pub async fn survey(&self, origin: &NodeId, asks_origin: bool) -> Result<Survey> {
-        let (fleet, mut survey, mut cache) = (self.fleet(), Survey::default(), ChainCache::default());
-        let request = &Request::Dossier { origin: origin.clone() };
-        // A fleet with a keyring has no collector of release 0.1.
-        let whole = &Request::WholeDossier { origin: origin.clone() };
-        let to_collectors = if fleet.keyring().is_some() { whole } else { request };
-        let from_collectors =
-            fleet.active_collectors().map(|party| self.ask::<Dossier>(party.into(), to_collectors, MAX_EVIDENCE_BYTES));
-        let auditors = fleet.active_nodes().filter(|node| node.role.audits() && node.name != origin.name);
-        let mut from_auditors = stream::iter(auditors)
-            .map(async |node| {
-                let dossier =
-                    self.ask::<Dossier>(node.into(), request, MAX_EVIDENCE_BYTES).await.map(|(dossier, _)| dossier);
-                let answer = match dossier {
-                    Ok(dossier) => self.holdings(node.into(), origin, 1).await.map(|holdings| (dossier, holdings)),
-                    Err(error) => Err(error),
-                };
-                (node.name.clone(), answer)
-            })
-            .buffer_unordered(NODES_AT_ONCE);
-        let gather = async {
-            while let Some((name, answer)) = from_auditors.next().await {
-                match answer {
-                    Ok((dossier, holdings)) => {
-                        survey.take(dossier, origin, fleet, &mut cache);
-                        survey.answered.push(name.clone());
-                        survey.holdings.push((name, holdings));
-                    }
-                    Err(error) => survey.silent.push((name, error)),
+        Ok(self.survey_among(origin, asks_origin, None).await)
+    }
+
+    /// Asks no more nodes than `wanted` takes, as far as that can be known beforehand.
+    pub async fn survey_for(&self, origin: &NodeId, wanted: Wanted) -> Survey {
+        let named = self.named_holders(origin, wanted).await;
+        let mut survey = self.survey_among(origin, true, named.as_ref()).await;
+        let is_closed = self.fleet().generation(origin).is_some_and(|generation| generation.closed.is_some());
+        let is_end_unknown = survey.head.is_none() && !is_closed && survey.may_reach_the_end(wanted);
+        let has_forked = survey.findings.keys().any(|(_, kind)| *kind == Kind::Fork);
+        if survey.is_partial && (is_end_unknown || has_forked || survey.answered.is_empty()) {
+            self.ask_everyone(origin, &mut survey).await;
+        }
+        survey
+    }
+
+    /// Those that have been silent are not waited for again. All others give their holdings anew.
+    pub async fn ask_everyone(&self, origin: &NodeId, survey: &mut Survey) {
+        let silent = BTreeSet::from_iter(survey.silent.iter().map(|(name, _)| name.clone()));
+        (survey.answered, survey.holdings) = Default::default();
+        survey.is_partial = false;
+        self.ask_auditors(origin, survey, |name| !silent.contains(name)).await;
+        survey.conclude(origin, self.fleet());
+    }
+
+    /// By the first collector that can say.
+    async fn named_holders(&self, origin: &NodeId, wanted: Wanted) -> Option<BTreeSet<Name>> {
+        let request = &Request::Holders { origin: origin.clone(), wanted };
+        let ask = |party| self.ask::<Option<Vec<Name>>>(Peer::from(party), request, MAX_MESSAGE_BYTES);
+        let mut answers = FuturesUnordered::from_iter(self.fleet().active_collectors().map(ask));
+        let first = async {
+            while let Some(answer) = answers.next().await {
+                if let Ok((Some(holders), _)) = answer {
+                    return Some(holders.into_iter().collect());
                 }
             }
+            None
         };
-        let ((), collected, head) = futures::join!(gather, futures::future::join_all(from_collectors), async {
-            if asks_origin { self.head_of(origin).await } else { Ok(None) }
-        });
+        // Waiting for a collector that hangs would cost more than it could save.
+        tokio::time::timeout(self.timeout / 2, first).await.ok()?
+    }
+
+    async fn survey_among(&self, origin: &NodeId, asks_origin: bool, named: Option<&BTreeSet<Name>>) -> Survey {
+        let (fleet, mut survey, mut cache) = (self.fleet(), Survey::default(), ChainCache::default());
+        let is_asked = |name: &Name| named.is_none_or(|named| named.contains(name));
+        survey.is_partial = !fleet.auditors_of(&origin.name).all(is_asked);
+        // A fleet with a keyring has no collector of release 0.1.
+        let request = &match fleet.keyring() {
+            Some(_) => Request::WholeDossier { origin: origin.clone() },
+            None => Request::Dossier { origin: origin.clone() },
+        };
+        let from_collectors =
+            fleet.active_collectors().map(|party| self.ask::<Dossier>(party.into(), request, MAX_EVIDENCE_BYTES));
+        let from_origin = async { if asks_origin { self.head_of(origin).await } else { Ok(None) } };
+        let ((), collected, head) = futures::join!(
+            self.ask_auditors(origin, &mut survey, is_asked),
+            futures::future::join_all(from_collectors),
+            from_origin
+        );
         for (collector, answer) in fleet.active_collectors().zip(collected) {
             match answer {
                 Ok((dossier, _)) => survey.take(dossier, origin, fleet, &mut cache),
@@ -206,13 +235,32 @@ impl Reader {
             Err(error) => survey.silent.push((origin.name.clone(), error)),
         }
         survey.head.clone().into_iter().for_each(|head| survey.see(Sighting::Head(head)));
-        survey.add_unreported_fork(fleet, &mut cache);
-        survey.highest = fleet
-            .generation(origin)
-            .and_then(|generation| generation.closed)
-            .map_or(survey.highest, |last| last.number);
-        survey.silent.sort_by(|one, other| one.0.cmp(&other.0));
-        Ok(survey)
+        survey.conclude(origin, fleet);
+        survey
+    }
+
+    async fn ask_auditors(&self, origin: &NodeId, survey: &mut Survey, is_asked: impl Fn(&Name) -> bool) {
+        let (fleet, mut cache) = (self.fleet(), ChainCache::default());
+        let request = &Request::Dossier { origin: origin.clone() };
+        let auditors =
+            fleet.auditors_of(&origin.name).filter(|name| is_asked(name)).filter_map(|name| fleet.node(name));
+        let ask = async |node: &Node| {
+            let (dossier, _) = self.ask::<Dossier>(node.into(), request, MAX_EVIDENCE_BYTES).await?;
+            Ok((dossier, self.holdings(node.into(), origin, 1).await?))
+        };
+        let mut answers = stream::iter(auditors)
+            .map(async |node| (node.name.clone(), ask(node).await))
+            .buffer_unordered(NODES_AT_ONCE);
+        while let Some((name, answer)) = answers.next().await {
+            match answer {
+                Ok((dossier, holdings)) => {
+                    survey.take(dossier, origin, fleet, &mut cache);
+                    survey.answered.push(name.clone());
+                    survey.holdings.push((name, holdings));
+                }
+                Err(error) => survey.silent.push((name, error)),
+            }
+        }
     }
 
     /// Asks all who have answered so far. One that does not answer now counts as silent from here on.
@@ -308,6 +356,21 @@ impl Survey {
             absences.push(format!("Too large to include: {omitted}."));
         }
         absences
+    }
+
+    fn conclude(&mut self, origin: &NodeId, fleet: &Fleet) {
+        self.add_unreported_fork(fleet, &mut ChainCache::default());
+        let closed = fleet.generation(origin).and_then(|generation| generation.closed);
+        self.highest = closed.map_or(self.highest, |last| last.number);
+        self.silent.sort_by(|one, other| one.0.cmp(&other.0));
+    }
+
+    fn may_reach_the_end(&self, wanted: Wanted) -> bool {
+        let highest = self.sightings.values().map(Sighting::unchecked).max_by_key(|header| header.number);
+        match wanted {
+            Wanted::Blocks(blocks) => blocks.last() >= self.highest,
+            Wanted::Window(window) => highest.is_none_or(|highest| highest.body.earliest <= window.until),
+        }
     }
 
     fn see(&mut self, verified: Sighting) {

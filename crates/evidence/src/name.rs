@@ -2,18 +2,25 @@
 
 use alloc::format;
 use alloc::string::String;
+use alloc::sync::Arc;
 use core::fmt;
 use core::net::Ipv6Addr;
 use core::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::Error;
 
-/// The name of a node, reader, collector or source.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// The name of a node, reader, collector or source. Its clones share the text, since a report has millions.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Name(String);
+pub struct Name(Arc<str>);
+
+impl Serialize for Name {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0)
+    }
+}
 
 impl Name {
     pub const MAX_LENGTH: usize = 64;
@@ -25,7 +32,7 @@ impl Name {
     }
 
     pub fn is_own_source(&self) -> bool {
-        self.0 == Self::OWN_SOURCE
+        self.as_str() == Self::OWN_SOURCE
     }
 
     pub fn as_str(&self) -> &str {
@@ -47,7 +54,7 @@ impl FromStr for Name {
                 Self::MAX_LENGTH
             )));
         }
-        Ok(Self(name.to_ascii_lowercase()))
+        Ok(Self(name.to_ascii_lowercase().into()))
     }
 }
 

@@ -8,13 +8,16 @@ use futures::{AsyncReadExt, AsyncWriteExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::Error;
 use crate::packing::{Memory, PACKED_SIZES};
 
-/// Once a frame has begun, this much is allowed on top of the minimum rate.
-const FRAME_SLACK: Duration = Duration::from_secs(3);
+/// Once a frame has begun, it may stall for as long as it was waited for, within these bounds. On a crowded link, TCP
+/// can starve one stream for some seconds.
+const STALLS: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(20));
+/// Progress is counted in pieces of this size.
+const PIECE_BYTES: usize = 64 << 10;
 
 /// In a frame's length, this bit says that two more bytes of length follow, and then the frame in packed form.
 const IS_PACKED: u32 = 1 << 31;
@@ -30,12 +33,13 @@ pub struct Link {
     received: Memory,
     /// Of the frame whose size was received last.
     is_packed: bool,
+    longest_stall: Duration,
 }
 
 impl Link {
     pub(crate) fn new(stream: libp2p::Stream, peer: PublicKey, roster_revision: (u64, u64)) -> Self {
         let (sent, received) = Default::default();
-        Self { stream, peer, roster_revision, permit: None, sent, received, is_packed: false }
+        Self { stream, peer, roster_revision, permit: None, sent, received, is_packed: false, longest_stall: STALLS.0 }
     }
 
     /// The transport key that the other end proved in the handshake.
@@ -75,11 +79,13 @@ impl Link {
         };
         self.sent.remember(bytes);
         let write = async {
-            self.stream.write_all(&opening).await?;
-            self.stream.write_all(rest).await?;
-            self.stream.flush().await
+            // So a peer that stops reading is given up long before a large frame is due.
+            for piece in [opening.as_slice()].into_iter().chain(rest.chunks(4 * PIECE_BYTES)) {
+                within(timing::WORK + timing::transfer(piece.len()), self.stream.write_all(piece)).await?;
+            }
+            self.stream.flush().await.map_err(|_| Error::Closed)
         };
-        within(timing::WORK + timing::transfer(bytes.len()), write).await
+        timeout(timing::WORK + timing::slowest_transfer(bytes.len()), write).await.map_err(|_| Error::Timeout)?
     }
 
     /// The frame must begin within `wait`, and then keep to the minimum rate.
@@ -96,6 +102,7 @@ impl Link {
     pub async fn receive_size(&mut self, limit: usize, wait: Duration) -> Result<usize, Error> {
         let mut size = [0; 4];
         within(wait, self.stream.read_exact(&mut size)).await?;
+        self.longest_stall = wait.clamp(STALLS.0, STALLS.1);
         self.is_packed = u32::from_be_bytes(size) & IS_PACKED != 0;
         match (u32::from_be_bytes(size) & !IS_PACKED) as usize {
             size if size > limit => Err(Error::TooLarge { size, limit }),
@@ -107,7 +114,7 @@ impl Link {
     pub async fn receive_contents(&mut self, size: usize) -> Result<Vec<u8>, Error> {
         let frame = if self.is_packed {
             let mut length = [0; 2];
-            within(FRAME_SLACK, self.stream.read_exact(&mut length)).await?;
+            within(self.longest_stall, self.stream.read_exact(&mut length)).await?;
             let packed = self.read(u16::from_be_bytes(length).into()).await?;
             self.received.unpack(&packed, size).ok_or(Error::Malformed)?
         } else {
@@ -119,9 +126,11 @@ impl Link {
 
     async fn read(&mut self, size: usize) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; size];
+        let due = Instant::now() + self.longest_stall + timing::slowest_transfer(size);
         // Piece by piece, so that a peer that stalls is given up at once and not when the whole frame is due.
-        for piece in bytes.chunks_mut(128 << 10) {
-            within(FRAME_SLACK + timing::transfer(piece.len()), self.stream.read_exact(piece)).await?;
+        for piece in bytes.chunks_mut(PIECE_BYTES) {
+            let wait = (self.longest_stall + timing::transfer(piece.len())).min(due - Instant::now());
+            within(wait, self.stream.read_exact(piece)).await?;
         }
         Ok(bytes)
     }

@@ -2,6 +2,7 @@
 
 use custos_evidence::audit::{Challenge, Invitation};
 use custos_evidence::lot::Lot;
+use custos_evidence::note::Cursor;
 use custos_evidence::repair::RepairOrder;
 use custos_evidence::retention::Expiry;
 use custos_evidence::{Fleet, Member, Name, NodeId, PublicKey, Signed, Span, Verified, Window};
@@ -64,10 +65,14 @@ pub(crate) enum Query {
     },
     Lots {
         origin: NodeId,
+        runs: Vec<Span>,
         from: u64,
     },
     Room {
         origin: NodeId,
+    },
+    EarlierNotes {
+        before: Option<Cursor>,
     },
 }
 
@@ -102,6 +107,7 @@ pub(crate) fn authorize(request: Request, sender: &PublicKey, me: &NodeId, fleet
             Query::SpotCheck { collector: collector.name.clone(), origin, blocks }
         }
         (Collector(_), Request::Room { origin }) => Query::Room { origin },
+        (Collector(_), Request::EarlierNotes { before }) => Query::EarlierNotes { before },
         (Node(_), Request::Greeting { .. }) => return Some(Permit::Greeting),
         (Node(origin), Request::Deliver { lot, blocks }) => {
             let is_a_holder = fleet.active(me)?.role.audits() && origin.role.logs();
@@ -111,7 +117,8 @@ pub(crate) fn authorize(request: Request, sender: &PublicKey, me: &NodeId, fleet
             Query::Copy { origin: ordered_log(order, blocks, &asker.id(), me, fleet)?, blocks }
         }
         (Node(asker), Request::Lots { order, from }) => {
-            Query::Lots { origin: ordered_log(order, Span::single(from)?, &asker.id(), me, fleet)?, from }
+            let runs = order.unchecked().repair.runs.clone();
+            Query::Lots { runs, origin: ordered_log(order, Span::single(from)?, &asker.id(), me, fleet)?, from }
         }
         _ => return None,
     };

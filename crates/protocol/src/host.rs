@@ -12,7 +12,8 @@ use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::stored::StoredBlock;
-use custos_evidence::{Name, NodeId, Signed, SignedRoster, Timestamp, Window};
+use custos_evidence::{Name, NodeId, Signed, SignedRoster, Span, Timestamp, Window};
+use serde::{Deserialize, Serialize};
 
 /// Whenever the [`crate::lifecycle::LogState`] changes, the host tells the machine, before the job's result arrives.
 pub trait Host {
@@ -56,8 +57,11 @@ pub trait Shelf {
     /// Adds a whole block. It is durable only after [`Shelf::sync`].
     fn put(&self, block: &StoredBlock<'_>) -> Result<()>;
     fn sync(&self, ticket: &WriteTicket) -> Result<()>;
-    /// The note is durable when this returns.
-    fn put_note(&self, note: &Note) -> Result<()>;
+    /// The notes are durable when this returns.
+    fn put_notes(&self, notes: &[Note]) -> Result<()>;
+    fn put_note(&self, note: &Note) -> Result<()> {
+        self.put_notes(std::slice::from_ref(note))
+    }
 
     /// The encoded block; after a fork, the one stored first.
     fn read(&self, origin: &NodeId, number: u64) -> Result<Result<Vec<u8>, Loss>>;
@@ -71,20 +75,22 @@ pub trait Shelf {
     fn next_listed(&self, origin: &NodeId, number: u64) -> Result<Option<u64>>;
     /// The highest block below `number` that is listed.
     fn listed_below(&self, origin: &NodeId, number: u64) -> Result<Option<u64>>;
-    /// Gives each block's number with its earliest and latest time, in order.
-    fn visit_block_dates(&self, origin: &NodeId, visit: &mut dyn FnMut(u64, [Timestamp; 2])) -> Result<()>;
+    /// From the lowest block with a record that is dated in the window to the highest.
+    fn blocks_dated(&self, origin: &NodeId, window: Window) -> Result<Option<Span>>;
     /// The lowest block whose latest record is dated in the window.
     fn first_block_dated(&self, origin: &NodeId, window: Window) -> Result<Option<u64>>;
 
     /// The notes after `cursor`, up to the one that brings them to `bytes`, and the cursor after those. A cursor into
     /// segments that are gone starts over.
     fn notes_after(&self, cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)>;
+    /// About `bytes` of the notes just before the one at `cursor`, or of the newest. There are none at the beginning.
+    fn notes_before(&self, cursor: Option<Cursor>, bytes: usize) -> Result<EarlierNotes>;
     /// About `limit` receipts that end at block `from` or later, and where to go on if there are more.
     fn receipts(&self, origin: &NodeId, from: u64, limit: usize) -> Result<(Vec<Signed<Receipt>>, Option<u64>)>;
     /// Up to `limit` lots that end at block `from` or later, in that order.
     fn lots(&self, origin: &NodeId, from: u64, limit: usize) -> Result<Vec<Lot>>;
-    /// Gives each receipt's last block with its time, in the order of those blocks.
-    fn visit_receipt_times(&self, origin: &NodeId, visit: &mut dyn FnMut(u64, Timestamp)) -> Result<()>;
+    /// The highest block with a receipt from `time` or before.
+    fn signed_for_by(&self, origin: &NodeId, time: Timestamp) -> Result<Option<u64>>;
     /// Reads them one at a time, because each may hold a block.
     fn findings<'a>(&'a self, origin: &'a NodeId) -> Result<Box<dyn Iterator<Item = Finding> + 'a>>;
     /// The highest first.
@@ -111,6 +117,14 @@ pub trait Shelf {
 
 /// Stored bodies that no header follows, by block number.
 pub type UnsignedBodies = std::collections::BTreeMap<u64, Vec<u8>>;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct EarlierNotes {
+    /// In the order in which they were written.
+    pub notes: Vec<Note>,
+    /// The cursors at the first of them and at the last.
+    pub ends: Option<[Cursor; 2]>,
+}
 
 /// Taken before some writes. [`Shelf::sync`] then vouches for all of them, or fails.
 pub struct WriteTicket {

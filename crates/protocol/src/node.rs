@@ -41,6 +41,8 @@ pub struct Node {
     pub(crate) urgent: UrgentBlocks,
     pub(crate) clocks: Clocks,
     pub(crate) room: Room,
+    /// No repair begins a page before this time.
+    pub(crate) next_repair_page: Duration,
     pub(crate) reads: Reads,
     pub(crate) outboxes: Outboxes,
     pub(crate) audits: AuditCounts,
@@ -101,6 +103,7 @@ impl Node {
             urgent: UrgentBlocks::default(),
             clocks: Clocks::default(),
             room: Room::new(storage),
+            next_repair_page: Duration::ZERO,
             reads: Reads::default(),
             outboxes: Outboxes::default(),
             audits: AuditCounts::default(),

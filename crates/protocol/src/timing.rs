@@ -4,14 +4,21 @@ use std::time::Duration;
 
 use custos_evidence::roster::Parameters;
 
-/// A transfer that is slower than this is given up.
-const MIN_BYTES_PER_SECOND: f64 = 128.0 * 1024.0;
+/// A transfer that is slower than this is not waited for: the next rank is invited too.
+const USUAL_BYTES_PER_SECOND: f64 = 128.0 * 1024.0;
+/// One that is slower than this is given up. It may be sharing a thin link with others.
+const MIN_BYTES_PER_SECOND: f64 = 32.0 * 1024.0;
 
 /// How long a peer may take to verify and store a page, or to read one from its disk.
 pub const WORK: Duration = Duration::from_secs(30);
 
-/// The time allowed for `bytes`, on top of the wait for them to begin.
+/// The time that `bytes` are expected to take at most, on top of the wait for them to begin.
 pub fn transfer(bytes: usize) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / USUAL_BYTES_PER_SECOND)
+}
+
+/// The time that they are allowed.
+pub fn slowest_transfer(bytes: usize) -> Duration {
     Duration::from_secs_f64(bytes as f64 / MIN_BYTES_PER_SECOND)
 }
 

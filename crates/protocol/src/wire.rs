@@ -93,6 +93,16 @@ pub enum Request {
     WholeDossier { origin: NodeId },
     /// `()`. The reader sends a [`Complaint`], and the collector says whether it has taken it.
     Complain,
+    /// `()`, and then `EarlierNotes`: those just before this cursor, or the newest. A collector asks it of a node.
+    EarlierNotes { before: Option<Cursor> },
+    /// `Option<Vec<Name>>`: who holds these blocks and those next to them, if the collector can say.
+    Holders { origin: NodeId, wanted: Wanted },
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Wanted {
+    Blocks(Span),
+    Window(Window),
 }
 
 /// What a reader has found in decrypting a block.

@@ -115,7 +115,14 @@ impl Work<'_> {
 
     /// The note is durable when this returns, and goes to the collectors soon.
     pub(crate) fn keep_note(&mut self, note: &Note) -> Result<()> {
-        self.watch_write(self.host.replicas().put_note(note))?;
+        self.keep_notes(std::slice::from_ref(note))
+    }
+
+    pub(crate) fn keep_notes(&mut self, notes: &[Note]) -> Result<()> {
+        if notes.is_empty() {
+            return Ok(());
+        }
+        self.watch_write(self.host.replicas().put_notes(notes))?;
         self.brief.outcomes.push(Outcome::NoteKept);
         Ok(())
     }

@@ -7,9 +7,13 @@ use custos_protocol::wire::Complaint;
 use serde::{Deserialize, Serialize};
 
 use crate::alerts::merge;
-use crate::holders::Holding;
+use crate::holders::{Fate, Holding};
 use crate::log::Log;
+use crate::runs::Runs;
 use crate::{Incident, Now, Report};
+
+/// Receipts that come in any order, as in a rebuild, leave gaps for a while.
+const MAX_RUNS: usize = 256;
 
 /// By the last header of each receipt. A holder can claim more than it has, so where they differ a block counts as plain.
 #[derive(Default, Serialize, Deserialize)]
@@ -18,9 +22,8 @@ pub(crate) struct BlockKinds {
     plain: Ranges,
 }
 
-/// For each log: ranges that do not touch, as their first block and their last.
 #[derive(Default, Serialize, Deserialize)]
-struct Ranges(BTreeMap<NodeId, BTreeMap<u64, u64>>);
+struct Ranges(BTreeMap<NodeId, Runs>);
 
 impl BlockKinds {
     pub(crate) fn add(&mut self, origin: &NodeId, blocks: Span, are_encrypted: bool) {
@@ -29,29 +32,26 @@ impl BlockKinds {
 
     /// Up to `end`, in order.
     fn not_encrypted(&self, origin: &NodeId, end: u64) -> Vec<Span> {
-        let plain = self.plain.0.get(origin).into_iter().flatten();
-        let plain = plain.filter_map(|(first, last)| Span::new(*first, end.min(*last)));
+        let plain =
+            self.plain.0.get(origin).zip(Span::new(1, end)).into_iter().flat_map(|(runs, all)| runs.within(all));
         merge(plain.chain(self.encrypted.others(origin, end)).collect())
     }
 }
 
 impl Ranges {
     fn add(&mut self, origin: &NodeId, blocks: Span) {
-        let ranges = self.0.entry(origin.clone()).or_default();
-        let (mut first, mut last) = (blocks.first(), blocks.last());
-        while let Some((&begin, &end)) = ranges.range(..=last + 1).next_back().filter(|(_, end)| **end + 1 >= first) {
-            ranges.remove(&begin);
-            first = first.min(begin);
-            last = last.max(end);
+        let runs = self.0.entry(origin.clone()).or_default();
+        runs.add(blocks);
+        if runs.len() > MAX_RUNS {
+            runs.join_oldest();
         }
-        ranges.insert(first, last);
     }
 
     /// The other blocks up to `end`, in order.
     fn others(&self, origin: &NodeId, end: u64) -> Vec<Span> {
-        let ranges = || self.0.get(origin).into_iter().flatten();
-        let firsts = [1].into_iter().chain(ranges().map(|(_, last)| last + 1));
-        let lasts = ranges().map(|(first, _)| first - 1).chain([end]);
+        let ranges = || self.0.get(origin).into_iter().flat_map(Runs::iter);
+        let firsts = [1].into_iter().chain(ranges().map(|run| run.last() + 1));
+        let lasts = ranges().map(|run| run.first() - 1).chain([end]);
         firsts.zip(lasts).filter_map(|(first, last)| Span::new(first, last.min(end))).collect()
     }
 }
@@ -92,11 +92,16 @@ impl Report {
     /// Those that nobody holds are taken to be like the highest.
     pub(crate) fn plain_blocks(&self, origin: &NodeId, log: &Log, fleet: &Fleet) -> Vec<Span> {
         let is_head_plain = log.highest().is_some_and(|highest| !highest.unchecked().is_encrypted());
-        let is_plain =
-            |holding: &Holding| log.holders.names(holding).next().is_some() || (is_head_plain && !holding.is_expired());
+        let is_plain = |holding: &Holding| {
+            log.holders.names(holding).next().is_some()
+                || (is_head_plain && !matches!(holding.written_off, Some(Fate::Expired | Fate::Archived)))
+        };
         let others = self.placements.kinds.not_encrypted(origin, log.end(origin, fleet));
-        let ranges = others.into_iter().flat_map(|blocks| log.holders.within(blocks));
-        merge(ranges.filter(|(_, holding)| is_plain(holding)).map(|(blocks, _)| blocks).collect())
+        let in_memory = others.iter().flat_map(|blocks| log.holders.within(*blocks));
+        let in_memory = in_memory.filter(|(_, holding)| is_plain(holding)).map(|(blocks, _)| blocks);
+        let on_disk = self.ledger.history.kept_blocks(origin).filter(|(_, is_held)| *is_held || is_head_plain);
+        let on_disk = on_disk.flat_map(|(kept, _)| others.iter().filter_map(move |blocks| blocks.overlap(kept)));
+        merge(on_disk.chain(in_memory).collect())
     }
 }
 

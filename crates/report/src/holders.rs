@@ -1,15 +1,15 @@
 //! Who holds which blocks of one log, by ranges.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use custos_evidence::{NodeId, Span};
 use serde::{Deserialize, Serialize};
 
 /// Ranges that do not overlap, by their first block. Neighbours with the same contents are one range.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub(crate) struct Holders {
     ranges: BTreeMap<u64, (u64, Holding)>,
-    /// Ranges name their holders by place in this list, because there is one range for each audit ever made.
+    /// Ranges name their holders by place in this list, which is shorter than their names.
     names: Vec<NodeId>,
     /// Those places, in the order of their names. It is made again after loading.
     #[serde(skip)]
@@ -31,6 +31,8 @@ pub(crate) enum Fate {
     Expired,
     /// Its node encrypted something else, so its copies are of no use.
     Spoiled,
+    /// They are in the report's history, which sees to them.
+    Archived,
 }
 
 static NOBODY: Holding = Holding { holders: Vec::new(), written_off: None };
@@ -79,6 +81,53 @@ impl Holders {
         self.change(blocks, |holding| *holding = Holding { holders: Vec::new(), written_off: Some(Fate::Expired) });
     }
 
+    /// The first block that has neither expired nor gone to history. No change reaches those before it.
+    pub(crate) fn first_in_memory(&self) -> u64 {
+        let after_expired = self.expired() + 1;
+        let archived = self.ranges.get(&after_expired).filter(|(_, it)| it.written_off == Some(Fate::Archived));
+        archived.map_or(after_expired, |(last, _)| last + 1)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.ranges.len()
+    }
+
+    /// The last block before so many of the newest ranges.
+    pub(crate) fn end_before_newest(&self, ranges: usize) -> Option<u64> {
+        self.ranges.values().nth_back(ranges).map(|(last, _)| *last)
+    }
+
+    pub(crate) fn archive_up_to(&mut self, last: u64) {
+        if last >= self.first_in_memory() {
+            self.replace_beginning(self.expired() + 1, last, Fate::Archived);
+        }
+        // Or each log would come to list the whole fleet. A long backlog is not gone through for that again and again.
+        if self.names.len() > self.ranges.len() {
+            self.forget_unused_names();
+        }
+    }
+
+    pub(crate) fn expire_archived_up_to(&mut self, last: u64) {
+        self.replace_beginning(1, last, Fate::Expired);
+        self.join_before(last + 1);
+    }
+
+    fn replace_beginning(&mut self, first: u64, last: u64, fate: Fate) {
+        self.split_before(last + 1);
+        self.ranges.extract_if(first..=last, |_, _| true).for_each(drop);
+        self.ranges.insert(first, (last, Holding { holders: Vec::new(), written_off: Some(fate) }));
+    }
+
+    fn forget_unused_names(&mut self) {
+        let used = BTreeSet::from_iter(self.ranges.values().flat_map(|(_, holding)| &holding.holders).copied());
+        let used = Vec::from_iter(used);
+        for index in self.ranges.values_mut().flat_map(|(_, holding)| &mut holding.holders) {
+            *index = used.partition_point(|other| other < index) as u32;
+        }
+        self.names = used.iter().filter_map(|index| self.names.get(*index as usize).cloned()).collect();
+        self.by_name = Vec::new();
+    }
+
     /// Covers all of `blocks`, in order, those that nobody holds included.
     pub(crate) fn within(&self, blocks: Span) -> impl Iterator<Item = (Span, &Holding)> {
         let mut next = blocks.first();
@@ -119,7 +168,7 @@ impl Holders {
     }
 
     fn change(&mut self, blocks: Span, change: impl Fn(&mut Holding)) {
-        let Some(blocks) = Span::new(blocks.first().max(self.expired() + 1), blocks.last()) else { return };
+        let Some(blocks) = Span::new(blocks.first().max(self.first_in_memory()), blocks.last()) else { return };
         self.split_before(blocks.first());
         self.split_before(blocks.last() + 1);
         let pieces: Vec<(Span, Holding)> =
@@ -156,8 +205,6 @@ impl Holders {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use custos_testkit::{name, seeded, span};
     use proptest::prelude::*;
 

@@ -22,6 +22,9 @@ impl Report {
 
     /// As [`Report::handle_batch`], for a caller that vets on several threads.
     pub(crate) fn handle_vetted(&mut self, sender: &NodeId, batch: VettedBatch, fleet: &Fleet, now: Now) -> Vec<Error> {
+        if batch.from == self.cursor(sender) {
+            self.follow_backlog(sender, &batch);
+        }
         // Heads come first, since they stand for headers that the receipts' ranges must join up with.
         let mut take = |observation| match observation? {
             VettedObservation::Head(head) => self.count_head(head, false, fleet, now),
@@ -34,14 +37,8 @@ impl Report {
             if batch.is_last {
                 self.fully_heard.insert(sender.name.clone(), now.monotonic);
             }
-            let mut take = |note| match note? {
-                VettedNote::Receipt(receipt) => self.count_receipt(sender, receipt, fleet, now),
-                VettedNote::Finding(finding) => self.take_finding(*finding, Some(&sender.name), fleet, now),
-                VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
-                VettedNote::Lot(lot) => self.take_lot(sender, *lot, fleet),
-            };
             let of_observations = refused.len();
-            refused.extend(batch.notes.into_iter().filter_map(|note| take(note).err()));
+            refused.extend(self.take_notes(sender, batch.notes, fleet, now));
             // The sender may have a newer roster. Its notes come again, by which time this one has it too.
             let is_stalled = refused[of_observations..].iter().any(|error| matches!(error, Error::UnknownNode(_)));
             if !is_stalled {
@@ -53,6 +50,23 @@ impl Report {
             }
         }
         refused
+    }
+
+    /// Gives the reason for each that was refused.
+    pub(crate) fn take_notes(
+        &mut self,
+        sender: &NodeId,
+        notes: Vec<Result<VettedNote, Error>>,
+        fleet: &Fleet,
+        now: Now,
+    ) -> Vec<Error> {
+        let mut take = |note| match note? {
+            VettedNote::Receipt(receipt) => self.count_receipt(sender, receipt, fleet, now),
+            VettedNote::Finding(finding) => self.take_finding(*finding, Some(&sender.name), fleet, now),
+            VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
+            VettedNote::Lot(lot) => self.take_lot(sender, *lot, fleet),
+        };
+        notes.into_iter().filter_map(|note| take(note).err()).collect()
     }
 
     pub fn handle_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
@@ -111,10 +125,11 @@ impl Report {
             return Err(vetting::implausible());
         }
         self.placements.kinds.add(&receipt.origin, receipt.blocks, last.is_encrypted());
+        let date = last.body.latest;
         self.count_header(last, fleet, now)?;
         self.watch_receipt(&receipt, fleet, now);
+        self.add_holder(&receipt.origin, receipt.blocks, date, sender, fleet);
         let log = self.ledger.logs.entry(receipt.origin.clone()).or_default();
-        log.holders.add(receipt.blocks, sender);
         // The ranges do not join up. That is the auditor's word so far, and the block itself will show who is lying.
         if let (Custody::Held { before, .. }, Some(known)) = (receipt.custody, log.hash_of(receipt.blocks.first() - 1))
             && before != known
@@ -143,7 +158,11 @@ impl Report {
             }
             _ => None,
         };
-        self.ledger.logs.entry(proven.node.clone()).or_default().keep_evidence(incident, finding);
+        if let Some((blocks, fate)) =
+            self.ledger.logs.entry(proven.node.clone()).or_default().keep_evidence(incident, finding)
+        {
+            self.write_off_in_history(&proven.node, blocks, fate);
+        }
         self.alerts.raise_incident(incident, proven, reporter, now.wall);
         head.map_or(Ok(()), |head| self.observe(head.into(), fleet, now))
     }

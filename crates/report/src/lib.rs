@@ -5,8 +5,10 @@ mod alerts;
 mod collector;
 mod encryption;
 mod expiries;
+mod history;
 mod holders;
 mod intake;
+mod ledger;
 mod liveness;
 mod log;
 mod notices;
@@ -14,6 +16,7 @@ mod placement;
 mod presence;
 mod reach;
 mod repairs;
+mod runs;
 mod shortfalls;
 mod spot_checks;
 mod timeline;
@@ -21,13 +24,13 @@ mod vetting;
 mod view;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use alerts::Incident;
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
 pub use collector::{Collector, CollectorHost, Joiner, Readiness, SavedReport};
 use custos_evidence::block_key::ChainCache;
-use custos_evidence::encoding::Version;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Cursor;
 use custos_evidence::repair::Repair;
@@ -38,13 +41,18 @@ pub use custos_protocol::Now;
 use custos_protocol::retention::Clocks;
 use custos_protocol::wire::Dossier;
 pub use expiries::{Expiries, Watches};
+use history::Rounds;
+pub use history::{
+    Archive, CloserLook, HistoryTask, HoldersLookup, Inspected, Inspection, RepairProgress, Sample, Sampled, Write,
+    Writes, intact_length,
+};
+pub use ledger::Ledger;
 use liveness::Liveness;
 use log::Log;
 pub use notices::{MAX_SILENCES, Notices, Silence};
 pub use placement::Placements;
 use reach::Reach;
 use repairs::Repairs;
-use serde::{Deserialize, Serialize};
 pub use shortfalls::patience_with_copies;
 use spot_checks::SpotChecks;
 pub use spot_checks::{SpotCheck, SpotCheckResult};
@@ -63,6 +71,7 @@ pub struct Report {
     fully_heard: BTreeMap<Name, Duration>,
     spot_checks: SpotChecks,
     repairs: Repairs,
+    rounds: Rounds,
     placements: Placements,
     reach: Reach,
     cache: ChainCache,
@@ -75,15 +84,6 @@ pub struct Report {
     stalled: BTreeMap<NodeId, Duration>,
     /// Of the roster and of the terms, at the last poll.
     revisions: [Option<(u64, u64)>; 2],
-}
-
-/// What the nodes' notes add up to. Each cursor is saved with the facts that it stands for, so after a crash the
-/// nodes send exactly what an older copy lacks.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Ledger {
-    version: Version<1>,
-    cursors: BTreeMap<NodeId, Cursor>,
-    logs: BTreeMap<NodeId, Log>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -111,6 +111,7 @@ impl Report {
             fully_heard: BTreeMap::new(),
             spot_checks: SpotChecks::new(seed),
             repairs: Repairs::default(),
+            rounds: Rounds::default(),
             placements: Placements::default(),
             reach: Reach::default(),
             cache: ChainCache::default(),
@@ -159,11 +160,6 @@ impl Report {
         }
     }
 
-    /// Nothing counts twice when it comes again.
-    pub fn ask_for_all_notes_again(&mut self) {
-        self.ledger.cursors.clear();
-    }
-
     pub fn cursor(&self, node: &NodeId) -> Cursor {
         self.ledger.cursors.get(node).copied().unwrap_or_default()
     }
@@ -210,9 +206,11 @@ impl Report {
             self.review_replication(node, &presence, fleet, now);
         }
         self.review_closed_logs(&presence, fleet, now);
-        tasks.extend(self.spot_checks.poll(&self.ledger.logs, fleet, now.monotonic).into_iter().map(Task::SpotCheck));
+        tasks.extend(self.poll_spot_checks(fleet, now.monotonic).into_iter().map(Task::SpotCheck));
         tasks.extend(self.poll_expiries(&presence, fleet, now));
         tasks.extend(self.poll_repairs(&presence, fleet, now.monotonic).into_iter().map(Task::Repair));
+        self.review_history(&presence, fleet, now);
+        self.rounds.presence = Arc::new(presence);
         tasks
     }
 

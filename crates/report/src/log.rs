@@ -52,6 +52,8 @@ pub(crate) struct Log {
     /// The head at the last checkpoint that was missed.
     #[serde(skip)]
     reported_up_to: Option<u64>,
+    #[serde(skip)]
+    reported_twice_up_to: u64,
 }
 
 /// How the log stood at one moment. What it had then must have its copies some time later.
@@ -111,14 +113,19 @@ impl Log {
         fleet.generation(origin).and_then(|generation| generation.closed).map_or(self.head(), |last| last.number)
     }
 
-    /// The blocks from the oldest that is short of copies on.
-    pub(crate) fn lag(&self) -> u64 {
-        self.head().saturating_sub(self.settled)
-    }
-
-    /// No block up to this one is short of copies.
+    /// No block in memory up to this one is short of copies.
     pub(crate) fn settled(&self) -> u64 {
         self.settled
+    }
+
+    /// Each block up to this one has its copies, or has been in two shortfalls. The first may come too soon to say that
+    /// it is missing.
+    pub(crate) fn reviewed(&self) -> u64 {
+        self.settled.max(self.reported_twice_up_to)
+    }
+
+    pub(crate) fn has_had_a_head(&self) -> bool {
+        self.pending.0 > 0
     }
 
     pub(crate) fn watermark(&self) -> u64 {
@@ -159,19 +166,20 @@ impl Log {
         self.pending = (head.header.number, head.pending);
     }
 
-    pub(crate) fn keep_evidence(&mut self, incident: Incident, finding: Finding) {
-        match incident {
-            Incident::Blocks(_, blocks) if matches!(finding, Finding::BadBody { .. }) => {
-                self.holders.write_off(blocks, Fate::Spoiled);
-            }
-            Incident::Blocks(Kind::Tampered, blocks) => self.holders.write_off(blocks, Fate::Tampered),
-            Incident::Blocks(Kind::Missing, blocks) => self.holders.write_off(blocks, Fate::Missing),
-            _ => {}
-        }
+    /// Gives the blocks that it has written off.
+    pub(crate) fn keep_evidence(&mut self, incident: Incident, finding: Finding) -> Option<(Span, Fate)> {
+        let loss = match incident {
+            Incident::Blocks(_, blocks) if matches!(finding, Finding::BadBody { .. }) => Some((blocks, Fate::Spoiled)),
+            Incident::Blocks(Kind::Tampered, blocks) => Some((blocks, Fate::Tampered)),
+            Incident::Blocks(Kind::Missing, blocks) => Some((blocks, Fate::Missing)),
+            _ => None,
+        };
+        loss.into_iter().for_each(|(blocks, fate)| self.holders.write_off(blocks, fate));
         let limit = if incident.kind() == AlertKind::Tampered { MAX_BAD_BLOCKS } else { MAX_FINDINGS_PER_KIND };
         if self.evidence.keys().filter(|known| known.kind() == incident.kind()).count() < limit {
             self.evidence.entry(incident).or_insert(finding);
         }
+        loss
     }
 
     pub(crate) fn has_forked(&self) -> bool {
@@ -238,6 +246,7 @@ impl Log {
             shortfall.unaccounted = covering(shortfall.unaccounted, claimed);
             shortfall.too_few_copies = covering(shortfall.too_few_copies, rest);
         }
+        self.reported_twice_up_to = self.reported_up_to.unwrap_or(0);
         (self.next_shortfall, self.reported_up_to) = (now + patience / SHORTFALLS_PER_PATIENCE, Some(missed.head));
         Some(shortfall)
     }

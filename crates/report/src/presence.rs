@@ -18,6 +18,10 @@ pub(crate) struct Presence {
     pub(crate) excused: BTreeSet<NodeId>,
     /// Auditors within the grace of a clean stop.
     pub(crate) stopped: BTreeSet<NodeId>,
+    /// Auditors that are up, and whose copies no reader could get.
+    pub(crate) undialable: BTreeSet<NodeId>,
+    /// Those for which [`Presence::takes_copies`] holds.
+    pub(crate) takers: Vec<NodeId>,
     /// How many of the counted each site has.
     sites: BTreeMap<Option<Name>, usize>,
 }
@@ -69,6 +73,8 @@ impl Report {
                 presence.counted.insert(id);
             }
         }
+        presence.undialable.clone_from(self.reach.undialable());
+        presence.takers = presence.counted.iter().filter(|node| presence.takes_copies(node)).cloned().collect();
         self.repairs.follow(&presence);
         presence
     }

@@ -16,7 +16,16 @@ pub fn patience_with_copies(period: Duration, replicas: u64, fanout: u64) -> Dur
     (period * (10 * replicas / fanout).max(10) as u32).max(Duration::from_secs(10))
 }
 
-fn patience_with(origin: &NodeId, fleet: &Fleet) -> Duration {
+pub(crate) const UNACCOUNTED: &str = "it counts blocks as replicated that no auditor reports holding";
+pub(crate) const NO_LOT: &str =
+    "it has shown no valid lot for blocks that it gave out, so it may have chosen their holders";
+
+pub(crate) fn too_few_copies(origin: &NodeId, fleet: &Fleet) -> String {
+    let (replicas, patience) = (fleet.replicas_for(&origin.name), patience_with(origin, fleet));
+    format!("blocks have had fewer than {replicas} known copies for over {}s", patience.as_secs())
+}
+
+pub(crate) fn patience_with(origin: &NodeId, fleet: &Fleet) -> Duration {
     let parameters = fleet.parameters(&origin.name);
     patience_with_copies(parameters.period(), parameters.replicas.into(), parameters.fanout.into())
 }
@@ -52,10 +61,10 @@ impl Report {
             self.placements.note_settled(&id, log.settled().min(given_out));
         }
         match shortfall {
-            Some(shortfall) => self.raise_shortfall(&id, shortfall, patience, presence, fleet, now),
+            Some(shortfall) => self.raise_shortfall(&id, shortfall, presence, fleet, now),
             None if log.has_caught_up() => {
-                self.alerts.resolve(&id, AlertKind::Missing, now.wall);
-                self.alerts.resolve(&id, AlertKind::UnderReplicated, now.wall);
+                self.end_shortfall(&id, AlertKind::Missing, fleet, now);
+                self.end_shortfall(&id, AlertKind::UnderReplicated, fleet, now);
             }
             None => {}
         }
@@ -82,9 +91,16 @@ impl Report {
                     self.alerts.raise_condition(&origin, kind, Some(blocks), detail, Vec::new(), now.wall);
                 }
                 Some(_) => {}
-                None => self.alerts.resolve(&origin, AlertKind::UnderReplicated, now.wall),
+                None => self.end_shortfall(&origin, AlertKind::UnderReplicated, fleet, now),
             }
             self.leave_behind(&origin, end, presence, fleet);
+        }
+    }
+
+    /// The blocks in memory give no cause for it any more.
+    fn end_shortfall(&mut self, origin: &NodeId, kind: AlertKind, fleet: &Fleet, now: Now) {
+        if !self.is_kept_open_by_history(origin, kind, fleet) {
+            self.alerts.resolve(origin, kind, now.wall);
         }
     }
 
@@ -118,15 +134,7 @@ impl Report {
         if is_stopped || is_catching_up { parameters.shutdown_grace() } else { Duration::ZERO }
     }
 
-    fn raise_shortfall(
-        &mut self,
-        origin: &NodeId,
-        shortfall: Shortfall,
-        patience: Duration,
-        presence: &Presence,
-        fleet: &Fleet,
-        now: Now,
-    ) {
+    fn raise_shortfall(&mut self, origin: &NodeId, shortfall: Shortfall, presence: &Presence, fleet: &Fleet, now: Now) {
         let Shortfall { since, head, mut unaccounted, mut too_few_copies, uncommitted_records: records } = shortfall;
         // An auditor that is cut off may hold the blocks, and their receipts with them.
         let has_reported = |auditor| self.fully_heard.get(auditor).is_some_and(|at| *at > since);
@@ -134,9 +142,8 @@ impl Report {
             too_few_copies = covering(too_few_copies, unaccounted.take());
         }
         let replicas = fleet.replicas_for(&origin.name);
-        let missing = unaccounted.map(|_| "it counts blocks as replicated that no auditor reports holding".into());
-        let short = too_few_copies
-            .map(|_| format!("blocks have had fewer than {replicas} known copies for over {}s", patience.as_secs()));
+        let missing = unaccounted.map(|_| UNACCOUNTED.into());
+        let short = too_few_copies.map(|_| self::too_few_copies(origin, fleet));
         let stuck = (records > 0)
             .then(|| format!("it has taken {records} records and does not commit them; is its disk full?"));
         let misplaced = self.misplaced(origin, head, replicas, presence, fleet);
@@ -150,7 +157,7 @@ impl Report {
         {
             match detail {
                 Some(detail) => self.alerts.raise_condition(origin, kind, blocks, detail, Vec::new(), now.wall),
-                None => self.alerts.resolve(origin, kind, now.wall),
+                None => self.end_shortfall(origin, kind, fleet, now),
             }
         }
         self.leave_behind(origin, head, presence, fleet);

@@ -73,14 +73,31 @@ impl SpotChecks {
         self.preferred.insert(check.holder.clone(), check);
     }
 
+    /// A copy that history has given.
+    pub(crate) fn add_sample(&mut self, check: SpotCheck, is_suspected: bool) {
+        if is_suspected {
+            self.suspected.entry(check.holder).or_default().insert((check.origin, check.block));
+        } else {
+            self.preferred.entry(check.holder.clone()).or_insert(check);
+        }
+    }
+
     pub(crate) fn standing(&self, holder: &NodeId) -> Option<&Standing> {
         self.holders.get(holder)
     }
 
-    pub(crate) fn poll(&mut self, logs: &BTreeMap<NodeId, Log>, fleet: &Fleet, now: Duration) -> Vec<SpotCheck> {
+    /// Also gives the blocks that were drawn and are on disk.
+    fn poll(
+        &mut self,
+        logs: &BTreeMap<NodeId, Log>,
+        fleet: &Fleet,
+        now: Duration,
+    ) -> (Vec<SpotCheck>, Vec<(NodeId, Span)>) {
         self.suspected.retain(|holder, blocks| {
             let is_claimed = |(origin, block): &(NodeId, u64)| {
-                logs.get(origin).is_some_and(|log| log.holders.held_by(holder, Span::single(*block)).next().is_some())
+                logs.get(origin).is_some_and(|log| {
+                    is_archived(log, *block) || log.holders.held_by(holder, Span::single(*block)).next().is_some()
+                })
             };
             if let (Entry::Vacant(place), true) = (self.preferred.entry(holder.clone()), fleet.active(holder).is_some())
             {
@@ -95,7 +112,8 @@ impl SpotChecks {
             wanted = (logs.len() / 10).clamp(CHECKS_PER_PERIOD.0, CHECKS_PER_PERIOD.1);
         }
         let logs: Vec<(&NodeId, &Log)> = logs.iter().collect();
-        let drawn = (0..wanted).filter_map(|_| draw(&logs, fleet, &mut self.random));
+        let mut archived = Vec::new();
+        let drawn = Vec::from_iter((0..wanted).filter_map(|_| draw(&logs, fleet, &mut self.random, &mut archived)));
         let mut begins = |check: &SpotCheck| {
             let standing = self.holders.entry(check.holder.clone()).or_default();
             fleet.active(&check.holder).is_some()
@@ -104,12 +122,22 @@ impl SpotChecks {
         };
         let mut checks: Vec<SpotCheck> =
             self.preferred.extract_if(.., |_, check| begins(check)).map(|(_, check)| check).collect();
-        checks.extend(drawn.filter(begins));
-        checks
+        checks.extend(drawn.into_iter().filter(begins));
+        (checks, archived)
     }
 }
 
-fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> Option<SpotCheck> {
+/// Only history knows who holds such a block. It was asked before the check began.
+fn is_archived(log: &Log, block: u64) -> bool {
+    (log.holders.expired() + 1..log.holders.first_in_memory()).contains(&block)
+}
+
+fn draw(
+    logs: &[(&NodeId, &Log)],
+    fleet: &Fleet,
+    random: &mut fastrand::Rng,
+    archived: &mut Vec<(NodeId, Span)>,
+) -> Option<SpotCheck> {
     let (origin, log) = random.choice(logs)?;
     // Below the highest expired block only some are left, so most draws leave that stretch out.
     let expired = log.last_expired.filter(|_| random.u8(..4) > 0).unwrap_or(0).max(log.holders.expired());
@@ -117,6 +145,10 @@ fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> 
     let newest = if random.bool() { 0 } else { all.last().saturating_sub(NEWEST_BLOCKS) + 1 };
     let lowest = all.first().max(newest);
     let from_there = Span::new(random.u64(lowest..=all.last()), all.last())?;
+    if is_archived(log, from_there.first()) {
+        archived.push(((*origin).clone(), from_there));
+        return None;
+    }
     let (blocks, holding) = log.holders.within(from_there).find(|(_, holding)| !holding.is_expired())?;
     let block = blocks.first();
     let holder =
@@ -125,6 +157,12 @@ fn draw(logs: &[(&NodeId, &Log)], fleet: &Fleet, random: &mut fastrand::Rng) -> 
 }
 
 impl Report {
+    pub(crate) fn poll_spot_checks(&mut self, fleet: &Fleet, now: Duration) -> Vec<SpotCheck> {
+        let (checks, archived) = self.spot_checks.poll(&self.ledger.logs, fleet, now);
+        archived.into_iter().for_each(|(origin, blocks)| self.wish_for_check(&origin, blocks, None, false));
+        checks
+    }
+
     pub fn handle_spot_check(&mut self, check: SpotCheck, result: SpotCheckResult, fleet: &Fleet, now: Now) {
         let result = match result {
             SpotCheckResult::Expired(lack, expiry) => {
@@ -156,28 +194,42 @@ impl Report {
             _ => return,
         };
         let SpotCheck { holder, origin, block } = check;
-        let Some(log) = self.ledger.logs.get_mut(&origin) else { return };
+        let Some(log) = self.ledger.logs.get(&origin) else { return };
+        let Some(lacked) = Span::new(block, last.min(log.head())) else { return };
         // It may have signed for more since it answered. Such a claim is dropped wrongly, which only costs one more copy.
-        let claimed = log.holders.held_by(&holder, Span::new(block, last.min(log.head()))).collect::<Vec<_>>();
-        let (Some(first), Some(last)) = (claimed.first().filter(|run| run.first() == block), claimed.last()) else {
+        let on_disk =
+            self.ledger.history.archived(&origin, lacked).filter(|_| self.ledger.history.may_have(&origin, &holder));
+        let claimed = Vec::from_iter(on_disk.into_iter().chain(log.holders.held_by(&holder, Some(lacked))));
+        let Some(lost) = claimed.iter().copied().reduce(Span::hull).filter(|lost| lost.first() == block) else {
             return;
         };
-        claimed.iter().for_each(|run| log.drop_holder(*run, &holder));
-        self.repairs.look_again(&origin, block);
-        let lost = Span::new(first.first(), last.last()).unwrap_or(*first);
+        let head = log.head();
+        self.drop_holder(&origin, lost, &holder);
+        let lost = if on_disk.is_some() && claimed.len() == 1 { Span::single(block).unwrap_or(lost) } else { lost };
         let detail = format!("it {what} its copy of block {lost} of {origin}, which it signed for");
         self.alerts.raise_replica_lost(&holder, detail, now.wall);
+        self.suspect(&holder, &origin, Span::new(block + 1, head), fleet);
+    }
 
-        // A holder seldom loses one block only, so its oldest and its newest block of every log are checked next. Those
-        // may have been repaired already, so the block after this loss is too.
+    /// A holder seldom loses one block only, so its oldest and its newest block of every log are checked next. Those may
+    /// have been repaired already, so its first block `after` this loss is too.
+    fn suspect(&mut self, holder: &NodeId, origin: &NodeId, after: Option<Span>, fleet: &Fleet) {
         let suspected = self.spot_checks.suspected.entry(holder.clone()).or_default();
         let is_new = suspected.is_empty();
-        let next = log.holders.held_by(&holder, Span::new(block + 1, log.head())).next();
+        let next = self.ledger.logs.get(origin).and_then(|log| log.holders.held_by(holder, after).next());
         suspected.extend(next.map(|run| (origin.clone(), run.first())));
-        for (origin, log) in self.ledger.logs.iter().filter(|(other, _)| is_new || **other == origin) {
-            let mut runs = log.holders.held_by(&holder, Span::new(1, log.end(origin, fleet)));
+        let mut wishes = Vec::from_iter(after.map(|after| (origin.clone(), after, false)));
+        for (origin, log) in self.ledger.logs.iter().filter(|(other, _)| is_new || *other == origin) {
+            let all = Span::new(1, log.end(origin, fleet));
+            let mut runs = log.holders.held_by(holder, all);
             let ends = runs.next().map(|oldest| [oldest.first(), runs.last().unwrap_or(oldest).first()]);
             suspected.extend(ends.into_iter().flatten().map(|block| (origin.clone(), block)));
+            wishes.extend(
+                all.into_iter().flat_map(|all| [false, true].map(|is_newest| (origin.clone(), all, is_newest))),
+            );
+        }
+        for (origin, blocks, is_newest_first) in wishes {
+            self.wish_for_check(&origin, blocks, Some(holder), is_newest_first);
         }
     }
 }

@@ -7,7 +7,7 @@ use custos_evidence::terms::Placement;
 use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::holders::Fate;
+use crate::holders::{Fate, Holding};
 use crate::log::Log;
 use crate::{AlertKind, Report};
 
@@ -71,6 +71,17 @@ pub enum RangeState {
 }
 
 impl RangeState {
+    pub(crate) fn of(written_off: Option<Fate>, copies: usize, is_as_demanded: bool) -> Self {
+        match (written_off, copies) {
+            (Some(Fate::Spoiled), _) | (Some(Fate::Tampered), 0) => Self::Tampered,
+            (Some(Fate::Expired), 0) => Self::Expired,
+            (Some(_), 0) => Self::Missing,
+            (None, 0) => Self::Unverified,
+            _ if is_as_demanded => Self::Replicated,
+            _ => Self::Partial,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Replicated => "replicated",
@@ -87,6 +98,7 @@ impl RangeState {
 #[derive(Debug, Default)]
 pub struct Glance {
     pub blocks: u64,
+    /// The blocks from the oldest that is short of copies on.
     pub lag: u64,
     pub first_in_too_few_sites: Option<u64>,
     pub is_stopped: bool,
@@ -94,19 +106,22 @@ pub struct Glance {
 }
 
 impl Report {
-    pub fn glance(&self, node: &Node) -> Glance {
+    pub fn glance(&self, node: &Node, fleet: &Fleet) -> Glance {
+        let (id, history) = (node.id(), &self.ledger.history);
+        let settled = |log: &Log| history.first_short(&id, fleet).map_or(log.settled(), |first| first - 1);
+        let crowded = |log: &Log| history.first_in_too_few_sites(&id, fleet).or(log.first_in_too_few_sites());
         let glance = |log: &Log| Glance {
             blocks: log.head(),
-            lag: if node.role.logs() { log.lag() } else { 0 },
-            first_in_too_few_sites: log.first_in_too_few_sites().filter(|_| node.role.logs()),
+            lag: if node.role.logs() { log.head().saturating_sub(settled(log)) } else { 0 },
+            first_in_too_few_sites: crowded(log).filter(|_| node.role.logs()),
             is_stopped: log.is_stopped(),
             last_audit: log.last_audit,
         };
         self.ledger.logs.get(&node.id()).map(glance).unwrap_or_default()
     }
 
-    /// One view for each key generation of `node`. The newest `exact` ranges have one set of holders each, and older
-    /// ones are merged by state.
+    /// One view for each key generation of `node`. The newest `exact` ranges have one set of holders each, as far as they
+    /// are in memory, and older ones are merged by state.
     pub fn view(&self, node: &Node, exact: usize, fleet: &Fleet) -> Vec<NodeView> {
         let views = node.generations.iter().zip(1..).map(|(generation, number)| {
             let id = NodeId { name: node.name.clone(), generation: number };
@@ -152,34 +167,32 @@ impl Report {
             let next = unplaced.get(unplaced.partition_point(|it| it.last() < blocks.first()));
             next.is_none_or(|it| it.overlap(blocks).is_none())
         };
-        let to_merge = all().count().saturating_sub(exact);
         let (wanted_copies, wanted_sites) = (fleet.replicas_for(&origin.name), fleet.sites_for(&origin.name));
-        let mut ranges: Vec<RangeView> = Vec::new();
-        for (index, (blocks, holding)) in all().enumerate() {
+        let view = |(blocks, holding): (Span, &Holding)| {
             let holders = log.counted_holders(holding, fleet, self.reach.undialable());
             let holders: BTreeSet<Name> = holders.map(|holder| holder.name.clone()).collect();
             let (copies, sites) = (holders.len(), fleet.sites_spanned(&holders));
-            let state = match copies {
-                _ if holding.written_off == Some(Fate::Spoiled) => RangeState::Tampered,
-                0 if holding.written_off == Some(Fate::Tampered) => RangeState::Tampered,
-                0 if holding.written_off == Some(Fate::Expired) => RangeState::Expired,
-                0 if holding.written_off.is_some() => RangeState::Missing,
-                0 => RangeState::Unverified,
-                _ if copies < wanted_copies || sites < wanted_sites || !is_placed(blocks) => RangeState::Partial,
-                _ => RangeState::Replicated,
-            };
-            match ranges.last_mut().filter(|last| index < to_merge && last.state == state) {
+            let is_as_demanded = copies >= wanted_copies && sites >= wanted_sites && is_placed(blocks);
+            let state = RangeState::of(holding.written_off, copies, is_as_demanded);
+            RangeView { first: blocks.first(), last: blocks.last(), state, copies, sites, holders, merged: false }
+        };
+        let expired = all().take_while(|(_, holding)| holding.is_expired()).map(view);
+        let in_memory = || all().filter(|(blocks, _)| blocks.first() >= log.holders.first_in_memory());
+        let on_disk = self.archived_ranges(origin, fleet).into_iter().filter(|range| range.first <= end);
+        let older =
+            Vec::from_iter(expired.chain(on_disk.map(|range| RangeView { last: range.last.min(end), ..range })));
+        let to_merge = older.len() + in_memory().count().saturating_sub(exact);
+        let mut ranges: Vec<RangeView> = Vec::new();
+        for (index, range) in older.into_iter().chain(in_memory().map(view)).enumerate() {
+            match ranges.last_mut().filter(|last| index < to_merge && last.state == range.state) {
                 Some(last) => {
-                    last.last = blocks.last();
-                    last.copies = last.copies.min(copies);
-                    last.sites = last.sites.min(sites);
+                    last.last = range.last;
+                    last.copies = last.copies.min(range.copies);
+                    last.sites = last.sites.min(range.sites);
                     last.merged = true;
-                    last.holders.extend(holders);
+                    last.holders.extend(range.holders);
                 }
-                None => {
-                    let (first, last) = (blocks.first(), blocks.last());
-                    ranges.push(RangeView { first, last, state, copies, sites, holders, merged: false });
-                }
+                None => ranges.push(range),
             }
         }
         ranges

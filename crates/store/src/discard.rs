@@ -59,10 +59,8 @@ impl Shelf {
 
     /// Call [`Shelf::visit`] first. A crash in between leaves the wanted items in two places, which does no harm.
     pub fn discard(&self, segment: &Segment, mut is_wanted: impl FnMut(&Item<'_>) -> bool) -> Result<()> {
-        let (path, ticket, mut entries, mut copied) =
-            (SegmentId::from(segment).path(&self.dir), self.ticket(), Vec::new(), Ok(()));
-        self.scan(SegmentId::from(segment), |item, keys| {
-            entries.extend(keys);
+        let (path, ticket, mut copied) = (SegmentId::from(segment).path(&self.dir), self.ticket(), Ok(()));
+        self.scan(SegmentId::from(segment), |item, _| {
             if copied.is_ok() && is_wanted(&item) {
                 copied = match &item {
                     Item::Block(block) => self.put(block),
@@ -76,7 +74,7 @@ impl Shelf {
         // The file goes first, because on a full disk the index cannot be written. Keys that stay go at its next opening.
         let removed = fs::remove_file(&path).and_then(|()| files::sync_dir(&self.dir));
         removed.with_context(|| format!("cannot remove {}", path.display()))?;
-        let _ = self.remove_entries(entries, SegmentId::from(segment));
+        let _ = self.forget_segment(SegmentId::from(segment));
         Ok(())
     }
 }

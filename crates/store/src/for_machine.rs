@@ -10,8 +10,8 @@ use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::stored::StoredBlock;
-use custos_evidence::{Name, NodeId, Signed, Timestamp, Window};
-use custos_protocol::host::{self, Disk, Item, Segment, UnsignedBodies, WriteTicket};
+use custos_evidence::{Name, NodeId, Signed, Span, Timestamp, Window};
+use custos_protocol::host::{self, Disk, EarlierNotes, Item, Segment, UnsignedBodies, WriteTicket};
 
 use crate::shelf::Shelf;
 
@@ -32,19 +32,20 @@ impl host::Shelf for Shelf {
         fn ticket() -> WriteTicket;
         fn put(block: &StoredBlock<'_>) -> Result<()>;
         fn sync(ticket: &WriteTicket) -> Result<()>;
-        fn put_note(note: &Note) -> Result<()>;
+        fn put_notes(notes: &[Note]) -> Result<()>;
         fn read(origin: &NodeId, number: u64) -> Result<Result<Vec<u8>, Loss>>;
         fn rivals(origin: &NodeId, number: u64, limit: usize) -> Result<Vec<Vec<u8>>>;
         fn headers(origin: &NodeId, number: u64) -> Result<Vec<SignedHeader>>;
         fn highest_header(origin: &NodeId) -> Result<Option<SignedHeader>>;
         fn next_listed(origin: &NodeId, number: u64) -> Result<Option<u64>>;
         fn listed_below(origin: &NodeId, number: u64) -> Result<Option<u64>>;
-        fn visit_block_dates(origin: &NodeId, visit: &mut dyn FnMut(u64, [Timestamp; 2])) -> Result<()>;
+        fn blocks_dated(origin: &NodeId, window: Window) -> Result<Option<Span>>;
         fn first_block_dated(origin: &NodeId, window: Window) -> Result<Option<u64>>;
         fn notes_after(cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)>;
         fn receipts(origin: &NodeId, from: u64, limit: usize) -> Result<(Vec<Signed<Receipt>>, Option<u64>)>;
         fn lots(origin: &NodeId, from: u64, limit: usize) -> Result<Vec<Lot>>;
-        fn visit_receipt_times(origin: &NodeId, visit: &mut dyn FnMut(u64, Timestamp)) -> Result<()>;
+        fn signed_for_by(origin: &NodeId, time: Timestamp) -> Result<Option<u64>>;
+        fn notes_before(cursor: Option<Cursor>, bytes: usize) -> Result<EarlierNotes>;
         fn bytes() -> Result<u64>;
         fn usage(origin: &Name) -> Result<u64>;
         fn close_segment_if_older(age: Duration) -> Result<()>;

@@ -42,17 +42,16 @@ pub(crate) fn head(kind: Kind, payload: &[&[u8]], salt: u64) -> Vec<u8> {
 
 /// `None` if no intact frame begins at `offset`. An error means that the disk did not answer.
 pub(crate) fn read(file: &File, offset: u64, salt: u64) -> io::Result<Option<Frame>> {
-    let mut head = [0; HEAD_BYTES];
-    if !read_exactly(file, &mut head, offset)? || head[13..] != checksum(salt, &[&head[..13]]) {
-        return Ok(None);
-    }
-    let kind = [Kind::Body, Kind::Header, Kind::Note].into_iter().find(|kind| *kind as u8 == head[4]);
-    let length = u32::from_be_bytes([head[5], head[6], head[7], head[8]]) as usize;
-    let Some(kind) = kind.filter(|_| length <= MAX_ENTRY_BYTES) else { return Ok(None) };
+    let Some((head, kind, length)) = read_head(file, offset, salt)? else { return Ok(None) };
     let mut payload = vec![0; length];
     let intact =
         read_exactly(file, &mut payload, offset + HEAD_BYTES as u64)? && head[9..13] == checksum(salt, &[&payload]);
     Ok(intact.then_some(Frame { kind, offset, payload }))
+}
+
+/// Where the frame at `offset` ends, by its head alone.
+pub(crate) fn end_of(file: &File, offset: u64, salt: u64) -> io::Result<Option<u64>> {
+    Ok(read_head(file, offset, salt)?.map(|(_, _, length)| offset + (HEAD_BYTES + length) as u64))
 }
 
 /// The first intact frame at or after `offset`.
@@ -73,6 +72,17 @@ pub(crate) fn find(file: &File, mut offset: u64, salt: u64) -> io::Result<Option
         }
         offset += (filled - MARKER.len()) as u64;
     }
+}
+
+/// With the frame's kind and length.
+fn read_head(file: &File, offset: u64, salt: u64) -> io::Result<Option<([u8; HEAD_BYTES], Kind, usize)>> {
+    let mut head = [0; HEAD_BYTES];
+    if !read_exactly(file, &mut head, offset)? || head[13..] != checksum(salt, &[&head[..13]]) {
+        return Ok(None);
+    }
+    let kind = [Kind::Body, Kind::Header, Kind::Note].into_iter().find(|kind| *kind as u8 == head[4]);
+    let length = u32::from_be_bytes([head[5], head[6], head[7], head[8]]) as usize;
+    Ok(kind.filter(|_| length <= MAX_ENTRY_BYTES).map(|kind| (head, kind, length)))
 }
 
 fn read_exactly(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<bool> {

@@ -1,6 +1,6 @@
 //! Keeping a shelf's part of the index in step with its segments.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -8,18 +8,19 @@ use anyhow::{Result, ensure};
 use custos_evidence::encoding::decode;
 use custos_evidence::header::SignedHeader;
 use custos_evidence::stored::StoredBlock;
-use custos_evidence::{Name, NodeId, Timestamp, Window};
+use custos_evidence::{Name, Timestamp};
 
 use crate::frame::{Frame, Kind};
-use crate::index::{self, Change, Database, Key, Row, Table};
+use crate::index::{self, Database, Key, Row, Table};
+use crate::ranges::Listing;
 use crate::segments::{self, Position, SegmentId};
 use crate::shelf::{as_body, as_header};
 use crate::{Item, Shelf};
 
 /// More than an hour of blocks. Later writes wait for the database.
 const MAX_WAITING_WRITES: usize = 16_384;
-/// How many keys are read, or removed, at a time.
-const KEYS_AT_ONCE: usize = 1024;
+/// Each mends all the damage that has been found by then.
+const MAX_MENDS: usize = 32;
 
 /// A key, and what the item that it leads to counts against its origin's quota.
 pub(crate) struct Entry {
@@ -43,6 +44,17 @@ struct Write {
     end: u64,
 }
 
+impl Entry {
+    pub(crate) fn listing(&self) -> Option<Listing> {
+        index::listing_of(&Row { key: self.key.0.as_slice().into(), value: self.value().into() })
+    }
+
+    fn value(&self) -> Vec<u8> {
+        let dates = self.dates.iter().flatten().map(|time| time.0);
+        self.charge.iter().map(|(_, size)| *size).chain(dates).flat_map(u64::to_be_bytes).collect()
+    }
+}
+
 impl Backlog {
     pub(crate) fn after(began: Option<Position>) -> Self {
         Self { began, writes: Vec::new() }
@@ -50,79 +62,6 @@ impl Backlog {
 }
 
 impl Shelf {
-    /// The bytes that all generations of `origin` take here, with the notes about them.
-    pub fn usage(&self, origin: &Name) -> Result<u64> {
-        self.with_database(|database| {
-            let mut usage = self.usage.lock();
-            if let Some(bytes) = usage.get(origin) {
-                return Ok(*bytes);
-            }
-            let tables = [Table::Blocks, Table::Receipts, Table::Findings, Table::Expiries, Table::Lots].into_iter();
-            let rows = tables.flat_map(|table| database.rows_under(&self.key(table).name(origin).0));
-            let sizes = rows.map(|row| Ok(row?.value.first_chunk().map_or(0, |size| u64::from_be_bytes(*size))));
-            let bytes = sizes.sum::<Result<u64>>()?;
-            usage.insert(origin.clone(), bytes);
-            Ok(bytes)
-        })
-    }
-
-    /// Gives each block's number with its earliest and latest time, in order. It reads the index only.
-    pub fn visit_block_dates(&self, origin: &NodeId, visit: impl FnMut(u64, [Timestamp; 2])) -> Result<()> {
-        self.visit_dates(&self.key(Table::Blocks).node(origin), visit)
-    }
-
-    /// Gives each receipt's last block with its time.
-    pub fn visit_receipt_times(&self, origin: &NodeId, mut visit: impl FnMut(u64, Timestamp)) -> Result<()> {
-        self.visit_dates(&self.key(Table::Receipts).node(origin), |number, [time, _]| visit(number, time))
-    }
-
-    /// The lowest block whose latest record is dated in the window.
-    pub fn first_block_dated(&self, origin: &NodeId, window: Window) -> Result<Option<u64>> {
-        let mut dates = self.dates(self.key(Table::Blocks).node(origin));
-        Ok(dates
-            .find(|it| it.as_ref().map_or(true, |(_, [_, latest])| window.contains(*latest)))
-            .transpose()?
-            .map(|(number, _)| number))
-    }
-
-    /// The highest block below `number` that the index lists.
-    pub fn listed_below(&self, origin: &NodeId, number: u64) -> Result<Option<u64>> {
-        let prefix = self.key(Table::Blocks).node(origin);
-        let last = self.with_database(|it| it.last_key(prefix.0.clone()..prefix.clone().number(number).0))?;
-        Ok(last.and_then(|key| index::parse(&key)).map(|(number, _)| number))
-    }
-
-    fn visit_dates(&self, prefix: &Key, mut visit: impl FnMut(u64, [Timestamp; 2])) -> Result<()> {
-        self.dates(prefix.clone()).try_for_each(|entry| entry.map(|(number, dates)| visit(number, dates)))
-    }
-
-    fn dates(&self, prefix: Key) -> impl Iterator<Item = Result<(u64, [Timestamp; 2])>> {
-        let parse = |Row { key, value }| {
-            let [_, earliest, latest] = value.as_chunks().0 else { return None };
-            Some((index::parse(&key)?.0, [earliest, latest].map(|time| Timestamp(u64::from_be_bytes(*time)))))
-        };
-        self.rows_under(prefix).filter_map(move |row| row.map(parse).transpose())
-    }
-
-    /// It reads a page at a time, so that it can go on after a rebuild.
-    fn rows_under(&self, prefix: Key) -> impl Iterator<Item = Result<Row>> {
-        let mut next_start = Some(prefix.clone());
-        let pages = std::iter::from_fn(move || match self.page(&prefix, &next_start.take()?, KEYS_AT_ONCE) {
-            Ok(rows) => {
-                // No key lies between a key and the same with a zero byte after it.
-                next_start = rows.get(KEYS_AT_ONCE - 1).map(|last| Key([&last.key[..], &[0]].concat()));
-                Some(Vec::from_iter(rows.into_iter().map(Ok)))
-            }
-            Err(error) => Some(vec![Err(error)]),
-        });
-        pages.flatten()
-    }
-
-    fn page(&self, prefix: &Key, start: &Key, limit: usize) -> Result<Vec<Row>> {
-        let is_within = |row: &Result<Row>| row.as_ref().map_or(true, |row| row.key.starts_with(&prefix.0));
-        self.with_database(|database| database.rows(start.0.clone()..).take_while(is_within).take(limit).collect())
-    }
-
     pub(crate) fn key(&self, table: Table) -> Key {
         Key::new(self.tag, table)
     }
@@ -137,16 +76,6 @@ impl Shelf {
         }
     }
 
-    /// Up to `limit` keys under `prefix`, beginning at `start`.
-    pub(crate) fn find(&self, prefix: &Key, start: &Key, limit: usize) -> Result<Vec<(u64, Position)>> {
-        Ok(self.page(prefix, start, limit)?.iter().filter_map(|row| index::parse(&row.key)).collect())
-    }
-
-    pub(crate) fn find_last(&self, prefix: &Key) -> Result<Option<(u64, Position)>> {
-        let last = self.with_database(|database| database.last_key_under(&prefix.0))?;
-        Ok(last.and_then(|key| index::parse(&key)))
-    }
-
     /// Adds `entries`, and with them the mark that `segment` is indexed up to `end`.
     ///
     /// No trouble of the index fails a write to the segments. Whatever it misses, its next opening finds there.
@@ -154,8 +83,14 @@ impl Shelf {
         if self.index.is_stuck() {
             return;
         }
+        self.add_or_queue(Write { entries, segment, end });
+        if self.newest_written.swap(segment.number, Ordering::SeqCst) != segment.number {
+            self.index.announce_new_segment();
+        }
+    }
+
+    fn add_or_queue(&self, write: Write) {
         let mut backlog = self.backlog.lock();
-        let write = Write { entries, segment, end };
         let ready = self.checked_database().filter(|_| backlog.writes.is_empty());
         if ready.is_some_and(|database| self.apply(&database, &write).is_ok()) {
             return;
@@ -168,31 +103,29 @@ impl Shelf {
         }
     }
 
-    pub(crate) fn remove_entries(&self, entries: Vec<Entry>, segment: SegmentId) -> Result<()> {
+    /// After its file has gone.
+    pub(crate) fn forget_segment(&self, segment: SegmentId) -> Result<()> {
+        self.ranges.forget(segment);
+        self.usage.lock().clear();
         let database = self.database()?;
-        let mut change = Change::from([(self.key(Table::Segments).segment(segment).0, None)]);
-        let mut usage = self.usage.lock();
-        for Entry { key, charge, .. } in entries {
-            // An opening since the segment's removal has dropped its keys already.
-            if let Some((origin, size)) = charge
-                && database.get(&key.0)?.is_some()
-            {
-                usage.entry(origin).and_modify(|sum| *sum = sum.saturating_sub(size));
-            }
-            change.insert(key.0, None);
+        if database.get(&self.key(Table::Segments).segment(segment).0)?.is_some() {
+            self.remove_keys(&database, &[segment])?;
+            self.usage.lock().clear();
         }
-        database.change(change)
+        Ok(())
     }
 
-    /// If the database fails meanwhile, `work` is done again on a new one.
+    /// If the database fails meanwhile, or a range file is found damaged, `work` is done again once that is mended.
     pub(crate) fn with_database<T>(&self, mut work: impl FnMut(&Database) -> Result<T>) -> Result<T> {
-        let database = self.database()?;
-        let result = work(&database);
-        if result.is_ok() || !database.has_failed() {
-            return result;
+        let mut database = self.database()?;
+        for _ in 0..MAX_MENDS {
+            match work(&database) {
+                Err(_) if database.has_failed() || self.ranges.is_damaged() => drop(database),
+                result => return result,
+            }
+            database = self.database()?;
         }
-        drop(database);
-        work(&*self.database()?)
+        work(&database)
     }
 
     /// The database, with an entry for all that has been written to the segments.
@@ -211,36 +144,50 @@ impl Shelf {
         caught_up.inspect_err(|_| *self.backlog.lock() = Backlog::default())
     }
 
-    fn checked_database(&self) -> Option<Arc<Database>> {
+    pub(crate) fn checked_database(&self) -> Option<Arc<Database>> {
         self.index.current().filter(|database| database.opening == self.checked_opening.load(Ordering::SeqCst))
     }
 
     fn catch_up(&self, database: &Database) -> Result<()> {
-        if self.checked_opening.load(Ordering::SeqCst) != database.opening {
+        if self.checked_opening.load(Ordering::SeqCst) != database.opening || self.ranges.is_damaged() {
+            // Until this has succeeded, writes wait in the backlog.
+            self.checked_opening.store(0, Ordering::SeqCst);
             self.check_segments(database)?;
             self.usage.lock().clear();
         }
         let mut backlog = self.backlog.lock();
         for write in std::mem::take(&mut *backlog).writes {
-            self.apply(database, &write)?;
+            if self.ranges.size_of(write.segment).is_none() {
+                self.apply(database, &write)?;
+            }
         }
         self.checked_opening.store(database.opening, Ordering::SeqCst);
         Ok(())
     }
 
-    /// Indexes every segment again whose size differs from its mark.
+    /// Indexes every segment again whose size differs from what the index has of it.
     fn check_segments(&self, database: &Database) -> Result<()> {
         let present = segments::list(&self.dir)?;
+        self.ranges.check(&present)?;
+        let marks = BTreeMap::from_iter(self.marks(database)?);
         let began = self.backlog.lock().began;
         for &segment in &present {
-            let bytes = began.filter(|began| began.segment == segment).map(|began| began.offset);
-            let bytes = bytes.unwrap_or_else(|| self.stamp(segment).map_or(0, |(bytes, _)| bytes));
-            let mark = database.get(&self.key(Table::Segments).segment(segment).0)?;
-            if mark.as_deref() != Some(&bytes.to_be_bytes()) {
-                self.index_segment(database, segment, bytes)?;
+            let size = self.stamp(segment).map_or(0, |(bytes, _)| bytes);
+            let settled = self.ranges.size_of(segment);
+            // What has been written since the start is in the backlog.
+            let size_at_start = began.filter(|began| began.segment == segment).map_or(size, |began| began.offset);
+            if settled == Some(size) || marks.get(&segment) == Some(&size_at_start) {
+                continue;
+            }
+            if settled.is_none() && Some(&segment) != present.last() {
+                self.settle_by_scan(segment, size)?;
+            } else {
+                self.index_segment(database, segment, size_at_start)?;
             }
         }
-        self.forget_all_but(database, &present)
+        // The keys of a segment that is gone would count against quotas for good.
+        let gone = Vec::from_iter(marks.into_keys().filter(|segment| present.binary_search(segment).is_err()));
+        if gone.is_empty() { Ok(()) } else { self.remove_keys(database, &gone) }
     }
 
     /// Says whether any key was new.
@@ -281,13 +228,13 @@ impl Shelf {
     fn apply(&self, database: &Database, Write { entries, segment, end }: &Write) -> Result<bool> {
         let mut rows = BTreeMap::new();
         let mut usage = self.usage.lock();
-        for Entry { key, charge, dates } in entries {
-            if database.get(&key.0)?.is_some() {
+        let is_counted_already = self.ranges.size_of(*segment).is_some();
+        for entry in entries {
+            if database.get(&entry.key.0)?.is_some() {
                 continue;
             }
-            let words = charge.iter().map(|(_, size)| *size).chain(dates.iter().flatten().map(|time| time.0));
-            rows.insert(key.0.clone(), words.flat_map(u64::to_be_bytes).collect());
-            if let Some((origin, size)) = charge {
+            rows.insert(entry.key.0.clone(), entry.value());
+            if let Some((origin, size)) = entry.charge.as_ref().filter(|_| !is_counted_already) {
                 usage.entry(origin.clone()).and_modify(|sum| *sum += size);
             }
         }
@@ -295,29 +242,5 @@ impl Shelf {
         // The mark goes last, so that a crash before it has the segment scanned again.
         let mark = (self.key(Table::Segments).segment(*segment).0, end.to_be_bytes().into());
         database.insert_in_order(rows.into_iter().chain([mark]).collect()).map(|()| has_new_keys)
-    }
-
-    /// The keys of a segment that is gone would count against quotas for good.
-    fn forget_all_but(&self, database: &Database, present: &[SegmentId]) -> Result<()> {
-        let marks = self.key(Table::Segments);
-        let mut gone = BTreeSet::new();
-        for mark in database.rows_under(&marks.0) {
-            gone.extend(index::parse_mark(&mark?.key).filter(|segment| present.binary_search(segment).is_err()));
-        }
-        if gone.is_empty() {
-            return Ok(());
-        }
-        let mut removals = Change::new();
-        for row in database.rows_under(&[self.tag]) {
-            let key = row?.key;
-            if !key.starts_with(&marks.0) && index::parse(&key).is_some_and(|(_, at)| gone.contains(&at.segment)) {
-                removals.insert(key.to_vec(), None);
-            }
-            if removals.len() >= KEYS_AT_ONCE {
-                database.change(std::mem::take(&mut removals))?;
-            }
-        }
-        removals.extend(gone.into_iter().map(|segment| (marks.clone().segment(segment).0, None)));
-        database.change(removals)
     }
 }

@@ -1,7 +1,8 @@
 //! Blocks, notes and sealed state on disk.
 //!
-//! Everything lives in append-only, fsynced segment files. sled only says where things are: its `flush` is no fsync
-//! and it never gives space back, so it holds nothing that the segments cannot give again.
+//! Everything lives in append-only, fsynced segment files. The index only says where things are: sled for the newest
+//! segment, and range files for the others. sled's `flush` is no fsync and it never gives space back, so the index holds
+//! nothing that the segments cannot give again.
 
 mod discard;
 mod for_machine;
@@ -10,8 +11,12 @@ mod frame;
 pub mod fuzzing;
 mod index;
 mod indexing;
+mod lookup;
+mod note_order;
 mod notes;
+mod ranges;
 mod segments;
+mod settling;
 mod shelf;
 mod state_file;
 
@@ -28,6 +33,8 @@ pub const LOG_DIR: &str = "log";
 pub const REPLICAS_DIR: &str = "replicas";
 pub const INDEX_DIR: &str = "index";
 
+const SETTLE_AT_LEAST_EVERY: Duration = Duration::from_secs(60);
+
 pub struct Store {
     /// The node's own blocks.
     pub log: Shelf,
@@ -42,19 +49,30 @@ impl Store {
         store.open_index().map(|()| store)
     }
 
-    /// Leaves out the index, which takes longer to open the more it holds. Reads wait for it, and the first
+    /// Leaves out the index, which may have to be rebuilt. Reads wait for it, and the first
     /// hour's writes do not.
     pub fn open_for_writing(dir: &Path) -> Result<Self> {
         let index = Arc::new(index::Index::new(dir.join(INDEX_DIR)));
-        Ok(Self {
-            log: Shelf::open(dir.join(LOG_DIR), b'L', Arc::clone(&index))?,
-            replicas: Shelf::open(dir.join(REPLICAS_DIR), b'R', index)?,
-        })
+        let ranges_dir = dir.join(INDEX_DIR).join(index::RANGES_DIR);
+        let shelf = |name: &str, tag| Shelf::open(dir.join(name), tag, Arc::clone(&index), ranges_dir.join(name));
+        Ok(Self { log: shelf(LOG_DIR, b'L')?, replicas: shelf(REPLICAS_DIR, b'R')? })
     }
 
     /// If it fails, each later use of the store tries again.
     pub fn open_index(&self) -> Result<()> {
         self.log.database().and(self.replicas.database()).map(drop)
+    }
+
+    /// For a thread of its own. It moves each segment that is closed from sled to the range files, and never returns.
+    pub fn keep_index_small(&self) -> ! {
+        loop {
+            self.log.index.wait_for_new_segment(SETTLE_AT_LEAST_EVERY);
+            // It must not be the one to open the index, and there is nothing to move before that.
+            let shelves = [&self.log, &self.replicas].into_iter().filter(|shelf| shelf.checked_database().is_some());
+            for error in shelves.filter_map(|shelf| shelf.settle_index().err()) {
+                tracing::debug!("closed segments stay in sled for now: {error:#}");
+            }
+        }
     }
 
     /// Lets the next start see whether anything has changed the index meanwhile. Nothing can be read after this.

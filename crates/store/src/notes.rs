@@ -5,25 +5,36 @@ use custos_evidence::audit::Receipt;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::lot::Lot;
-use custos_evidence::note::{Cursor, Note};
+use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
 use custos_evidence::{NodeId, Signed};
 
 use crate::Shelf;
-use crate::frame::Kind;
+use crate::frame::{HEAD_BYTES, Kind};
 use crate::index::{Key, Table};
 use crate::indexing::Entry;
-use crate::segments::{Position, SegmentId};
-
-const MAX_NOTES_PER_READ: usize = 1024;
+use crate::lookup::{ALL, Search};
+use crate::segments::Position;
 
 impl Shelf {
-    /// The note is durable when this returns.
     pub fn put_note(&self, note: &Note) -> Result<()> {
+        self.put_notes(std::slice::from_ref(note))
+    }
+
+    /// The notes are durable when this returns, and none can be read before.
+    pub fn put_notes(&self, notes: &[Note]) -> Result<()> {
+        let encoded = Vec::from_iter(notes.iter().map(encode));
+        let payloads = Vec::from_iter(encoded.iter().map(|note| [note.as_slice()]));
         let mut appender = self.appender.lock();
-        let (position, end) = appender.append(&[(Kind::Note, &[&encode(note)])])?;
+        let (mut position, end) = appender.append(&Vec::from_iter(payloads.iter().map(|it| (Kind::Note, &it[..]))))?;
         appender.sync()?;
-        self.add_entries(self.note_entries(note, position, end), position.segment, end);
+        let mut entries = Vec::new();
+        for (note, encoded) in notes.iter().zip(&encoded) {
+            let end = position.offset + (HEAD_BYTES + encoded.len()) as u64;
+            entries.extend(self.note_entries(note, position, end));
+            position.offset = end;
+        }
+        self.add_entries(entries, position.segment, end);
         Ok(())
     }
 
@@ -42,45 +53,16 @@ impl Shelf {
 
     /// The highest first.
     pub fn expiries<'a>(&'a self, origin: &'a NodeId) -> Result<impl Iterator<Item = Expiry> + 'a> {
-        let prefix = self.key(Table::Expiries).node(origin);
-        Ok(self.find(&prefix, &prefix, usize::MAX)?.into_iter().rev().filter_map(move |(_, position)| {
-            match self.note_at(position) {
-                Ok(Some((Note::Expiry(expiry), _))) if expiry.last.unchecked().node == *origin => Some(expiry),
-                _ => None,
-            }
+        let listings = self.places(Search::of(Table::Expiries, origin, ALL).descending(), usize::MAX)?;
+        Ok(listings.into_iter().filter_map(move |(_, position)| match self.note_at(position) {
+            Ok(Some((Note::Expiry(expiry), _))) if expiry.last.unchecked().node == *origin => Some(expiry),
+            _ => None,
         }))
-    }
-
-    /// The notes after `cursor`, up to the one that brings them to `bytes`, and the cursor after those. A cursor
-    /// into segments that are gone starts over.
-    pub fn notes_after(&self, cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)> {
-        let Cursor([number, salt, offset]) = cursor;
-        let (segment, prefix) = (SegmentId { number, salt }, self.key(Table::Notes));
-        let start = match self.has_segment(segment) {
-            true => prefix.clone().at(Position { segment, offset: offset.saturating_add(1) }),
-            false => prefix.clone(),
-        };
-        let (mut notes, mut size, mut reached) = (Vec::new(), 0, cursor);
-        let mut start = Some(start);
-        while let Some(from) = start.take() {
-            for (_, position) in self.find(&prefix, &from, MAX_NOTES_PER_READ)? {
-                start = Some(prefix.clone().at(Position { offset: position.offset + 1, ..position }));
-                let Some((note, note_size)) = self.note_at(position)? else { continue };
-                notes.push(note);
-                size += note_size;
-                reached = Cursor([position.segment.number, position.segment.salt, position.offset]);
-                if size >= bytes {
-                    return Ok((notes, reached));
-                }
-            }
-        }
-        Ok((notes, reached))
     }
 
     /// About `limit` receipts for `origin` that end at block `from` or later, and where to go on if there are more.
     pub fn receipts(&self, origin: &NodeId, from: u64, limit: usize) -> Result<(Vec<Signed<Receipt>>, Option<u64>)> {
-        let prefix = self.key(Table::Receipts).node(origin);
-        let mut found = self.find(&prefix, &prefix.clone().number(from), limit + 1)?;
+        let mut found = self.places(Search::of(Table::Receipts, origin, from..=u64::MAX), limit + 1)?;
         let more_from = found.get(limit).map(|(last, _)| (*last).max(from.saturating_add(1)));
         found.truncate(limit);
         let mut receipts = Vec::new();
@@ -96,9 +78,8 @@ impl Shelf {
 
     /// Up to `limit` lots of `origin` that end at block `from` or later, in that order.
     pub fn lots(&self, origin: &NodeId, from: u64, limit: usize) -> Result<Vec<Lot>> {
-        let prefix = self.key(Table::Lots).node(origin);
         let mut lots = Vec::new();
-        for (last, position) in self.find(&prefix, &prefix.clone().number(from), limit)? {
+        for (last, position) in self.places(Search::of(Table::Lots, origin, from..=u64::MAX), limit)? {
             if let Some((Note::Lot(lot), _)) = self.note_at(position)?
                 && (lot.origin(), lot.last_block()) == (origin, last)
             {
@@ -110,13 +91,12 @@ impl Shelf {
 
     /// Reads them one at a time, because each may hold a block.
     pub fn findings<'a>(&'a self, origin: &'a NodeId) -> Result<impl Iterator<Item = Finding> + 'a> {
-        let prefix = self.key(Table::Findings).node(origin);
-        Ok(self.find(&prefix, &prefix, usize::MAX)?.into_iter().filter_map(move |(_, position)| {
-            match self.note_at(position) {
+        Ok(self.places(Search::of(Table::Findings, origin, ALL), usize::MAX)?.into_iter().filter_map(
+            move |(_, position)| match self.note_at(position) {
                 Ok(Some((Note::Finding(finding), _))) if finding.accused() == origin => Some(finding),
                 _ => None,
-            }
-        }))
+            },
+        ))
     }
 
     pub(crate) fn note_entries(&self, note: &Note, position: Position, end: u64) -> Vec<Entry> {
@@ -136,7 +116,12 @@ impl Shelf {
         ]
     }
 
-    fn note_at(&self, position: Position) -> Result<Option<(Note, usize)>> {
+    /// The last block that each note is about, and where it is.
+    fn places(&self, search: Search<'_>, limit: usize) -> Result<Vec<(u64, Position)>> {
+        Ok(self.find(&search, limit)?.into_iter().map(|listing| (listing.place.last, listing.position)).collect())
+    }
+
+    pub(crate) fn note_at(&self, position: Position) -> Result<Option<(Note, usize)>> {
         let frame = self.frame_at(position)?.filter(|frame| frame.kind == Kind::Note);
         Ok(frame.and_then(|frame| Some((decode(&frame.payload).ok()?, frame.payload.len()))))
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use custos_host::os::files;
+use serde::{Deserialize, Serialize};
 
 use crate::frame::{self, Frame, Kind};
 
@@ -17,13 +18,13 @@ pub(crate) const PREAMBLE_BYTES: u64 = MAGIC.len() as u64 + 1;
 const FULL_SEGMENT_BYTES: u64 = 32 << 20;
 
 /// Both parts are in the file's name, where no damage to its contents can reach them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct SegmentId {
     pub(crate) number: u64,
     pub(crate) salt: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Position {
     pub(crate) segment: SegmentId,
     pub(crate) offset: u64,
@@ -43,7 +44,15 @@ impl SegmentId {
     }
 
     /// Visits every intact frame from `offset` on.
-    pub(crate) fn scan(self, dir: &Path, mut offset: u64, mut visit: impl FnMut(Frame)) -> Result<()> {
+    pub(crate) fn scan(self, dir: &Path, offset: u64, mut visit: impl FnMut(Frame)) -> Result<()> {
+        self.scan_while(dir, offset, |frame| {
+            visit(frame);
+            true
+        })
+    }
+
+    /// As [`SegmentId::scan`], until `visit` says no.
+    pub(crate) fn scan_while(self, dir: &Path, mut offset: u64, mut visit: impl FnMut(Frame) -> bool) -> Result<()> {
         let Some(file) = self.open(dir)? else { return Ok(()) };
         let mut preamble = [0; PREAMBLE_BYTES as usize];
         if let (Ok(()), Some(&[version])) = (file.read_exact_at(&mut preamble, 0), preamble.strip_prefix(MAGIC))
@@ -54,7 +63,9 @@ impl SegmentId {
         let cannot_read = || format!("cannot read {}", self.path(dir).display());
         while let Some(frame) = frame::find(&file, offset, self.salt).with_context(cannot_read)? {
             offset = frame.end();
-            visit(frame);
+            if !visit(frame) {
+                break;
+            }
         }
         Ok(())
     }

@@ -17,8 +17,9 @@ use custos_protocol::host::{UnsignedBodies, WriteTicket};
 use parking_lot::Mutex;
 
 use crate::frame::{self, Frame, Kind};
-use crate::index::{Index, Table};
+use crate::index::Index;
 use crate::indexing::Backlog;
+use crate::ranges::Ranges;
 use crate::segments::{self, Appender, PREAMBLE_BYTES, Position, SegmentId};
 
 const SHORTEST_TAIL_BYTES: u64 = 64 << 10;
@@ -27,6 +28,11 @@ pub struct Shelf {
     pub(crate) dir: PathBuf,
     pub(crate) tag: u8,
     pub(crate) index: Arc<Index>,
+    pub(crate) ranges: Ranges,
+    /// Held while segments are moved from sled to the range files.
+    pub(crate) settling: Mutex<()>,
+    /// The number of the segment that was written to last.
+    pub(crate) newest_written: AtomicU64,
     pub(crate) appender: Mutex<Appender>,
     pub(crate) backlog: Mutex<Backlog>,
     /// Held while the database is checked against the segments.
@@ -44,12 +50,15 @@ pub struct Shelf {
 }
 
 impl Shelf {
-    pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>) -> Result<Self> {
+    pub(crate) fn open(dir: PathBuf, tag: u8, index: Arc<Index>, ranges_dir: PathBuf) -> Result<Self> {
         let appender = Appender::open(dir.clone())?;
         Ok(Self {
             dir,
             tag,
             index,
+            ranges: Ranges::new(ranges_dir),
+            settling: Mutex::default(),
+            newest_written: AtomicU64::default(),
             backlog: Mutex::new(Backlog::after(appender.end())),
             appender: Mutex::new(appender),
             checking: Mutex::default(),
@@ -136,16 +145,10 @@ impl Shelf {
         Ok(headers)
     }
 
-    /// The lowest block from `number` on that the index lists.
-    pub fn next_listed(&self, origin: &NodeId, number: u64) -> Result<Option<u64>> {
-        let prefix = self.key(Table::Blocks).node(origin);
-        Ok(self.find(&prefix, &prefix.clone().number(number), 1)?.first().map(|(number, _)| *number))
-    }
-
     /// The header of the highest block that the index lists, if that block is intact.
     pub fn highest_header(&self, origin: &NodeId) -> Result<Option<SignedHeader>> {
-        match self.find_last(&self.key(Table::Blocks).node(origin))? {
-            Some((number, _)) => Ok(self.headers(origin, number)?.pop()),
+        match self.listed_below(origin, u64::MAX)? {
+            Some(number) => Ok(self.headers(origin, number)?.pop()),
             None => Ok(None),
         }
     }
@@ -189,11 +192,10 @@ impl Shelf {
 
     /// Gives what to call the block if there is no intact copy.
     fn visit_copies(&self, origin: &NodeId, number: u64, mut visit: impl FnMut(StoredBlock<'_>)) -> Result<Loss> {
-        let prefix = self.key(Table::Blocks).node(origin).number(number);
         loop {
             let (mut loss, mut found, mut look_again) = (Loss::Gone, false, false);
             let discards = self.discards.load(Ordering::SeqCst);
-            for (_, position) in self.find(&prefix, &prefix, usize::MAX)? {
+            for position in self.copies(origin, number)? {
                 let body = self.frame_at(position)?;
                 let after = |body: &Frame| self.frame_at(Position { offset: body.end(), ..position });
                 let header = body.as_ref().map(after).transpose()?.flatten().as_ref().and_then(as_header);
@@ -228,6 +230,10 @@ impl Shelf {
         let found_more = self.with_database(|database| self.index_segment(database, segment, stamp.0))?;
         searched.insert(segment, stamp);
         Ok(found_more)
+    }
+
+    pub(crate) fn was_searched(&self, segment: SegmentId) -> bool {
+        self.searched.lock().contains_key(&segment)
     }
 
     pub(crate) fn stamp(&self, segment: SegmentId) -> Option<(u64, SystemTime)> {

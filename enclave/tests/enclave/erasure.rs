@@ -1,6 +1,6 @@
 //! What the enclave's own fields keep of erased keys. `crates/dev/e2e` searches a whole daemon.
 
-use custos_enclave::{Batch, Enclave, Gate};
+use custos_enclave::{Batch, Enclave, Gate, Sealed};
 use custos_evidence::Digest;
 use custos_evidence::header::Flags;
 use custos_testkit::seeds::OpenState;
@@ -9,7 +9,7 @@ use serde_bytes::Bytes;
 
 #[test]
 fn no_field_keeps_a_key_from_which_a_past_period_follows() {
-    let opened = |sealed: &[u8]| OpenState::decode(&sealed[size_of::<Digest>()..]);
+    let opened = |sealed: &[u8]| OpenState::decode(&Sealed::split(sealed).0[size_of::<Digest>()..]);
     let first = TestFleet::of_peers(1, 1).nodes.remove(0).sealed;
     let mut enclave = Box::new(Enclave::new(TestPlatform(fastrand::Rng::with_seed(1))));
     enclave.start(Bytes::new(&first)).unwrap();

@@ -140,7 +140,8 @@ impl Host {
     fn new() -> Self {
         let (mesh, vault) = (TestFleet::of_peers(4, REPLICAS as u32), Arc::default());
         let mut platform = Vault { states: Arc::clone(&vault), random: fastrand::Rng::with_seed(0) };
-        let states = vec![platform.seal(&mesh.nodes[0].sealed[32..]).unwrap()];
+        let (secret, public) = custos_enclave::Sealed::split(&mesh.nodes[0].sealed);
+        let states = vec![[&platform.seal(&secret[32..]).unwrap(), public].concat()];
         let (boundary, (requests, replies, headers, signers)) =
             (Boundary::new(Enclave::new(platform)), Default::default());
         let chain = vec![mesh.nodes[0].head()];

@@ -113,6 +113,8 @@ async fn prepare(
         Net::start(custos_net::Config { key, listen: Some(config.listen), fleet_file, roster, roster_dir })?;
     let store = Arc::new(once_there_is_room(stop_signal, || Store::open_for_writing(&folder.0)).await?);
     index_watch.start(&store)?;
+    let for_its_index = Arc::clone(&store);
+    std::thread::Builder::new().name("index".into()).spawn(move || for_its_index.keep_index_small())?;
     let Running { logger, started, start_header, thread } =
         once_there_is_room(stop_signal, || committer::start(folder, &fleet_id, Arc::clone(&store))).await?;
 

@@ -23,7 +23,16 @@ use crate::output;
 #[derive(Default)]
 pub(super) struct Progress {
     pub(super) branches: usize,
+    /// A sentence for each kind of thing that a survey lacked.
+    pub(super) absences: Vec<String>,
     is_window_over: bool,
+}
+
+impl Progress {
+    pub(super) fn note_absences(&mut self, survey: &Survey) {
+        let news = Vec::from_iter(survey.absences().into_iter().filter(|absence| !self.absences.contains(absence)));
+        self.absences.extend(news);
+    }
 }
 
 struct LogFetch<'a, 'b> {
@@ -82,7 +91,12 @@ pub(super) async fn fetch(
         true_date: None,
         complaints: Complaints::default(),
     };
-    if log.follow(branch, blocks, dated).await? {
+    let was_partial = log.survey.is_partial;
+    let came_to_the_end = log.follow(branch, blocks, dated).await;
+    if was_partial {
+        progress.note_absences(&log.survey);
+    }
+    if came_to_the_end? {
         let asks_for_more = options.blocks.is_some_and(|it| (log.survey.highest + 1..Span::MAX).contains(&it.last()));
         log.close(asks_for_more)?;
     } else {
@@ -107,6 +121,10 @@ impl LogFetch<'_, '_> {
         let mut withheld = None;
         let mut begins_at = first;
         while let Some(piece) = self.download.next().await? {
+            if let Some(rest) = self.first_lacking(&piece).and_then(|first| Span::new(first, last)) {
+                self.ask_everyone_for(rest).await?;
+                continue;
+            }
             let number = piece.last();
             progress.set_position(number + 1 - first);
             let fetched = self.take(piece, &mut branch).await;
@@ -169,6 +187,26 @@ impl LogFetch<'_, '_> {
         Ok(last == self.survey.highest)
     }
 
+    /// Where the piece begins, if nodes that have not been asked may have it, or its receipts.
+    fn first_lacking(&self, piece: &Piece) -> Option<u64> {
+        let replicated = self.survey.head.as_ref().map_or(Span::MAX, |head| head.unchecked().watermark);
+        let first = match piece {
+            Piece::Gap(gap) => Some(gap.first()),
+            block => Some(block.last()).filter(|it| *it <= replicated && self.download.witnessed(*it).is_none()),
+        };
+        first.filter(|_| self.survey.is_partial)
+    }
+
+    async fn ask_everyone_for(&mut self, blocks: Span) -> Result<()> {
+        let (highest, known) = (self.survey.highest, Vec::from_iter(self.survey.findings.keys().copied()));
+        self.reader.ask_everyone(&self.origin, &mut self.survey).await;
+        // The log may have grown meanwhile.
+        self.survey.highest = highest;
+        let holders = self.survey.take_holders(&self.origin, blocks.first(), self.reader.fleet());
+        self.download.start_over(holders, blocks);
+        if self.has_begun { self.add_findings(&known) } else { Ok(()) }
+    }
+
     async fn take(&mut self, piece: Piece, branch: &mut Branch) -> Option<Taken> {
         let reached = piece.last();
         let reading = match piece {
@@ -215,13 +253,19 @@ impl LogFetch<'_, '_> {
         }
         let first = last_before.as_ref().map_or(first, |it| it.block.header().number);
         self.sink.case.begin_log(&self.origin, first)?;
+        self.add_findings(&[])?;
+        last_before.map_or(Ok(()), |fetched| self.add_block(fetched))
+    }
+
+    fn add_findings(&mut self, added_before: &[(Span, Kind)]) -> Result<()> {
         // Crashes and drops show in their own blocks, and are of no interest elsewhere.
         let is_whole = !self.sink.case.is_partial();
-        for (_, finding) in self.survey.findings.values().filter(|(proven, _)| is_whole || proven.kind.is_misconduct())
-        {
-            self.sink.case.add_finding(finding.clone())?;
+        for (key, (proven, finding)) in &self.survey.findings {
+            if (is_whole || proven.kind.is_misconduct()) && !added_before.contains(key) {
+                self.sink.case.add_finding(finding.clone())?;
+            }
         }
-        last_before.map_or(Ok(()), |fetched| self.add_block(fetched))
+        Ok(())
     }
 
     fn add_block(&mut self, fetched: Fetched) -> Result<()> {

@@ -9,34 +9,39 @@ mod sink;
 
 use anyhow::{Result, ensure};
 use custos_client::survey::Reader;
-use custos_evidence::NodeId;
 use custos_evidence::bundle::Inquiry;
+use custos_evidence::{NodeId, Span};
 use custos_host::cli::terminal::{self, Outcome};
+use custos_protocol::wire::Wanted;
 pub(crate) use options::Options;
 use sink::Sink;
 
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let inquiry = options.inquiry()?;
-    let mut absences = Vec::new();
-    let outcome = options.access.run(async |reader| fetch(reader, options, inquiry, &mut absences).await);
+    let mut progress = log::Progress::default();
+    let outcome = options.access.run(async |reader| fetch(reader, options, inquiry, &mut progress).await);
     // They follow the verdict, so that its first line is the first.
-    absences.iter().for_each(terminal::note);
+    progress.absences.iter().for_each(terminal::note);
     outcome
 }
 
-async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry, absences: &mut Vec<String>) -> Result<Outcome> {
+async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry, progress: &mut log::Progress) -> Result<Outcome> {
     let NodeId { name, generation: latest } = options.access.node(reader)?;
     ensure!(options.generation <= Some(latest), "the latest generation of {name} is {latest}");
     let only = options.generation.or(options.blocks.map(|_| latest));
-    let (mut sink, mut progress) = (Sink::create(options, inquiry, reader)?, log::Progress::default());
+    let mut sink = Sink::create(options, inquiry, reader)?;
+    let window = sink.selection.as_ref().map(|selection| Wanted::Window(selection.widened()));
+    let wanted = window.or(options.blocks.or(Span::new(1, Span::MAX)).map(Wanted::Blocks));
     let mut anyone_answered = false;
     for generation in (1..=latest).filter(|generation| only.is_none_or(|only| only == *generation)) {
         let origin = NodeId { name: name.clone(), generation };
-        let survey = reader.survey(&origin, true).await?;
+        let survey = match wanted.filter(|_| !options.ask_everyone) {
+            Some(wanted) => reader.survey_for(&origin, wanted).await,
+            None => reader.survey(&origin, true).await?,
+        };
         anyone_answered |= survey.head.is_some() || !survey.answered.is_empty();
-        let news = Vec::from_iter(survey.absences().into_iter().filter(|absence| !absences.contains(absence)));
-        absences.extend(news);
-        log::fetch(reader, origin, survey, options, &mut sink, &mut progress).await?;
+        progress.note_absences(&survey);
+        log::fetch(reader, origin, survey, options, &mut sink, progress).await?;
     }
     ensure!(
         anyone_answered,

@@ -52,6 +52,9 @@ pub(crate) struct Options {
     /// Which branch of a forked log to follow. They are listed when there is a fork
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     pub(super) branch: u16,
+    /// Ask every node for findings and blocks, and not only the holders that a collector names
+    #[arg(long)]
+    pub(super) ask_everyone: bool,
 }
 
 impl Options {

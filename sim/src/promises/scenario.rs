@@ -126,6 +126,7 @@ fn set_up(seed: u64, placing: Placing, encrypting: Encrypting, keys: &Keys) -> R
     if !is_faultless {
         set_up_lasting_faults(&mut world, &mut cast);
     }
+    world.collector.has_small_memory = seed.is_multiple_of(2);
     world.start_collector()?;
     world.every(seconds(30), |world| world.collector.save());
     (0..size).for_each(|host| put_to_work(&mut world, host));

@@ -74,7 +74,7 @@ fn replacing_a_holder_pages_for_nobody_while_repair_goes_on_and_for_a_log_that_i
     for placement in PLACEMENTS {
         let mut world = World::enrolled_under(placement, 6, Parameters { fanout: 4, ..usual(2) });
         world.start_all(0..6);
-        world.keep_busy(2, 400);
+        world.keep_busy(2, 800);
         // Each page takes so long that the repair outlasts the collector's patience. Those of n0 never come.
         world.interceptor = Some(Rc::new(|_, _, _, request, was_held| match request {
             Request::Copy { order, .. } if order.unchecked().repair.origin.name.as_str() == "n0" => Reaction::Refuse,
@@ -84,11 +84,11 @@ fn replacing_a_holder_pages_for_nobody_while_repair_goes_on_and_for_a_log_that_i
         world.crash_in_commit(5, 0);
         world.change_node(5, |node| node.revoked = true);
         world.run_for(seconds(150));
-        assert!((1..200).any(|block| world.holders_of(1, block).len() < 2), "the repair is over too soon");
+        assert!((1..400).any(|block| world.holders_of(1, block).len() < 2), "the repair is over too soon");
         world.run_for(seconds(900));
-        assert!((1..200).all(|block| world.holders_of(1, block).len() >= 2));
+        assert!((1..400).all(|block| world.holders_of(1, block).len() >= 2));
         let alerts = world.alerts();
-        assert!(alerts.len() == 1 && alerts[0].starts_with("under-replicated n0"), "{alerts:?}");
+        assert!(alerts.len() == 1 && alerts[0].starts_with("under-replicated n0"), "{placement:?}: {alerts:?}");
     }
 }
 

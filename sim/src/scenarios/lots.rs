@@ -33,12 +33,12 @@ impl World {
         }
     }
 
-    fn head(&self, host: usize) -> u64 {
+    pub(super) fn head(&self, host: usize) -> u64 {
         self.hosts[host].history.written.len() as u64
     }
 
     /// By the lot that some holder has.
-    fn drawn_for(&self, origin: usize, block: u64) -> Vec<usize> {
+    pub(super) fn drawn_for(&self, origin: usize, block: u64) -> Vec<usize> {
         let (id, fleet) = (self.id(origin), &self.roster.fleet);
         let draw = self.hosts.iter().find_map(|host| {
             host.replicas.contents.borrow().notes().find_map(|note| match note {
@@ -51,7 +51,7 @@ impl World {
     }
 
     #[track_caller]
-    fn assert_drawn_holders_have_all(&self, origin: usize, from: u64) {
+    pub(super) fn assert_drawn_holders_have_all(&self, origin: usize, from: u64) {
         for block in from..=self.head(origin) {
             let holders = self.holders_of(origin, block);
             assert!(self.drawn_for(origin, block).iter().all(|drawn| holders.contains(drawn)), "block {block}");

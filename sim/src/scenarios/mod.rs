@@ -3,6 +3,7 @@
 mod access;
 mod auditors;
 mod encryption;
+mod history;
 mod holders;
 mod lifecycle;
 mod lots;

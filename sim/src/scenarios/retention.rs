@@ -12,7 +12,7 @@ const KEEP_S: u64 = 400;
 const YEAR_S: i64 = 365 * 86_400;
 
 impl World {
-    fn keep_for(&mut self, keep_s: u64) {
+    pub(super) fn keep_for(&mut self, keep_s: u64) {
         let term = Term { keep_ms: Some(keep_s * 1000), since: Timestamp(0) };
         self.change_roster(|roster| {
             roster.retention.terms.push(term);

@@ -1,18 +1,19 @@
 //! The collector's host: its starts and crashes, the files of its report, and the alerts that people were told of.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::{decode, encode};
 use custos_evidence::finding::Finding;
 use custos_evidence::{Name, NodeId, PublicKey, SecretKey, Span};
 use custos_protocol::machine::{Event, Job, JobResult};
 use custos_protocol::{Limits, Machine};
-use custos_report::{Alert, AlertState, Collector, CollectorHost, Joiner, Readiness, Report, SavedReport};
+use custos_report::{Alert, AlertState, Archive, Collector, CollectorHost, Joiner, Readiness, Report, SavedReport};
 
 use super::driver::{Driven, Process};
 use super::faults::Fault;
@@ -27,6 +28,8 @@ pub(crate) struct CollectorSite {
     earlier_alerts: Vec<Alert>,
     /// Each alert as it was when it opened, with the true time.
     pub(crate) raised: Vec<Raised>,
+    /// Logs have a history after a few ranges, as real ones do after minutes.
+    pub(crate) has_small_memory: bool,
     runs: u64,
     reviews_seen: u64,
 }
@@ -39,6 +42,8 @@ pub(crate) struct Files {
     pub(crate) watches: Option<Vec<u8>>,
     pub(crate) placements: Option<Vec<u8>>,
     ledger: Option<Vec<u8>>,
+    /// The number of the last writes to history.
+    written: u64,
 }
 
 pub(crate) struct Raised {
@@ -51,6 +56,13 @@ pub(crate) struct Raised {
 struct Equipment {
     random: RefCell<fastrand::Rng>,
     cache: RefCell<ChainCache>,
+    history: BTreeMap<(NodeId, u64), Vec<u8>>,
+}
+
+impl Archive for Equipment {
+    fn read(&self, log: &NodeId, stretch: u64) -> Result<Vec<u8>> {
+        Ok(self.history.get(&(log.clone(), stretch)).cloned().unwrap_or_default())
+    }
 }
 
 impl CollectorHost for Equipment {
@@ -62,6 +74,10 @@ impl CollectorHost for Equipment {
         Box::new(self.cache.borrow_mut())
     }
 
+    fn archive(&self) -> &dyn Archive {
+        self
+    }
+
     fn admit(&self, _: &PublicKey, _: &Joiner) -> Result<Vec<u8>> {
         bail!("the simulated administrator gives out no tokens")
     }
@@ -69,7 +85,11 @@ impl CollectorHost for Equipment {
 
 impl CollectorSite {
     pub(super) fn new(key: SecretKey) -> Self {
-        let equipment = Equipment { random: RefCell::new(fastrand::Rng::with_seed(0)), cache: RefCell::default() };
+        let equipment = Equipment {
+            random: RefCell::new(fastrand::Rng::with_seed(0)),
+            cache: RefCell::default(),
+            history: BTreeMap::new(),
+        };
         Self {
             process: None,
             key,
@@ -77,6 +97,7 @@ impl CollectorSite {
             files: Files::default(),
             earlier_alerts: Vec::new(),
             raised: Vec::new(),
+            has_small_memory: false,
             runs: 0,
             reviews_seen: 0,
         }
@@ -100,16 +121,40 @@ impl CollectorSite {
     }
 
     pub(crate) fn save(&mut self) {
-        if let Some(report) = self.process.as_ref().map(|process| &process.machine.member().report) {
-            self.files.ledger = Some(encode(report.ledger()));
-            self.files.expiries = Some(encode(report.expiries()));
-            self.files.placements = Some(encode(report.placements()));
-            self.files.watches = Some(encode(report.watches()));
+        let Some(report) = self.process.as_mut().map(|process| &mut process.machine.member_mut().report) else {
+            return;
+        };
+        let writes = report.seal_writes();
+        self.files.ledger = Some(encode(report.ledger()));
+        self.files.expiries = Some(encode(report.expiries()));
+        self.files.placements = Some(encode(report.placements()));
+        self.files.watches = Some(encode(report.watches()));
+        let Some(writes) = writes else { return };
+        for (log, stretch, write) in writes.files {
+            let file = self.equipment.history.entry((log, stretch)).or_default();
+            if write.replaces {
+                file.clear();
+            }
+            file.extend(write.frames);
         }
+        self.files.written = writes.number;
+        report.handle_written();
+    }
+
+    /// What the files of history hold.
+    #[cfg(test)]
+    pub(crate) fn history(&mut self) -> &mut BTreeMap<(NodeId, u64), Vec<u8>> {
+        &mut self.equipment.history
+    }
+
+    #[cfg(test)]
+    pub(crate) fn archive(&self) -> &dyn Archive {
+        &self.equipment
     }
 
     pub(crate) fn lose_report(&mut self) {
         self.files = Files::default();
+        self.equipment.history.clear();
     }
 
     pub(crate) fn alerts_ever(&mut self) -> Vec<Alert> {
@@ -132,7 +177,11 @@ impl World {
             is_of_release_0_1: false,
         };
         let must_save_ledger = saved.lacks_what_notes_gave(&self.roster.fleet);
-        let report = saved.restore(self.random.u64(..), &self.roster.fleet, now);
+        ensure!(saved.ledger.as_ref().is_none_or(|it| it.goes_with(site.files.written)), "the history is another's");
+        let mut report = saved.restore(self.random.u64(..), &self.roster.fleet, now);
+        if site.has_small_memory {
+            report.shrink_history(16, 2);
+        }
         if must_save_ledger {
             site.files.ledger = Some(encode(report.ledger()));
         }

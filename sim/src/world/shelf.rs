@@ -6,7 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use custos_evidence::Span;
 use custos_evidence::audit::{Loss, Receipt};
+use custos_evidence::body::Summary;
 use custos_evidence::encoding::encoded_size;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::SignedHeader;
@@ -15,6 +17,7 @@ use custos_evidence::note::{Cursor, Note};
 use custos_evidence::retention::Expiry;
 use custos_evidence::stored::StoredBlock;
 use custos_evidence::{Name, NodeId, Signed, Timestamp, Window};
+use custos_protocol::host::EarlierNotes;
 use custos_protocol::host::{self, Item, Segment, Shelf, UnsignedBodies, WriteTicket};
 
 /// A few blocks, so that a short run closes many.
@@ -128,6 +131,11 @@ impl Contents {
         }
     }
 
+    #[cfg(test)]
+    pub(crate) fn forget_notes(&mut self, is_going: impl Fn(&Note) -> bool) {
+        self.notes.retain(|_, stored| !is_going(&stored.item));
+    }
+
     /// As if `origin` had sent so many bytes of blocks that nobody cares about.
     pub(crate) fn charge(&mut self, origin: &Name, bytes: u64) {
         *self.usage.entry(origin.clone()).or_default() += bytes;
@@ -181,6 +189,11 @@ impl Contents {
 
     fn headers(&self, origin: &NodeId, number: u64) -> Vec<SignedHeader> {
         self.copies(origin, number).filter_map(|bytes| StoredBlock::decode(bytes).ok()).map(|it| it.header).collect()
+    }
+
+    fn summaries<'a>(&'a self, origin: &'a NodeId) -> impl Iterator<Item = (u64, Summary)> + 'a {
+        let headers = self.numbers_of(origin, 0, u64::MAX).flat_map(|number| self.headers(origin, number));
+        headers.map(|header| (header.unchecked().number, header.unchecked().body))
     }
 
     /// In the order of their last blocks.
@@ -245,14 +258,13 @@ impl Shelf for MemoryShelf {
         self.disk.read().map(|()| self.contents.borrow_mut().sync())
     }
 
-    fn put_note(&self, note: &Note) -> Result<()> {
-        if self.disk.drops_findings.get() && matches!(note, Note::Finding(_)) {
-            return Ok(());
+    fn put_notes(&self, notes: &[Note]) -> Result<()> {
+        let is_dropped = |note: &Note| self.disk.drops_findings.get() && matches!(note, Note::Finding(_));
+        for note in notes.iter().filter(|note| !is_dropped(note)).cloned().map(Rc::new) {
+            // It syncs only itself. A real disk may do no more, when the blocks before it are in an earlier segment.
+            self.change(|contents, time| contents.add_note(Rc::clone(&note), time))?;
+            self.disk.new_notes.borrow_mut().push(note);
         }
-        let note = Rc::new(note.clone());
-        // It syncs only itself. A real disk may do no more, when the blocks before it are in an earlier segment.
-        self.change(|contents, time| contents.add_note(Rc::clone(&note), time))?;
-        self.disk.new_notes.borrow_mut().push(note);
         Ok(())
     }
 
@@ -280,22 +292,31 @@ impl Shelf for MemoryShelf {
         self.look(|contents| contents.numbers_of(origin, 0, number).next_back())
     }
 
-    fn visit_block_dates(&self, origin: &NodeId, visit: &mut dyn FnMut(u64, [Timestamp; 2])) -> Result<()> {
+    fn blocks_dated(&self, origin: &NodeId, window: Window) -> Result<Option<Span>> {
         self.look(|contents| {
-            for number in contents.numbers_of(origin, 0, u64::MAX) {
-                for header in contents.headers(origin, number) {
-                    visit(number, [header.unchecked().body.earliest, header.unchecked().body.latest]);
-                }
-            }
+            let within = contents.summaries(origin).filter(|(_, body)| window.overlaps(body.earliest, body.latest));
+            within.filter_map(|(number, _)| Span::single(number)).reduce(Span::hull)
         })
     }
 
     fn first_block_dated(&self, origin: &NodeId, window: Window) -> Result<Option<u64>> {
-        let mut first = None;
-        self.visit_block_dates(origin, &mut |number, [_, latest]| {
-            first = first.or(window.contains(latest).then_some(number));
-        })?;
-        Ok(first)
+        self.look(|contents| contents.summaries(origin).find(|(_, body)| window.contains(body.latest)).map(|it| it.0))
+    }
+
+    fn notes_before(&self, cursor: Option<Cursor>, bytes: usize) -> Result<EarlierNotes> {
+        self.look(|contents| {
+            let (mut earlier, mut size) = (EarlierNotes::default(), 0);
+            for (_, stored) in contents.notes.range(..cursor.map_or(u64::MAX, |Cursor([_, place, _])| place)).rev() {
+                let cursor = Cursor([stored.segment, stored.place, 0]);
+                earlier.notes.insert(0, Note::clone(&stored.item));
+                earlier.ends = Some([cursor, earlier.ends.map_or(cursor, |[_, last]| last)]);
+                size += stored.bytes as usize;
+                if size >= bytes {
+                    break;
+                }
+            }
+            earlier
+        })
     }
 
     fn notes_after(&self, cursor: Cursor, bytes: usize) -> Result<(Vec<Note>, Cursor)> {
@@ -340,11 +361,10 @@ impl Shelf for MemoryShelf {
         })
     }
 
-    fn visit_receipt_times(&self, origin: &NodeId, visit: &mut dyn FnMut(u64, Timestamp)) -> Result<()> {
+    fn signed_for_by(&self, origin: &NodeId, time: Timestamp) -> Result<Option<u64>> {
         self.look(|contents| {
-            for receipt in contents.receipts(origin).into_iter().map(Signed::unchecked) {
-                visit(receipt.blocks.last(), receipt.time);
-            }
+            let receipts = contents.receipts(origin).into_iter().map(Signed::unchecked);
+            receipts.filter(|receipt| receipt.time <= time).map(|receipt| receipt.blocks.last()).max()
         })
     }
 

@@ -369,5 +369,7 @@ fn name_of_request(request: &Request) -> &'static str {
         Request::Room { .. } => "request: room",
         Request::WholeDossier { .. } => "request: whole dossier",
         Request::Complain => "request: complain",
+        Request::EarlierNotes { .. } => "request: earlier notes",
+        Request::Holders { .. } => "request: holders",
     }
 }

@@ -27,8 +27,9 @@ pub(crate) fn obey(collector: &RunningCollector, request: ControlRequest, connec
             connection.reply(&())
         }
         ControlRequest::Report { node } => {
-            let report =
-                collector.with_report(move |report, fleet, _| show::compile_report(report, fleet, node.as_ref()))??;
+            let mut report = collector
+                .with_report(move |report, fleet, now| show::compile_report(report, fleet, node.as_ref(), now))??;
+            report.look_closer(&collector.roster()?.fleet, &collector.history)?;
             connection.reply(&report)
         }
         ControlRequest::Alerts { all } => {
@@ -104,7 +105,8 @@ impl Monitored for Monitor {
         let can_save = self.0.can_save.load(Ordering::Relaxed);
         let delivery = Arc::clone(&self.0.delivery);
         let traffic = self.0.net.bytes_sent_and_received();
-        self.0.with_report(move |report, fleet, _| metrics::render(report, &delivery, fleet, can_save, traffic))?
+        self.0
+            .with_report(move |report, fleet, now| metrics::render(report, &delivery, fleet, now, can_save, traffic))?
     }
 
     fn page(&self, query: &str) -> Option<Result<String>> {

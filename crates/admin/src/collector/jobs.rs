@@ -7,23 +7,25 @@ use std::sync::Arc;
 use anyhow::Result;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::{Name, PublicKey};
-use custos_report::{CollectorHost, Joiner};
+use custos_report::{Archive, CollectorHost, Joiner};
 use parking_lot::Mutex;
 
 use crate::collector::admission::Admission;
+use crate::collector::history::HistoryFiles;
 
 /// So many that two threads seldom want the same.
 const CACHES: usize = 256;
 
 pub(crate) struct ThisHost {
     admission: Arc<Mutex<Admission>>,
+    history: HistoryFiles,
     caches: Vec<Mutex<ChainCache>>,
     hasher: RandomState,
 }
 
 impl ThisHost {
-    pub(crate) fn new(admission: Arc<Mutex<Admission>>) -> Self {
-        Self { admission, caches: (0..CACHES).map(|_| Mutex::default()).collect(), hasher: RandomState::new() }
+    pub(crate) fn new(admission: Arc<Mutex<Admission>>, history: HistoryFiles) -> Self {
+        Self { admission, history, caches: (0..CACHES).map(|_| Mutex::default()).collect(), hasher: RandomState::new() }
     }
 }
 
@@ -34,6 +36,10 @@ impl CollectorHost for ThisHost {
 
     fn cache_for(&self, origin: &Name) -> Box<dyn DerefMut<Target = ChainCache> + '_> {
         Box::new(self.caches[self.hasher.hash_one(origin.as_str()) as usize % CACHES].lock())
+    }
+
+    fn archive(&self) -> &dyn Archive {
+        &self.history
     }
 
     fn admit(&self, token: &PublicKey, joiner: &Joiner) -> Result<Vec<u8>> {

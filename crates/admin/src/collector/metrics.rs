@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use custos_evidence::Fleet;
 use custos_host::monitoring::metrics::Exposition;
-use custos_report::{AlertKind, AlertState, Report};
+use custos_report::{AlertKind, AlertState, Now, Report};
 
 use crate::notify::delivery::Delivery;
 
@@ -12,6 +12,7 @@ pub(crate) fn render(
     report: &mut Report,
     delivery: &Delivery,
     fleet: &Fleet,
+    now: Now,
     can_save: bool,
     (sent, received): (u64, u64),
 ) -> anyhow::Result<String> {
@@ -20,6 +21,12 @@ pub(crate) fn render(
     out.gauge("saving", "1 while the report can be saved.", [("", u64::from(can_save))]);
     out.counter("sent_bytes", "Bytes sent to other members.", [("", sent)]);
     out.counter("received_bytes", "Bytes received from other members.", [("", received)]);
+    let repair = report.repair_progress(now.monotonic);
+    let (blocks, seconds) = repair.map_or((0, None), |repair| (repair.remaining_blocks, repair.remaining_seconds));
+    out.gauge("repair_remaining_blocks", "About how many old blocks are still to be copied.", [("", blocks)]);
+    out.gauge("repair_remaining_seconds", "About how long that will take, or 0.", [("", seconds.unwrap_or(0))]);
+    let unread = report.nodes_still_to_read() as u64;
+    out.gauge("rebuild_remaining_nodes", "Nodes whose old notes are still to be read into the report.", [("", unread)]);
     let mut open: BTreeMap<_, u64> = AlertKind::ALL.map(|kind| (kind.name(), 0)).into();
     report
         .alerts()
@@ -34,7 +41,7 @@ pub(crate) fn render(
     let given_up = given_up.iter().map(|(name, count)| (name.as_str(), *count));
     out.counter("refused_notices", "Notices that were given up, because a destination refused them.", given_up);
 
-    let nodes: Vec<_> = fleet.active_nodes().map(|node| (node.name.as_str(), report.glance(node))).collect();
+    let nodes: Vec<_> = fleet.active_nodes().map(|node| (node.name.as_str(), report.glance(node, fleet))).collect();
     out.labelled_by("node");
     out.gauge("node_blocks", "The highest block known of the node.", nodes.iter().map(|(name, it)| (*name, it.blocks)));
     out.gauge(

@@ -2,6 +2,7 @@
 
 pub(crate) mod admission;
 pub(crate) mod control;
+pub(crate) mod history;
 pub(crate) mod jobs;
 pub(crate) mod metrics;
 pub(crate) mod running;
@@ -22,11 +23,12 @@ use custos_host::os::control::{lock_folder, serve};
 use custos_host::os::service;
 use custos_net::{Driver, Net, StopSignal};
 use custos_protocol::{Limits, Machine};
-use custos_report::{Collector, Report, SavedReport};
+use custos_report::{Collector, Ledger, Report, SavedReport};
 use parking_lot::Mutex;
 
 use crate::collector::admission::Admission;
 use crate::collector::control::{Monitor, obey};
+use crate::collector::history::HistoryFiles;
 use crate::collector::jobs::ThisHost;
 use crate::collector::running::{AlertsFile, LedgerFiles, RunningCollector};
 use crate::collector::saved::Saved;
@@ -37,7 +39,7 @@ use crate::notify::delivery::Delivery;
 /// Nodes call every few periods, and any of them has the roster.
 const WAIT_FOR_ROSTER: Duration = Duration::from_secs(80);
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
-/// As the ledger grows it is saved less often, so that saving takes at most one part in this many of the time.
+/// The ledger of a large fleet is saved less often, so that saving takes at most one part in this many of the time.
 const SAVE_SHARE: u32 = 50;
 
 pub(crate) fn run(folder: &Folder) -> Result<()> {
@@ -85,10 +87,11 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             ledger: Saved::new(dir, "ledger"),
         };
         let roster = net.roster().context("there is no roster")?;
-        let mut report = restore_report(&saved_alerts, &ledger_files, &roster.fleet)?;
+        let history = HistoryFiles::new(dir);
+        let mut report = restore_report(&saved_alerts, &ledger_files, &history, &roster.fleet)?;
         let admission = Arc::new(Mutex::new(Admission::open(Folder(dir.clone()), net.clone(), key.clone())?));
         let delivery = Delivery::start(dir, fleet_id, notify, report.alerts())?;
-        let host = ThisHost::new(Arc::clone(&admission));
+        let host = ThisHost::new(Arc::clone(&admission), history.clone());
         let machine = Machine::new(Collector::new(report, roster, key), Limits::COLLECTOR);
         let (machine, task) = Driver::new(machine, net.clone(), incoming, move |job| job.run(&host));
         task.start_on_own_thread()?;
@@ -97,6 +100,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             admission,
             delivery,
             can_save: AtomicBool::new(true),
+            history,
             machine,
             net,
             alerts_file: Mutex::new(AlertsFile { saved: saved_alerts, is_save_owed: true }),
@@ -127,13 +131,21 @@ fn read_roster(folder: &Folder, fleet_file: &FleetFile) -> Result<Option<SignedR
     if has_joined { read_roster_if_there(&folder.0, &fleet_file.id()) } else { folder.roster().map(Some) }
 }
 
-fn restore_report(alerts: &Saved, files: &LedgerFiles, fleet: &Fleet) -> Result<Report> {
+fn restore_report(alerts: &Saved, files: &LedgerFiles, history: &HistoryFiles, fleet: &Fleet) -> Result<Report> {
+    let mut ledger = files.ledger.load_with(Ledger::decode)?;
+    if ledger.take_if(|ledger| !ledger.goes_with(history.written())).is_some() {
+        tracing::warn!("report/history is not the one that report/ledger was saved with, so both are rebuilt");
+    }
+    match ledger {
+        Some(_) => history.finish_discarding(),
+        None => history.discard()?,
+    }
     let saved = SavedReport {
         alerts: alerts.load()?,
         expiries: files.expiries.load()?,
         watches: files.watches.load()?,
         placements: files.placements.load()?,
-        ledger: files.ledger.load()?,
+        ledger,
         is_of_release_0_1: !files.ledger.has_copy(),
     };
     let must_save_ledger = saved.lacks_what_notes_gave(fleet);
@@ -164,9 +176,11 @@ async fn keep_saving(collector: &Arc<RunningCollector>) -> Result<()> {
     let mut save_ledger_at = Instant::now() + SAVE_INTERVAL;
     loop {
         let so_far = collector.machine.until(|machine| Some(machine.reviews())).await?;
-        collector.machine.until(move |machine| (machine.reviews() > so_far).then_some(())).await?;
+        let is_waiting =
+            move |machine: &Collector| (machine.reviews() > so_far).then(|| machine.report.has_much_unwritten());
+        let is_waiting = collector.machine.until(is_waiting).await? && collector.can_save.load(Ordering::Relaxed);
         let began = Instant::now();
-        let is_ledger_due = began >= save_ledger_at;
+        let is_ledger_due = is_waiting || began >= save_ledger_at;
         let saver = Arc::clone(collector);
         let save = move || if is_ledger_due { saver.save_ledger() } else { saver.save_alerts() };
         let saved = tokio::task::spawn_blocking(save).await?;

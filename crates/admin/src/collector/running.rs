@@ -11,6 +11,7 @@ use custos_report::{AlertState, Collector, Now, Report};
 use parking_lot::Mutex;
 
 use crate::collector::admission::Admission;
+use crate::collector::history::HistoryFiles;
 use crate::collector::saved::Saved;
 use crate::folder::Folder;
 use crate::notify::delivery::{self, Delivery};
@@ -21,6 +22,7 @@ pub(crate) struct RunningCollector {
     pub(crate) delivery: Arc<Delivery>,
     pub(crate) can_save: AtomicBool,
     pub(crate) net: Net,
+    pub(crate) history: HistoryFiles,
     pub(crate) machine: Driver<Collector>,
     /// Each is held while saving, so that an older state never overwrites a newer one.
     pub(crate) alerts_file: Mutex<AlertsFile>,
@@ -85,13 +87,25 @@ impl RunningCollector {
 
     pub(crate) fn save_ledger(&self) -> Result<()> {
         let files = self.ledger_files.lock();
-        let [expiries, watches, placements, ledger] = self.with_report(|report, _, _| {
-            [encode(report.expiries()), encode(report.watches()), encode(report.placements()), encode(report.ledger())]
+        let (writes, [expiries, watches, placements, ledger]) = self.with_report(|report, _, _| {
+            let writes = report.seal_writes();
+            (
+                writes,
+                [
+                    encode(report.expiries()),
+                    encode(report.watches()),
+                    encode(report.placements()),
+                    encode(report.ledger()),
+                ],
+            )
         })?;
         self.save_alerts()?;
         files.expiries.store(expiries)?;
         files.watches.store(watches)?;
         files.placements.store(placements)?;
-        files.ledger.store(ledger)
+        files.ledger.store(ledger)?;
+        let Some(writes) = writes else { return Ok(()) };
+        self.history.write(&writes)?;
+        self.with_report(|report, _, _| report.handle_written())
     }
 }

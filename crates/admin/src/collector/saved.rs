@@ -28,10 +28,14 @@ impl Saved {
     ///
     /// It fails only for what a newer release has written.
     pub(crate) fn load<T: Serialize + DeserializeOwned>(&self) -> Result<Option<T>> {
-        if let Some(value) = read(&self.path)? {
+        self.load_with(|bytes| decode_versioned(bytes))
+    }
+
+    pub(crate) fn load_with<T>(&self, decode: fn(&[u8]) -> Result<T, Error>) -> Result<Option<T>> {
+        if let Some(value) = read(&self.path, decode)? {
             return Ok(Some(value));
         }
-        let copy = read(&self.copy)?;
+        let copy = read(&self.copy, decode)?;
         if copy.is_some() {
             tracing::warn!("{} is restored from its copy", self.path.display());
         }
@@ -79,7 +83,7 @@ pub(crate) fn set_aside(path: &Path, why: &str) {
 }
 
 /// `None` if the file is absent or damaged.
-fn read<T: Serialize + DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+fn read<T>(path: &Path, decode: fn(&[u8]) -> Result<T, Error>) -> Result<Option<T>> {
     let bytes = match fs::read(path) {
         Ok(bytes) => bytes,
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
@@ -89,7 +93,7 @@ fn read<T: Serialize + DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         }
     };
     let intact = bytes.split_last_chunk().filter(|(value, hash)| Digest::of(&[value]).0 == **hash);
-    match intact.map_or(Err(Error::Malformed), |(value, _)| decode_versioned(value)) {
+    match intact.map_or(Err(Error::Malformed), |(value, _)| decode(value)) {
         Ok(value) => Ok(Some(value)),
         Err(error @ Error::NewerFormat(_)) => bail!("cannot read {}: {error}", path.display()),
         Err(_) => {

@@ -1,15 +1,20 @@
 //! `report`, `alerts` and `ack`. The JSON fields are in `docs/commands.md`, and are never renamed or removed.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use custos_evidence::roster::{Backend, Parameters, Role};
 use custos_evidence::terms::{DEFAULT_MIN_SITES, Placement};
 use custos_evidence::{Digest, Fleet, Name, Span};
 use custos_host::cli::terminal::{self, Outcome, count, list, table, time};
-use custos_report::{Alert, AlertKind, AlertState, Alerts, RangeView, Report};
+use custos_report::{
+    Alert, AlertKind, AlertState, Alerts, Archive, CloserLook, Now, RangeView, RepairProgress, Report,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::commands::placement;
 use crate::folder::{ControlRequest, Folder};
+use crate::page::rounded;
 
 /// How many of a node's newest ranges are shown with their exact holders: in the whole report, and with `--node`.
 const EXACT_RANGES: (usize, usize) = (4, 10_000);
@@ -29,6 +34,9 @@ pub(crate) struct ReportJson {
     #[serde(default)]
     readers: Vec<ReaderJson>,
     open_alerts: u64,
+    repair: Option<RepairProgress>,
+    #[serde(default)]
+    rebuilding_from_nodes: usize,
     nodes: Vec<NodeJson>,
 }
 
@@ -65,6 +73,9 @@ struct NodeJson {
     alerts: Vec<AlertKind>,
     conditions: Vec<AlertKind>,
     ranges: Vec<RangeView>,
+    /// For the ranges that are on disk, which the machine does not read.
+    #[serde(skip)]
+    closer_look: Option<CloserLook>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,7 +100,7 @@ fn default_min_sites() -> u32 {
     DEFAULT_MIN_SITES
 }
 
-pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&Name>) -> Result<ReportJson> {
+pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&Name>, now: Now) -> Result<ReportJson> {
     let (nodes, exact) = match only {
         Some(name) => (
             std::slice::from_ref(fleet.node(name).with_context(|| format!("the roster has no node {name}"))?),
@@ -111,6 +122,7 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
         alerts.sort_unstable();
         alerts.dedup();
         NodeJson {
+            closer_look: only.and_then(|_| report.closer_look(&view.node)),
             name: view.node.name,
             generation: view.node.generation,
             role: view.role,
@@ -148,8 +160,40 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
         epoch: fleet.current_epoch().map(|epoch| epoch.number),
         readers: readers.collect(),
         open_alerts,
+        repair: report.repair_progress(now.monotonic),
+        rebuilding_from_nodes: report.nodes_still_to_read(),
         nodes: nodes.collect(),
     })
+}
+
+impl ReportJson {
+    pub(crate) fn look_closer(&mut self, fleet: &Fleet, archive: &dyn Archive) -> Result<()> {
+        for NodeJson { closer_look, ranges, .. } in &mut self.nodes {
+            closer_look.take().map(|look| look.refine(ranges, EXACT_RANGES.1, fleet, archive)).transpose()?;
+        }
+        Ok(())
+    }
+}
+
+/// A sentence for each long piece of work that is under way.
+pub(crate) fn describe_work(repair: Option<RepairProgress>, nodes_still_to_read: usize) -> Vec<String> {
+    let repair = repair.map(|RepairProgress { copied_blocks, remaining_blocks, remaining_seconds }| {
+        let copied = format!("Repair has copied {}", count(copied_blocks, "old block"));
+        let time = remaining_seconds.map(|seconds| format!(", in about {}", rounded(Duration::from_secs(seconds))));
+        match remaining_blocks {
+            0 => format!("{copied}, and is checking that none is left."),
+            _ => format!(
+                "{copied}, and has about {} to go{}.",
+                count(remaining_blocks, "block"),
+                time.unwrap_or_default()
+            ),
+        }
+    });
+    let rebuild = (nodes_still_to_read > 0).then(|| {
+        let nodes = count(nodes_still_to_read as u64, "node");
+        format!("The report is being rebuilt. Old blocks are unverified until the old notes of {nodes} have been read.")
+    });
+    repair.into_iter().chain(rebuild).collect()
 }
 
 pub(crate) fn compile_alerts(alerts: &Alerts, all: bool) -> Vec<AlertJson> {
@@ -268,6 +312,7 @@ fn describe_report(report: &ReportJson) -> String {
         0 => "No open alerts.".into(),
         open => format!("{}: see `custos-admin alerts`.", count(open, "open alert")),
     };
+    let closing = [describe_work(report.repair, report.rebuilding_from_nodes), vec![closing]].concat().join("\n");
     let plain = report.nodes.iter().filter(|node| report.epoch.is_some() && !node.plain_blocks.is_empty());
     let plain = Vec::from_iter(plain.map(|node| [label(node), list(&node.plain_blocks, 8)]));
     let closing = match plain.is_empty() {

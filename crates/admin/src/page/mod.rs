@@ -8,8 +8,8 @@ mod timeline;
 use askama::Template;
 use custos_host::cli::terminal::{count, list, time};
 use custos_report::{Alert, AlertState, TIMELINE_CELLS};
-pub(crate) use overview::Overview;
 use overview::Row;
+pub(crate) use overview::{Overview, rounded};
 use timeline::Timeline;
 
 const NODES_PER_PAGE: usize = 200;

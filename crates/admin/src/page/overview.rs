@@ -12,6 +12,8 @@ use crate::commands::placement;
 pub(crate) struct Overview {
     pub(super) now: Timestamp,
     pub(super) settings: String,
+    /// Repair and rebuilding, while they are under way.
+    pub(super) work: Vec<String>,
     pub(super) has_sites: bool,
     /// How far back the timeline reaches, and how much of that the collector has been running for.
     pub(super) span: Duration,
@@ -66,7 +68,7 @@ impl Overview {
                 site: fleet.site_of(&node.name).cloned(),
                 is_outside_lots: fleet.placement_of(&id) != placement::placement_of(fleet),
                 is_held: roster.retention.hold_on(&node.name).is_some(),
-                glance: report.glance(node),
+                glance: report.glance(node, fleet),
                 audits: report.audit_ages(&id, now.monotonic),
                 open: open.map(|alert| alert.kind).collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
                 alerts: places,
@@ -87,6 +89,10 @@ impl Overview {
         Self {
             now: now.wall,
             settings,
+            work: crate::commands::show::describe_work(
+                report.repair_progress(now.monotonic),
+                report.nodes_still_to_read(),
+            ),
             has_sites: placement::has_sites(fleet),
             span,
             uptime: now.monotonic,
@@ -120,7 +126,7 @@ pub(super) fn class_of(kind: AlertKind) -> &'static str {
     if is_grave(kind) { "grave" } else { "warning" }
 }
 
-pub(super) fn rounded(duration: Duration) -> String {
+pub(crate) fn rounded(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ ..120 => format!("{seconds} s"),
         seconds @ ..7200 => format!("{} min", seconds / 60),

@@ -8,8 +8,9 @@ pub mod seeds;
 use custos_enclave::{Batch, Boundary, Enclave, Gate, Identity, Keying, Platform, Refusal, Remote, Started};
 use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response};
 use custos_evidence::block::{compress, transfer_digest};
+use custos_evidence::block_key::BlockKey;
 use custos_evidence::body::{Run, push_length};
-use custos_evidence::encoding::encode;
+use custos_evidence::encoding::{decode, decode_prefix, encode};
 use custos_evidence::envelope::{EncryptedBody, hash_ciphertext};
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
 use custos_evidence::lot::Lot;
@@ -167,10 +168,32 @@ impl TestNode {
 
     /// Starts again from a state in which an intruder has set the count of `source`'s records.
     pub fn renumber(&mut self, source: &str, records: u64) {
-        let mut state = seeds::OpenState::decode(&self.sealed[size_of::<Digest>()..]);
+        let (secret, public) = custos_enclave::Sealed::split(&self.sealed);
+        let mut state = seeds::OpenState::decode(&secret[size_of::<Digest>()..]);
         state.sources.insert(name(source), records);
-        self.sealed = TestPlatform(self.random.fork()).seal(&encode(&state)).unwrap();
+        self.sealed = [&TestPlatform(self.random.fork()).seal(&encode(&state)).unwrap(), public].concat();
         self.boot();
+    }
+
+    /// Has a key that is still in its first period go on as if so many times 2^24 blocks had been written, and starts
+    /// again. From then on `blocks` is of no use.
+    pub fn skip_blocks(&mut self, times: u64) {
+        type Front = (u8, Digest, NodeId, [u8; 32], (u64, u64), custos_enclave::Watermark);
+        let (secret, public) = custos_enclave::Sealed::split(&self.sealed);
+        let plain = &secret[size_of::<Digest>()..secret.len() - size_of::<Digest>()];
+        let ((front, mut key, _), rest): ((Front, BlockKey, Option<SignedHeader>), _) = decode_prefix(plain).unwrap();
+        key.attach_certificates(public).unwrap();
+        for time in 1..=times {
+            // At the last period under one of its upper keys, a key goes on to that one's sibling.
+            let encoded = encode(&key);
+            let levels = decode_prefix::<u64>(&encoded).unwrap().1;
+            key = decode::<BlockKey>(&[&encode(&((time << 24) - 1)), levels].concat()).unwrap().next().unwrap();
+        }
+        let state = [&encode(&(front, key.next().unwrap(), None::<SignedHeader>)), rest].concat();
+        self.sealed = TestPlatform(self.random.fork()).seal(&state).unwrap();
+        self.enclave = (self.load)(self.random.u64(..));
+        self.enclave.start(Bytes::new(&self.sealed)).unwrap();
+        self.enclave.set_roster(Bytes::new(&self.roster)).unwrap();
     }
 
     pub fn block(&self, number: u64) -> &[u8] {

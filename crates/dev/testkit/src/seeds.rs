@@ -36,13 +36,14 @@ pub struct OpenState {
     closed_lots: Vec<Lot>,
     epoch: Option<Epoch>,
     terms_revision: (u64, u64),
+    certificates: Digest,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Level {
     key: PublicKey,
     certificate: Signature,
-    later_certificates: Vec<Signature>,
+    certificates: Vec<Signature>,
     later_seeds: Seed,
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 14] = [
+const BENCHMARKS: [(&str, &str); 17] = [
     ("audit-time", "fleet::audit_time"),
     ("enclave", "speed::enclave"),
     ("encryption", "speed::encryption"),
@@ -23,6 +23,9 @@ const BENCHMARKS: [(&str, &str); 14] = [
     ("lots", "window::lots"),
     ("holders", "holders"),
     ("sizing", "sizing"),
+    ("steady", "fleet::steady"),
+    ("thin-link", "thin_link::thin_link"),
+    ("year", "year::year"),
 ];
 
 pub(crate) fn chaos(seconds: u64, seed: u64, placement: &str) -> Result<()> {

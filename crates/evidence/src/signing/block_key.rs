@@ -47,10 +47,10 @@ impl BlockKey {
 
     /// The same key as [`BlockKey::next`] gives, with what `groundwork` has done for it.
     pub fn next_with(&self, groundwork: &mut Groundwork) -> Option<Self> {
-        let depth = self.levels.iter().rposition(|level| !level.later_certificates.is_empty())?;
+        let depth = (0..LEVELS).rfind(|depth| later_siblings(self.period, *depth) > 0)?;
         let mut next = self.clone();
         next.period += 1;
-        let child = next.levels[depth].step();
+        let child = next.levels[depth].step(later_siblings(next.period, depth));
         next.descend_from(depth + 1, child, groundwork);
         Some(next)
     }
@@ -58,11 +58,31 @@ impl BlockKey {
     /// Does a small part of the work for the next 64 periods. Called once in each period, it spares the 64th a pause.
     pub fn prepare(&self, groundwork: &mut Groundwork) {
         let above = &self.levels[LEVELS - 2];
-        if !above.later_certificates.is_empty() {
+        if later_siblings(self.period, LEVELS - 2) > 0 {
             let parent = take_child(&mut above.later_seeds.clone());
             let first_position = (self.period / CHILDREN + 1) * CHILDREN;
             groundwork.children_of(&parent, LEVELS - 1, first_position).certify(1);
         }
+    }
+
+    /// Takes out the siblings' certificates, which are public, most of the key's size, and change once in 64 periods.
+    pub fn detach_certificates(&mut self) -> Vec<u8> {
+        let mut detached = Vec::with_capacity(LEVELS * (1 + CHILDREN as usize * size_of::<Signature>()));
+        for level in &mut self.levels {
+            detached.push(level.certificates.len() as u8);
+            core::mem::take(&mut level.certificates).iter().for_each(|it| detached.extend_from_slice(&it.0));
+        }
+        detached
+    }
+
+    /// Undoes [`BlockKey::detach_certificates`].
+    pub fn attach_certificates(&mut self, mut detached: &[u8]) -> Result<(), Error> {
+        for level in &mut self.levels {
+            let count = usize::from(*detached.split_off_first().ok_or(Error::Malformed)?);
+            let certificates = detached.split_off(..count * size_of::<Signature>()).ok_or(Error::Malformed)?;
+            level.certificates = certificates.as_chunks().0.iter().copied().map(Signature).collect();
+        }
+        Ok(())
     }
 
     /// For a statement that goes with a header of this period, whose signature has the certificates already.
@@ -80,7 +100,7 @@ impl BlockKey {
     fn descend_from(&mut self, depth: usize, mut parent: Seed, groundwork: &mut Groundwork) {
         for depth in depth..LEVELS {
             self.levels[depth] = groundwork.finish(&parent, depth, position(self.period, depth));
-            parent = self.levels[depth].step();
+            parent = self.levels[depth].step(later_siblings(self.period, depth));
         }
         self.leaf = parent;
     }
@@ -164,21 +184,21 @@ struct Link {
 #[derive(Clone, Serialize, Deserialize)]
 struct Level {
     current: Link,
-    /// For the siblings after the current one, the next one last.
-    later_certificates: Vec<Signature>,
+    /// Of the last sibling first. Release 0.1 kept only those after the current one.
+    certificates: Vec<Signature>,
     later_seeds: Seed,
 }
 
 impl Level {
     fn empty() -> Self {
         let current = Link { key: PublicKey([0; 32]), certificate: Signature([0; 64]) };
-        Self { current, later_certificates: Vec::new(), later_seeds: Seed::default() }
+        Self { current, certificates: Vec::new(), later_seeds: Seed::default() }
     }
 
-    /// Moves to the next sibling and gives its seed.
-    fn step(&mut self) -> Seed {
+    /// Moves to the next sibling, which has so many after it, and gives its seed.
+    fn step(&mut self, later_siblings: usize) -> Seed {
         let child = take_child(&mut self.later_seeds);
-        if let Some(certificate) = self.later_certificates.pop() {
+        if let Some(&certificate) = self.certificates.get(later_siblings) {
             self.current = Link { key: signing_key(&child).public(), certificate };
         }
         child
@@ -245,13 +265,17 @@ impl Brood {
     fn finish(mut self) -> Level {
         self.certify(CHILDREN);
         self.certificates.reverse();
-        Level { later_certificates: self.certificates, later_seeds: self.first_seeds, ..Level::empty() }
+        Level { certificates: self.certificates, later_seeds: self.first_seeds, ..Level::empty() }
     }
 }
 
 /// Which of all the keys at `depth` lies above `period`.
 fn position(period: u64, depth: usize) -> u64 {
     period >> (BITS_PER_LEVEL * (LEVELS - 1 - depth))
+}
+
+fn later_siblings(period: u64, depth: usize) -> usize {
+    (CHILDREN - 1 - position(period, depth) % CHILDREN) as usize
 }
 
 fn certificate_text(depth: usize, position: u64, key: &PublicKey) -> Vec<u8> {

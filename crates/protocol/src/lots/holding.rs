@@ -9,6 +9,7 @@ use custos_evidence::note::Note;
 use custos_evidence::{NodeId, SignedRoster, Span};
 
 use crate::audit;
+use crate::host::Shelf;
 use crate::machine::Budget;
 use crate::node::{Context, Step, Work};
 use crate::wire::Denial;
@@ -34,7 +35,8 @@ pub(crate) fn accept_delivery(
     let mut cache = cx.state.lots.recent_chains.get(&origin).cloned().unwrap_or_default();
     let prepare = move |work: &mut Work<'_>| {
         ensure!(work.has_room_for(&sender)?, "there is no room for its blocks");
-        keep_lots(work, &sender, blocks, lot.map(|lot| *lot), &mut cache).map(|()| cache)
+        let lots = new_lots(work, &sender, &[blocks], lot.map(|lot| *lot), &mut cache)?;
+        work.keep_notes(&lots).map(|()| cache)
     };
     cx.try_job(prepare, move |cx, cache| match cache {
         Ok(cache) => {
@@ -51,22 +53,39 @@ pub(crate) fn accept_delivery(
     })
 }
 
-/// Verifies and stores those that are lots of `blocks`, and are not here yet.
-pub(crate) fn keep_lots(
-    work: &mut Work<'_>,
+/// Verifies those that are lots of any of `runs`, and are not here yet. Gives them as notes.
+pub(crate) fn new_lots(
+    work: &Work<'_>,
     origin: &NodeId,
-    blocks: Span,
+    runs: &[Span],
     lots: impl IntoIterator<Item = Lot>,
     cache: &mut ChainCache,
-) -> Result<()> {
+) -> Result<Vec<Note>> {
     // In a first-come fleet, a collector of release 0.1 could refuse all of this node's notes from then on.
     ensure!(work.fleet()?.lots_begin(origin).is_some(), "the terms here do not place that log by lot");
-    let is_wanted = |lot: &Lot| lot.origin() == origin && lot.blocks().and_then(|it| it.overlap(blocks)).is_some();
+    let is_wanted = |lot: &Lot| {
+        lot.origin() == origin && runs.iter().any(|run| lot.blocks().and_then(|it| it.overlap(*run)).is_some())
+    };
+    let mut notes = Vec::new();
     for lot in lots.into_iter().filter(is_wanted) {
         if !work.host.replicas().lots(origin, lot.last_block(), 1)?.contains(&lot) {
-            let lot = lot.verified(work.fleet()?, cache)?;
-            work.keep_note(&Note::Lot(lot.into_signed()))?;
+            notes.push(Note::Lot(lot.verified(work.fleet()?, cache)?.into_signed()));
         }
     }
-    Ok(())
+    Ok(notes)
+}
+
+/// Those that `shelf` has of `runs`, from block `from` on, as far as one reply holds them.
+pub(crate) fn lots_of_runs(shelf: &dyn Shelf, origin: &NodeId, runs: &[Span], mut from: u64) -> Result<Vec<Lot>> {
+    let mut lots = Vec::new();
+    for run in runs {
+        from = from.max(run.first());
+        while from <= run.last() && lots.len() < MAX_LOTS_PER_REPLY {
+            let next = shelf.lots(origin, from, 1)?.pop();
+            let Some(lot) = next.filter(|lot| lot.blocks().is_some_and(|it| it.first() <= run.last())) else { break };
+            from = lot.last_block() + 1;
+            lots.push(lot);
+        }
+    }
+    Ok(lots)
 }

@@ -57,22 +57,37 @@ impl Intake {
         chain: &Chain,
         head: Option<&Header>,
     ) -> Result<Option<(Signed<Receipt>, SignedHeader)>> {
-        let Some((held, ticket)) = chain.held().zip(self.ticket.as_ref()) else { return Ok(None) };
-        work.host.replicas().sync(ticket)?;
+        self.sync(work)?;
+        let notes = self.sign_synced(work, chain, head)?;
+        work.keep_notes(&notes)?;
+        Ok(notes.into_iter().next_back().and_then(|note| match note {
+            Note::Receipt { receipt, last } => Some((receipt, last)),
+            _ => None,
+        }))
+    }
+
+    /// It vouches for all that has been stored since this intake's first block.
+    pub(crate) fn sync(&self, work: &Work<'_>) -> Result<()> {
+        self.ticket.as_ref().map_or(Ok(()), |ticket| work.host.replicas().sync(ticket))
+    }
+
+    /// Gives the receipts that are to be kept. The last is for all of `chain`.
+    pub(crate) fn sign_synced(&self, work: &Work<'_>, chain: &Chain, head: Option<&Header>) -> Result<Vec<Note>> {
+        let Some(held) = chain.held().filter(|_| self.ticket.is_some()) else { return Ok(Vec::new()) };
+        let mut notes = Vec::new();
         // Collectors get the last header of each receipt with the notes. So a receipt of its own is how a header that
         // is flagged rewritten reaches them all, whatever their release, and again after a lost report.
         for last in self.rewritten.iter().filter(|header| *header != held.last) {
             let blocks = Span::single(last.number).context("there is no such block")?;
             let custody = Custody::Held { before: last.previous, last: last.digest() };
-            keep_receipt(work, &Held { blocks, custody, last }, last)?;
+            notes.push(sign_receipt(work, &Held { blocks, custody, last }, last)?);
         }
-        let receipt = keep_receipt(work, &held, head.unwrap_or(held.last))?;
-        Ok(Some((receipt, held.last.signed().clone())))
+        notes.push(sign_receipt(work, &held, head.unwrap_or(held.last))?);
+        Ok(notes)
     }
 }
 
-fn keep_receipt(work: &mut Work<'_>, held: &Held<'_>, head: &Header) -> Result<Signed<Receipt>> {
+fn sign_receipt(work: &Work<'_>, held: &Held<'_>, head: &Header) -> Result<Note> {
     let receipt = work.host.enclave().sign_receipt(head.clone(), held.blocks, held.custody, work.host.wall_clock())?;
-    work.keep_note(&Note::Receipt { receipt: receipt.clone(), last: held.last.signed().clone() })?;
-    Ok(receipt)
+    Ok(Note::Receipt { receipt, last: held.last.signed().clone() })
 }

@@ -15,16 +15,19 @@ use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Signed, SignedRoster, Span, Verified};
 
 use super::{Chain, Intake};
-use crate::lots::{MAX_LOTS_PER_REPLY, keep_lots};
+use crate::lots::{MAX_LOTS_PER_REPLY, new_lots};
 use crate::machine::{Budget, Next, Peer};
-use crate::node::{Context, Step, Work};
+use crate::node::{Context, Node, Step, Work};
 use crate::timing;
 use crate::wire::{Denial, Page, Request};
 
 /// No page is begun after this long. The collector orders the rest anew.
 const REPAIR_BOUND: Duration = Duration::from_secs(20);
+/// The collector takes a repair without any page for a failure, so the first waits no longer than this for its turn.
+const LONGEST_WAIT_FOR_THE_FIRST_PAGE: Duration = Duration::from_secs(60);
 /// Their notes must fit in one message.
 const MAX_PAGES: usize = 64;
+const MAX_LOTS: usize = 4 * MAX_LOTS_PER_REPLY;
 
 type Order = Arc<Verified<Signed<RepairOrder>>>;
 
@@ -33,27 +36,47 @@ pub(crate) fn obey(cx: &mut Context<'_>, order: Verified<Signed<RepairOrder>>, r
         return cx.deny(Denial::Busy);
     }
     cx.reply(&());
-    let runs = order.repair.runs.iter().copied().collect();
-    let repair = Repair { order: Arc::new(order), roster, runs, bound: cx.after(REPAIR_BOUND), notes: Vec::new() };
+    let is_by_lot = roster.fleet.lots_begin(&order.repair.origin).is_some();
+    let repair = Repair {
+        runs: order.repair.runs.iter().copied().collect(),
+        order: Arc::new(order),
+        roster,
+        began: cx.now.monotonic,
+        cache: ChainCache::default(),
+        lots: Vec::new(),
+        lots_up_to: if is_by_lot { 0 } else { Span::MAX },
+        pages: Vec::new(),
+    };
     cx.flush(|cx| repair.go_on(cx))
 }
 
-/// The exchange with the collector. It has one page copied after another, and then sends their receipts.
+/// The exchange with the collector. It has one page copied after another, then syncs once and signs for them all.
 struct Repair {
     order: Order,
     roster: Arc<SignedRoster>,
     /// What is still to be copied.
     runs: VecDeque<Span>,
-    bound: Duration,
-    notes: Vec<Note>,
+    began: Duration,
+    cache: ChainCache,
+    /// They have to outlast their first holders, or a collector that has lost its report would find holes.
+    lots: Vec<Lot>,
+    /// The source has given all that it has up to this block.
+    lots_up_to: u64,
+    pages: Vec<Copy>,
 }
 
 impl Repair {
     fn go_on(mut self, cx: &mut Context<'_>) -> Step {
-        let may_go_on = !cx.has_passed(self.bound) && self.notes.len() < MAX_PAGES;
-        let Some(wanted) = self.runs.pop_front().filter(|_| may_go_on) else {
-            cx.send(&self.notes);
-            return cx.finish(timing::WORK, |_| Next::end());
+        let is_first = self.runs.front() == self.order.repair.runs.first();
+        let bound = self.began + if is_first { LONGEST_WAIT_FOR_THE_FIRST_PAGE } else { REPAIR_BOUND };
+        let turn = cx.state.next_repair_page.min(bound);
+        let may_go_on = (is_first || turn.max(cx.now.monotonic) < bound) && self.pages.len() < MAX_PAGES;
+        let Some(&run) = self.runs.front().filter(|_| may_go_on) else { return self.conclude(cx) };
+        if !cx.has_passed(turn) {
+            return cx.sleep(turn - cx.now.monotonic, |cx| self.go_on(cx));
+        }
+        let Some(wanted) = Span::new(run.first(), run.last().min(self.lots_up_to)) else {
+            return if self.lots.len() < MAX_LOTS { self.fetch_lots(cx, run.first()) } else { self.conclude(cx) };
         };
         let copy = Copy {
             order: Arc::clone(&self.order),
@@ -61,24 +84,82 @@ impl Repair {
             wanted,
             chain: Chain::beginning_at(wanted.first()),
             intake: Intake::default(),
-            cache: ChainCache::default(),
+            cache: self.cache.clone(),
+            bytes: 0,
+            // Blocks that are gone or bad must not keep those behind them from being copied.
+            skips_up_to: wanted.first(),
         };
-        cx.call("copying a page", |cx| Box::new(copy).begin(cx), move |cx, copied| self.on_page(cx, wanted, copied))
+        self.runs.pop_front();
+        cx.call("copying a page", |cx| Box::new(copy).begin(cx), move |cx, copied| self.on_page(cx, run, copied))
     }
 
-    fn on_page(mut self, cx: &mut Context<'_>, wanted: Span, copied: Result<Copied>) -> Step {
+    fn fetch_lots(mut self, cx: &mut Context<'_>, from: u64) -> Step {
+        let (peer, request) =
+            (source(&self.order, &self.roster)?, Request::Lots { order: self.order.signed().clone(), from });
+        let ask = |cx: &mut Context<'_>| {
+            cx.ask(peer, request, timing::WORK, |_, lots: Result<Vec<Lot>, _>| Next::end_with(lots?))
+        };
+        cx.call("copying lots", ask, move |cx, lots: Result<Vec<Lot>>| {
+            // The blocks are worth having even from a source that gives no lots, or bad ones.
+            let mut lots = lots.unwrap_or_default();
+            lots.truncate(MAX_LOTS_PER_REPLY);
+            let last_of_a_full_reply = lots.get(MAX_LOTS_PER_REPLY - 1).map(Lot::last_block);
+            self.lots_up_to = last_of_a_full_reply.filter(|last| *last >= from).unwrap_or(Span::MAX);
+            self.lots.extend(lots);
+            self.go_on(cx)
+        })
+    }
+
+    fn on_page(mut self, cx: &mut Context<'_>, run: Span, copied: Result<Box<Copy>>) -> Step {
         // After a failure, the rest of that run is left for the collector to order anew.
-        if let Ok(Copied { up_to, receipt }) = copied {
-            self.notes.extend(receipt);
-            if let Some(rest) = Span::new(up_to.saturating_add(1), wanted.last()) {
-                self.runs.push_front(rest);
-            }
+        if let Ok(mut copy) = copied {
+            pay_for(cx.state, copy.bytes, cx.now.monotonic);
+            self.cache = std::mem::take(&mut copy.cache);
+            let next = copy.chain.next_number().max(copy.skips_up_to.saturating_add(1));
+            Span::new(next, run.last()).into_iter().for_each(|rest| self.runs.push_front(rest));
+            self.pages.extend(copy.chain.held().is_some().then_some(*copy));
         }
         self.go_on(cx)
     }
+
+    fn conclude(self, cx: &mut Context<'_>) -> Step {
+        cx.try_job(
+            |work| self.sign(work),
+            |cx, receipts| {
+                cx.send(&receipts.unwrap_or_default());
+                cx.finish(timing::WORK, |_| Next::end())
+            },
+        )
+    }
+
+    /// Gives one receipt for each page.
+    fn sign(mut self, work: &mut Work<'_>) -> Result<Vec<Note>> {
+        let Some(first) = self.pages.first() else { return Ok(Vec::new()) };
+        first.intake.sync(work)?;
+        let copied = Vec::from_iter(self.pages.iter().filter_map(|page| Some(page.chain.held()?.blocks)));
+        let origin = &self.order.repair.origin;
+        let mut notes = new_lots(work, origin, &copied, self.lots, &mut self.cache).unwrap_or_default();
+        let mut receipts = Vec::new();
+        for page in &self.pages {
+            notes.extend(page.intake.sign_synced(work, &page.chain, None)?);
+            receipts.extend(notes.last().cloned());
+            work.exercised("repair");
+        }
+        work.keep_notes(&notes).map(|()| receipts)
+    }
 }
 
-/// The exchange with the old holder. It verifies and stores the beginning of `wanted`.
+/// All of a node's repairs together keep to its `repair-rate`.
+fn pay_for(node: &mut Node, bytes: usize, now: Duration) {
+    let Some(rate) = node.room.storage().repair_rate else { return };
+    node.next_repair_page = node.next_repair_page.max(now) + Duration::from_secs_f64(bytes as f64 / rate.get() as f64);
+}
+
+fn source(order: &Order, roster: &SignedRoster) -> Result<Peer> {
+    Ok(roster.fleet.active(&order.repair.from).context("it has left the roster")?.into())
+}
+
+/// The exchange with the old holder. It verifies and stores the beginning of `wanted`, and ends with itself.
 struct Copy {
     order: Order,
     roster: Arc<SignedRoster>,
@@ -86,12 +167,9 @@ struct Copy {
     chain: Chain,
     intake: Intake,
     cache: ChainCache,
-}
-
-struct Copied {
-    /// The last block that is copied or skipped.
-    up_to: u64,
-    receipt: Option<Note>,
+    bytes: usize,
+    /// The next page begins after this block, even if this one has brought nothing.
+    skips_up_to: u64,
 }
 
 impl Copy {
@@ -101,44 +179,15 @@ impl Copy {
             move |work| work.has_room_for(&origin),
             |cx, has_room| {
                 ensure!(has_room, "there is no room for them");
-                let is_by_lot = self.roster.fleet.lots_begin(&self.order.repair.origin).is_some();
-                if is_by_lot { self.ask_for_lots(cx) } else { self.ask_for_page(cx) }
+                let request = Request::Copy { order: self.order.signed().clone(), blocks: self.wanted };
+                cx.ask(source(&self.order, &self.roster)?, request, timing::WORK, |cx, page| self.on_page(cx, &page?))
             },
         )
     }
 
-    fn source(&self) -> Result<Peer> {
-        Ok(self.roster.fleet.active(&self.order.repair.from).context("it has left the roster")?.into())
-    }
-
-    /// The lots have to outlast their first holders, or a collector that has lost its report would find holes.
-    fn ask_for_lots(mut self: Box<Self>, cx: &mut Context<'_>) -> Step {
-        let request = Request::Lots { order: self.order.signed().clone(), from: self.wanted.first() };
-        cx.ask(self.source()?, request, timing::WORK, |cx, lots: Result<Vec<Lot>, _>| {
-            // The blocks are worth having even from a source that gives no lots, or bad ones.
-            let mut lots = lots.unwrap_or_default();
-            lots.truncate(MAX_LOTS_PER_REPLY);
-            if let Some(last) = lots.get(MAX_LOTS_PER_REPLY - 1).map(Lot::last_block) {
-                self.wanted = Span::new(self.wanted.first(), last.min(self.wanted.last())).unwrap_or(self.wanted);
-            }
-            let keep = move |work: &mut Work<'_>| {
-                let _ = keep_lots(work, &self.order.repair.origin, self.wanted, lots, &mut self.cache);
-                Ok(self)
-            };
-            cx.job(keep, |cx, copy| copy.ask_for_page(cx))
-        })
-    }
-
-    fn ask_for_page(self: Box<Self>, cx: &mut Context<'_>) -> Step {
-        let request = Request::Copy { order: self.order.signed().clone(), blocks: self.wanted };
-        cx.ask(self.source()?, request, timing::WORK, |cx, page| self.on_page(cx, &page?))
-    }
-
-    fn on_page(self: Box<Self>, cx: &mut Context<'_>, page: &Page) -> Step {
-        if page.count == 0 {
-            // Blocks that are gone must not keep those behind them from being copied.
-            let up_to = page.lack_from(self.wanted.first()).map_or(self.wanted.first(), Span::last);
-            return Next::end_with(Copied { up_to, receipt: None });
+    fn on_page(mut self: Box<Self>, cx: &mut Context<'_>, page: &Page) -> Step {
+        if let Some(lack) = page.lack_from(self.wanted.first()).filter(|_| page.count == 0) {
+            self.skips_up_to = lack.last();
         }
         let count = u64::from(page.count).min(MAX_PAGE_BLOCKS as u64).min(self.wanted.count());
         self.take_blocks(cx, count)
@@ -146,9 +195,10 @@ impl Copy {
 
     fn take_blocks(mut self: Box<Self>, cx: &mut Context<'_>, left: u64) -> Step {
         if left == 0 {
-            return cx.job(move |work| self.sign(work), |_, copied| Next::end_with(copied));
+            return Next::end_with(self);
         }
         cx.receive_large(MAX_BLOCK_BYTES, move |cx, bytes| {
+            self.bytes += bytes.len();
             cx.job(
                 move |work| Ok((self.take_block(work, &bytes)?, self)),
                 move |cx, (is_taken, copy)| {
@@ -169,16 +219,5 @@ impl Copy {
             return Ok(false);
         }
         self.intake.keep(work, &block).map(|()| true)
-    }
-
-    fn sign(&self, work: &mut Work<'_>) -> Result<Copied> {
-        Ok(match self.intake.sign_for(work, &self.chain, None)? {
-            Some((receipt, last)) => {
-                work.exercised("repair");
-                Copied { up_to: self.chain.next_number() - 1, receipt: Some(Note::Receipt { receipt, last }) }
-            }
-            // Nor must one bad block.
-            None => Copied { up_to: self.wanted.first(), receipt: None },
-        })
     }
 }

@@ -1,6 +1,7 @@
 //! How much of the disk peers and the node's own copy may take.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 
 use anyhow::Result;
 use custos_evidence::Name;
@@ -21,6 +22,8 @@ pub struct Storage {
     pub reserve: Option<Share>,
     /// What the node keeps of its own replicated blocks. With none, it keeps all.
     pub own_copy: Option<Share>,
+    /// The bytes a second that the node takes in repairs. With none, there is no limit.
+    pub repair_rate: Option<NonZeroU64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -10,14 +10,14 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::header::Flags;
 use custos_evidence::note::Note;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{Fleet, Name, NodeId, SignedRoster, Span, Verified, Window};
+use custos_evidence::{Fleet, Name, NodeId, SignedRoster, Span, Timestamp, Verified, Window};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::access::Query;
 use crate::audit::with_highest_known;
 use crate::host::Shelf;
-use crate::lots::MAX_LOTS_PER_REPLY;
+use crate::lots::lots_of_runs;
 use crate::machine::{Budget, Limits, Next};
 use crate::node::{Context, Step, Work};
 use crate::wire::{Dates, Denial, Dossier, Holdings, MAX_HOLDINGS, MAX_RIVALS, Neighbours, NoRoom, Page};
@@ -82,8 +82,20 @@ pub(crate) fn serve(cx: &mut Context<'_>, query: Query, roster: Arc<SignedRoster
             send_blocks(cx, origin, blocks, PageSize { blocks: 1, ..size })
         }
         Query::Copy { origin, blocks } => send_blocks(cx, origin, blocks, size),
-        Query::Lots { origin, from } => {
-            answer(cx, move |work| shelf_of(work, &origin).lots(&origin, from, MAX_LOTS_PER_REPLY))
+        Query::Lots { origin, runs, from } => {
+            answer(cx, move |work| lots_of_runs(shelf_of(work, &origin), &origin, &runs, from))
+        }
+        Query::EarlierNotes { before } => {
+            let bytes = cx.limits().notes_bytes;
+            cx.reply(&());
+            with_room_for_page(
+                cx,
+                move |work| work.host.replicas().notes_before(before, bytes),
+                |cx, notes| {
+                    cx.send(&notes);
+                    finish(cx)
+                },
+            )
         }
         Query::Room { origin } => {
             let do_writes_fail = cx.state.replica_error.is_some();
@@ -193,21 +205,12 @@ fn record_read(
 }
 
 fn dates(shelf: &dyn Shelf, origin: &NodeId, window: Window) -> Result<Dates> {
-    let mut dates = Dates::default();
-    shelf.visit_block_dates(origin, &mut |number, [earliest, latest]| {
-        if window.overlaps(earliest, latest) {
-            dates.dated_within = Span::new(dates.dated_within.map_or(number, Span::first), number);
-        }
-    })?;
-    shelf.visit_receipt_times(origin, &mut |last, time| {
-        if time < window.since {
-            dates.signed_before = last;
-        }
-        if time <= window.until {
-            dates.signed_by_the_end = last;
-        }
-    })?;
-    Ok(dates)
+    let just_before = window.since.0.checked_sub(1).map(Timestamp);
+    Ok(Dates {
+        dated_within: shelf.blocks_dated(origin, window)?,
+        signed_before: just_before.map(|time| shelf.signed_for_by(origin, time)).transpose()?.flatten().unwrap_or(0),
+        signed_by_the_end: shelf.signed_for_by(origin, window.until)?.unwrap_or(0),
+    })
 }
 
 fn neighbours(shelf: &dyn Shelf, origin: &NodeId, blocks: Span) -> Result<Neighbours> {

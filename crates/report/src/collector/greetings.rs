@@ -31,7 +31,8 @@ impl Collector {
         for node in fleet.active_nodes().filter(|node| fleet.lots_begin(&node.id()).is_none()) {
             match self.greetings.get(&node.transport_key).filter(|greeting| greeting.node == Some(node.id())) {
                 Some(greeting) => {
-                    beginnings.insert(node.id(), greeting.head.max(self.report.glance(node).blocks).saturating_add(1));
+                    beginnings
+                        .insert(node.id(), greeting.head.max(self.report.glance(node, fleet).blocks).saturating_add(1));
                 }
                 None => unable.push(node.name.clone()),
             }

@@ -1,6 +1,7 @@
 //! The collector machine: it takes the nodes' notes into the [`Report`], and asks of the nodes what the report wants.
 
 mod greetings;
+mod history;
 mod repair_orders;
 mod requests;
 mod restoring;
@@ -21,7 +22,7 @@ use custos_protocol::wire::{Gossip, Request};
 
 pub use self::greetings::Readiness;
 pub use self::restoring::SavedReport;
-use crate::{Report, Task};
+use crate::{Archive, Report, Task};
 
 type Context<'a> = machine::Context<'a, Collector>;
 type Step = machine::Step<Collector>;
@@ -44,6 +45,7 @@ pub trait CollectorHost {
     fn nonce(&self) -> Result<[u8; 16]>;
     /// The certificates of `origin` that have been verified. Jobs on other threads may want them too.
     fn cache_for(&self, origin: &Name) -> Box<dyn DerefMut<Target = ChainCache> + '_>;
+    fn archive(&self) -> &dyn Archive;
     /// Enrols a host that has connected with a join token's key, and gives the roster that lists it.
     fn admit(&self, token: &PublicKey, joiner: &Joiner) -> Result<Vec<u8>>;
 }
@@ -139,6 +141,7 @@ fn review(cx: &mut Context<'_>) -> Step {
             Task::HandOn(to, expiry) => cx.start("handing on", move |cx| repair_orders::hand_on(cx, &to, expiry)),
         }
     }
+    history::start_tasks(cx);
     let pause = (cx.state.roster.fleet.roster().parameters.period() / 5).min(Duration::from_secs(1));
     // A job's result brings the time anew. Counted from before a long review, the pause would leave none for notes.
     cx.quick_job(|_| Ok(()), move |cx, _| cx.sleep(pause, review))

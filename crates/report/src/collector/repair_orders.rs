@@ -20,13 +20,14 @@ pub(super) fn order(cx: &mut Context<'_>, repair: Repair) -> Step {
         move |cx, receipts: Result<Vec<Note>>| {
             let receipts = receipts.unwrap_or_default();
             update(cx, |report, fleet, now| report.handle_repair(&repair, receipts, fleet, now));
-            Next::end()
+            let next = update(cx, |report, fleet, now| report.next_repair(&repair.origin, fleet, now));
+            next.map_or_else(Next::end, |next| order(cx, next))
         },
     )
 }
 
 /// An exchange that ends with the new holder's receipts.
-fn send_order(cx: &mut Context<'_>, repair: Repair) -> Step {
+pub(super) fn send_order(cx: &mut Context<'_>, repair: Repair) -> Step {
     let (new_holder, wait) = cx.state.way_to(&repair.to)?;
     let key = &cx.state.key;
     let order = Signed::new(RepairOrder { fleet: *cx.state.roster.fleet.id(), collector: key.public(), repair }, key);

@@ -1,10 +1,10 @@
 //! Who may ask a collector what, and its answers.
 
 use custos_evidence::block_key::ChainCache;
-use custos_evidence::encoding::decode;
+use custos_evidence::encoding::{decode, encoded_size};
 use custos_evidence::{Member, Name, NodeId, PublicKey, Span};
 use custos_protocol::machine::Next;
-use custos_protocol::wire::{Denial, JoinReply, MAX_EVIDENCE_BYTES, Request};
+use custos_protocol::wire::{Denial, JoinReply, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request, Wanted};
 
 use super::greetings::Greeting;
 use super::{CollectorHost, Context, Joiner, Step, update};
@@ -34,6 +34,7 @@ pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) ->
         (Some(Member::Reader(_)), Request::WholeDossier { origin }) => {
             cx.answer(&cx.state.report.whole_dossier(&origin))
         }
+        (Some(Member::Reader(_)), Request::Holders { origin, wanted }) => name_holders(cx, &origin, wanted),
         (Some(Member::Reader(reader)), Request::Complain) => take_complaint(cx, reader.name.clone()),
         _ => cx.deny(Denial::NotAllowed),
     }
@@ -45,6 +46,17 @@ fn admit(cx: &mut Context<'_>, token: PublicKey, joiner: Joiner) -> Step {
         |cx, roster| {
             let reply: JoinReply = roster.map(Into::into).map_err(|error| format!("{error:#}"));
             cx.answer(&reply)
+        },
+    )
+}
+
+fn name_holders(cx: &mut Context<'_>, origin: &NodeId, wanted: Wanted) -> Step {
+    let lookup = cx.state.report.holders_lookup(origin, wanted);
+    cx.try_job(
+        move |work| lookup.map_or(Ok(None), |lookup| lookup.run(work.host.archive())),
+        |cx, holders| {
+            let fits = |holders: &Vec<Name>| encoded_size(holders) < MAX_MESSAGE_BYTES / 2;
+            cx.answer(&holders.ok().flatten().filter(fits))
         },
     )
 }

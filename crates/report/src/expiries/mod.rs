@@ -17,11 +17,14 @@ use custos_evidence::{Error, Fleet, NodeId, Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use self::settling::Settling;
+pub(crate) use self::settling::Terms;
 pub use self::watch::Watches;
 use crate::log::Log;
 use crate::presence::Presence;
 use crate::{Now, Report, SpotCheck, Task};
 
+/// Of each log. In a large fleet nearly every node has one, and a few are enough.
+const MAX_PROOFS: usize = 16;
 const HANDED_ON_AT_ONCE: usize = 16;
 /// They are read from heads, which take some time to come.
 const LAG_OF_PEERS_CLOCKS: Duration = Duration::from_secs(30);
@@ -40,6 +43,23 @@ pub struct Expiries {
     settled_with: Option<((u64, u64), BTreeSet<NodeId>)>,
 }
 
+impl Expiries {
+    /// Some proof shows that the log's blocks up to this one are dated before the retention.
+    pub(crate) fn proven(&self, origin: &NodeId) -> u64 {
+        self.proofs
+            .get(origin)
+            .into_iter()
+            .flat_map(|proofs| proofs.values())
+            .map(Expiry::last_block)
+            .max()
+            .unwrap_or(0)
+    }
+
+    pub(crate) fn note_change(&mut self, origin: &NodeId) {
+        self.changed.insert(origin.clone());
+    }
+}
+
 impl Report {
     pub(crate) fn take_expiry(
         &mut self,
@@ -55,17 +75,17 @@ impl Report {
         self.handle_header(expiry.last.clone(), fleet, now)?;
         let watch = self.watches.of(&origin);
         if let Some(young) = watch.backdated_by(&expiry, &fleet.roster().retention) {
-            if let Some(log) = self.ledger.logs.get_mut(&origin).filter(|log| log.has_forked()) {
+            if let Some(log) = self.ledger.logs.get(&origin).filter(|log| log.has_forked()) {
                 // One branch's heads do not date the other's blocks, so the holder may be honest. Nothing expires on
                 // its word, but its copies are gone.
                 if let Some(blocks) = Span::new(log.holders.expired() + 1, expiry.last_block()) {
-                    log.drop_holder(blocks, holder);
-                    self.repairs.look_again(&origin, blocks.first());
+                    self.drop_holder(&origin, blocks, holder);
                 }
                 return Ok(());
             }
             // If it has deleted copies that are still to be kept, that is a loss.
             let held = self.ledger.logs.get(&origin).and_then(|log| log.holders.held_by(holder, Some(young)).next());
+            self.wish_for_check(&origin, young, Some(holder), false);
             if let Some(held) = held {
                 self.spot_checks.prefer(SpotCheck { holder: holder.clone(), origin, block: held.first() });
             }
@@ -78,6 +98,10 @@ impl Report {
         }
         // A host that has recovered brings the notes of its earlier keys, and must not count twice.
         proofs.retain(|other, _| other.name != holder.name || other == holder);
+        if proofs.len() > MAX_PROOFS.max(fleet.replicas_for(&origin.name)) {
+            let lowest = proofs.iter().min_by_key(|(_, expiry)| expiry.last_block()).map(|(keeper, _)| keeper.clone());
+            lowest.map(|keeper| proofs.remove(&keeper));
+        }
         self.expiries.changed.insert(origin);
         Ok(())
     }
@@ -112,9 +136,7 @@ impl Report {
 
     /// Gives orders to keep the proof, where too few of those who had it are left.
     pub(crate) fn poll_expiries(&mut self, presence: &Presence, fleet: &Fleet, now: Now) -> Vec<Task> {
-        // Until then a range may have holders whose receipts are still to come.
-        let has_heard_all = presence.counted.iter().all(|node| self.fully_heard.contains_key(&node.name));
-        if !has_heard_all && !self.repairs.has_stopped_waiting() {
+        if !self.may_settle(presence) {
             return Vec::new();
         }
         let conditions = Some((fleet.revision(), &presence.counted | &presence.leaving));
@@ -137,9 +159,35 @@ impl Report {
             && proofs.is_some_and(|it| lacks_keepers(origin, it, presence, fleet))
     }
 
+    /// `None` while nothing of this log may expire.
+    pub(crate) fn expiry_terms(
+        &mut self,
+        origin: &NodeId,
+        presence: &Presence,
+        fleet: &Fleet,
+        now: Now,
+    ) -> Option<Terms> {
+        let proven = Some(self.expiries.proven(origin)).filter(|proven| *proven > 0 && self.may_settle(presence))?;
+        let (cutoff, own_cutoff) = self.cutoffs(origin, fleet, now);
+        let watch = self.watches.of(origin).clone();
+        Some(Terms { watch, copies: copies_demanded(origin, fleet), cutoff, own_cutoff, proven })
+    }
+
+    /// Until all have reported, a range may have holders whose receipts are still to come.
+    fn may_settle(&self, presence: &Presence) -> bool {
+        self.repairs.has_stopped_waiting()
+            || presence.counted.iter().all(|node| self.fully_heard.contains_key(&node.name))
+    }
+
+    /// For the dates that nodes have signed, and for the collector's own.
+    fn cutoffs(&self, origin: &NodeId, fleet: &Fleet, now: Now) -> (Option<Timestamp>, Option<Timestamp>) {
+        let cutoff = |time| fleet.roster().retention.latest_cutoff(&origin.name, time);
+        (cutoff(self.earliest_time(now)), cutoff(now.wall))
+    }
+
     fn settle(&mut self, origin: &NodeId, presence: &Presence, fleet: &Fleet, now: Now) {
-        let cutoff = fleet.roster().retention.latest_cutoff(&origin.name, self.earliest_time(now));
-        let own_cutoff = fleet.roster().retention.latest_cutoff(&origin.name, now.wall);
+        let (cutoff, own_cutoff) = self.cutoffs(origin, fleet, now);
+        let history = &self.ledger.history;
         let latest = self.clocks.of_peers(now.monotonic).map(|_| self.latest_time(now));
         let placed = self.placements.placed(origin, fleet).unwrap_or(Span::MAX);
         let Expiries { proofs, changed, .. } = &mut self.expiries;
@@ -148,14 +196,17 @@ impl Report {
         proofs.retain(|_, expiry| latest.is_none_or(|latest| expiry.is_due(fleet, latest)));
         let watch = self.watches.of(origin);
         proofs.iter().for_each(|(holder, expiry)| watch.take_word(holder, expiry));
-        watch.note_replicated(log.settled());
-        let is_reviewed = fleet.active(origin).is_some_and(|node| node.role.logs());
-        let copies = if is_reviewed { fleet.replicas_for(&origin.name) } else { 0 };
+        watch.note_replicated(history.first_short(origin, fleet).map_or(log.settled(), |first| first - 1));
+        let copies = copies_demanded(origin, fleet);
         let proven = proofs.values().map(Expiry::last_block).max().unwrap_or(0);
         let settled = Settling { watch, presence, copies, placed, cutoff, own_cutoff }.expire(&mut log.holders, proven);
-        proofs.retain(|_, expiry| expiry.last_block() >= settled.level);
+        let level = settled.level.max(history.last_expired(origin));
+        proofs.retain(|_, expiry| expiry.last_block() >= level);
         watch.forget_words_below(log.holders.expired());
-        log.last_expired = Some(settled.level);
+        log.last_expired = Some(level);
+        if Span::new(1, proven).is_some_and(|proven| history.archived(origin, proven).is_some()) {
+            self.rounds.note_expiry(origin);
+        }
         if settled.is_waiting {
             changed.insert(origin.clone());
         }
@@ -164,12 +215,12 @@ impl Report {
     /// Under a hold or a longer term the others keep their copies, so the deleted ones have to be made again.
     fn withdraw_overtaken(&mut self, origin: &NodeId, fleet: &Fleet, now: Now) {
         let cutoff = cutoff_in_force(origin, fleet, self.latest_time(now));
-        let Some(log) = self.ledger.logs.get_mut(origin) else { return };
-        for (holder, word) in self.watches.of(origin).words().filter(|(_, word)| Some(word.date) > cutoff) {
-            let Some(blocks) = Span::new(log.holders.expired() + 1, word.block) else { continue };
-            if self.withdrawn.insert((origin.clone(), holder.clone()), blocks.last()) != Some(blocks.last()) {
-                log.drop_holder(blocks, holder);
-                self.repairs.look_again(origin, blocks.first());
+        let Some(expired) = self.ledger.logs.get(origin).map(|log| log.holders.expired()) else { return };
+        let overtaken = self.watches.of(origin).words().filter(|(_, word)| Some(word.date) > cutoff);
+        for (holder, last) in Vec::from_iter(overtaken.map(|(holder, word)| (holder.clone(), word.block))) {
+            let Some(blocks) = Span::new(expired + 1, last) else { continue };
+            if self.withdrawn.insert((origin.clone(), holder.clone()), last) != Some(last) {
+                self.drop_holder(origin, blocks, &holder);
             }
         }
     }
@@ -205,6 +256,11 @@ impl Report {
 fn cutoff_in_force(origin: &NodeId, fleet: &Fleet, now: Timestamp) -> Option<Timestamp> {
     let retention = &fleet.roster().retention;
     retention.cutoff(now).filter(|_| retention.hold_on(&origin.name).is_none())
+}
+
+fn copies_demanded(origin: &NodeId, fleet: &Fleet) -> usize {
+    let is_reviewed = fleet.active(origin).is_some_and(|node| node.role.logs());
+    if is_reviewed { fleet.replicas_for(&origin.name) } else { 0 }
 }
 
 fn lacks_keepers(origin: &NodeId, proofs: &BTreeMap<NodeId, Expiry>, presence: &Presence, fleet: &Fleet) -> bool {

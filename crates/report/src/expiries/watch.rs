@@ -19,7 +19,7 @@ pub struct Watches {
     logs: BTreeMap<NodeId, Watch>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 pub(super) struct Watch {
     /// When the last head came.
     last_heard: Option<Timestamp>,

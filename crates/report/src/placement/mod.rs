@@ -77,6 +77,10 @@ impl Placements {
         fleet.terms().is_none() && self.of(origin).is_some_and(|placement| !placement.draws.is_empty())
     }
 
+    pub(crate) fn forget_draws_up_to(&mut self, origin: &NodeId, block: u64) {
+        self.logs.get_mut(origin).into_iter().for_each(|placement| placement.draws.forget_up_to(block));
+    }
+
     pub(crate) fn once_settled(&self, origin: &NodeId) -> u64 {
         self.of(origin).map_or(0, |placement| placement.once_settled)
     }
@@ -94,13 +98,20 @@ impl Report {
         if !fleet.can_hold(&sender.name, &lot.origin().name) {
             return Err(Error::Invalid("its sender cannot be a holder of that lot".into()));
         }
-        let known = self.placements.of(lot.origin()).zip(lot.blocks());
+        let first_in_memory = self.ledger.logs.get(lot.origin()).map_or(1, |log| log.holders.first_in_memory());
+        let in_memory = Span::new(lot.blocks().map_or(1, Span::first).max(first_in_memory), lot.last_block());
+        let is_news_on_disk = lot.blocks().is_none_or(|blocks| self.ledger.history.wants_lot(lot.origin(), blocks));
+        let is_known =
+            |blocks| self.placements.of(lot.origin()).is_some_and(|placement| placement.draws.covers(blocks));
         // Each of its holders brings it.
-        if known.is_some_and(|(placement, blocks)| placement.draws.covers(blocks)) {
+        if !is_news_on_disk && in_memory.is_none_or(is_known) {
             return Ok(());
         }
         let lot = lot.verified(fleet, &mut self.cache)?;
-        let blocks = lot.blocks().ok_or(Error::Malformed)?;
+        if is_news_on_disk {
+            self.draw_in_history(lot.origin(), lot.blocks().ok_or(Error::Malformed)?, lot.draw(), fleet);
+        }
+        let Some(blocks) = in_memory else { return Ok(()) };
         self.placements.logs.entry(lot.origin().clone()).or_default().draws.fill(blocks, lot.draw());
         self.repairs.look_again(lot.origin(), blocks.first());
         Ok(())
@@ -125,7 +136,7 @@ impl Report {
             let judged = new.map_or(end, |new| new.first() - 1);
             let placement = self.placements.logs.entry(origin.clone()).or_default();
             (placement.judged, placement.left_behind) = (judged, left_behind);
-            placement.draws.forget_up_to(log.holders.expired());
+            placement.draws.forget_up_to(log.holders.first_in_memory() - 1);
             // Its last lot was never closed, and nobody can close it now.
             if fleet.active(origin).is_none() {
                 orphans.push(origin.clone());
@@ -181,8 +192,7 @@ impl Report {
         let first = pieces.next()?;
         let blocks = pieces.last().map_or(first.blocks, |last| first.blocks.hull(last.blocks));
         let Some(ranks) = survey.ranks(&first) else {
-            let detail = "it has shown no valid lot for blocks that it gave out, so it may have chosen their holders";
-            return Some(Misplaced { blocks, detail: detail.into() });
+            return Some(Misplaced { blocks, detail: crate::shortfalls::NO_LOT.into() });
         };
         let describe = |holder: &NodeId| match self.reach.is_over_quota(holder, origin) {
             true => format!("{holder} (where its quota is used up)"),

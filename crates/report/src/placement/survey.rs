@@ -24,7 +24,15 @@ pub(crate) struct Piece<'a> {
     draw: Option<Draw>,
 }
 
-impl Piece<'_> {
+impl<'a> Piece<'a> {
+    pub(crate) fn without_lot(blocks: Span, holding: &'a Holding) -> Self {
+        Self { blocks, holding, draw: None }
+    }
+
+    pub(crate) fn draw(&self) -> Option<Draw> {
+        self.draw
+    }
+
     pub(crate) fn has_a_lot(&self) -> bool {
         self.draw.is_some()
     }
@@ -78,9 +86,13 @@ impl<'a> Survey<'a> {
 
     /// `None` if the piece has no valid lot.
     pub(crate) fn ranks(&self, piece: &Piece<'a>) -> Option<Ranks> {
-        let ranks = self.fleet.ranks(self.origin, piece.draw?)?;
+        Some(self.ranks_among(piece, self.fleet.ranks(self.origin, piece.draw?)?))
+    }
+
+    /// `ranks` are in the order of the piece's draw.
+    pub(crate) fn ranks_among(&self, piece: &Piece<'a>, ranks: impl Iterator<Item = &'a Node>) -> Ranks {
         if self.is_beyond_help(piece.holding) {
-            return Some(Ranks::default());
+            return Ranks::default();
         }
         let holds = |id: &NodeId| self.holders(piece).any(|holder| holder == id);
         let mut passed_over = Vec::new();
@@ -93,7 +105,7 @@ impl<'a> Survey<'a> {
             is_there
         };
         let owed = self.fleet.first_holders(&self.origin.name, ranks.filter(is_owed));
-        Some(Ranks { lacking: owed.into_iter().map(Node::id).filter(|id| !holds(id)).collect(), passed_over })
+        Ranks { lacking: owed.into_iter().map(Node::id).filter(|id| !holds(id)).collect(), passed_over }
     }
 
     /// Blocks that are written off have their alert already, or have expired.

@@ -1,9 +1,11 @@
 //! Getting blocks to the holders that are owed them, and back to r copies when a holder is dead, revoked or leaving, or
 //! has lost them.
 
+mod choice;
 mod sweep;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use custos_evidence::note::Note;
@@ -11,6 +13,7 @@ use custos_evidence::repair::Repair;
 use custos_evidence::{Fleet, NodeId, Span};
 use custos_protocol::machine::Limits;
 
+pub(crate) use self::choice::{Attempt, Need};
 use self::sweep::Sweep;
 use crate::holders::Holding;
 use crate::log::Log;
@@ -19,7 +22,7 @@ use crate::presence::Presence;
 use crate::{Now, Report, SpotCheck};
 
 const REPAIRS_AT_ONCE: usize = 16;
-/// One poll looks at no more ranges than this, so that a long history does not hold up the alerts.
+/// One poll looks at no more ranges than this, so that a long backlog does not hold up the alerts.
 const RANGES_PER_POLL: usize = 50_000;
 /// A node that says it is leaving has to say so again within this time.
 const LEAVING_LASTS: Duration = Duration::from_secs(60);
@@ -27,6 +30,8 @@ const LEAVING_LASTS: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub(crate) struct Repairs {
     logs: BTreeMap<NodeId, Mending>,
+    /// The new holder of each repair that is under way.
+    recipients: Vec<NodeId>,
     leaving_until: BTreeMap<NodeId, Duration>,
     /// The nodes whose copies counted at the last poll, and those that were excused.
     counted: BTreeSet<NodeId>,
@@ -40,43 +45,48 @@ pub(crate) struct Repairs {
 /// The repairs of one log, one at a time.
 #[derive(Default)]
 struct Mending {
-    history: Sweep,
+    /// Over all blocks in memory.
+    copies: Sweep,
     /// Over the blocks that are not placed yet. They have a deadline, so they go first.
     skips: Sweep,
     /// The origin has had its time to deliver the blocks up to this one.
     delivered: u64,
     /// The head at one moment, and that moment.
     delivering: Option<(Duration, u64)>,
-    /// With the new holder.
-    running: Option<(Running, NodeId)>,
+    running: Option<Running>,
     /// The first block that once had its copies and lacks some, and since when no repair has brought it any.
     fruitless: Option<(u64, Duration)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Running {
-    History,
+    Copies,
     Skips,
 }
 
 impl Mending {
     fn sweep(&mut self, kind: Running) -> &mut Sweep {
-        if kind == Running::Skips { &mut self.skips } else { &mut self.history }
+        if kind == Running::Skips { &mut self.skips } else { &mut self.copies }
     }
 
-    /// `recipients` are those of all repairs that are under way.
     fn may_begin(&mut self, kind: Running, recipients: &[NodeId], now: Duration) -> bool {
         self.running.is_none() && now >= self.sweep(kind).rests_until && recipients.len() < REPAIRS_AT_ONCE
     }
 
     /// Puts the repair off if its new holder would refuse it as one too many, which would pass for a failure.
-    fn begin(&mut self, kind: Running, repair: Repair, recipients: &mut Vec<NodeId>) -> Option<Repair> {
-        if recipients.iter().filter(|recipient| **recipient == repair.to).count() >= Limits::NODE.repairs {
+    fn begin(
+        &mut self,
+        kind: Running,
+        repair: Repair,
+        recipients: &mut Vec<NodeId>,
+        of_history: &[NodeId],
+    ) -> Option<Repair> {
+        if recipients.iter().chain(of_history).filter(|it| **it == repair.to).count() >= Limits::NODE.repairs {
             self.sweep(kind).passed = repair.runs.first()?.first() - 1;
             return None;
         }
         recipients.push(repair.to.clone());
-        self.running = Some((kind, repair.to.clone()));
+        self.running = Some(kind);
         Some(repair)
     }
 }
@@ -84,8 +94,8 @@ impl Mending {
 impl Repairs {
     /// After a holder has lost blocks from `first` on, or they have got a lot.
     pub(crate) fn look_again(&mut self, origin: &NodeId, first: u64) {
-        if let Some(Mending { history, .. }) = self.logs.get_mut(origin) {
-            history.sound = history.sound.min(first - 1);
+        if let Some(Mending { copies, .. }) = self.logs.get_mut(origin) {
+            copies.sound = copies.sound.min(first - 1);
         }
     }
 
@@ -106,15 +116,15 @@ impl Repairs {
     }
 
     /// The new holder of each repair that is under way.
-    fn recipients(&self) -> Vec<NodeId> {
-        self.logs.values().filter_map(|mending| Some(mending.running.as_ref()?.1.clone())).collect()
+    pub(crate) fn recipients(&self) -> &[NodeId] {
+        &self.recipients
     }
 
     /// After a change of the roster, which may have raised r.
     pub(crate) fn look_at_everything(&mut self) {
-        for Mending { history, .. } in self.logs.values_mut() {
-            history.sound = 0;
-            history.begin_anew(Duration::ZERO);
+        for Mending { copies, .. } in self.logs.values_mut() {
+            copies.sound = 0;
+            copies.begin_anew(Duration::ZERO);
         }
     }
 
@@ -132,10 +142,10 @@ impl Repairs {
             return;
         }
         self.excused.clone_from(&presence.excused);
-        for Mending { history, skips, .. } in self.logs.values_mut() {
+        for Mending { copies, skips, .. } in self.logs.values_mut() {
             skips.passed_over.clear();
-            for (_, lowest) in history.passed_over.extract_if(.., |holder, _| !presence.excused.contains(holder)) {
-                history.sound = history.sound.min(lowest - 1);
+            for (_, lowest) in copies.passed_over.extract_if(.., |holder, _| !presence.excused.contains(holder)) {
+                copies.sound = copies.sound.min(lowest - 1);
             }
         }
     }
@@ -144,7 +154,7 @@ impl Repairs {
 impl Report {
     /// `notes` are the new holder's receipts, and may be none. They also come the usual way, only later.
     pub fn handle_repair(&mut self, repair: &Repair, notes: Vec<Note>, fleet: &Fleet, now: Now) {
-        let Repair { origin, from, to, runs } = repair;
+        let Repair { origin, to, runs, .. } = repair;
         let mut has_failed = true;
         for note in notes {
             if let Note::Receipt { receipt, last } = note {
@@ -153,19 +163,38 @@ impl Report {
                 has_failed &= !(self.take_receipt(to, receipt, last, fleet, now).is_ok() && was_ordered);
             }
         }
-        if let Some(run) = runs.first().filter(|_| has_failed && from.name != origin.name) {
-            self.spot_checks.prefer(SpotCheck { holder: from.clone(), origin: origin.clone(), block: run.first() });
+        if has_failed {
+            self.look_into_failure(repair, fleet, now);
         }
-        if has_failed && fleet.lots_begin(origin).is_some() && fleet.has_seat(&to.name) {
-            self.reach.suspect(to, origin, now.monotonic);
-        }
+        let place = self.repairs.recipients.iter().position(|recipient| recipient == to);
+        place.into_iter().for_each(|place| _ = self.repairs.recipients.swap_remove(place));
         let Some(mending) = self.repairs.logs.get_mut(origin) else { return };
         match mending.running.take() {
-            Some((Running::Skips, _)) => mending.skips.has_failed = has_failed,
+            Some(Running::Skips) => mending.skips.has_failed = has_failed,
             _ => {
-                mending.history.has_failed = has_failed;
+                mending.copies.has_failed = has_failed;
                 mending.fruitless.take_if(|(block, _)| !has_failed && runs.iter().any(|run| run.contains(*block)));
             }
+        }
+    }
+
+    /// After a repair that has brought something, the log's next one need not wait for a poll.
+    pub fn next_repair(&mut self, origin: &NodeId, fleet: &Fleet, now: Now) -> Option<Repair> {
+        self.repairs.logs.get(origin).filter(|mending| !mending.copies.has_failed && mending.copies.passed > 0)?;
+        // Blocks that are not placed yet have a deadline, and get their turn at the poll.
+        let delivered = self.repairs.logs.get(origin)?.delivered;
+        self.placements.judged(origin, fleet).is_none_or(|judged| judged >= delivered).then_some(())?;
+        let presence = Arc::clone(&self.rounds.presence);
+        self.mend_log(origin, &mut { RANGES_PER_POLL }, &presence, fleet, now.monotonic)
+    }
+
+    /// Either end may be the reason why a repair has brought nothing.
+    pub(crate) fn look_into_failure(&mut self, Repair { origin, from, to, runs }: &Repair, fleet: &Fleet, now: Now) {
+        if let Some(run) = runs.first().filter(|_| from.name != origin.name) {
+            self.spot_checks.prefer(SpotCheck { holder: from.clone(), origin: origin.clone(), block: run.first() });
+        }
+        if fleet.lots_begin(origin).is_some() && fleet.has_seat(&to.name) {
+            self.reach.suspect(to, origin, now.monotonic);
         }
     }
 
@@ -173,14 +202,16 @@ impl Report {
     pub fn handle_leaving(&mut self, node: &NodeId, fleet: &Fleet, now: Now) -> u64 {
         self.repairs.leaving_until.insert(node.clone(), now.monotonic + LEAVING_LASTS);
         let presence = self.presence(fleet, now.monotonic);
+        self.follow_holders(&presence, fleet);
         let needs_it = |(origin, log): &(&NodeId, &Log)| {
             let survey = Survey::of(origin, log, &self.placements, &presence, fleet);
-            let sound = self.repairs.logs.get(origin).map_or(0, |mending| mending.history.sound);
+            let sound = self.repairs.logs.get(origin).map_or(0, |mending| mending.copies.sound);
             // The node sees to its newest blocks itself.
             let end = if *origin == node { log.watermark() } else { log.end(origin, fleet) };
             let has = |it: &Holding| origin.name == node.name || log.holders.names(it).any(|holder| holder == node);
             let mut ranges = Span::new(sound + 1, end).into_iter().flat_map(|rest| log.holders.within(rest));
             ranges.any(|(_, it)| has(it) && (survey.lacks_copies(it) || survey.lacks_sites(it)))
+                || self.ledger.history.needs(origin, node)
                 || self.needs_expiry_of(node, origin, &presence, fleet)
         };
         self.ledger.logs.iter().filter(needs_it).count() as u64
@@ -188,20 +219,16 @@ impl Report {
 
     pub(crate) fn poll_repairs(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
         self.advance_limits(presence, fleet, now);
-        let mut recipients = self.repairs.recipients();
-        let mut repairs = self.mend_skips(&mut recipients, presence, fleet, now);
-        repairs.extend(self.mend_history(&mut recipients, presence, fleet, now));
+        let mut repairs = self.mend_skips(presence, fleet, now);
+        let mut budget = RANGES_PER_POLL;
+        for origin in Vec::from_iter(self.ledger.logs.keys().cloned()) {
+            repairs.extend(self.mend_log(&origin, &mut budget, presence, fleet, now));
+        }
         repairs
     }
 
     /// It waits only for the holders concerned, so that one dead node does not keep the rest from their deadlines.
-    fn mend_skips(
-        &mut self,
-        recipients: &mut Vec<NodeId>,
-        presence: &Presence,
-        fleet: &Fleet,
-        now: Duration,
-    ) -> Vec<Repair> {
+    fn mend_skips(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {
         let (mut budget, mut repairs) = (RANGES_PER_POLL, Vec::new());
         for (origin, log) in &self.ledger.logs {
             let Some(judged) = self.placements.judged(origin, fleet) else { continue };
@@ -213,7 +240,7 @@ impl Report {
                 mending.delivered = head;
             }
             mending.delivering.get_or_insert((now, log.end(origin, fleet)));
-            if !mending.may_begin(Running::Skips, recipients, now) {
+            if !mending.may_begin(Running::Skips, &self.repairs.recipients, now) {
                 continue;
             }
             // Blocks with no lot are left to their origin, until it has had its alert.
@@ -224,42 +251,43 @@ impl Report {
             mending.skips.sound = judged;
             let repair = mending.skips.next(&survey, end, end, &mut budget);
             match repair.filter(|repair| self.fully_heard.contains_key(&repair.to.name)) {
-                Some(repair) => repairs.extend(mending.begin(Running::Skips, repair, recipients)),
+                Some(repair) => repairs.extend(mending.begin(
+                    Running::Skips,
+                    repair,
+                    &mut self.repairs.recipients,
+                    self.rounds.recipients(),
+                )),
                 None => mending.skips.begin_anew(now + parameters.period() / 2),
             }
         }
         repairs
     }
 
-    fn mend_history(
+    fn mend_log(
         &mut self,
-        recipients: &mut Vec<NodeId>,
+        origin: &NodeId,
+        budget: &mut usize,
         presence: &Presence,
         fleet: &Fleet,
         now: Duration,
-    ) -> Vec<Repair> {
-        let (mut budget, mut repairs) = (RANGES_PER_POLL, Vec::new());
-        let is_kept = |(origin, _): &(&NodeId, &Log)| fleet.node(&origin.name).is_some_and(|node| node.role.logs());
-        for (origin, log) in self.ledger.logs.iter().filter(is_kept) {
-            let once_settled = self.placements.once_settled(origin);
-            let limit = self.repairs.limit(origin).max(once_settled);
-            let mending = self.repairs.logs.entry(origin.clone()).or_default();
-            if !mending.may_begin(Running::History, recipients, now) {
-                continue;
-            }
-            let survey = Survey::of(origin, log, &self.placements, presence, fleet);
-            let end = log.end(origin, fleet);
-            let repair = mending.history.next(&survey, end, limit, &mut budget);
-            if repair.is_none() && budget > 0 {
-                let first_short = mending.history.sound + 1;
-                let since =
-                    mending.fruitless.filter(|(block, _)| first_short <= *block).map_or(now, |(_, since)| since);
-                mending.fruitless = (first_short <= once_settled.min(end)).then_some((first_short, since));
-                mending.history.begin_anew(now + fleet.roster().parameters.period());
-            }
-            repairs.extend(repair.and_then(|repair| mending.begin(Running::History, repair, recipients)));
+    ) -> Option<Repair> {
+        let log = self.ledger.logs.get(origin).filter(|_| fleet.node(&origin.name).is_some_and(|it| it.role.logs()))?;
+        let once_settled = self.placements.once_settled(origin);
+        let limit = self.repairs.limit(origin).max(once_settled);
+        let mending = self.repairs.logs.entry(origin.clone()).or_default();
+        if !mending.may_begin(Running::Copies, &self.repairs.recipients, now) {
+            return None;
         }
-        repairs
+        let survey = Survey::of(origin, log, &self.placements, presence, fleet);
+        let end = log.end(origin, fleet);
+        let repair = mending.copies.next(&survey, end, limit, budget);
+        if repair.is_none() && *budget > 0 {
+            let first_short = mending.copies.sound + 1;
+            let since = mending.fruitless.filter(|(block, _)| first_short <= *block).map_or(now, |(_, since)| since);
+            mending.fruitless = (first_short <= once_settled.min(end)).then_some((first_short, since));
+            mending.copies.begin_anew(now + fleet.roster().parameters.period());
+        }
+        mending.begin(Running::Copies, repair?, &mut self.repairs.recipients, self.rounds.recipients())
     }
 
     /// A receipt reaches the origin before it reaches a collector, and one that lost its report has none at first. So a

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use custos_evidence::encoding::encode;
 use custos_evidence::repair::{MAX_BLOCKS, MAX_RUNS, Repair};
-use custos_evidence::{Digest, NodeId, Span};
+use custos_evidence::{NodeId, Span};
 
+use super::choice::{Attempt, Need};
 use crate::placement::{Piece, Survey};
 
 /// Working out a lot's ranks takes about as long as looking at so many ranges.
@@ -29,19 +29,6 @@ pub(super) struct Sweep {
     pub(super) passed_over: BTreeMap<NodeId, u64>,
 }
 
-/// What one piece needs.
-struct Need {
-    ranks: Vec<NodeId>,
-    copies: bool,
-    sites: bool,
-}
-
-impl Need {
-    fn is_none(&self) -> bool {
-        self.ranks.is_empty() && !self.copies && !self.sites
-    }
-}
-
 impl Sweep {
     /// Blocks above `limit` are still being given out by their origin, but a leaving holder does not wait for that.
     pub(super) fn next(&mut self, survey: &Survey<'_>, end: u64, limit: u64, budget: &mut usize) -> Option<Repair> {
@@ -60,7 +47,7 @@ impl Sweep {
             let last = if is_leaving { blocks.last() } else { blocks.last().min(limit) };
             let due = Span::new(blocks.first(), last).filter(|_| !need.is_none());
             if due.is_some() && repair.is_none() {
-                repair = self.pick(survey, &piece, &need);
+                repair = Attempt { number: self.passes, has_failed: self.has_failed }.pick(survey, &piece, &need);
                 *budget = budget.saturating_sub(survey.presence.counted.len() / NODES_PER_RANGE);
                 is_by_rank = repair.as_ref().is_some_and(|repair| need.ranks.contains(&repair.to));
             }
@@ -102,40 +89,7 @@ impl Sweep {
             let lowest = self.passed_over.entry(holder).or_insert(u64::MAX);
             *lowest = piece.blocks.first().min(*lowest);
         }
-        Need {
-            ranks: ranks.lacking,
-            copies: survey.lacks_copies(piece.holding),
-            sites: survey.lacks_sites(piece.holding),
-        }
-    }
-
-    /// Picks a source and a new holder. Two collectors with the same report pick the same, and so copy only once.
-    fn pick<'a>(&self, survey: &Survey<'a>, piece: &Piece<'a>, need: &Need) -> Option<Repair> {
-        let Survey { origin, presence, fleet, .. } = *survey;
-        let digest = Digest::tagged("custos/repair", &encode(&(origin, piece.blocks.first(), self.passes)));
-        let mut random = fastrand::Rng::with_seed(u64::from_be_bytes(*digest.0.first_chunk()?));
-        let itself = fleet.node(&origin.name).map(|node| node.id()).filter(|it| presence.reachable.contains(it));
-        let mut sources: Vec<_> = survey.holders(piece).filter(|holder| presence.reachable.contains(holder)).collect();
-        sources.extend(itself.as_ref().filter(|_| sources.is_empty() || self.has_failed));
-        let from = random.choice(sources)?.clone();
-
-        let mut candidates: Vec<_> = need.ranks.iter().filter(|rank| presence.takes_copies(rank)).collect();
-        // A rank that never takes its copy must not leave the blocks short.
-        let has_tried_ranks = self.has_failed && self.passes % 2 == 1;
-        if (need.copies || need.sites) && (need.ranks.is_empty() || has_tried_ranks) {
-            let is_free = |node: &&NodeId| {
-                presence.takes_copies(node)
-                    && node.name != origin.name
-                    && fleet.understands_blocks_of(&node.name, &origin.name)
-                    && survey.holders(piece).all(|it| it != *node)
-            };
-            candidates = presence.counted.iter().filter(is_free).collect();
-            let adds_a_site = |node: &&NodeId| survey.adds_a_site(piece.holding, node);
-            if need.sites && (!need.copies || candidates.iter().any(adds_a_site)) {
-                candidates.retain(adds_a_site);
-            }
-        }
-        Some(Repair { origin: origin.clone(), runs: Vec::new(), from, to: random.choice(candidates)?.clone() })
+        Need::of(survey, piece, ranks.lacking)
     }
 }
 

@@ -45,7 +45,7 @@ fn compute(dir: &Path) -> Result<String> {
 
 fn add_folder(dir: &Path, hasher: &mut crc32fast::Hasher) -> io::Result<()> {
     let mut entries = fs::read_dir(dir)?.collect::<io::Result<Vec<_>>>()?;
-    entries.retain(|entry| entry.file_name() != FILE);
+    entries.retain(|entry| entry.file_name() != FILE && entry.file_name() != super::RANGES_DIR);
     entries.sort_by_key(fs::DirEntry::file_name);
     for entry in entries {
         hasher.update(entry.file_name().as_bytes());

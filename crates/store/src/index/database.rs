@@ -15,11 +15,6 @@ use sled::IVec;
 
 use super::watchdog::{Call, Watchdog};
 
-/// An index with another layout, older or newer, is rebuilt.
-const LAYOUT: u8 = 3;
-/// That of release 0.1, which lacks only the tally.
-const LAYOUT_WITHOUT_TALLY: u8 = 2;
-const LAYOUT_KEY: &[u8] = b"layout";
 const TALLY_KEY: &[u8] = b"tally";
 const CACHE_BYTES: u64 = 2 << 20;
 const FLUSH_EVERY_MS: u64 = 5_000;
@@ -59,15 +54,6 @@ impl Database {
         drop(call);
         let database =
             Self { opening, sled, tally: Mutex::default(), failure: OnceLock::new(), watchdog, closing: None };
-        if database.rows(..).next().transpose()?.is_none() {
-            database.change(Change::from([(LAYOUT_KEY.to_vec(), Some(vec![LAYOUT]))]))?;
-        }
-        if database.get(LAYOUT_KEY)?.as_deref() == Some(&[LAYOUT_WITHOUT_TALLY]) {
-            *database.tally.lock() = database.sum()?;
-            database.change(Change::from([(LAYOUT_KEY.to_vec(), Some(vec![LAYOUT]))]))?;
-            return Ok(database);
-        }
-        ensure!(database.get(LAYOUT_KEY)?.as_deref() == Some(&[LAYOUT]), "another release wrote it");
         database.check_tally()?;
         Ok(database)
     }
@@ -87,20 +73,16 @@ impl Database {
         self.call(|| self.sled.get(key))
     }
 
-    pub(crate) fn rows(&self, keys: impl RangeBounds<Vec<u8>>) -> impl Iterator<Item = Result<Row>> {
-        self.each_row(self.sled.range(keys))
+    pub(crate) fn rows(
+        &self,
+        keys: impl RangeBounds<Vec<u8>>,
+        is_descending: bool,
+    ) -> impl Iterator<Item = Result<Row>> {
+        self.each_row(self.sled.range(keys), is_descending)
     }
 
     pub(crate) fn rows_under(&self, prefix: &[u8]) -> impl Iterator<Item = Result<Row>> + use<'_> {
-        self.each_row(self.sled.scan_prefix(prefix))
-    }
-
-    pub(crate) fn last_key(&self, keys: impl RangeBounds<Vec<u8>>) -> Result<Option<IVec>> {
-        self.call(|| self.sled.range(keys).keys().next_back().transpose())
-    }
-
-    pub(crate) fn last_key_under(&self, prefix: &[u8]) -> Result<Option<IVec>> {
-        self.call(|| self.sled.scan_prefix(prefix).keys().next_back().transpose())
+        self.each_row(self.sled.scan_prefix(prefix), false)
     }
 
     /// All of it happens, or none.
@@ -151,14 +133,15 @@ impl Database {
     fn check_tally(&self) -> Result<()> {
         let sum = self.sum()?;
         let sums = self.get(TALLY_KEY)?.unwrap_or_default();
-        ensure!(sums.as_chunks().0.contains(&sum.to_be_bytes()), "it has lost entries");
+        let is_new = sums.is_empty() && sum == 0;
+        ensure!(is_new || sums.as_chunks().0.contains(&sum.to_be_bytes()), "it has lost entries");
         *self.tally.lock() = sum;
         Ok(())
     }
 
     fn sum(&self) -> Result<u64> {
         let mut sum = 0u64;
-        for row in self.rows(..) {
+        for row in self.rows(.., false) {
             let Row { key, value } = row?;
             if key != TALLY_KEY {
                 sum = sum.wrapping_add(weight(&key, &value));
@@ -167,9 +150,10 @@ impl Database {
         Ok(sum)
     }
 
-    fn each_row(&self, mut rows: sled::Iter) -> impl Iterator<Item = Result<Row>> {
+    fn each_row(&self, mut rows: sled::Iter, is_descending: bool) -> impl Iterator<Item = Result<Row>> {
         std::iter::from_fn(move || {
-            let row = self.call(|| rows.next().transpose()).transpose()?;
+            let row =
+                self.call(|| if is_descending { rows.next_back() } else { rows.next() }.transpose()).transpose()?;
             Some(row.map(|(key, value)| Row { key, value }))
         })
     }

@@ -1,4 +1,4 @@
-//! The index: opening it, and throwing it away whenever it cannot be trusted.
+//! The part of the index that sled keeps: opening it, and throwing it away whenever it cannot be trusted.
 //!
 //! On damaged files sled may give an error, lose entries without one, panic or hang. So there are three defences:
 //! files that changed while the node was stopped never reach sled (`checksum`), every opening checks that no entry has
@@ -18,9 +18,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use custos_host::os::files;
 pub(crate) use database::{Change, Database, Row};
-pub(crate) use keys::{Key, Table, parse, parse_mark};
-use parking_lot::Mutex;
+pub(crate) use keys::{Key, Table, listing_of, parse_mark, position_in};
+use parking_lot::{Condvar, Mutex};
 use watchdog::Watchdog;
+
+/// Beside sled's files. What is in it is checked as it is read, and outlasts any trouble of sled's.
+pub(crate) const RANGES_DIR: &str = "ranges";
+/// An index with another layout, older or newer, is rebuilt. Release 0.1 wrote no such file.
+const LAYOUT_FILE: &str = "layout";
+const LAYOUT: &[u8] = b"custos-index-4\n";
 
 pub(crate) struct Index {
     dir: PathBuf,
@@ -28,6 +34,8 @@ pub(crate) struct Index {
     /// Held for as long as an opening takes.
     openings: Mutex<Openings>,
     latest: Mutex<Option<Arc<Database>>>,
+    has_new_segment: Mutex<bool>,
+    new_segment: Condvar,
 }
 
 #[derive(Default)]
@@ -38,7 +46,25 @@ struct Openings {
 
 impl Index {
     pub(crate) fn new(dir: PathBuf) -> Self {
-        Self { dir, watchdog: Arc::default(), openings: Mutex::default(), latest: Mutex::default() }
+        Self {
+            dir,
+            watchdog: Arc::default(),
+            openings: Mutex::default(),
+            latest: Mutex::default(),
+            has_new_segment: Mutex::default(),
+            new_segment: Condvar::new(),
+        }
+    }
+
+    pub(crate) fn announce_new_segment(&self) {
+        *self.has_new_segment.lock() = true;
+        self.new_segment.notify_all();
+    }
+
+    pub(crate) fn wait_for_new_segment(&self, patience: Duration) {
+        let mut has_new_segment = self.has_new_segment.lock();
+        self.new_segment.wait_while_for(&mut has_new_segment, |has_one| !*has_one, patience);
+        *has_new_segment = false;
     }
 
     /// The database, if it is open and has not failed. It never waits.
@@ -101,6 +127,11 @@ impl Index {
     fn open_files(&self, opening: u64) -> Result<Database> {
         files::create_private_dir(&self.dir)?;
         checksum::verify(&self.dir)?;
+        // Before sled sees them, which needs memory for all that an earlier release has put there.
+        if fs::read(self.dir.join(LAYOUT_FILE)).ok().as_deref() != Some(LAYOUT) {
+            ensure!(!self.dir.join("db").exists(), "another release wrote it");
+            files::replace(&self.dir.join(LAYOUT_FILE), LAYOUT, files::PRIVATE)?;
+        }
         // If these files end the process, the next one must not try them again.
         checksum::spoil(&self.dir);
         let database = Database::open(&self.dir, opening, Arc::clone(&self.watchdog))?;
@@ -112,8 +143,11 @@ impl Index {
 /// The folder itself stays, since it may be a disk of its own.
 fn remove(dir: &Path) -> Result<()> {
     let remove_one = |path: &Path| if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    let is_ranges = |entry: &std::io::Result<fs::DirEntry>| {
+        entry.as_ref().is_ok_and(|it| it.file_name() == RANGES_DIR && it.path().is_dir())
+    };
     let removed = match fs::read_dir(dir) {
-        Ok(mut entries) => entries.try_for_each(|entry| remove_one(&entry?.path())),
+        Ok(entries) => entries.filter(|entry| !is_ranges(entry)).try_for_each(|entry| remove_one(&entry?.path())),
         Err(_) => remove_one(dir),
     };
     match removed {

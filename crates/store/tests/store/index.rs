@@ -81,9 +81,7 @@ fn damage_under_an_open_index_fails_no_read_and_no_commit() {
     file.write_all_at(&vec![0; file.metadata().unwrap().len() as usize], 0).unwrap();
 
     commit(&store, node, 2);
-    let mut listed = 0;
-    store.log.visit_block_dates(&node.id, |_, _| listed += 1).unwrap();
-    assert_eq!((listed, file.metadata().unwrap().nlink()), (COPIES + 1, 0));
+    assert_eq!((store.log.headers(&node.id, 1).unwrap().len(), file.metadata().unwrap().nlink()), (COPIES, 0));
     assert_eq!(store.log.read(&node.id, 2).unwrap().unwrap(), node.block(2));
 }
 

@@ -1,6 +1,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
 mod index;
+mod ranges;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -189,6 +190,37 @@ fn a_state_cut_short_anywhere_gives_the_old_state_or_the_new() {
 }
 
 #[test]
+fn certificates_are_written_when_they_change_and_those_of_the_last_state_outlast_that() {
+    let (mut node, dir) = (mesh_with_blocks(1).nodes.remove(0), tempdir().unwrap());
+    let read = |name: &str| fs::read(dir.path().join(name)).unwrap();
+    let mut state = StateFile::create(dir.path(), &node.sealed).unwrap();
+    let mut changes = 0;
+    for _ in 0..130 {
+        let before = ["sealed.0", "sealed.1", "certificates.0", "certificates.1"].map(|name| (name, read(name)));
+        let old = node.sealed.clone();
+        node.log(&[b"a record\n"]);
+        state.replace(&node.sealed).unwrap();
+        assert!(*StateFile::open(dir.path()).unwrap().unwrap().1 == node.sealed && read("sealed.0").len() < 4096);
+        changes += before[2..].iter().filter(|(name, bytes)| read(name) != *bytes).count();
+
+        let crashed = tempdir().unwrap();
+        before[..2].iter().for_each(|(name, bytes)| fs::write(crashed.path().join(name), bytes).unwrap());
+        before[2..].iter().for_each(|(name, _)| fs::write(crashed.path().join(name), read(name)).unwrap());
+        assert!(*StateFile::open(crashed.path()).unwrap().unwrap().1 == old);
+    }
+    assert_eq!(changes, 2);
+}
+
+#[test]
+fn a_long_state_of_an_earlier_release_is_erased_whole() {
+    let dir = tempdir().unwrap();
+    StateFile::create(dir.path(), &[b'k'; 30_000]).unwrap();
+    StateFile::open(dir.path()).unwrap().unwrap().0.replace(b"new").unwrap();
+    let on_disk = ["sealed.0", "sealed.1"].map(|slot| fs::read(dir.path().join(slot)).unwrap()).concat();
+    assert!(!on_disk.windows(4).any(|window| window == b"kkkk"));
+}
+
+#[test]
 fn a_state_of_version_1_opens_and_gains_positions() {
     let dir = tempfile::tempdir().unwrap();
     let mut slot = [&b"custos-state\n\x01"[..], &1u64.to_be_bytes(), &3u32.to_be_bytes(), b"old"].concat();
@@ -225,12 +257,12 @@ fn a_newer_segment_or_state_is_refused_by_name() {
     let dir = tempdir().unwrap();
     fs::create_dir(dir.path().join("log")).unwrap();
     fs::write(dir.path().join("log/0000000001-0000000000000001.seg"), b"custos-segment\n\x02").unwrap();
-    fs::write(dir.path().join("sealed.0"), b"custos-state\n\x03").unwrap();
+    fs::write(dir.path().join("sealed.0"), b"custos-state\n\x04").unwrap();
     let errors =
         [Store::open(dir.path()).err(), StateFile::open(dir.path()).err()].map(|error| error.unwrap().to_string());
     assert!(
         errors[0].contains(".seg: it is in format version 2")
-            && errors[1].contains("sealed.0: it is in format version 3")
+            && errors[1].contains("sealed.0: it is in format version 4")
     );
 }
 

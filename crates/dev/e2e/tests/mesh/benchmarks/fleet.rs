@@ -94,6 +94,55 @@ fn hundred() {
     });
 }
 
+/// 100 nodes with a short period, for half an hour or `CUSTOS_BENCH_SECONDS`. It fails if any daemon's memory grows.
+#[test]
+#[ignore = "a benchmark"]
+fn steady() {
+    const SAMPLES: usize = 30;
+    site::build(&[]);
+    let seconds = std::env::var("CUSTOS_BENCH_SECONDS").map_or(1800, |seconds| seconds.parse().unwrap());
+    let names = Vec::from_iter((1..=100).map(|number| format!("n{number}")));
+    let nodes = Vec::from_iter(names.iter().map(String::as_str));
+    let mut mesh = Mesh::enrolled("--period 5s --fanout 2 --timeout 4s --replicas 2", &nodes);
+    mesh.append("admin/config.toml", &format!("http = '{METRICS}'\n"));
+    for node in &nodes {
+        let socket = mesh.path(format!("{node}.sock"));
+        mesh.append(
+            &format!("{node}/config.toml"),
+            &format!("[sources.audit]\nkind = 'syslog'\nunix = '{}'\n", socket.display()),
+        );
+    }
+    mesh.start_all(&nodes);
+    let (is_over, records) = (AtomicBool::new(false), heavy_records());
+    let samples: Vec<Vec<f64>> = thread::scope(|scope| {
+        scope.spawn(|| write_to_all(&mesh, &nodes, &records, &is_over));
+        let _end = SetWhenDropped(&is_over);
+        let sample = |number: usize| {
+            sleep(Duration::from_secs(seconds) / SAMPLES as u32);
+            let sizes =
+                Vec::from_iter(["admin"].iter().chain(&nodes).map(|name| memory_mib(mesh.process(name), "RssAnon")));
+            println!("{:>3}: collector {:.2} MiB, nodes {:.2}", number + 1, sizes[0], Spread(sizes[1..].into()));
+            sizes
+        };
+        (0..SAMPLES).map(sample).collect()
+    });
+    // In the first third, connections are opened and caches fill.
+    let third = |third: usize, daemon: usize| {
+        Spread(samples[third * SAMPLES / 3..][..SAMPLES / 3].iter().map(|it| it[daemon]).collect()).median()
+    };
+    let growth = Spread((0..=nodes.len()).map(|daemon| third(2, daemon) - third(1, daemon)).collect());
+    println!(
+        "From the second third to the last, in MiB: the collector {:+.2}, the nodes {:.2}.",
+        growth.0[0],
+        Spread(growth.0[1..].into())
+    );
+    let blocks = Spread(nodes.iter().map(|node| mesh.status(node)["blocks"].as_f64().unwrap()).collect());
+    println!("{blocks} blocks in each log. {} alerts: {:?}", mesh.alerts().len(), mesh.lasting_alerts());
+    assert!(
+        growth.quantile(1.0) < 1.0 && blocks.quantile(0.0) > seconds as f64 / 2.0 && mesh.lasting_alerts().is_empty()
+    );
+}
+
 /// So that a failure ends the writer too.
 struct SetWhenDropped<'a>(&'a AtomicBool);
 

@@ -36,7 +36,7 @@ fn compare(what: &str, size: usize, measure: fn(usize) -> Figures) {
     }
 }
 
-fn timed(work: impl FnOnce()) -> f64 {
+pub(super) fn timed(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
     work();
     began.elapsed().as_secs_f64()
@@ -123,7 +123,7 @@ fn blocks(count: usize) -> Figures {
 }
 
 /// As `feed` does, without a process for each.
-fn commit_one_block(mesh: &Mesh, records: &[u8]) {
+pub(super) fn commit_one_block(mesh: &Mesh, records: &[u8]) {
     let request = json!({"feed": {"source": "audit", "wait": "committed"}});
     let mut connection = Connection::open(&mesh.path("n1"), "", &request).unwrap();
     let pieces = [&(records.len() as u32).to_be_bytes(), records, &[0; 4]].concat();

@@ -6,7 +6,9 @@ mod growth;
 mod meter;
 mod peers;
 mod speed;
+mod thin_link;
 mod window;
+mod year;
 
 use std::fs::{self, File};
 use std::io::Write;

@@ -31,7 +31,8 @@ impl Thief {
     fn copy_state(&mut self, mesh: &Mesh) -> OpenState {
         let sealed = sealed(mesh);
         let state = open(mesh, &sealed);
-        let samples = sealed.chunks_exact(512).flat_map(|part| &part[..16]).copied().collect();
+        let samples =
+            custos_enclave::Sealed::split(&sealed).0.chunks_exact(512).flat_map(|part| &part[..16]).copied().collect();
         self.states.push((format!("the sealed state of period {}", state.period), samples));
         let lot = state.opening.as_ref().map(|opening| opening.unchecked().first);
         self.one_time_keys.extend(lot.map(|first| (format!("the key of the lot from {first}"), state.one_time_key)));

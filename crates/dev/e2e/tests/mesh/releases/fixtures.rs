@@ -31,12 +31,14 @@ fn spool(mesh: &Mesh, text: &str) {
 pub(crate) fn unpacked() -> impl Iterator<Item = Mesh> {
     let fixtures = files_under(Path::new(FIXTURES));
     assert!(!fixtures.is_empty());
-    fixtures.into_iter().map(|fixture| {
-        let mesh = Mesh::empty().at(IP);
-        fs::write(mesh.path("fixture.tar"), zstd::decode_all(fs::File::open(&fixture).unwrap()).unwrap()).unwrap();
-        assert!(Command::new("tar").args(["xf", "fixture.tar"]).current_dir(mesh.path("")).status().unwrap().success());
-        mesh
-    })
+    fixtures.into_iter().map(unpack)
+}
+
+pub(crate) fn unpack(fixture: impl AsRef<Path>) -> Mesh {
+    let (mesh, packed) = (Mesh::empty().at(IP), fs::File::open(Path::new(FIXTURES).join(fixture)).unwrap());
+    fs::write(mesh.path("fixture.tar"), zstd::decode_all(packed).unwrap()).unwrap();
+    assert!(Command::new("tar").args(["xf", "fixture.tar"]).current_dir(mesh.path("")).status().unwrap().success());
+    mesh
 }
 
 /// Those of the bundles and proofs that this fixture has.

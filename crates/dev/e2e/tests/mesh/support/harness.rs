@@ -245,6 +245,10 @@ impl Mesh {
         assert_eq!(status.code(), Some(0), "{name} did not stop cleanly");
     }
 
+    pub(crate) fn has_ended(&mut self, name: &str) -> Option<std::process::ExitStatus> {
+        self.daemons.get_mut(name).unwrap().try_wait().unwrap()
+    }
+
     pub(crate) fn kill(&mut self, name: &str) {
         drop(Killed(self.daemons.remove(name).unwrap()));
     }

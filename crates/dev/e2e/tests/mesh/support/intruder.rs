@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use custos_enclave::Sealed;
 use custos_enclave::Watermark;
 use custos_evidence::block::{VerifiedBlock, compress};
 use custos_evidence::block_key::BlockKey;
@@ -168,11 +169,14 @@ impl StolenState {
     const PURPOSE: &[u8] = b"custos/sealed-state";
 
     pub(crate) fn take(dir: &Path) -> Self {
-        decode(&Self::unseal(dir, &StateFile::open(&dir.join("state")).unwrap().unwrap().1)).unwrap()
+        let sealed = StateFile::open(&dir.join("state")).unwrap().unwrap().1;
+        let (mut state, _): (Self, custos_evidence::Digest) = decode(&Self::unseal(dir, &sealed)).unwrap();
+        state.key.attach_certificates(Sealed::split(&sealed).1).unwrap();
+        state
     }
 
     pub(crate) fn unseal(dir: &Path, sealed: &[u8]) -> Vec<u8> {
-        let (nonce, secret) = sealed.split_first_chunk().unwrap();
+        let (nonce, secret) = Sealed::split(sealed).0.split_first_chunk().unwrap();
         let (nonce, mut secret) = (Nonce::assume_unique_for_key(*nonce), secret.to_vec());
         sealing_key(dir).open_in_place(nonce, Aad::from(Self::PURPOSE), &mut secret).unwrap().to_vec()
     }

@@ -2,4 +2,5 @@
 
 pub(crate) mod harness;
 pub(crate) mod intruder;
+pub(crate) mod past;
 pub(crate) mod taken_node;

@@ -39,10 +39,7 @@ pub(crate) struct Impostor {
 impl Impostor {
     /// Call it within a runtime.
     pub(crate) fn of(mesh: &Mesh, node: &str) -> Self {
-        let mut platform = TestPlatform(fastrand::Rng::with_seed(1));
-        let sealed = platform.seal(&encode(&StolenState::take(&mesh.path(node)))).unwrap();
-        let mut enclave = Enclave::new(platform);
-        let started = enclave.start(sealed.as_slice().into()).unwrap();
+        let (mut enclave, started) = stolen_enclave(mesh, node);
         let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
         let roster = read_roster(&mesh.path("admin"), &fleet_file.id()).unwrap();
         enclave.take_roster(&roster).unwrap();
@@ -56,6 +53,15 @@ impl Impostor {
         let (net, incoming) = Net::start(config).unwrap();
         Self { enclave, roster, net, incoming, started }
     }
+}
+
+/// It has no roster yet.
+pub(crate) fn stolen_enclave(mesh: &Mesh, node: &str) -> (Enclave<TestPlatform>, custos_enclave::Started) {
+    let mut platform = TestPlatform(fastrand::Rng::with_seed(1));
+    let sealed = platform.seal(&encode(&StolenState::take(&mesh.path(node)))).unwrap();
+    let mut enclave = Enclave::new(platform);
+    let started = enclave.start(sealed.as_slice().into()).unwrap();
+    (enclave, started)
 }
 
 /// Runs `node` until the result is dropped. It answers everyone, and gives its blocks only to `accomplices`.

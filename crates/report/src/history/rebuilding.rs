@@ -1,0 +1,168 @@
+//! Reading the nodes' notes again, newest first, after the report or a part of it was lost.
+//!
+//! A node with more than one batch of notes goes on from its newest, and the collector asks for the earlier ones beside
+//! that. The blocks from before go to history unjudged, so new ones have their alerts at once and memory stays small.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use custos_evidence::note::Cursor;
+use custos_evidence::{Fleet, NodeId, Span};
+use serde::{Deserialize, Serialize};
+
+use super::parts::{Condition, Part, Parts};
+use crate::presence::Presence;
+use crate::vetting::VettedBatch;
+use crate::{Now, Report};
+
+/// Few, so that new notes do not wait behind old ones.
+const READS_AT_ONCE: usize = 2;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Rebuild {
+    /// The ledger began empty. Otherwise it knows the blocks already, but for damage.
+    is_of_all: bool,
+    /// The nodes whose earlier notes are still to be read, and before which. `None` until the newest have come, and for
+    /// a node of release 0.1, which can only send the oldest first.
+    unread: BTreeMap<NodeId, Option<Cursor>>,
+    /// The logs for which it is known where the old blocks end.
+    divided: BTreeSet<NodeId>,
+}
+
+#[derive(Default)]
+pub(super) struct Readers {
+    turns: VecDeque<NodeId>,
+    running: BTreeSet<NodeId>,
+    rests_until: BTreeMap<NodeId, Duration>,
+}
+
+impl Rebuild {
+    pub(super) fn of_all() -> Self {
+        Self { is_of_all: true, ..Self::default() }
+    }
+}
+
+impl Report {
+    /// Nothing counts twice when it comes again.
+    pub fn ask_for_all_notes_again(&mut self) {
+        self.ledger.cursors.clear();
+        self.ledger.history.rebuild.get_or_insert_default().unread.clear();
+        self.fully_heard.clear();
+    }
+
+    /// How many nodes have old notes that the report does not reflect yet.
+    pub fn nodes_still_to_read(&self) -> usize {
+        self.ledger.history.rebuild.as_ref().map_or(0, |rebuild| rebuild.unread.len())
+    }
+
+    /// The file of these blocks has lost entries.
+    pub(super) fn rebuild_log(&mut self, origin: &NodeId, blocks: Span) {
+        let history = &mut self.ledger.history;
+        // Damage seldom comes alone, and the notes should be read only once for all of it.
+        if history.logs.values().all(|past| past.parts.last_unread().is_none()) {
+            history.logs.values_mut().flat_map(|past| &mut past.parts.0).for_each(|part| part.is_stale = true);
+        }
+        if let Some(past) = history.logs.get_mut(origin) {
+            past.parts.replace(Parts(vec![Part { is_stale: true, ..Part::new(blocks, Condition::UNREAD) }]));
+        }
+        self.ask_for_all_notes_again();
+    }
+
+    /// Call it for each batch that begins where the collector stands.
+    pub(crate) fn follow_backlog(&mut self, sender: &NodeId, batch: &VettedBatch) {
+        let Some(Rebuild { unread, .. }) = &mut self.ledger.history.rebuild else { return };
+        if batch.is_last && unread.get(sender) == Some(&None) {
+            unread.remove(sender);
+        } else if !batch.is_last && batch.from == Cursor::default() {
+            unread.entry(sender.clone()).or_default();
+        }
+    }
+
+    pub(super) fn review_rebuild(&mut self, presence: &Presence, fleet: &Fleet) {
+        let Some(rebuild) = &mut self.ledger.history.rebuild else { return };
+        rebuild.unread.retain(|node, _| fleet.active(node).is_some());
+        let readers = &mut self.rounds.readers;
+        let queued = BTreeSet::from_iter(readers.turns.iter().chain(&readers.running).cloned());
+        readers.turns.extend(rebuild.unread.keys().filter(|node| !queued.contains(node)).cloned());
+
+        let is_read = |node: &NodeId| self.fully_heard.contains_key(&node.name) && !rebuild.unread.contains_key(node);
+        if presence.counted.iter().chain(&presence.leaving).all(is_read) {
+            self.ledger
+                .history
+                .logs
+                .values_mut()
+                .flat_map(|past| &mut past.parts.0)
+                .for_each(|part| part.condition.is_unread = false);
+            // A node that is away has its turn when it is back.
+            rebuild.is_of_all &= presence.counted.is_empty();
+            self.ledger.history.rebuild.take_if(|rebuild| rebuild.unread.is_empty() && !rebuild.is_of_all);
+        } else if rebuild.is_of_all && !rebuild.unread.is_empty() {
+            self.divide_logs(presence, fleet);
+        }
+    }
+
+    /// A block is old if its origin counted it as replicated when the collector first heard from it.
+    fn divide_logs(&mut self, presence: &Presence, fleet: &Fleet) {
+        let Some(Rebuild { divided, .. }) = &mut self.ledger.history.rebuild else { return };
+        let mut old = Vec::new();
+        for (origin, log) in
+            self.ledger.logs.iter().filter(|(origin, _)| fleet.node(&origin.name).is_some_and(|it| it.role.logs()))
+        {
+            if !divided.contains(origin) {
+                old.push((origin.clone(), if log.has_had_a_head() { log.watermark() } else { log.end(origin, fleet) }));
+                divided.extend(log.has_had_a_head().then(|| origin.clone()));
+            }
+        }
+        for (origin, last) in old {
+            self.archive(&origin, last, false, &mut { usize::MAX }, presence, fleet);
+        }
+    }
+
+    pub(super) fn next_earlier_notes(&mut self, now: Duration) -> Vec<(NodeId, Option<Cursor>)> {
+        let (history, readers) = (&self.ledger.history, &mut self.rounds.readers);
+        let mut reads = Vec::new();
+        while readers.running.len() < READS_AT_ONCE
+            && history.has_room()
+            && let Some(node) = readers.turns.pop_front()
+        {
+            let before = history.rebuild.as_ref().and_then(|rebuild| rebuild.unread.get(&node));
+            if let Some(before) = before.filter(|_| readers.rests_until.get(&node).is_none_or(|until| now >= *until)) {
+                readers.running.insert(node.clone());
+                reads.push((node, *before));
+            }
+        }
+        reads
+    }
+
+    /// `batch` is `None` if the node did not answer. Its cursors are those at its first note and at its last.
+    pub(crate) fn handle_earlier_notes(
+        &mut self,
+        sender: &NodeId,
+        before: Option<Cursor>,
+        batch: Option<VettedBatch>,
+        fleet: &Fleet,
+        now: Now,
+    ) {
+        let readers = &mut self.rounds.readers;
+        readers.running.remove(sender);
+        let Some(batch) = batch else {
+            readers.rests_until.insert(sender.clone(), now.monotonic + fleet.parameters(&sender.name).period());
+            return;
+        };
+        let rebuild = self.ledger.history.rebuild.as_mut();
+        let Some(unread) = rebuild.map(|it| &mut it.unread).filter(|it| it.get(sender) == Some(&before)) else {
+            return;
+        };
+        // One that does not go backwards would keep the rebuild from ever ending.
+        if batch.notes.is_empty() || before.is_some_and(|before| batch.from.0 >= before.0) {
+            unread.remove(sender);
+            return;
+        }
+        unread.insert(sender.clone(), Some(batch.from));
+        readers.turns.push_back(sender.clone());
+        if before.is_none() {
+            self.ledger.cursors.insert(sender.clone(), batch.to);
+        }
+        self.take_notes(sender, batch.notes, fleet, now);
+    }
+}
