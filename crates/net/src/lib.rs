@@ -14,6 +14,7 @@ mod packing;
 mod runtime;
 mod streams;
 mod swarm;
+mod transfers;
 mod transport;
 
 use std::net::SocketAddr;
@@ -93,6 +94,7 @@ pub struct Net {
     commands: mpsc::UnboundedSender<Command>,
     membership: Arc<Membership>,
     traffic: Arc<transport::Traffic>,
+    transfers: Arc<transfers::Transfers>,
     last_answer: Arc<Mutex<Instant>>,
 }
 
@@ -102,8 +104,13 @@ impl Net {
         let Config { key, listen, fleet_file, roster, roster_dir } = config;
         let (commands, command_queue) = mpsc::unbounded_channel();
         let membership = Arc::new(Membership::new(key.public(), fleet_file, roster, roster_dir));
-        let net =
-            Self { commands, membership, traffic: Arc::default(), last_answer: Arc::new(Mutex::new(Instant::now())) };
+        let net = Self {
+            commands,
+            membership,
+            traffic: Arc::default(),
+            transfers: Arc::default(),
+            last_answer: Arc::new(Mutex::new(Instant::now())),
+        };
         let events = swarm::spawn(&key, listen, net.clone(), command_queue)?;
         if listen.is_some() {
             tokio::spawn(net.clone().seek_roster());
@@ -156,13 +163,15 @@ impl Net {
                 let dial = async { self.request_stream(peer.key, Some(resolve(peer.addresses).await)).await };
                 timeout_at(deadline, dial).await.map_err(|_| Error::Timeout)??
             }
+            // On a thin link the transfer is the cause, and it has its own deadlines.
+            Err(_) if self.transfers.is_under_way(peer.key) => return Err(Error::Timeout),
             Err(_) => {
                 // A peer that lost power never closed its end, so the next try must dial.
                 let _ = self.commands.send(Command::HangUp(*peer.key));
                 return Err(Error::Timeout);
             }
         };
-        Ok(Link::new(stream, *peer.key, self.roster_revision()))
+        Ok(Link::new(stream, *peer.key, self))
     }
 
     /// Whether a new connection to the peer can be made.

@@ -1,3 +1,4 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use custos_evidence::PublicKey;
@@ -10,8 +11,9 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
-use crate::Error;
 use crate::packing::{Memory, PACKED_SIZES};
+use crate::transfers::{Transfer, Transfers};
+use crate::{Error, Net};
 
 /// Once a frame has begun, it may stall for as long as it was waited for, within these bounds. On a crowded link, TCP
 /// can starve one stream for some seconds.
@@ -34,12 +36,29 @@ pub struct Link {
     /// Of the frame whose size was received last.
     is_packed: bool,
     longest_stall: Duration,
+    transfers: Arc<Transfers>,
+    /// Once it has carried more than a piece. It lasts until the end, since some of that may still be in a buffer.
+    transfer: Option<Transfer>,
+    /// Of all frames so far, in both directions.
+    bytes: usize,
 }
 
 impl Link {
-    pub(crate) fn new(stream: libp2p::Stream, peer: PublicKey, roster_revision: (u64, u64)) -> Self {
+    pub(crate) fn new(stream: libp2p::Stream, peer: PublicKey, net: &Net) -> Self {
         let (sent, received) = Default::default();
-        Self { stream, peer, roster_revision, permit: None, sent, received, is_packed: false, longest_stall: STALLS.0 }
+        Self {
+            stream,
+            peer,
+            roster_revision: net.roster_revision(),
+            permit: None,
+            sent,
+            received,
+            is_packed: false,
+            longest_stall: STALLS.0,
+            transfers: Arc::clone(&net.transfers),
+            transfer: None,
+            bytes: 0,
+        }
     }
 
     /// The transport key that the other end proved in the handshake.
@@ -78,6 +97,7 @@ impl Link {
             None => ([&size.to_be_bytes(), first].concat(), rest),
         };
         self.sent.remember(bytes);
+        self.count(bytes.len());
         let write = async {
             // So a peer that stops reading is given up long before a large frame is due.
             for piece in [opening.as_slice()].into_iter().chain(rest.chunks(4 * PIECE_BYTES)) {
@@ -125,6 +145,7 @@ impl Link {
     }
 
     async fn read(&mut self, size: usize) -> Result<Vec<u8>, Error> {
+        self.count(size);
         let mut bytes = vec![0; size];
         let due = Instant::now() + self.longest_stall + timing::slowest_transfer(size);
         // Piece by piece, so that a peer that stalls is given up at once and not when the whole frame is due.
@@ -133,6 +154,13 @@ impl Link {
             within(wait, self.stream.read_exact(piece)).await?;
         }
         Ok(bytes)
+    }
+
+    fn count(&mut self, bytes: usize) {
+        self.bytes = self.bytes.saturating_add(bytes);
+        if self.bytes > PIECE_BYTES {
+            self.transfer.get_or_insert_with(|| self.transfers.begin(self.peer));
+        }
     }
 
     /// Waits until the other end has read everything and closed too.

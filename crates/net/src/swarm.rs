@@ -178,7 +178,7 @@ impl SwarmTask {
                 let permits =
                     self.stream_permits.entry(peer).or_insert_with(|| Arc::new(Semaphore::new(MAX_STREAMS_PER_PEER)));
                 if let (Some(key), Ok(permit)) = (transport::key_of(&peer), Arc::clone(permits).try_acquire_owned()) {
-                    let mut link = Link::new(stream, key, self.net.roster_revision());
+                    let mut link = Link::new(stream, key, &self.net);
                     link.permit = Some(permit);
                     tokio::spawn(receive_request(self.net.clone(), link, self.events.clone()));
                 }

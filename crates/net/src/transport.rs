@@ -24,6 +24,8 @@ use crate::handshakes::LimitedHandshakes;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_STREAMS_PER_CONNECTION: usize = 256;
+/// A response waits behind all that the kernel has taken of a transfer. On a thin link that would be longer than µ.
+const MAX_UNSENT_BYTES: u32 = 32 << 10;
 
 #[derive(Default)]
 pub(crate) struct Traffic {
@@ -105,6 +107,7 @@ impl Counted {
     fn admit(stream: tcp::tokio::TcpStream, end: &ConnectedPoint, traffic: Arc<Traffic>) -> io::Result<Self> {
         let take_place = || descriptors::PEERS.admit(&stream.0).ok_or_else(|| io::Error::other("too many connections"));
         let place = end.is_listener().then(take_place).transpose()?;
+        socket2::SockRef::from(&stream.0).set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
         Ok(Self { stream, traffic, _place: place })
     }
 }

@@ -11,7 +11,7 @@ use crate::vetting::{self, VettedBatch, VettedNote, VettedObservation, VettedRec
 use crate::{Incident, Now, Report, SpotCheck};
 
 /// A host whose joining was undone never comes into the roster, and must not hold up its auditors' notes for good.
-const STALL_LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
+pub(crate) const STALL_LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
 
 impl Report {
     /// `sender` is the node on whose connection the batch came. Gives the reason for each item that was refused.

@@ -44,7 +44,7 @@ pub use expiries::{Expiries, Watches};
 use history::Rounds;
 pub use history::{
     Archive, CloserLook, HistoryTask, HoldersLookup, Inspected, Inspection, RepairProgress, Sample, Sampled, Write,
-    Writes, intact_length,
+    Writes, intact_length, shortened,
 };
 pub use ledger::Ledger;
 use liveness::Liveness;

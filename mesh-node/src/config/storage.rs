@@ -7,7 +7,7 @@ use custos_host::cli::text;
 use custos_protocol::replication::{Share, Storage};
 use serde::Deserialize;
 
-/// At less, the collector would give up on a repair before its first page has its turn.
+/// At less, a full page could not be paid for before the collector gives up on its order.
 const MIN_REPAIR_RATE: u64 = 100_000;
 
 #[derive(Debug, Clone, Copy, Default, Deserialize)]

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU64;
+use std::rc::Rc;
 
-use custos_evidence::encoding::encoded_size;
+use custos_evidence::encoding::{encode, encoded_size};
 use custos_evidence::terms::Placement;
 use custos_evidence::{Name, Window};
 use custos_protocol::replication::Storage;
@@ -11,7 +12,7 @@ use custos_protocol::wire::{Request, Wanted};
 use custos_report::{RangeState, RangeView};
 
 use super::{span, usual};
-use crate::world::{COLLECTOR, READER, World, seconds};
+use crate::world::{COLLECTOR, READER, Reaction, World, seconds};
 
 const HOSTS: usize = 6;
 
@@ -210,6 +211,53 @@ fn a_lost_report_comes_back_newest_first_and_alerts_meanwhile() {
     world.assert_report_is_exact(1);
     assert_eq!(world.findings(), [format!("missing n0 {block}")]);
     assert!((1..=world.head(1)).all(|block| world.holders_of(1, block).len() == 2), "blocks were copied for nothing");
+}
+
+#[test]
+fn a_node_that_keeps_its_old_notes_to_itself_does_not_keep_the_report_from_being_rebuilt() {
+    let mut world = World::with_history(Placement::Lot);
+    world.interceptor = Some(Rc::new(|_, from, _, request, _| match request {
+        Request::Notes if from == 5 => Reaction::Refuse,
+        _ => Reaction::LetThrough,
+    }));
+    world.network.longest_delay_ms = 900;
+    world.lose_the_report();
+    world.run_for(seconds(100));
+    assert_eq!(world.collector.report().unwrap().nodes_still_to_read(), 1);
+    assert_eq!(world.summary(0)[0].state, RangeState::Unverified);
+    world.run_until_true("old blocks are judged", |world| world.summary(0)[0].state != RangeState::Unverified);
+}
+
+#[test]
+fn no_holders_are_named_for_a_time_that_the_clock_has_run_through_twice_even_after_a_rebuild() {
+    let mut world = World::with_history(Placement::Lot);
+    let time = world.wall_clock(0).minus(seconds(100));
+    world.faults.set_clock(0, -200, world.now);
+    world.keep_busy(2, 400);
+    for _ in 0..2 {
+        let request =
+            Request::Holders { origin: world.id(0), wanted: Wanted::Window(Window { since: time, until: time }) };
+        assert_eq!(world.ask::<Option<Vec<Name>>>(READER, COLLECTOR, request).unwrap(), None);
+        world.network.longest_delay_ms = 900;
+        world.lose_the_report();
+        world.run_for(seconds(20));
+        world.network.longest_delay_ms = 10;
+        world.run_until_true("it is rebuilt", |world| world.is_all(RangeState::Replicated));
+    }
+}
+
+#[test]
+fn a_crash_between_saving_the_placements_and_the_ledger_loses_no_draw() {
+    let mut world = World::with_history(Placement::Lot);
+    world.collector.save();
+    world.keep_busy(1, 9);
+    world.collector.files.placements = world.collector.report().map(|it| encode(it.placements()));
+    world.crash_collector();
+    world.start_collector().unwrap();
+    world.keep_busy(2, 60);
+    world.revoke(5);
+    world.run_for(seconds(200));
+    (0..HOSTS - 1).for_each(|host| world.assert_drawn_holders_have_all(host, 1));
 }
 
 #[test]

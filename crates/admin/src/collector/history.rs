@@ -1,7 +1,6 @@
 //! `report/history/`: a folder for each log, a file for each stretch of it, and `written`, which ties them to the ledger.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -9,10 +8,15 @@ use anyhow::{Context, Result};
 use custos_evidence::NodeId;
 use custos_evidence::encoding::{Version, decode, encode};
 use custos_host::os::files;
-use custos_report::{Archive, Write, Writes, intact_length};
+use custos_report::{Archive, Write, Writes, intact_length, shortened};
+use rustix::io::Errno;
+
+use super::saved::set_aside;
 
 /// Far more than every block of a stretch could need.
 const MAX_FILE_BYTES: usize = 256 << 20;
+/// Only a holder that sends its receipts again and again makes a file so long.
+const WASTEFUL_FILE_BYTES: usize = 8 << 20;
 /// No name of a log's folder is without an @.
 const WRITTEN: &str = "written";
 
@@ -69,12 +73,16 @@ impl Archive for HistoryFiles {
     }
 }
 
+/// A file that the disk cannot give back is set aside, and counts as lost.
 fn read_if_there(path: &Path) -> Result<Vec<u8>> {
-    let is_absent = |error: &anyhow::Error| {
-        error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::NotFound)
-    };
-    files::read_limited(path, MAX_FILE_BYTES)
-        .or_else(|error| if is_absent(&error) { Ok(Vec::new()) } else { Err(error) })
+    files::read_limited(path, MAX_FILE_BYTES).or_else(|error| {
+        match error.downcast_ref().and_then(Errno::from_io_error) {
+            Some(Errno::NOENT) => {}
+            Some(Errno::IO | Errno::BADMSG | Errno::UCLEAN | Errno::ISDIR) => set_aside(path, &format!("{error:#}")),
+            _ => return Err(error),
+        }
+        Ok(Vec::new())
+    })
 }
 
 fn write_file(path: &Path, Write { replaces, frames }: &Write) -> Result<()> {
@@ -88,6 +96,9 @@ fn write_file(path: &Path, Write { replaces, frames }: &Write) -> Result<()> {
     }
     let old = read_if_there(path)?;
     let intact = &old[..intact_length(&old)];
+    if intact.len() > WASTEFUL_FILE_BYTES {
+        return files::replace(path, &shortened(&[intact, frames].concat()), files::PRIVATE);
+    }
     let file = files::open_private(path)?;
     if !intact.ends_with(frames) {
         file.set_len(intact.len() as u64)?;
@@ -98,4 +109,30 @@ fn write_file(path: &Path, Write { replaces, frames }: &Write) -> Result<()> {
         files::sync_dir(dir)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A frame with one entry, which adds holder 7 to blocks 1 to 4.
+    const FRAME: [u8; 11] = [1, 5, 2, 3, 0, 1, 7, 41, 40, 175, 113];
+
+    #[test]
+    fn a_receipt_that_comes_again_and_again_does_not_grow_its_file_without_end() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("1");
+        fs::write(&path, FRAME.repeat(WASTEFUL_FILE_BYTES / FRAME.len() + 1)).unwrap();
+        write_file(&path, &Write { replaces: false, frames: FRAME.into() }).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), FRAME);
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_is_set_aside_and_stops_no_write() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("1");
+        fs::create_dir(&path).unwrap();
+        write_file(&path, &Write { replaces: false, frames: FRAME.into() }).unwrap();
+        assert!(fs::read(&path).unwrap() == FRAME && dir.path().join("1.damaged").exists());
+    }
 }

@@ -17,14 +17,14 @@ use custos_evidence::{Signed, SignedRoster, Span, Verified};
 use super::{Chain, Intake};
 use crate::lots::{MAX_LOTS_PER_REPLY, new_lots};
 use crate::machine::{Budget, Next, Peer};
-use crate::node::{Context, Node, Step, Work};
+use crate::node::{Context, Step, Work};
 use crate::timing;
 use crate::wire::{Denial, Page, Request};
 
 /// No page is begun after this long. The collector orders the rest anew.
 const REPAIR_BOUND: Duration = Duration::from_secs(20);
-/// The collector takes a repair without any page for a failure, so the first waits no longer than this for its turn.
-const LONGEST_WAIT_FOR_THE_FIRST_PAGE: Duration = Duration::from_secs(60);
+/// The collector takes a repair that has not ended after two minutes for a failure.
+const LONGEST_REPAIR: Duration = Duration::from_secs(90);
 /// Their notes must fit in one message.
 const MAX_PAGES: usize = 64;
 const MAX_LOTS: usize = 4 * MAX_LOTS_PER_REPLY;
@@ -42,6 +42,7 @@ pub(crate) fn obey(cx: &mut Context<'_>, order: Verified<Signed<RepairOrder>>, r
         order: Arc::new(order),
         roster,
         began: cx.now.monotonic,
+        ends_at: cx.now.monotonic,
         cache: ChainCache::default(),
         lots: Vec::new(),
         lots_up_to: if is_by_lot { 0 } else { Span::MAX },
@@ -57,6 +58,8 @@ struct Repair {
     /// What is still to be copied.
     runs: VecDeque<Span>,
     began: Duration,
+    /// It keeps its place until its last page is paid for, so that the next order comes no sooner.
+    ends_at: Duration,
     cache: ChainCache,
     /// They have to outlast their first holders, or a collector that has lost its report would find holes.
     lots: Vec<Lot>,
@@ -67,10 +70,11 @@ struct Repair {
 
 impl Repair {
     fn go_on(mut self, cx: &mut Context<'_>) -> Step {
+        // The order may be for new blocks, so its first page does not wait for the pages of others.
         let is_first = self.runs.front() == self.order.repair.runs.first();
-        let bound = self.began + if is_first { LONGEST_WAIT_FOR_THE_FIRST_PAGE } else { REPAIR_BOUND };
-        let turn = cx.state.next_repair_page.min(bound);
-        let may_go_on = (is_first || turn.max(cx.now.monotonic) < bound) && self.pages.len() < MAX_PAGES;
+        let turn = if is_first { self.began } else { cx.state.next_repair_page };
+        let is_in_time = is_first || turn.max(cx.now.monotonic) < self.began + REPAIR_BOUND;
+        let may_go_on = is_in_time && self.pages.len() < MAX_PAGES;
         let Some(&run) = self.runs.front().filter(|_| may_go_on) else { return self.conclude(cx) };
         if !cx.has_passed(turn) {
             return cx.sleep(turn - cx.now.monotonic, |cx| self.go_on(cx));
@@ -113,7 +117,7 @@ impl Repair {
     fn on_page(mut self, cx: &mut Context<'_>, run: Span, copied: Result<Box<Copy>>) -> Step {
         // After a failure, the rest of that run is left for the collector to order anew.
         if let Ok(mut copy) = copied {
-            pay_for(cx.state, copy.bytes, cx.now.monotonic);
+            self.ends_at = pay_for(cx, copy.bytes).min(self.began + LONGEST_REPAIR);
             self.cache = std::mem::take(&mut copy.cache);
             let next = copy.chain.next_number().max(copy.skips_up_to.saturating_add(1));
             Span::new(next, run.last()).into_iter().for_each(|rest| self.runs.push_front(rest));
@@ -123,11 +127,14 @@ impl Repair {
     }
 
     fn conclude(self, cx: &mut Context<'_>) -> Step {
+        let ends_at = self.ends_at;
         cx.try_job(
             |work| self.sign(work),
-            |cx, receipts| {
-                cx.send(&receipts.unwrap_or_default());
-                cx.finish(timing::WORK, |_| Next::end())
+            move |cx, receipts| {
+                cx.sleep(ends_at.saturating_sub(cx.now.monotonic), |cx| {
+                    cx.send(&receipts.unwrap_or_default());
+                    cx.finish(timing::WORK, |_| Next::end())
+                })
             },
         )
     }
@@ -149,10 +156,14 @@ impl Repair {
     }
 }
 
-/// All of a node's repairs together keep to its `repair-rate`.
-fn pay_for(node: &mut Node, bytes: usize, now: Duration) {
-    let Some(rate) = node.room.storage().repair_rate else { return };
-    node.next_repair_page = node.next_repair_page.max(now) + Duration::from_secs_f64(bytes as f64 / rate.get() as f64);
+/// All of a node's repairs together keep to its `repair-rate`. Gives when these bytes are paid for: by all of them, or by
+/// their own order's share of the rate, whichever is sooner.
+fn pay_for(cx: &mut Context<'_>, bytes: usize) -> Duration {
+    let now = cx.now.monotonic;
+    let Some(rate) = cx.state.room.storage().repair_rate else { return now };
+    let price = Duration::from_secs_f64(bytes as f64 / rate.get() as f64);
+    cx.state.next_repair_page = (cx.state.next_repair_page.max(now) + price).min(now + LONGEST_REPAIR);
+    cx.state.next_repair_page.min(now + price * cx.limits().repairs as u32)
 }
 
 fn source(order: &Order, roster: &SignedRoster) -> Result<Peer> {

@@ -60,26 +60,30 @@ impl Report {
         let survey = Survey::of(origin, log, &self.placements, presence, fleet);
         let pieces =
             Span::new(log.holders.first_in_memory(), last).into_iter().flat_map(|blocks| survey.pieces(blocks));
-        let mut parts = Parts::default();
+        let (mut parts, unplaced) = (Parts::default(), Vec::from_iter(self.placements.unplaced(origin, last, fleet)));
         for piece in pieces.take(*budget) {
             *budget -= 1;
-            history.take_piece(&survey, &piece, is_complete, &mut parts);
+            // Blocks with no lot may have been left behind, and have got no draw from the collector yet.
+            let is_hole = !piece.has_a_lot() && unplaced.iter().any(|blocks| blocks.overlap(piece.blocks).is_some());
+            history.take_piece(&survey, &piece, is_complete && !is_hole, &mut parts);
         }
         let past = history.logs.entry(origin.clone()).or_default();
         let last = parts.span().map_or(log.holders.first_in_memory() - 1, Span::last);
         if let Some(blocks) = parts.span().filter(|_| !is_complete) {
             parts = Parts(vec![Part::new(blocks, Condition::UNREAD)]);
         }
-        parts.0.iter_mut().for_each(|part| part.is_stale = part.condition.is_needy || !is_complete);
+        parts
+            .0
+            .iter_mut()
+            .for_each(|part| part.is_stale = part.condition.is_needy || part.condition.is_hole || !is_complete);
         past.parts.replace(parts);
         past.dates = past.dates.split_off(&(last + 1));
         log.holders.archive_up_to(last);
-        self.placements.forget_draws_up_to(origin, last);
     }
 }
 
 impl History {
-    fn take_piece(&mut self, survey: &Survey<'_>, piece: &Piece<'_>, is_complete: bool, parts: &mut Parts) {
+    fn take_piece(&mut self, survey: &Survey<'_>, piece: &Piece<'_>, is_judged: bool, parts: &mut Parts) {
         let Survey { origin, fleet, presence, .. } = *survey;
         let ranks = piece.draw().and_then(|draw| self.roll.first_ranks(origin, draw, fleet)).unwrap_or_default();
         let holders = Vec::from_iter(survey.holders(piece).map(|holder| self.roll.number_of(holder, fleet)));
@@ -87,12 +91,8 @@ impl History {
         let seats = ranks.iter().map(|rank| Seat::new(*rank, true, holders.contains(rank))).chain(others).collect();
         let past = self.logs.entry(origin.clone()).or_default();
         let (blocks, fate) = (piece.blocks, piece.holding.written_off);
-        let record = Record {
-            seats,
-            date: past.date_of(blocks.last()),
-            is_judged: is_complete,
-            is_expired: piece.holding.is_expired(),
-        };
+        let record =
+            Record { seats, date: past.date_of(blocks.last()), is_judged, is_expired: piece.holding.is_expired() };
         match fate {
             Some(Fate::Expired) if self.stretches.around(blocks).count() <= 2 => {
                 past.write(self.stretches, blocks, 0, &Change::Expire)

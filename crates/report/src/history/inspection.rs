@@ -7,7 +7,7 @@ use anyhow::Result;
 use custos_evidence::repair::{MAX_BLOCKS, MAX_RUNS, Repair};
 use custos_evidence::{Fleet, NodeId, Span};
 
-use super::journal::{Change, Entries, Record, Records};
+use super::journal::{Record, Records};
 use super::judging::{Case, Judge};
 use super::parts::Parts;
 use super::reading::{Archive, Snapshot};
@@ -43,6 +43,8 @@ pub struct Inspected {
     pub(super) holes: Vec<Span>,
     /// Blocks of which the file says nothing.
     pub(super) unmentioned: Vec<Span>,
+    /// The dates of neighbouring ranges, where the later range has the lower date.
+    pub(super) falling_dates: Vec<(u64, u64)>,
     /// A file that says the same in fewer bytes.
     pub(super) shorter: Option<Vec<u8>>,
 }
@@ -63,7 +65,8 @@ impl Inspection {
             owed: BTreeMap::new(),
             holes: Vec::new(),
             unmentioned: Vec::new(),
-            shorter: (bytes > MIN_WASTED_BYTES + records.len() * WASTEFUL_BYTES_PER_RECORD).then(|| shorten(&records)),
+            falling_dates: falling_dates(&records),
+            shorter: (bytes > MIN_WASTED_BYTES + records.len() * WASTEFUL_BYTES_PER_RECORD).then(|| records.as_file()),
         };
         let judge = Judge::new(origin, fleet, &self.presence, roll);
         for (blocks, holding) in fates.within(*blocks) {
@@ -154,10 +157,8 @@ fn push_joined(spans: &mut Vec<Span>, next: Span) {
     }
 }
 
-fn shorten(records: &Records) -> Vec<u8> {
-    let mut entries = Entries::default();
-    for (blocks, record) in Span::new(1, Span::MAX).into_iter().flat_map(|all| records.within(all)) {
-        record.as_changes().into_iter().for_each(|change: Change| entries.push(blocks, record.date, change));
-    }
-    entries.as_frame()
+/// It begins at the first range of the stretch, so that no step is lost between two inspections of it.
+fn falling_dates(records: &Records) -> Vec<(u64, u64)> {
+    let dates = Vec::from_iter(records.all().map(|(_, record)| record.date).filter(|date| *date > 0));
+    dates.windows(2).map(|pair| (pair[0], pair[1])).filter(|(earlier, later)| later < earlier).collect()
 }

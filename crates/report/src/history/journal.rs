@@ -168,6 +168,13 @@ pub fn intact_length(file: &[u8]) -> usize {
     file.len() - rest.len()
 }
 
+/// A file that says the same in the fewest entries.
+pub fn shortened(file: &[u8]) -> Vec<u8> {
+    let mut records = Records::default();
+    records.play(file);
+    records.as_file()
+}
+
 fn take_frame<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     let (Frame { entries, checksum, .. }, after) = decode_prefix(rest).ok()?;
     (crc32fast::hash(entries).to_be_bytes() == checksum).then(|| *rest = after)?;
@@ -191,6 +198,18 @@ impl Records {
 
     pub(super) fn len(&self) -> usize {
         self.0.len()
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = (Span, &Record)> {
+        Span::new(1, Span::MAX).into_iter().flat_map(|all| self.within(all))
+    }
+
+    pub(super) fn as_file(&self) -> Vec<u8> {
+        let mut entries = Entries::default();
+        for (blocks, record) in self.all() {
+            record.as_changes().into_iter().for_each(|change| entries.push(blocks, record.date, change));
+        }
+        entries.as_frame()
     }
 
     /// In order. Blocks that no entry mentions are left out.

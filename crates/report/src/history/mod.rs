@@ -33,7 +33,7 @@ use custos_evidence::{Fleet, NodeId};
 use serde::{Deserialize, Serialize};
 
 pub use self::inspection::{Inspected, Inspection};
-pub use self::journal::intact_length;
+pub use self::journal::{intact_length, shortened};
 pub use self::lookups::{CloserLook, HoldersLookup, Sample, Sampled};
 pub use self::orders::RepairProgress;
 pub use self::past::Write;
@@ -134,12 +134,18 @@ impl Report {
                 files.extend(unwritten.sealed.clone().map(|write| (origin.clone(), *stretch, write)));
             }
         }
+        let last_archived = |origin: &NodeId| Some((origin.clone(), history.logs.get(origin)?.parts.span()?.last()));
+        self.rounds.being_written = files.iter().filter_map(|(origin, ..)| last_archived(origin)).collect();
         history.sealed += u64::from(!files.is_empty());
         (!files.is_empty()).then_some(Writes { number: history.sealed, files })
     }
 
     /// The last [`Writes`] are durable.
     pub fn handle_written(&mut self) {
+        // Only now, or a crash could leave an older ledger, with these blocks in memory, beside placements without them.
+        for (origin, last) in std::mem::take(&mut self.rounds.being_written) {
+            self.placements.forget_draws_up_to(&origin, last);
+        }
         let history = &mut self.ledger.history;
         history.written = history.sealed;
         for past in history.logs.values_mut() {

@@ -106,11 +106,7 @@ impl Past {
         let date = seconds(date);
         let before = self.dates.range(..block).next_back().map(|(_, before)| (*before, date));
         let after = self.dates.range(block + 1..).next().map(|(_, after)| (date, *after));
-        for (earlier_block, later_block) in before.into_iter().chain(after) {
-            if later_block.saturating_add(STEP_BACK_SECONDS) < earlier_block {
-                self.note_clock_step(later_block, earlier_block + 1);
-            }
-        }
+        before.into_iter().chain(after).for_each(|(earlier, later)| self.compare_dates(earlier, later));
         self.dates.insert(block, date);
     }
 
@@ -119,8 +115,14 @@ impl Past {
         self.dates.range(block..).next().map_or(0, |(_, date)| *date)
     }
 
-    fn note_clock_step(&mut self, since: u64, until: u64) {
-        let [since, until] = [since, until].map(|time| Timestamp(time.saturating_mul(1_000_000)));
+    /// Notes a step back of the host's clock, if the dates of two blocks show one.
+    pub(super) fn compare_dates(&mut self, of_earlier_block: u64, of_later_block: u64) {
+        let [since, until] =
+            [of_later_block, of_earlier_block + 1].map(|time| Timestamp(time.saturating_mul(1_000_000)));
+        let is_known = self.clock_steps.iter().any(|step| step.since <= since && until <= step.until);
+        if is_known || of_later_block.saturating_add(STEP_BACK_SECONDS) >= of_earlier_block {
+            return;
+        }
         let is_full = self.clock_steps.len() == MAX_CLOCK_STEPS;
         match self.clock_steps.last_mut().filter(|last| is_full || last.overlaps(since, until)) {
             Some(last) => *last = Window { since: last.since.min(since), until: last.until.max(until) },

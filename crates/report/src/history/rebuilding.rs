@@ -7,16 +7,19 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use custos_evidence::note::Cursor;
-use custos_evidence::{Fleet, NodeId, Span};
+use custos_evidence::{Error, Fleet, NodeId, Span};
 use serde::{Deserialize, Serialize};
 
 use super::parts::{Condition, Part, Parts};
+use crate::intake::STALL_LIMIT;
 use crate::presence::Presence;
 use crate::vetting::VettedBatch;
 use crate::{Now, Report};
 
 /// Few, so that new notes do not wait behind old ones.
 const READS_AT_ONCE: usize = 2;
+/// The last few nodes get as long again as the others took, and at least so many periods.
+const PATIENCE_WITH_THE_LAST: u32 = 60;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Rebuild {
@@ -34,6 +37,27 @@ pub(super) struct Readers {
     turns: VecDeque<NodeId>,
     running: BTreeSet<NodeId>,
     rests_until: BTreeMap<NodeId, Duration>,
+    /// Since when its notes have named a node that the roster lacks.
+    stalled_since: BTreeMap<NodeId, Duration>,
+    /// The nodes that old blocks wait for, and since when they wait.
+    awaited: usize,
+    began: Option<Duration>,
+    gives_up_at: Option<Duration>,
+}
+
+impl Readers {
+    /// A node that never sends its notes, or never comes to their end, must not keep all old blocks from being judged.
+    fn is_wait_over(&mut self, awaited: usize, nodes: usize, fleet: &Fleet, now: Duration) -> bool {
+        let parameters = fleet.roster().parameters;
+        let few = (parameters.replicas as usize).saturating_sub(1).max(nodes / 10).max(1).min(nodes / 2);
+        let patience = (now - *self.began.get_or_insert(now)).max(parameters.period() * PATIENCE_WITH_THE_LAST);
+        self.gives_up_at = (awaited <= few).then(|| self.gives_up_at.unwrap_or(now + patience));
+        let is_over = awaited == 0 || self.gives_up_at.is_some_and(|at| now >= at);
+        if is_over {
+            (self.began, self.gives_up_at) = (None, None);
+        }
+        is_over
+    }
 }
 
 impl Rebuild {
@@ -52,7 +76,7 @@ impl Report {
 
     /// How many nodes have old notes that the report does not reflect yet.
     pub fn nodes_still_to_read(&self) -> usize {
-        self.ledger.history.rebuild.as_ref().map_or(0, |rebuild| rebuild.unread.len())
+        self.ledger.history.rebuild.as_ref().map_or(0, |rebuild| rebuild.unread.len().max(self.rounds.readers.awaited))
     }
 
     /// The file of these blocks has lost entries.
@@ -78,7 +102,7 @@ impl Report {
         }
     }
 
-    pub(super) fn review_rebuild(&mut self, presence: &Presence, fleet: &Fleet) {
+    pub(super) fn review_rebuild(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) {
         let Some(rebuild) = &mut self.ledger.history.rebuild else { return };
         rebuild.unread.retain(|node, _| fleet.active(node).is_some());
         let readers = &mut self.rounds.readers;
@@ -86,13 +110,15 @@ impl Report {
         readers.turns.extend(rebuild.unread.keys().filter(|node| !queued.contains(node)).cloned());
 
         let is_read = |node: &NodeId| self.fully_heard.contains_key(&node.name) && !rebuild.unread.contains_key(node);
-        if presence.counted.iter().chain(&presence.leaving).all(is_read) {
-            self.ledger
-                .history
-                .logs
-                .values_mut()
-                .flat_map(|past| &mut past.parts.0)
-                .for_each(|part| part.condition.is_unread = false);
+        let awaited = Vec::from_iter(presence.counted.iter().chain(&presence.leaving).filter(|node| !is_read(node)));
+        let logs = &mut self.ledger.history.logs;
+        let is_any_unread = logs.values().any(|past| past.parts.last_unread().is_some());
+        readers.awaited = if is_any_unread { awaited.len() } else { 0 };
+        if readers.is_wait_over(awaited.len(), presence.counted.len(), fleet, now) {
+            for node in awaited.iter().filter(|_| is_any_unread) {
+                tracing::warn!("{node} does not send all its old notes; the report goes on without them");
+            }
+            logs.values_mut().flat_map(|past| &mut past.parts.0).for_each(|part| part.condition.is_unread = false);
             // A node that is away has its turn when it is back.
             rebuild.is_of_all &= presence.counted.is_empty();
             self.ledger.history.rebuild.take_if(|rebuild| rebuild.unread.is_empty() && !rebuild.is_of_all);
@@ -143,10 +169,10 @@ impl Report {
         fleet: &Fleet,
         now: Now,
     ) {
-        let readers = &mut self.rounds.readers;
-        readers.running.remove(sender);
+        self.rounds.readers.running.remove(sender);
+        let rests_until = now.monotonic + fleet.parameters(&sender.name).period();
         let Some(batch) = batch else {
-            readers.rests_until.insert(sender.clone(), now.monotonic + fleet.parameters(&sender.name).period());
+            self.rounds.readers.rests_until.insert(sender.clone(), rests_until);
             return;
         };
         let rebuild = self.ledger.history.rebuild.as_mut();
@@ -158,11 +184,19 @@ impl Report {
             unread.remove(sender);
             return;
         }
-        unread.insert(sender.clone(), Some(batch.from));
+        let refused = self.take_notes(sender, batch.notes, fleet, now);
+        let readers = &mut self.rounds.readers;
+        // The sender may have a newer roster. These notes are asked for again, by which time this one has it too.
+        if refused.iter().any(|error| matches!(error, Error::UnknownNode(_)))
+            && now.monotonic < *readers.stalled_since.entry(sender.clone()).or_insert(now.monotonic) + STALL_LIMIT
+        {
+            readers.rests_until.insert(sender.clone(), rests_until);
+            return;
+        }
         readers.turns.push_back(sender.clone());
+        self.ledger.history.rebuild.get_or_insert_default().unread.insert(sender.clone(), Some(batch.from));
         if before.is_none() {
             self.ledger.cursors.insert(sender.clone(), batch.to);
         }
-        self.take_notes(sender, batch.notes, fleet, now);
     }
 }

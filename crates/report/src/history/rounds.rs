@@ -41,6 +41,8 @@ pub(crate) struct Rounds {
     pub(super) wishes: VecDeque<Wish>,
     pub(super) is_sampling: bool,
     pub(super) readers: Readers,
+    /// The last block of each log that the writes under way take to history.
+    pub(super) being_written: Vec<(NodeId, u64)>,
 }
 
 #[derive(Default)]
@@ -92,7 +94,7 @@ impl Rounds {
 impl Report {
     pub(crate) fn review_history(&mut self, presence: &Presence, fleet: &Fleet, now: Now) {
         self.ledger.history.count_unwritten();
-        self.review_rebuild(presence, fleet);
+        self.review_rebuild(presence, fleet, now.monotonic);
         self.follow_holders(presence, fleet);
         self.archive_what_is_settled(presence, fleet);
         let logs = self.ledger.history.logs.iter().filter(|(_, past)| !past.parts.0.is_empty());
@@ -213,6 +215,7 @@ impl Report {
             self.ledger.history.unwritten_bytes += frames.len();
             past.replace_file(stretch, frames);
         }
+        found.falling_dates.into_iter().for_each(|(earlier, later)| past.compare_dates(earlier, later));
         past.parts.replace(found.parts);
         running.overtaken.into_iter().for_each(|blocks| past.make_stale(blocks, |_| true));
         for (holder, blocks) in found.owed {

@@ -27,7 +27,6 @@ const MAX_LEFT_BEHIND: usize = 1024;
 pub struct Placements {
     version: Version<1>,
     logs: BTreeMap<NodeId, Placement>,
-    /// It is saved here, since the ledger keeps the format of release 0.1.
     pub(crate) kinds: BlockKinds,
 }
 
@@ -136,7 +135,7 @@ impl Report {
             let judged = new.map_or(end, |new| new.first() - 1);
             let placement = self.placements.logs.entry(origin.clone()).or_default();
             (placement.judged, placement.left_behind) = (judged, left_behind);
-            placement.draws.forget_up_to(log.holders.first_in_memory() - 1);
+            placement.draws.forget_up_to(log.holders.expired());
             // Its last lot was never closed, and nobody can close it now.
             if fleet.active(origin).is_none() {
                 orphans.push(origin.clone());

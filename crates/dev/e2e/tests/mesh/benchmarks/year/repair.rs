@@ -32,7 +32,7 @@ pub(super) fn measure() {
     single("leave, likewise", rate, "ranges a second", [200.0, 1000.0]);
     println!("Lots of one block of 2 MB:");
     let rate = replace_a_holder(&[&noise(2_000_000)], LARGE_LOTS, revoke);
-    single("Repair of large ranges, likewise", rate * 2.0, "MB a second", [20.0, 20.0]);
+    single("Repair of large ranges, likewise", rate * 2.0, "MB a second", [20.0, 100.0]);
 }
 
 fn revoke(mesh: &mut Mesh) {
