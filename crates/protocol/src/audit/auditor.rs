@@ -208,6 +208,11 @@ impl Challenging {
             cx.exercised("excused silence");
             return Next::end_with(Ending::NothingToReport);
         }
+        // On a thin link the response waits behind a block. Under first-come, a slow block must not excuse withholding.
+        let is_by_lot = self.audit.roster.fleet.lots_begin(&self.audit.target).is_some();
+        if is_by_lot && cx.used(&Budget::FrameFrom(self.peer.key)) > 0 {
+            return Next::end_with(Ending::NothingToReport);
+        }
         Next::end_with(Ending::Unanswered(Box::new(self.question.challenge)))
     }
 }

@@ -26,5 +26,6 @@ fn thin_link() {
             mesh.alerts()
         );
         assert!(seconds < 90.0 && copies < 3.5 && mesh.lasting_alerts().is_empty());
+        assert!(placement != "lot" || mesh.alerts().is_empty());
     }
 }

@@ -108,6 +108,7 @@ fn long_run_a_node_is_killed_at_every_write_of_its_migration() {
 fn long_run_a_collector_is_killed_at_every_write_of_its_migration() {
     let mut mesh = Mesh::enrolled(&format!("{QUICK} --placement first-come --encryption off"), &NODES[..4]);
     write_released_ledger(&mesh);
+    let size = |mesh: &Mesh, file: &str| mesh.path("admin/report").join(file).metadata().unwrap().len();
     let answers = |mesh: &Mesh| mesh.run("custos-admin alerts --dir admin").status != Some(2);
     let kills = mesh.kill_at_every_write("admin", &["report"], answers, |mesh| {
         // The first run ends what was cut short, and the second reads the result from the disk.
@@ -116,11 +117,11 @@ fn long_run_a_collector_is_killed_at_every_write_of_its_migration() {
             assert_ranges_are_whole(mesh);
             mesh.stop("admin");
         }
-        let size = |file: &str| mesh.path("admin/report").join(file).metadata().unwrap().len();
-        assert!(
-            size("ledger") < 5000 && (1..=3).map(|it| size(&format!("history/n1@1/{it}"))).sum::<u64>() < RANGES * 16
-        );
+        let history: u64 = (1..=3).map(|stretch| size(mesh, &format!("history/n1@1/{stretch}"))).sum();
+        assert!(history < RANGES * 16, "{history}");
     });
+    mesh.start("admin");
+    wait_until("the ledger is rid of the old ranges", || size(&mesh, "ledger") < 5000);
     println!("The collector was killed at {kills} points.");
     assert!(kills > 20 && !mesh.said("admin").contains("rebuilt"), "{}", mesh.said("admin"));
 }
