@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use commands::signing::KeyOption;
 use commands::{
-    delegate, enrol, init, new_epoch, retention, revoke, rotate_key, set, sgx_policy, show, silence, token,
+    delegate, enrol, init, new_epoch, restore, retention, revoke, rotate_key, set, sgx_policy, show, silence, token,
 };
 use custos_evidence::Name;
 use custos_host::cli::manuals;
@@ -39,6 +39,8 @@ struct Cli {
 enum Command {
     /// Make a fleet: its key, its first roster and fleet.toml
     Init(init::Options),
+    /// Rebuild this folder from the keys in a backup and any running node
+    Restore(restore::Options),
     /// Add nodes, readers and collectors to the roster
     Enrol(enrol::Options),
     /// Let a collector enrol hosts that bring a join token, while the fleet key stays offline
@@ -106,6 +108,7 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let (folder, done) = (Folder(dir), |()| Outcome::AllIsWell);
     terminal::run("custos-admin", || match command {
         Command::Init(options) => init::run(&folder, options).map(done),
+        Command::Restore(options) => restore::run(&folder, options).map(done),
         Command::Enrol(options) => enrol::run(&folder, options).map(done),
         Command::Delegate(options) => delegate::run(&folder, options).map(done),
         Command::Token(options) => token::run(&folder, options).map(done),

@@ -85,6 +85,10 @@ impl Address {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    pub fn port(&self) -> u16 {
+        self.0.rsplit_once(':').and_then(|(_, port)| port.parse().ok()).unwrap_or(0)
+    }
 }
 
 impl FromStr for Address {

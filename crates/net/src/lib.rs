@@ -12,6 +12,7 @@ mod link;
 mod membership;
 mod packing;
 mod runtime;
+mod stranger;
 mod streams;
 mod swarm;
 mod transfers;
@@ -36,6 +37,7 @@ use parking_lot::Mutex;
 pub use runtime::{StopSignal, run, run_on_one_thread};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub use stranger::roster_of_stranger;
 use swarm::Command;
 pub use swarm::GossipTicket;
 use tokio::sync::{mpsc, oneshot};
@@ -176,8 +178,8 @@ impl Net {
 
     /// Whether a new connection to the peer can be made.
     async fn dial(&self, peer: Peer<'_>, wait: Duration) -> Result<(), Error> {
-        let dial = async { transport::try_dial(peer.key, resolve(peer.addresses).await, &self.traffic).await };
-        timeout(wait, dial).await.map_err(|_| Error::Timeout)?
+        let dial = async { transport::try_dial(Some(peer.key), resolve(peer.addresses).await, &self.traffic).await };
+        timeout(wait, dial).await.map_err(|_| Error::Timeout)?.map(drop)
     }
 
     /// Since any member last answered, or since the start.

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use crate::{Net, Peer};
 
-const PULL_WAIT: Duration = Duration::from_secs(5);
+pub(crate) const PULL_WAIT: Duration = Duration::from_secs(5);
 const CATCH_UP_WAIT: Duration = Duration::from_secs(2);
 const MAX_PULLS: usize = 4;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -217,7 +217,8 @@ impl Net {
         has_an_answer && fleet.terms().is_none() && !is_collector(me)
     }
 
-    async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
+    /// Asks for its roster and terms, and takes them if they are newer.
+    pub async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
         let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
         let (encoded, _) = self.ask::<ByteBuf>(peer, &Request::Roster, limit, PULL_WAIT).await?;
         *self.membership.has_been_answered.lock() = true;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail};
 use custos_evidence::{PublicKey, SecretKey};
 use custos_host::os::descriptors::{self, Place};
 use futures::{AsyncRead, AsyncWrite, future};
@@ -47,22 +47,29 @@ pub(crate) fn build(key: &SecretKey, traffic: Arc<Traffic>) -> Result<(PeerId, B
 }
 
 /// Shakes hands under a key that is made for this, so the peer hangs up and its other connections are left alone.
-pub(crate) async fn try_dial(key: &PublicKey, addresses: Vec<SocketAddr>, traffic: &Arc<Traffic>) -> Result<(), Error> {
+/// Gives the key that has answered, which must be `key` if there is one.
+pub(crate) async fn try_dial(
+    key: Option<&PublicKey>,
+    addresses: Vec<SocketAddr>,
+    traffic: &Arc<Traffic>,
+) -> Result<PublicKey, Error> {
     let dial = |address| {
         let traffic = Arc::clone(traffic);
         Box::pin(async move {
             let (_, mut transport) = build(&SecretKey::from_seed(&custos_host::random()?), traffic)?;
             let options = DialOpts { role: Endpoint::Dialer, port_use: PortUse::New };
             let (answered, _) = transport.dial(multiaddr(address), options)?.await?;
-            ensure!(key_of(&answered) == Some(*key), "something with another key answers at its address");
-            Ok(())
+            let answered = key_of(&answered).filter(|answered| key.is_none_or(|key| key == answered));
+            answered.ok_or_else(|| anyhow!("something with another key answers at its address"))
         })
     };
     if addresses.is_empty() {
         return Err(Error::Unreachable("its address does not resolve".into()));
     }
     let first = future::select_ok(addresses.into_iter().map(dial)).await;
-    first.map(drop).map_err(|error: anyhow::Error| Error::Unreachable(error.root_cause().to_string()))
+    first
+        .map(|(answered, _)| answered)
+        .map_err(|error: anyhow::Error| Error::Unreachable(error.root_cause().to_string()))
 }
 
 /// libp2p keeps IPv4 away from its IPv6 sockets, so `[::]` takes a second one.

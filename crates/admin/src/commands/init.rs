@@ -84,8 +84,17 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     // `init` that was cut short.
     let holds_a_fleet =
         || dir.join(CONFIG_FILE).exists() || (dir.join(FLEET_FILE).exists() && dir.join(COLLECTOR_KEY_FILE).exists());
+    let keys = [FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE];
+    // An `init` makes the lock's file before any key, so keys without it were put there.
+    let is_a_backup = keys.iter().any(|key| dir.join(key).exists())
+        && if holds_a_fleet() { !dir.join(ROSTER_FILE).exists() } else { !dir.join(ROSTER_LOCK_FILE).exists() };
+    ensure!(
+        !is_a_backup,
+        "{} holds the keys of an existing fleet, and a new roster would know none of its nodes; run `custos-admin restore \
+         --from HOST:PORT` with any node's address, or choose an empty --dir for a new fleet",
+        dir.display()
+    );
     if !holds_a_fleet() {
-        let keys = [FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE];
         files::claim_dir(dir, &[&keys[..], &[ROSTER_FILE, ROSTER_LOCK_FILE, TERMS_FILE, NEXT_TERMS_FILE]].concat())?;
     }
     let has_config = dir.join(CONFIG_FILE).exists();
@@ -114,7 +123,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let old_roster = files::read_limited(&dir.join(ROSTER_FILE), MAX_ROSTER_BYTES).ok();
     ensure!(
         old_roster.is_none_or(|old| decode::<Signed<Roster>>(&old).is_ok_and(|old| old.unchecked().version == 1)),
-        "{} has lost its {FLEET_FILE}; any node has a copy to put back",
+        "{} has lost its {FLEET_FILE}; put back any node's copy, or run `custos-admin restore`",
         dir.display()
     );
 

@@ -7,6 +7,7 @@ pub(crate) mod init;
 pub(crate) mod keyring;
 pub(crate) mod new_epoch;
 pub(crate) mod placement;
+pub(crate) mod restore;
 pub(crate) mod retention;
 pub(crate) mod revoke;
 pub(crate) mod rotate_key;

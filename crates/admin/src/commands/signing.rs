@@ -26,6 +26,12 @@ pub(crate) struct KeyOption {
     key: Option<PathBuf>,
 }
 
+impl KeyOption {
+    pub(crate) fn path(&self, folder: &Folder) -> PathBuf {
+        self.key.clone().unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE))
+    }
+}
+
 /// Gives the fleet key. A command that changes nothing needs none.
 pub(crate) type FleetKey<'a> = &'a dyn Fn() -> Result<SecretKey>;
 
@@ -66,15 +72,15 @@ pub(crate) fn change_roster_and_terms(
 /// With a `successor`, the current key signs that one in, and the successor signs the roster.
 pub(crate) fn sign_next(
     folder: &Folder,
-    KeyOption { key }: KeyOption,
+    key: KeyOption,
     successor: Option<SecretKey>,
     joined: Joined,
     change: impl FnOnce(&mut Roster, &mut Option<Terms>, FleetKey<'_>) -> Result<()>,
 ) -> Result<Option<SignedRoster>> {
     folder.config()?;
     // An offline key may be for root's eyes only.
-    let offline_key = key.as_deref().map(read_key);
-    let key_path = key.unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE));
+    let offline_key = key.key.as_deref().map(read_key);
+    let key_path = key.path(folder);
     custos_host::os::process::become_owner_of(&folder.0)?;
     let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
     let Newest { roster: current, is_contradicted, is_confirmed } = newest_roster(folder)?;

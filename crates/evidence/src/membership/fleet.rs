@@ -45,6 +45,12 @@ impl SignedRoster {
         Ok(Self { fleet: Arc::new(Fleet::open(&encoded, fleet_id)?), encoded, encoded_terms: Vec::new() })
     }
 
+    /// For whoever does not know the fleet's id. It may be any fleet's.
+    pub fn open_any(encoded: Vec<u8>) -> Result<Self, Error> {
+        let ((_, first_key), _) = decode_prefix::<(RosterVersion, PublicKey)>(RosterFile::parse(&encoded)?.base)?;
+        Self::open(encoded, &first_key.fleet_id())
+    }
+
     /// If it fails, nothing has changed.
     pub fn set_terms(&mut self, encoded: Vec<u8>) -> Result<(), Error> {
         Arc::make_mut(&mut self.fleet).set_terms(&encoded)?;

@@ -199,6 +199,7 @@ fn a_node_is_not_made_or_enrolled_with_a_key_that_no_reader_has() {
     // The same fleet key, with another keyring.
     fs::create_dir(mesh.path("twin")).unwrap();
     fs::copy(mesh.path("admin/fleet.key"), mesh.path("twin/fleet.key")).unwrap();
+    fs::write(mesh.path("twin/roster.lock"), "").unwrap();
     mesh.ok(&init("twin"));
     mesh.ok("custos-node init --dir n2 --name n2 --fleet twin/fleet.toml");
     mesh.expect("custos-admin enrol --dir admin n2", 2, "not in this fleet's keyring");

@@ -9,4 +9,5 @@ pub(crate) mod monitoring;
 pub(crate) mod page;
 pub(crate) mod power_loss;
 pub(crate) mod restarts;
+pub(crate) mod restore;
 pub(crate) mod sgx;
