@@ -99,8 +99,10 @@ impl Report {
         let others = self.placements.kinds.not_encrypted(origin, log.end(origin, fleet));
         let in_memory = others.iter().flat_map(|blocks| log.holders.within(*blocks));
         let in_memory = in_memory.filter(|(_, holding)| is_plain(holding)).map(|(blocks, _)| blocks);
-        let on_disk = self.ledger.history.kept_blocks(origin).filter(|(_, is_held)| *is_held || is_head_plain);
-        let on_disk = on_disk.flat_map(|(kept, _)| others.iter().filter_map(move |blocks| blocks.overlap(kept)));
+        let receipted = Vec::from_iter(self.placements.kinds.plain.0.get(origin).into_iter().flat_map(Runs::iter));
+        let on_disk = self.ledger.history.kept_blocks(origin).flat_map(|(kept, is_held)| {
+            if is_held || is_head_plain { &others } else { &receipted }.iter().filter_map(move |it| it.overlap(kept))
+        });
         merge(on_disk.chain(in_memory).collect())
     }
 }

@@ -59,9 +59,12 @@ impl TryFrom<String> for WrittenRate {
     fn try_from(text: String) -> Result<Self> {
         let size =
             text.rsplit_once('/').filter(|(_, unit)| unit.trim().eq_ignore_ascii_case("s")).map(|(size, _)| size);
+        // "Mb/s" is megabits to whoever runs a network.
+        let size = size.filter(|size| !size.trim().ends_with('b'));
         let rate = size.and_then(text::parse_size).filter(|rate| *rate >= MIN_REPAIR_RATE).and_then(NonZeroU64::new);
-        rate.map(Self)
-            .with_context(|| format!("write bytes a second, from \"100kB/s\" up, such as \"5MB/s\", not {text:?}"))
+        rate.map(Self).with_context(|| {
+            format!("write bytes a second with a capital B, from \"100kB/s\" up, such as \"5MB/s\", not {text:?}")
+        })
     }
 }
 
@@ -73,8 +76,8 @@ mod tests {
     fn a_rate_is_bytes_a_second() {
         let read = |text: &str| WrittenRate::try_from(text.to_owned()).ok().map(|written| written.0.get());
         assert_eq!(
-            [" 5 mb / S ", "1MiB/s", "5MB", "5MB/h", "99kB/s"].map(read),
-            [Some(5_000_000), Some(1 << 20), None, None, None]
+            [" 5 mB / S ", "1MiB/s", "5MB", "5MB/h", "99kB/s", "5Mb/s"].map(read),
+            [Some(5_000_000), Some(1 << 20), None, None, None, None]
         );
     }
 

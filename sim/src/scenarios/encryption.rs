@@ -21,7 +21,7 @@ impl World {
         world
     }
 
-    fn plain_blocks(&self, host: usize) -> Vec<Span> {
+    pub(super) fn plain_blocks(&self, host: usize) -> Vec<Span> {
         let fleet = &self.roster.fleet;
         self.collector.report().unwrap().view(fleet.node(&self.id(host).name).unwrap(), 0, fleet).remove(0).plain_blocks
     }

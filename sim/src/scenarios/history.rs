@@ -20,6 +20,7 @@ impl World {
     /// Each host has some 150 blocks, and the collector has only the last few in memory.
     fn with_history(placement: Placement) -> Self {
         let mut world = Self::enrolled_under(placement, HOSTS, usual(2));
+        world.set_encryption(true).unwrap();
         world.limits.notes_bytes = 8 << 10;
         world.collector.has_small_memory = true;
         world.crash_collector();
@@ -211,6 +212,20 @@ fn a_lost_report_comes_back_newest_first_and_alerts_meanwhile() {
     world.assert_report_is_exact(1);
     assert_eq!(world.findings(), [format!("missing n0 {block}")]);
     assert!((1..=world.head(1)).all(|block| world.holders_of(1, block).len() == 2), "blocks were copied for nothing");
+}
+
+#[test]
+fn no_encrypted_block_is_called_plain_while_the_report_is_rebuilt() {
+    let mut world = World::with_history(Placement::Lot);
+    let plain = world.plain_blocks(0);
+    assert!(plain.iter().all(|blocks| blocks.last() < 3), "{plain:?}");
+    world.network.longest_delay_ms = 900;
+    world.lose_the_report();
+    world.run_until_true("it is rebuilding", |world| world.collector.report().unwrap().nodes_still_to_read() > 0);
+    world.run_until_true("it is rebuilt", |world| {
+        assert!(world.plain_blocks(0).iter().all(|blocks| plain.contains(blocks)), "{:?}", world.plain_blocks(0));
+        world.collector.report().unwrap().nodes_still_to_read() == 0
+    });
 }
 
 #[test]

@@ -22,9 +22,13 @@ pub(crate) fn render(
     out.counter("sent_bytes", "Bytes sent to other members.", [("", sent)]);
     out.counter("received_bytes", "Bytes received from other members.", [("", received)]);
     let repair = report.repair_progress(now.monotonic);
-    let (blocks, seconds) = repair.map_or((0, None), |repair| (repair.remaining_blocks, repair.remaining_seconds));
+    let (blocks, seconds) = repair.map_or((0, Some(0)), |repair| (repair.remaining_blocks, repair.remaining_seconds));
     out.gauge("repair_remaining_blocks", "About how many old blocks are still to be copied.", [("", blocks)]);
-    out.gauge("repair_remaining_seconds", "About how long that will take, or 0.", [("", seconds.unwrap_or(0))]);
+    out.gauge(
+        "repair_remaining_seconds",
+        "About how long that will take. Absent until that is known.",
+        seconds.map(|it| ("", it)),
+    );
     let unread = report.nodes_still_to_read() as u64;
     out.gauge("rebuild_remaining_nodes", "Nodes whose old notes are still to be read into the report.", [("", unread)]);
     let mut open: BTreeMap<_, u64> = AlertKind::ALL.map(|kind| (kind.name(), 0)).into();

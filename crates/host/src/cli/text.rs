@@ -34,7 +34,7 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
             error.span().is_some_and(|at| text.get(..at.start).is_some_and(|before| before.contains("\n[")));
         let is_misplaced = is_in_a_table && error.message().starts_with("unknown field");
         let place =
-            if is_misplaced { "\nA key that belongs to no table must stand above the first [table]" } else { "" };
+            if is_misplaced { "\nIf that key belongs to no table, it must stand above the first [table]" } else { "" };
         anyhow!("{} is not valid: {}{hint}{place}", path.display(), error.to_string().trim())
     })
 }

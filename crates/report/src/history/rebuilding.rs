@@ -18,7 +18,7 @@ use crate::{Now, Report};
 
 /// Few, so that new notes do not wait behind old ones.
 const READS_AT_ONCE: usize = 2;
-/// The last few nodes get as long again as the others took, and at least so many periods.
+/// The last few nodes get as long again as the others took, and at least so many periods and the shutdown grace.
 const PATIENCE_WITH_THE_LAST: u32 = 60;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,7 +50,8 @@ impl Readers {
     fn is_wait_over(&mut self, awaited: usize, nodes: usize, fleet: &Fleet, now: Duration) -> bool {
         let parameters = fleet.roster().parameters;
         let few = (parameters.replicas as usize).saturating_sub(1).max(nodes / 10).max(1).min(nodes / 2);
-        let patience = (now - *self.began.get_or_insert(now)).max(parameters.period() * PATIENCE_WITH_THE_LAST);
+        let least = parameters.shutdown_grace().max(parameters.period() * PATIENCE_WITH_THE_LAST);
+        let patience = (now - *self.began.get_or_insert(now)).max(least);
         self.gives_up_at = (awaited <= few).then(|| self.gives_up_at.unwrap_or(now + patience));
         let is_over = awaited == 0 || self.gives_up_at.is_some_and(|at| now >= at);
         if is_over {
@@ -117,6 +118,9 @@ impl Report {
         if readers.is_wait_over(awaited.len(), presence.counted.len(), fleet, now) {
             for node in awaited.iter().filter(|_| is_any_unread) {
                 tracing::warn!("{node} does not send all its old notes; the report goes on without them");
+            }
+            if is_any_unread {
+                tracing::info!("the nodes' old notes have been read into the report");
             }
             logs.values_mut().flat_map(|past| &mut past.parts.0).for_each(|part| part.condition.is_unread = false);
             // A node that is away has its turn when it is back.

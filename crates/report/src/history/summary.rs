@@ -47,10 +47,12 @@ impl History {
         self.parts_of(origin).find(|part| too_few.contains(&part.condition.sites)).map(|part| part.blocks.first())
     }
 
-    /// The blocks on disk that have not expired, each with whether anyone holds them.
+    /// The blocks on disk that have not expired, each with whether all of them are known to have a holder.
     pub(crate) fn kept_blocks(&self, origin: &NodeId) -> impl Iterator<Item = (Span, bool)> {
         let kept = self.parts_of(origin).filter(|part| part.condition.state != RangeState::Expired);
-        kept.map(|part| (part.blocks, part.holders.iter().next().is_some()))
+        let is_held =
+            |part: &Part| part.holders.iter().next().is_some() && part.condition.state != RangeState::Unverified;
+        kept.map(move |part| (part.blocks, is_held(part)))
     }
 
     pub(crate) fn last_expired(&self, origin: &NodeId) -> u64 {

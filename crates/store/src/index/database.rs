@@ -16,7 +16,9 @@ use sled::IVec;
 use super::watchdog::{Call, Watchdog};
 
 const TALLY_KEY: &[u8] = b"tally";
-const CACHE_BYTES: u64 = 2 << 20;
+/// The least that sled allows, which keeps one page in each of its 256 shards. A page takes many times the memory that
+/// sled counts for it, and the kernel caches the file anyway.
+const CACHE_BYTES: u64 = 256;
 const FLUSH_EVERY_MS: u64 = 5_000;
 const MAX_STEPS: usize = 8;
 
