@@ -12,14 +12,14 @@ const LOT_BYTES: f64 = 900.0;
 const AUDIT_BYTES: f64 = 4300.0;
 
 /// The others are from `measure year`. This is for a lot or an audit that a holder takes, with its notes.
-const INDEX_BYTES_PER_RANGE: f64 = 70.0;
+const INDEX_BYTES_PER_RANGE: f64 = 90.0;
 /// Of a node's own log, where a range has up to 16 blocks.
 const INDEX_BYTES_PER_OWN_BLOCK: f64 = 2.0;
 /// In the collector's history: for each range, and for each of its holders.
 const HISTORY_BYTES: (f64, f64) = (8.0, 2.0);
-/// With nothing to do, and for each node of the fleet. Neither grows with history.
-const NODE_MEMORY: (f64, f64) = (24e6, 4e3);
-const COLLECTOR_MEMORY: (f64, f64) = (20e6, 130e3);
+/// In any fleet, and for each of its nodes. A node's includes the buffers of a hundred busy connections.
+const NODE_MEMORY: (f64, f64) = (40e6, 1e3);
+const COLLECTOR_MEMORY: (f64, f64) = (20e6, 105e3);
 
 pub(crate) struct Cost {
     /// Bytes a second, with the index.

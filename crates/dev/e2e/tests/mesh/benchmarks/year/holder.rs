@@ -41,7 +41,9 @@ pub(super) fn measure() {
     println!("A holder of {ORIGINS} logs, with {:.1} and {:.0} days of history:", days[0], days[1]);
     assert_flat("Holder's peak memory", each(|it| it.memory), "MiB", 4.0, Some([64.0, 40.0]));
     assert_flat("Holder's start, until it audits", each(|it| it.start), "s", 0.2, Some([1.0, 1.0]));
-    assert_flat("Finding an hour of a log, and reading a block of it", each(|it| it.lookup * 1000.0), "ms", 2.0, None);
+    // A search looks at every range file, and there are up to three more for each fourfold growth.
+    let lookups = each(|it| it.lookup * 1000.0);
+    assert_flat("Finding an hour of a log, and reading a block of it", lookups, "ms", 2.0 + lookups[0] * 2.0, None);
     assert_flat("Peak memory while the index is rebuilt", each(|it| it.memory_in_migration), "MiB", 8.0, None);
     println!("  Rebuilding it, as after an upgrade, took {:.1?} s.", each(|it| it.migration));
     single("Holder's index, over the blocks' own bytes", runs[1].index * 100.0, "%", [2.0, 0.5]);
