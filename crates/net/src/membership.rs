@@ -219,22 +219,26 @@ impl Net {
 
     /// Asks for its roster and terms, and takes them if they are newer.
     pub async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
-        let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
-        let (encoded, _) = self.ask::<ByteBuf>(peer, &Request::Roster, limit, PULL_WAIT).await?;
+        let encoded = self.ask_for_roster(peer).await?;
         *self.membership.has_been_answered.lock() = true;
         let terms = self.ask_for_terms(peer).await.unwrap_or_default();
         let is_known =
-            |known: Arc<SignedRoster>| known.encoded == *encoded && (terms.is_empty() || known.encoded_terms == terms);
+            |known: Arc<SignedRoster>| known.encoded == encoded && (terms.is_empty() || known.encoded_terms == terms);
         if self.roster().is_some_and(is_known) {
             return Ok(());
         }
         let net = self.clone();
         tokio::task::spawn_blocking(move || {
-            let roster = SignedRoster::open(encoded.into_vec(), &net.membership.fleet_file.id())?;
+            let roster = SignedRoster::open(encoded, &net.membership.fleet_file.id())?;
             net.adopt_pulled(roster, terms);
             Ok(())
         })
         .await?
+    }
+
+    pub(crate) async fn ask_for_roster(&self, peer: Peer<'_>) -> Result<Vec<u8>, crate::Error> {
+        let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
+        Ok(self.ask::<ByteBuf>(peer, &Request::Roster, limit, PULL_WAIT).await?.0.into_vec())
     }
 
     async fn ask_for_terms(&self, peer: Peer<'_>) -> Result<Vec<u8>, crate::Error> {

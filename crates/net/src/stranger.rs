@@ -4,11 +4,8 @@ use std::slice;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_evidence::{Address, PublicKey, SecretKey};
 use custos_host::fleet::fleet_file::FleetFile;
-use custos_protocol::wire::{MAX_MESSAGE_BYTES, Request};
-use serde_bytes::ByteBuf;
 use tokio::time::timeout;
 
 use crate::membership::PULL_WAIT;
@@ -22,9 +19,8 @@ pub async fn roster_of_stranger(key: &SecretKey, address: &Address) -> Result<(P
     // This fleet file is of no fleet, so the member takes no roster by itself.
     let fleet_file = FleetFile::new(key.public(), Vec::new(), None);
     let (net, _) = Net::start(Config { key: key.clone(), listen: None, fleet_file, roster: None, roster_dir: None })?;
-    let (peer, limit) = (Peer { key: &stranger, addresses }, MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES);
-    match net.ask::<ByteBuf>(peer, &Request::Roster, limit, PULL_WAIT).await {
-        Ok((roster, _)) => Ok((stranger, roster.into_vec())),
+    match net.ask_for_roster(Peer { key: &stranger, addresses }).await {
+        Ok(roster) => Ok((stranger, roster)),
         Err(Error::Timeout) => bail!(Error::Timeout),
         Err(_) => bail!("it shows none to this key, so it is of another fleet or not enrolled, or this key is revoked"),
     }

@@ -45,3 +45,11 @@ impl Runs {
         self.iter().filter_map(move |run| run.overlap(wanted))
     }
 }
+
+/// Adds `next` to spans that are in order. If it follows the last directly, the two become one.
+pub(crate) fn push_joined(spans: &mut Vec<Span>, next: Span) {
+    match spans.last_mut().filter(|last| last.last() + 1 == next.first()) {
+        Some(last) => *last = last.hull(next),
+        None => spans.push(next),
+    }
+}

@@ -108,11 +108,10 @@ pub struct Glance {
 impl Report {
     pub fn glance(&self, node: &Node, fleet: &Fleet) -> Glance {
         let (id, history) = (node.id(), &self.ledger.history);
-        let settled = |log: &Log| history.first_short(&id, fleet).map_or(log.settled(), |first| first - 1);
         let crowded = |log: &Log| history.first_in_too_few_sites(&id, fleet).or(log.first_in_too_few_sites());
         let glance = |log: &Log| Glance {
             blocks: log.head(),
-            lag: if node.role.logs() { log.head().saturating_sub(settled(log)) } else { 0 },
+            lag: if node.role.logs() { log.head().saturating_sub(history.settled(&id, log, fleet)) } else { 0 },
             first_in_too_few_sites: crowded(log).filter(|_| node.role.logs()),
             is_stopped: log.is_stopped(),
             last_audit: log.last_audit,

@@ -56,7 +56,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     custos_host::os::process::become_owner_of(dir)?;
     let lock = lock_folder(dir)?;
     let key = read_key(&dir.join(COLLECTOR_KEY_FILE))?;
-    let (fleet_file, roster) = custos_net::run(fetch_roster(dir, &key, &options.from, anchor))?;
+    let roster = custos_net::run(fetch_roster(dir, &key, &options.from, anchor))?;
     let Some(Member::Collector(me)) = roster.fleet.member(&key.public()) else {
         bail!("the roster lists no collector with this {COLLECTOR_KEY_FILE}; was it revoked since the backup?");
     };
@@ -64,7 +64,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     let has_moved = !me.addresses.contains(&address);
 
     if !dir.join(FLEET_FILE).exists() {
-        write_fleet_file(dir, &fleet_file, &roster.fleet)?;
+        write_fleet_file(dir, &roster.fleet)?;
     }
     if !dir.join(CONFIG_FILE).exists() {
         Config::write(dir, options.listen.unwrap_or((Ipv4Addr::UNSPECIFIED, address.port()).into()))?;
@@ -77,7 +77,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
             Ok(())
         });
         moved.context("the folder is restored, but the collector still has its old address")?;
-        write_fleet_file(dir, &fleet_file, &folder.roster()?.fleet)?;
+        write_fleet_file(dir, &folder.roster()?.fleet)?;
         note(format_args!("The collector has moved, so give new hosts the new {}.", dir.join(FLEET_FILE).display()));
     }
     describe(folder, &address)
@@ -113,12 +113,7 @@ impl Anchor {
 }
 
 /// Leaves the newest roster and terms in `dir`. Those that are there already count too, so no epoch is lost.
-async fn fetch_roster(
-    dir: &Path,
-    key: &SecretKey,
-    from: &Address,
-    anchor: Anchor,
-) -> Result<(FleetFile, SignedRoster)> {
+async fn fetch_roster(dir: &Path, key: &SecretKey, from: &Address, anchor: Anchor) -> Result<SignedRoster> {
     let shown = custos_net::roster_of_stranger(key, from)
         .await
         .and_then(|(member, encoded)| Ok((member, anchor.open(encoded)?)));
@@ -129,19 +124,18 @@ async fn fetch_roster(
     }
     let fleet_file = FleetFile::new(shown.fleet.roster().first_key, Vec::new(), None);
     let (roster, roster_dir) = (Some(read_roster(dir, &id)?), Some(dir.to_owned()));
-    let config =
-        custos_net::Config { key: key.clone(), listen: None, fleet_file: fleet_file.clone(), roster, roster_dir };
+    let config = custos_net::Config { key: key.clone(), listen: None, fleet_file, roster, roster_dir };
     let (net, _) = Net::start(config)?;
     net.pull(Peer { key: &member, addresses: slice::from_ref(from) }).await?;
     // That member may be behind the others.
     net.catch_up().await;
-    Ok((fleet_file, read_roster(dir, &id)?))
+    read_roster(dir, &id)
 }
 
-fn write_fleet_file(dir: &Path, known: &FleetFile, fleet: &Fleet) -> Result<()> {
+fn write_fleet_file(dir: &Path, fleet: &Fleet) -> Result<()> {
     let contact = |party: &Party| Some(Contact { address: party.addresses.first()?.clone(), transport_key: party.key });
     let contacts = fleet.active_collectors().filter_map(contact).collect();
-    FleetFile::new(known.public_key, contacts, fleet.current_epoch()).write(&dir.join(FLEET_FILE))
+    FleetFile::new(fleet.roster().first_key, contacts, fleet.current_epoch()).write(&dir.join(FLEET_FILE))
 }
 
 fn describe(folder: &Folder, address: &Address) -> Result<()> {

@@ -28,6 +28,12 @@ pub struct RepairOrder {
     pub repair: Repair,
 }
 
+impl Repair {
+    pub fn block_count(&self) -> u64 {
+        self.runs.iter().map(|run| run.count()).sum()
+    }
+}
+
 impl Statement for RepairOrder {
     const TAG: &'static str = "custos/repair-order";
     type Version = Version<1>;

@@ -459,9 +459,9 @@ impl Page {
 
     fn sign_receipts(&self, work: &mut Work<'_>) -> Result<Receipts> {
         let head = &self.examination.head().header;
-        let held = self.intake.sign_for(work, self.examination.chain(), Some(head))?;
+        let held = self.intake.sign_for(work, self.examination.chain(), head)?;
         let sign_loss =
             |blocks| work.host.enclave().sign_receipt(head.clone(), blocks, Custody::LossNoted, work.host.wall_clock());
-        Ok(Receipts { held: held.map(|(receipt, _)| receipt), lost: self.lost.map(sign_loss).transpose()? })
+        Ok(Receipts { held, lost: self.lost.map(sign_loss).transpose()? })
     }
 }

@@ -48,20 +48,18 @@ impl Intake {
         work.watch_write(replicas.put(&block.as_stored()))
     }
 
-    /// Syncs the blocks of `chain`, and only then signs for them. Gives the receipt and the header that it ends with.
-    ///
-    /// `head` came with the blocks in an audit. A repair has none, and the last block's header stands for it.
+    /// Syncs the blocks of `chain`, and only then signs for them. `head` came with them in an audit.
     pub(crate) fn sign_for(
         &self,
         work: &mut Work<'_>,
         chain: &Chain,
-        head: Option<&Header>,
-    ) -> Result<Option<(Signed<Receipt>, SignedHeader)>> {
+        head: &Header,
+    ) -> Result<Option<Signed<Receipt>>> {
         self.sync(work)?;
-        let notes = self.sign_synced(work, chain, head)?;
+        let notes = self.sign_synced(work, chain, Some(head))?;
         work.keep_notes(&notes)?;
         Ok(notes.into_iter().next_back().and_then(|note| match note {
-            Note::Receipt { receipt, last } => Some((receipt, last)),
+            Note::Receipt { receipt, .. } => Some(receipt),
             _ => None,
         }))
     }
@@ -72,6 +70,8 @@ impl Intake {
     }
 
     /// Gives the receipts that are to be kept. The last is for all of `chain`.
+    ///
+    /// A repair has no `head`, and the last block's header stands for it.
     pub(crate) fn sign_synced(&self, work: &Work<'_>, chain: &Chain, head: Option<&Header>) -> Result<Vec<Note>> {
         let Some(held) = chain.held().filter(|_| self.ticket.is_some()) else { return Ok(Vec::new()) };
         let mut notes = Vec::new();

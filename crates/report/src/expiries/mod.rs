@@ -196,7 +196,7 @@ impl Report {
         proofs.retain(|_, expiry| latest.is_none_or(|latest| expiry.is_due(fleet, latest)));
         let watch = self.watches.of(origin);
         proofs.iter().for_each(|(holder, expiry)| watch.take_word(holder, expiry));
-        watch.note_replicated(history.first_short(origin, fleet).map_or(log.settled(), |first| first - 1));
+        watch.note_replicated(history.settled(origin, log, fleet));
         let copies = copies_demanded(origin, fleet);
         let proven = proofs.values().map(Expiry::last_block).max().unwrap_or(0);
         let settled = Settling { watch, presence, copies, placed, cutoff, own_cutoff }.expire(&mut log.holders, proven);

@@ -15,6 +15,7 @@ use crate::expiries::Terms;
 use crate::holders::Fate;
 use crate::presence::Presence;
 use crate::repairs::Attempt;
+use crate::runs::push_joined;
 
 /// A file is written anew once it is three times as long as it need be, as after a rebuild.
 const WASTEFUL_BYTES_PER_RECORD: usize = 42;
@@ -135,7 +136,7 @@ impl Inspection {
         let last = piece.blocks.last().min(piece.blocks.first() + MAX_ORDERED_BLOCKS - 1);
         let mut first = piece.blocks.first();
         while first <= last {
-            let room = |order: &Repair| MAX_BLOCKS - order.runs.iter().map(|run| run.count()).sum::<u64>();
+            let room = |order: &Repair| MAX_BLOCKS - order.block_count();
             let fits = |order: &Repair| {
                 order.to == picked.to && order.runs.len() < MAX_RUNS && is_source(&order.from) && room(order) > 0
             };
@@ -147,13 +148,6 @@ impl Inspection {
             push_joined(&mut orders[index].runs, run);
             first = run.last() + 1;
         }
-    }
-}
-
-fn push_joined(spans: &mut Vec<Span>, next: Span) {
-    match spans.last_mut().filter(|last| last.last() + 1 == next.first()) {
-        Some(last) => *last = last.hull(next),
-        None => spans.push(next),
     }
 }
 

@@ -57,7 +57,7 @@ impl Orders {
         let tally = self.tally.get_or_insert(Tally { began: now, inspected: 0, ordered: 0, ended: 0, copied: 0 });
         tally.inspected = tally.inspected.saturating_add(inspected.count());
         for order in orders {
-            tally.ordered += blocks_of(&order);
+            tally.ordered += order.block_count();
             self.queued += 1;
             self.to_look_at.insert(order.to.clone());
             self.queues.entry(order.to.clone()).or_default().push_back(order);
@@ -73,7 +73,7 @@ impl super::Rounds {
 
     fn end_order(&mut self, order: &Repair, copied: u64) {
         if let Some(tally) = &mut self.orders.tally {
-            tally.ended += blocks_of(order);
+            tally.ended += order.block_count();
             tally.copied += copied;
         }
         self.logs.entry(order.origin.clone()).and_modify(|round| round.orders -= 1);
@@ -120,7 +120,7 @@ impl Report {
             Note::Receipt { receipt, .. } => Some(receipt.unchecked().blocks.count()),
             _ => None,
         });
-        let copied = signed_for.fold(0, u64::saturating_add).min(blocks_of(order));
+        let copied = signed_for.fold(0, u64::saturating_add).min(order.block_count());
         let rounds = &mut self.rounds;
         rounds.end_order(order, copied);
         rounds.logs.entry(order.origin.clone()).or_default().recipients.insert(order.to.clone(), now.monotonic);
@@ -149,8 +149,4 @@ impl Report {
         let remaining_seconds = (tally.copied > 0).then(|| (remaining_blocks as f64 * seconds_per_block).ceil() as u64);
         Some(RepairProgress { copied_blocks: tally.copied, remaining_blocks, remaining_seconds })
     }
-}
-
-fn blocks_of(order: &Repair) -> u64 {
-    order.runs.iter().map(|run| run.count()).sum()
 }

@@ -4,6 +4,7 @@ use custos_evidence::{Fleet, NodeId, Span};
 
 use super::History;
 use super::parts::Part;
+use crate::log::Log;
 use crate::{RangeState, RangeView, Report};
 
 impl Report {
@@ -31,15 +32,15 @@ impl Report {
 }
 
 impl History {
-    /// The first block on disk that is short of copies, or is not known to have them.
-    pub(crate) fn first_short(&self, origin: &NodeId, fleet: &Fleet) -> Option<u64> {
+    /// No block up to this one is short of copies or not known to have them, on disk or in `log`.
+    pub(crate) fn settled(&self, origin: &NodeId, log: &Log, fleet: &Fleet) -> u64 {
         let replicas = fleet.replicas_for(&origin.name);
         let is_short = |part: &&Part| match part.condition.state {
             RangeState::Unverified => true,
             RangeState::Replicated => part.condition.copies < replicas,
             _ => part.condition.is_short,
         };
-        self.parts_of(origin).find(is_short).map(|part| part.blocks.first())
+        self.parts_of(origin).find(is_short).map_or(log.settled(), |part| part.blocks.first() - 1)
     }
 
     pub(crate) fn first_in_too_few_sites(&self, origin: &NodeId, fleet: &Fleet) -> Option<u64> {

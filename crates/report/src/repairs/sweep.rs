@@ -8,6 +8,7 @@ use custos_evidence::{NodeId, Span};
 
 use super::choice::{Attempt, Need};
 use crate::placement::{Piece, Survey};
+use crate::runs::push_joined;
 
 /// Working out a lot's ranks takes about as long as looking at so many ranges.
 const COST_OF_RANKS: usize = 4;
@@ -59,14 +60,11 @@ impl Sweep {
             let is_of_use = need.ranks.contains(&repair.to)
                 || (!is_by_rank && (need.copies || (need.sites && survey.adds_a_site(piece.holding, &repair.to))));
             let fits = has_them && is_of_use && !holders.contains(&&repair.to) && repair.runs.len() < MAX_RUNS;
-            let room = MAX_BLOCKS - repair.runs.iter().map(|run| run.count()).sum::<u64>();
+            let room = MAX_BLOCKS - repair.block_count();
             let Some(run) = Span::new(due.first(), due.last().min(due.first() - 1 + room)).filter(|_| fits) else {
                 break;
             };
-            match repair.runs.last_mut().filter(|before| before.last() + 1 == run.first()) {
-                Some(before) => *before = before.hull(run),
-                None => repair.runs.push(run),
-            }
+            push_joined(&mut repair.runs, run);
             self.passed = run.last();
             if run != due {
                 break;

@@ -26,14 +26,7 @@ fn hundred() {
     let seconds = std::env::var("CUSTOS_BENCH_SECONDS").map_or(600, |seconds| seconds.parse().unwrap());
     let names = Vec::from_iter((1..=100).map(|number| format!("n{number}")));
     let nodes = Vec::from_iter(names.iter().map(String::as_str));
-    let mut mesh = Mesh::enrolled("--period 10s --fanout 4 --timeout 3s --replicas 1", &nodes);
-    // Its usual port is that of a node here.
-    mesh.append("admin/config.toml", &format!("http = '{METRICS}'\n"));
-    for node in &nodes {
-        let source =
-            format!("[sources.audit]\nkind = 'syslog'\nunix = '{}'\n", mesh.path(format!("{node}.sock")).display());
-        mesh.append(&format!("{node}/config.toml"), &source);
-    }
+    let mut mesh = enrolled_with_sockets("--period 10s --fanout 4 --timeout 3s --replicas 1", &nodes);
     mesh.start_verbose(&nodes);
     let (is_over, records) = (AtomicBool::new(false), heavy_records());
     thread::scope(|scope| {
@@ -103,15 +96,7 @@ fn steady() {
     let seconds = std::env::var("CUSTOS_BENCH_SECONDS").map_or(1800, |seconds| seconds.parse().unwrap());
     let names = Vec::from_iter((1..=100).map(|number| format!("n{number}")));
     let nodes = Vec::from_iter(names.iter().map(String::as_str));
-    let mut mesh = Mesh::enrolled("--period 5s --fanout 2 --timeout 4s --replicas 2", &nodes);
-    mesh.append("admin/config.toml", &format!("http = '{METRICS}'\n"));
-    for node in &nodes {
-        let socket = mesh.path(format!("{node}.sock"));
-        mesh.append(
-            &format!("{node}/config.toml"),
-            &format!("[sources.audit]\nkind = 'syslog'\nunix = '{}'\n", socket.display()),
-        );
-    }
+    let mut mesh = enrolled_with_sockets("--period 5s --fanout 2 --timeout 4s --replicas 2", &nodes);
     mesh.start_all(&nodes);
     let (is_over, records) = (AtomicBool::new(false), heavy_records());
     let samples: Vec<Vec<f64>> = thread::scope(|scope| {
@@ -141,6 +126,19 @@ fn steady() {
     assert!(
         growth.quantile(1.0) < 1.0 && blocks.quantile(0.0) > seconds as f64 / 2.0 && mesh.lasting_alerts().is_empty()
     );
+}
+
+/// Each node has a socket for [`write_to_all`].
+fn enrolled_with_sockets(parameters: &str, nodes: &[&str]) -> Mesh {
+    let mesh = Mesh::enrolled(parameters, nodes);
+    // Its usual port is that of a node here.
+    mesh.append("admin/config.toml", &format!("http = '{METRICS}'\n"));
+    for node in nodes {
+        let source =
+            format!("[sources.audit]\nkind = 'syslog'\nunix = '{}'\n", mesh.path(format!("{node}.sock")).display());
+        mesh.append(&format!("{node}/config.toml"), &source);
+    }
+    mesh
 }
 
 /// So that a failure ends the writer too.

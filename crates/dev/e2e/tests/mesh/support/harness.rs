@@ -169,19 +169,7 @@ impl Mesh {
     /// Starts the daemon without waiting for it. `preload` is C that stands between it and its libraries.
     pub(crate) fn spawn(&mut self, name: &str, preload: Option<&str>) {
         let program = if !is_node(name) { "custos-admin" } else { "custos-node" };
-        let environment = preload.map(|code| {
-            fs::write(self.path("preload.c"), code).unwrap();
-            let mut compile = Command::new("cc");
-            assert!(
-                compile
-                    .args(["-shared", "-fPIC", "-o", "preload.so", "preload.c"])
-                    .current_dir(self.path(""))
-                    .status()
-                    .unwrap()
-                    .success()
-            );
-            ("LD_PRELOAD", self.path("preload.so"))
-        });
+        let environment = preload.map(|code| ("LD_PRELOAD", self.compile_preload(code)));
         let mut command = self.command(&format!("{program} run --dir {name}"));
         if self.has_namespaces && is_node(name) {
             let inner = std::mem::replace(&mut command, Command::new("ip"));
@@ -192,6 +180,15 @@ impl Mesh {
                 .current_dir(self.path(""));
         }
         self.spawn_as(name, command.envs(environment));
+    }
+
+    /// Gives the library, for `LD_PRELOAD`.
+    pub(crate) fn compile_preload(&self, code: &str) -> PathBuf {
+        fs::write(self.path("preload.c"), code).unwrap();
+        let mut compile = Command::new("cc");
+        compile.args(["-shared", "-fPIC", "-o", "preload.so", "preload.c"]).current_dir(self.path(""));
+        assert!(compile.status().unwrap().success());
+        self.path("preload.so")
     }
 
     /// Runs `command` as the daemon in the folder `name`, without waiting for it.

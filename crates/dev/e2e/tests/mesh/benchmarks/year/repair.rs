@@ -1,8 +1,6 @@
 //! Rebuilding a report, replacing a holder, and fetching an hour. The blocks, lots and receipts are all genuine.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use custos_host::cli::terminal::time;
@@ -118,20 +116,11 @@ pub(super) fn fetch() {
     mesh.start_all(&peers);
     wait_until("the report has all", || is_replicated(&mesh) && mesh.path("admin/report/history/n1@1/1").exists());
 
-    fs::write(mesh.path("watcher.c"), WATCHER).unwrap();
-    assert!(
-        Command::new("cc")
-            .args(["-shared", "-fPIC", "-o", "watcher.so", "watcher.c"])
-            .current_dir(mesh.path(""))
-            .status()
-            .unwrap()
-            .success()
-    );
     let [since, until] = [time_of(300).minus(APART / 2), time_of(305).plus(APART / 2)].map(time);
     let mut fetch = mesh.command(&format!(
         "custos-reconstruct fetch --dir admin --node n1 --source audit --since {since} --until {until}"
     ));
-    let output = fetch.env("LD_PRELOAD", mesh.path("watcher.so")).output().unwrap();
+    let output = fetch.env("LD_PRELOAD", mesh.compile_preload(WATCHER)).output().unwrap();
     assert!(output.status.success() && output.stdout == b"a line\n".repeat(6), "{output:?}");
     let ports = String::from_utf8(output.stderr).unwrap();
     let contacted = BTreeSet::from_iter(ports.lines().filter_map(|line| line.strip_prefix("connects to ")));
