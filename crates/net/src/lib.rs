@@ -5,9 +5,11 @@
 //! It also keeps the roster current, because the roster decides who may connect and every exchange shows whether a
 //! newer one exists.
 
+mod busy;
 mod carrier;
 mod driver;
 mod handshakes;
+mod idle;
 mod link;
 mod membership;
 mod packing;
@@ -15,7 +17,6 @@ mod runtime;
 mod stranger;
 mod streams;
 mod swarm;
-mod transfers;
 mod transport;
 
 use std::net::SocketAddr;
@@ -96,7 +97,10 @@ pub struct Net {
     commands: mpsc::UnboundedSender<Command>,
     membership: Arc<Membership>,
     traffic: Arc<transport::Traffic>,
-    transfers: Arc<transfers::Transfers>,
+    /// The peers with which a stream is open.
+    links: Arc<busy::BusyPeers>,
+    /// Those with which one is carrying much data.
+    transfers: Arc<busy::BusyPeers>,
     last_answer: Arc<Mutex<Instant>>,
 }
 
@@ -110,6 +114,7 @@ impl Net {
             commands,
             membership,
             traffic: Arc::default(),
+            links: Arc::default(),
             transfers: Arc::default(),
             last_answer: Arc::new(Mutex::new(Instant::now())),
         };
@@ -166,7 +171,7 @@ impl Net {
                 timeout_at(deadline, dial).await.map_err(|_| Error::Timeout)??
             }
             // On a thin link the transfer is the cause, and it has its own deadlines.
-            Err(_) if self.transfers.is_under_way(peer.key) => return Err(Error::Timeout),
+            Err(_) if self.transfers.contains(peer.key) => return Err(Error::Timeout),
             Err(_) => {
                 // A peer that lost power never closed its end, so the next try must dial.
                 let _ = self.commands.send(Command::HangUp(*peer.key));

@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
+use crate::busy::{Busy, BusyPeers};
 use crate::packing::{Memory, PACKED_SIZES};
-use crate::transfers::{Transfer, Transfers};
 use crate::{Error, Net};
 
 /// Once a frame has begun, it may stall for as long as it was waited for, within these bounds. On a crowded link, TCP
@@ -36,9 +36,10 @@ pub struct Link {
     /// Of the frame whose size was received last.
     is_packed: bool,
     longest_stall: Duration,
-    transfers: Arc<Transfers>,
+    _keeps_the_connection: Busy,
+    transfers: Arc<BusyPeers>,
     /// Once it has carried more than a piece. It lasts until the end, since some of that may still be in a buffer.
-    transfer: Option<Transfer>,
+    transfer: Option<Busy>,
     /// Of all frames so far, in both directions.
     bytes: usize,
 }
@@ -55,6 +56,7 @@ impl Link {
             received,
             is_packed: false,
             longest_stall: STALLS.0,
+            _keeps_the_connection: net.links.begin(peer),
             transfers: Arc::clone(&net.transfers),
             transfer: None,
             bytes: 0,

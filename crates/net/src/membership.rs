@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_evidence::terms::MAX_TERMS_BYTES;
-use custos_evidence::{Member, PublicKey, SignedRoster};
+use custos_evidence::{Fleet, Member, PublicKey, SignedRoster};
 use custos_host::fleet::fleet_file::{FleetFile, write_roster};
 use custos_host::fleet::replaced_terms;
 use custos_protocol::retention::asked_for_the_roster;
@@ -75,6 +75,15 @@ impl Membership {
     /// Until it is enrolled a node cannot tell who is a member, so it lets anyone in, and only asks for the roster.
     pub(crate) fn admits(&self, key: &PublicKey) -> bool {
         self.is_member(key) || !self.is_enrolled() || self.is_guest(key)
+    }
+
+    /// A collector reaches a node that cannot be dialled only over the connection that the node has made.
+    pub(crate) fn involves_a_collector(&self, peer: &PublicKey) -> bool {
+        let is_collector = |fleet: &Fleet, key| matches!(fleet.member(key), Some(Member::Collector(_)));
+        let current = self.current.borrow();
+        current
+            .as_ref()
+            .is_some_and(|roster| is_collector(&roster.fleet, &self.me) || is_collector(&roster.fleet, peer))
     }
 
     pub(crate) fn is_guest(&self, key: &PublicKey) -> bool {
@@ -219,9 +228,13 @@ impl Net {
 
     /// Asks for its roster and terms, and takes them if they are newer.
     pub async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
+        // The terms come first. If a host joins between the two answers, they then still fit the roster.
+        let terms = match self.ask_for_terms(peer).await {
+            Err(error @ (crate::Error::Unreachable(_) | crate::Error::Timeout)) => return Err(error.into()),
+            terms => terms.unwrap_or_default(),
+        };
         let encoded = self.ask_for_roster(peer).await?;
         *self.membership.has_been_answered.lock() = true;
-        let terms = self.ask_for_terms(peer).await.unwrap_or_default();
         let is_known =
             |known: Arc<SignedRoster>| known.encoded == encoded && (terms.is_empty() || known.encoded_terms == terms);
         if self.roster().is_some_and(is_known) {
@@ -246,12 +259,12 @@ impl Net {
         Ok(self.ask::<ByteBuf>(peer, &Request::Terms, limit, PULL_WAIT).await?.0.into_vec())
     }
 
-    /// From a peer, only the terms of that very roster count. A key that has been replaced could sign older ones.
+    /// From a peer, only the terms of that roster's version count. A key that has been replaced could sign older ones.
     fn adopt_pulled(&self, mut roster: SignedRoster, terms: Vec<u8>) {
         let mut with_them = roster.clone();
         if with_them.set_terms(terms).is_ok() {
             self.look_for_a_split(&with_them);
-            if with_them.fleet.has_its_own_terms() {
+            if with_them.fleet.has_terms_of_its_version() {
                 roster = with_them;
             }
         }

@@ -1,6 +1,6 @@
 //! The task that owns the swarm.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,10 +18,11 @@ use libp2p::{PeerId, Swarm};
 use serde_bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc};
 
+use crate::idle::{IDLE_AFTER, LastUses};
 use crate::streams::{StreamReply, Streams};
 use crate::{Error, Incoming, Link, Net, transport};
 
-const IDLE_CONNECTION: Duration = Duration::from_secs(30);
+const LOOK_FOR_IDLE_EVERY: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS_PER_PEER: u32 = 16;
 const MAX_STREAMS_PER_PEER: usize = 64;
 const REQUEST_WAIT: Duration = Duration::from_secs(10);
@@ -70,6 +71,7 @@ struct SwarmTask {
     net: Net,
     events: mpsc::Sender<Incoming>,
     stream_permits: HashMap<PeerId, Arc<Semaphore>>,
+    last_uses: LastUses,
     unsent_gossip: VecDeque<(Instant, Vec<u8>)>,
 }
 
@@ -86,7 +88,7 @@ pub(crate) fn spawn(
         gossip: listen.map(|_| gossip_behaviour()).transpose()?.into(),
     };
     let (me, transport) = transport::build(key, Arc::clone(&net.traffic))?;
-    let config = libp2p::swarm::Config::with_tokio_executor().with_idle_connection_timeout(IDLE_CONNECTION);
+    let config = libp2p::swarm::Config::with_tokio_executor().with_idle_connection_timeout(IDLE_AFTER);
     let mut swarm = Swarm::new(transport, behaviour, me, config);
     if let Some(address) = listen {
         transport::ensure_free(address)?;
@@ -95,7 +97,14 @@ pub(crate) fn spawn(
         }
     }
     let (events, event_queue) = mpsc::channel(EVENT_QUEUE);
-    let task = SwarmTask { swarm, net, events, stream_permits: HashMap::new(), unsent_gossip: VecDeque::new() };
+    let task = SwarmTask {
+        swarm,
+        net,
+        events,
+        stream_permits: HashMap::new(),
+        last_uses: LastUses::default(),
+        unsent_gossip: VecDeque::new(),
+    };
     tokio::spawn(task.run(commands));
     Ok(event_queue)
 }
@@ -113,13 +122,27 @@ fn gossip_behaviour() -> Result<gossipsub::Behaviour> {
 impl SwarmTask {
     async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         let mut rosters = self.net.rosters();
+        let mut looks = tokio::time::interval(LOOK_FOR_IDLE_EVERY);
+        looks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         self.apply_roster();
         loop {
             tokio::select! {
                 event = self.swarm.select_next_some() => self.handle_event(event),
                 Some(command) = commands.recv() => self.handle_command(command),
                 Ok(()) = rosters.changed() => self.apply_roster(),
+                _ = looks.tick() => self.close_idle_connections(),
             }
+        }
+    }
+
+    fn close_idle_connections(&mut self) {
+        let gossip = self.swarm.behaviour().gossip.as_ref();
+        let gossip_mesh: HashSet<_> = gossip.into_iter().flat_map(|gossip| gossip.all_mesh_peers()).collect();
+        let net = &self.net;
+        let is_wanted = |key| net.links.contains(&key) || net.membership.involves_a_collector(&key);
+        let is_needed = |peer: &PeerId| gossip_mesh.contains(peer) || transport::key_of(peer).is_some_and(is_wanted);
+        for peer in self.last_uses.surplus(Instant::now(), is_needed) {
+            let _ = self.swarm.disconnect_peer_id(peer);
         }
     }
 
@@ -142,6 +165,7 @@ impl SwarmTask {
         match command {
             Command::Open { key, dial, reply } => match transport::peer_id(&key) {
                 Some(peer) => {
+                    self.last_uses.used(peer, Instant::now());
                     let dial = dial.map(|addresses| addresses.into_iter().map(transport::multiaddr).collect());
                     self.swarm.behaviour_mut().streams.open(peer, dial, reply);
                 }
@@ -175,6 +199,7 @@ impl SwarmTask {
     fn handle_event(&mut self, event: SwarmEvent<BehaviourEvent>) {
         match event {
             SwarmEvent::Behaviour(BehaviourEvent::Streams((peer, stream))) => {
+                self.last_uses.used(peer, Instant::now());
                 let permits =
                     self.stream_permits.entry(peer).or_insert_with(|| Arc::new(Semaphore::new(MAX_STREAMS_PER_PEER)));
                 if let (Some(key), Ok(permit)) = (transport::key_of(&peer), Arc::clone(permits).try_acquire_owned()) {
@@ -200,8 +225,10 @@ impl SwarmTask {
                     .filter(|(since, _)| since.elapsed() < UNSENT_GOSSIP_AGE)
                     .for_each(|(since, bytes)| self.publish(since, bytes));
             }
+            SwarmEvent::ConnectionEstablished { peer_id, .. } => self.last_uses.connected(peer_id, Instant::now()),
             SwarmEvent::ConnectionClosed { peer_id, num_established: 0, .. } => {
-                drop(self.stream_permits.remove(&peer_id))
+                self.stream_permits.remove(&peer_id);
+                self.last_uses.disconnected(&peer_id);
             }
             _ => {}
         }

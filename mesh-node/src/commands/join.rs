@@ -1,6 +1,7 @@
 //! `custos-node init --token`: a new host enrols itself through the fleet's delegate.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -8,7 +9,8 @@ use custos_evidence::SignedRoster;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_host::cli::{terminal, text};
 use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile};
-use custos_host::fleet::fleet_file::{FleetFile, read_roster_if_there};
+use custos_host::fleet::fleet_file::{FleetFile, read_roster_if_there, write_roster};
+use custos_host::fleet::key_file;
 use custos_host::fleet::token::Token;
 use custos_host::os::control;
 use custos_net::{Error, Net, Peer};
@@ -38,7 +40,13 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
     let (node, fleet_id) = (request.unchecked().node.clone(), fleet_file.id());
     let known = read_roster_if_there(&folder.0, &fleet_id).unwrap_or_default();
     let was_enrolled = known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some());
-    let config = custos_net::Config { key: token.key(), listen: None, fleet_file, roster: None, roster_dir: None };
+    let config = custos_net::Config {
+        key: token.key(),
+        listen: None,
+        fleet_file: fleet_file.clone(),
+        roster: None,
+        roster_dir: None,
+    };
     let roster = match custos_net::run(async { ask(&Net::start(config)?.0, token, &file).await }) {
         Ok(roster) if !roster.is_empty() && !was_enrolled => {
             SignedRoster::open(roster, &fleet_id).context("the delegate's roster is not valid")?
@@ -53,10 +61,29 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
     };
     // A daemon that has started meanwhile keeps that file itself.
     if !control::is_daemon_running(&folder.0) {
-        custos_host::fleet::fleet_file::write_roster(&folder.0, &roster)?;
+        let roster = with_its_terms(roster, folder, token, fleet_file)?;
+        write_roster(&folder.0, &roster)?;
     }
     terminal::note(format_args!("Enrolled {node}."));
     Ok(())
+}
+
+/// A node that began without them would give out its first blocks first-come, and so break its lots.
+fn with_its_terms(
+    roster: SignedRoster,
+    folder: &Folder,
+    token: &Token,
+    fleet_file: FleetFile,
+) -> Result<Arc<SignedRoster>> {
+    let key = key_file::read_key(&folder.transport_key())?;
+    let config = custos_net::Config { key, listen: None, fleet_file, roster: Some(roster), roster_dir: None };
+    custos_net::run(async {
+        let net = Net::start(config)?.0;
+        if let Err(error) = net.pull(Peer { key: &token.delegate, addresses: &token.addresses }).await {
+            tracing::debug!("the daemon has to ask for the terms: {error:#}");
+        }
+        net.roster().context("there is no roster")
+    })
 }
 
 async fn ask(net: &Net, token: &Token, file: &EnrolFile) -> Result<Vec<u8>> {

@@ -171,7 +171,8 @@ impl Fleet {
         has_same_base && (has_other_hosts || has_other_terms)
     }
 
-    fn has_terms_of_its_version(&self) -> bool {
+    /// They may lack the hosts that have joined last.
+    pub fn has_terms_of_its_version(&self) -> bool {
         self.terms_revision() >= Some(self.revision_before_joins())
     }
 

@@ -78,6 +78,8 @@ fn places_with_a_marker(encryption: &str) -> Vec<&'static str> {
         ("collector", under(&["admin"])),
         ("frames", has_one(frames(&mesh))),
     ];
+    // The reads have added a block, without which a fetch would be incomplete.
+    mesh.feed("n1", "last", b"last\n", "--wait replicated");
     mesh.kill("n1");
     for (source, marker) in ["app", "audit", "fed"].into_iter().zip(markers) {
         assert!(mesh.fetch("n1", source, 0).stdout == marker, "{source}");

@@ -72,6 +72,7 @@ fn a_host_that_joins_draws_lots_and_stands_where_its_token_says() {
     mesh.expect(&mesh.join_command("n3", "--name n3 --site mars"), 2, "the token is for the site fra");
     mesh.issue("--names n*");
     mesh.ok(&mesh.join_command("n3", "--name n3 --site ams"));
+    assert!(mesh.path("n2/terms").exists(), "it would begin first-come");
     mesh.start_all(&NODES[..3]);
     let assert_terms = || {
         for (node, site) in [("n2", "fra"), ("n3", "ams")] {
