@@ -14,6 +14,8 @@ MAX_ROSTER = 8 * MIB
 DAY_MS = 86_400_000
 TEN_MINUTES = 600_000_000
 SGX = 1
+LOGGER = 1
+MAX_PASS_GENERATIONS = 256
 ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|[a-z0-9._-]+):(?P<port>[0-9]{1,5})")
 
 
@@ -50,6 +52,14 @@ class Delegate(NamedTuple):
     name_pattern: str
     roles: list[int]
     expires: int
+
+
+class Pass(NamedTuple):
+    fleet: bytes
+    delegation: int
+    name: str
+    listed_generations: int
+    generations: list[Generation]
 
 
 class KeyList(NamedTuple):
@@ -244,7 +254,41 @@ def read_version_2(r: Reader, fleet: bytes) -> Roster:
     return roster._replace(nodes=roster.nodes + joined)
 
 
+def read_passed_keys(r: Reader) -> Generation:
+    backend, identity_key, block_key, enrolled, _seats = r.case(4), r.key(), r.key(), r.integer(), r.integer(32)
+    return Generation(backend, identity_key, block_key, enrolled, None, None)
+
+
+def read_pass(r: Reader) -> Pass:
+    fleet, delegation, name = r.digest(), r.integer(32), r.name()
+    require(len(r.items(read_address)) <= 8, "a pass has too many addresses")
+    _transport_key, _site = r.key(), r.option(Reader.name)
+    return Pass(fleet, delegation, name, r.integer(32), r.items(read_passed_keys))
+
+
+def keys_with_pass(signed: Signed[Pass], roster: Roster, keys: Keys) -> Keys:
+    require(signed.statement.delegation < len(roster.delegates), "the pass is of no delegate")
+    delegate = roster.delegates[signed.statement.delegation]
+    host = signed.verify("custos/pass", delegate.key)
+    listed = keys.generations.get(host.name, [])
+    is_allowed = matches(delegate.name_pattern, host.name) and (len(listed) > 0 or LOGGER in delegate.roles)
+    follows = len(listed) == host.listed_generations and 1 <= len(host.generations) <= MAX_PASS_GENERATIONS
+    is_plain = all(generation.backend != SGX for generation in listed + host.generations)
+    is_in_time = all(generation.enrolled <= delegate.expires for generation in host.generations)
+    is_valid = host.fleet == keys.fleet and is_allowed and follows and is_plain and is_in_time
+    require(is_valid, f"the delegate may not give {host.name} this pass")
+    return Keys(keys.fleet, keys.generations | {host.name: listed + host.generations})
+
+
 def check_roster_file(data: bytes, fleet: bytes) -> tuple[Roster, Keys]:
+    if not data.startswith(b"\3"):
+        return check_roster_without_pass(data, fleet)
+    inner, signed = decode(data[1:], lambda r: (r.blob(), read_signed(r, read_pass)))
+    roster, keys = check_roster_without_pass(inner, fleet)
+    return roster, keys_with_pass(signed, roster, keys)
+
+
+def check_roster_without_pass(data: bytes, fleet: bytes) -> tuple[Roster, Keys]:
     require(len(data) <= MAX_ROSTER, "the roster is too large")
     is_version_2 = data.startswith(b"\2")
     roster = decode(data[1:], lambda r: read_version_2(r, fleet)) if is_version_2 else check_signed_roster(data, fleet)

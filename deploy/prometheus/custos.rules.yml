@@ -46,3 +46,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} cannot switch its audit rules; run custos-node status"}
+      - alert: CustosCollectorKnowsNoNode
+        expr: custos_collector_nodes == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} watches no node; enrol one, or run custos-admin restore"}

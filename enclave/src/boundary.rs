@@ -94,6 +94,7 @@ fn check_size(request: &[u8]) -> Result<(), Refusal> {
         Request::Start { sealed: no_bytes },
         Request::SetRoster { roster: no_bytes },
         Request::SetTerms { terms: no_bytes },
+        Request::SetRegister { register: no_bytes },
         Request::Append { batch },
     ];
     let is_small = request.len() <= MAX_OWNED_REQUEST_BYTES;

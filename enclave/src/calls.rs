@@ -10,6 +10,7 @@ use custos_evidence::envelope::{BodyKey, Envelope, Nonce};
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
 use custos_evidence::keyring::Epoch;
 use custos_evidence::lot::Lot;
+use custos_evidence::pass::Pass;
 use custos_evidence::roster::{Backend, Role};
 use custos_evidence::{Address, Digest, Name, NodeId, PublicKey, Signed, SignedRoster, Span, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -42,10 +43,14 @@ macro_rules! calls {
             /// As `set_roster`, for a roster that the host has checked already. Behind a boundary it is checked again.
             fn take_roster(&mut self, roster: &SignedRoster) -> Result<(), Refusal> {
                 self.set_roster(Bytes::new(&roster.encoded))?;
-                match roster.encoded_terms.as_slice() {
-                    [] => Ok(()),
-                    terms => self.set_terms(Bytes::new(terms)),
+                if !roster.encoded_terms.is_empty() {
+                    self.set_terms(Bytes::new(&roster.encoded_terms))?;
                 }
+                if !roster.encoded_register.is_empty() {
+                    self.set_register(Bytes::new(&roster.encoded_register))?;
+                }
+                let mut closed = roster.fleet.hosts().filter(|host| !host.node.is_active());
+                closed.try_for_each(|host| self.recall(host.pass.clone()))
             }
 
             $(
@@ -112,6 +117,10 @@ calls! {
     BodyKey = body_key() -> Keying;
     /// Wraps the committed block's key, and signs for this ciphertext. It does so once.
     SignEnvelope = sign_envelope(ciphertext_hash: Digest) -> Signed<Envelope>;
+    /// Checks the register that goes with the last roster and terms.
+    SetRegister = set_register(register: &'a Bytes) -> ();
+    /// Checks the pass of a closed host, so that its blocks can be signed for in a repair.
+    Recall = recall(pass: Signed<Pass>) -> ();
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use custos_evidence::audit::{Challenge, Head, Invitation, Offer, Receipt, Response};
+use custos_evidence::pass::Pass;
 use custos_evidence::{Fleet, Name, NodeId, SecretKey, Signed, Span, Statement, Timestamp, roster};
 
 use crate::logger::Logger;
@@ -47,6 +48,8 @@ impl Node {
             Request::Backend {} | Request::Create { .. } | Request::Start { .. } => Err(Refusal::OutOfOrder),
             Request::SetRoster { roster } => self.set_roster(roster).map(Reply::SetRoster),
             Request::SetTerms { terms } => self.set_terms(terms).map(Reply::SetTerms),
+            Request::SetRegister { register } => self.set_register(register).map(Reply::SetRegister),
+            Request::Recall { pass } => self.recall(pass).map(Reply::Recall),
             Request::CloseLot { is_commit_stuck } => Ok(Reply::CloseLot(self.logger.close_lot(is_commit_stuck))),
             Request::ClosedLots { forget_up_to } => Ok(Reply::ClosedLots(self.logger.closed_lots(forget_up_to))),
             Request::Lacked { holder, blocks } => {
@@ -112,6 +115,19 @@ impl Node {
     fn set_terms(&mut self, terms: &[u8]) -> Result<(), Refusal> {
         Arc::make_mut(self.fleet.as_mut().ok_or(Refusal::NotEnrolled)?).set_terms(terms)?;
         self.follow_terms();
+        Ok(())
+    }
+
+    fn set_register(&mut self, register: &[u8]) -> Result<(), Refusal> {
+        let mut fleet = Fleet::clone(self.fleet.as_ref().ok_or(Refusal::NotEnrolled)?);
+        fleet.set_register(register)?;
+        self.take_fleet(Arc::new(fleet))
+    }
+
+    fn recall(&mut self, pass: Signed<Pass>) -> Result<(), Refusal> {
+        let fleet = Arc::make_mut(self.fleet.as_mut().ok_or(Refusal::NotEnrolled)?);
+        fleet.verify_pass(&pass)?;
+        fleet.recall(pass);
         Ok(())
     }
 

@@ -6,6 +6,7 @@ mod adaptive;
 mod backend;
 mod commands;
 mod config;
+mod doctor;
 mod driver;
 mod ingest;
 mod status;

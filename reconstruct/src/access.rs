@@ -39,8 +39,9 @@ impl Access {
         );
         let key = key_file::read_key(&dir.join(READER_KEY_FILE))?;
         custos_net::run(async {
-            let (reader, mut stop_signal) = (Reader::connect(dir, key, *timeout).await?, StopSignal::listen()?);
+            let (mut reader, mut stop_signal) = (Reader::connect(dir, key, *timeout).await?, StopSignal::listen()?);
             reader.name()?;
+            reader.recall(&self.node).await;
             tokio::select! {
                 outcome = work(&reader) => outcome,
                 () = stop_signal.wait() => bail!("interrupted; no file was written. The same command goes on from here"),
@@ -51,7 +52,7 @@ impl Access {
     /// The node's latest generation.
     pub(crate) fn node(&self, reader: &Reader) -> Result<NodeId> {
         reader.fleet().node(&self.node).map(|node| node.id()).with_context(|| {
-            let names = terminal::list(reader.fleet().roster().nodes.iter().map(|node| &node.name), 20);
+            let names = terminal::list(reader.fleet().nodes().map(|node| &node.name), 20);
             format!("the roster has no node {}; it has {}", self.node, if names.is_empty() { "none" } else { &names })
         })
     }

@@ -10,7 +10,7 @@ use custos_evidence::block::VerifiedBlock;
 use custos_evidence::bundle::{Account, Encoder, Entry, GapCause, Inquiry};
 use custos_evidence::finding::Finding;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{NodeId, Signed, Span, Window};
+use custos_evidence::{Name, NodeId, Signed, Span, Window};
 use custos_host::cli::terminal;
 use custos_host::fleet::enrol_file::attestation_path;
 use custos_host::os::files;
@@ -26,7 +26,12 @@ pub(crate) struct CaseFile<'a> {
 }
 
 impl<'a> CaseFile<'a> {
-    pub(crate) fn create(reader: &'a Reader, bundle: Option<Output<'a>>, inquiry: Inquiry) -> Result<Self> {
+    pub(crate) fn create(
+        reader: &'a Reader,
+        node: &Name,
+        bundle: Option<Output<'a>>,
+        inquiry: Inquiry,
+    ) -> Result<Self> {
         let begin = |mut file: Output<'a>| {
             let (encoder, preamble) = Encoder::begin();
             file.write(&preamble).map(|()| (file, encoder))
@@ -37,7 +42,7 @@ impl<'a> CaseFile<'a> {
             bundle: bundle.map(begin).transpose()?,
             is_of_version_2: false,
         };
-        case.write(&Entry::Roster(&reader.roster.encoded))?;
+        case.write(&Entry::Roster(&reader.roster.evidence_for(node)))?;
         if inquiry != Inquiry::default() {
             case.account.set_inquiry(inquiry)?;
             case.write(&Entry::Inquiry(inquiry))?;

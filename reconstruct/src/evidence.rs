@@ -29,8 +29,12 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
 async fn export(reader: &Reader, Options { access, output }: &Options) -> Result<Outcome> {
     let NodeId { name, generation: latest } = access.node(reader)?;
     reader.ensure_not_ours(output)?;
-    let mut case =
-        CaseFile::create(reader, Some(Output::create(output)?), Inquiry { is_partial: true, ..Inquiry::default() })?;
+    let mut case = CaseFile::create(
+        reader,
+        &name,
+        Some(Output::create(output)?),
+        Inquiry { is_partial: true, ..Inquiry::default() },
+    )?;
     for generation in 1..=latest {
         let origin = NodeId { name: name.clone(), generation };
         let mut survey = reader.survey(&origin, true).await?;

@@ -1,7 +1,7 @@
 //! The collector's `config.toml`.
 
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::Path;
 
 use anyhow::Result;
@@ -14,10 +14,13 @@ use serde::Deserialize;
 use crate::notify::destination::Destination;
 
 const EXAMPLES: &str = r#"
-# Where alerts are sent. After a change, restart the collector.
+# Where alerts are sent. After a change, run `custos-admin reload` and `custos-admin notify --test`.
 
 # [notify.chat]
 # webhook = "https://chat.example.org/hooks/custos"
+
+# [notify.paging]
+# alertmanager = "http://alertmanager.example.org:9093"
 
 # [notify.log]
 # syslog = "/dev/log"
@@ -28,7 +31,7 @@ const EXAMPLES: &str = r#"
 pub(crate) struct Config {
     #[serde(rename = "version", deserialize_with = "text::version_one")]
     _version: u32,
-    #[serde(deserialize_with = "config::listen")]
+    #[serde(default = "usual_listen", deserialize_with = "config::listen")]
     pub(crate) listen: SocketAddr,
     #[serde(default)]
     http: Option<Http>,
@@ -36,11 +39,23 @@ pub(crate) struct Config {
     pub(crate) notify: BTreeMap<Name, Destination>,
 }
 
-#[derive(Deserialize)]
+/// `listen` and `http`, which only a restart changes.
+#[derive(PartialEq, Eq)]
+pub(crate) struct Addresses(SocketAddr, Option<Http>);
+
+pub(crate) fn usual_listen() -> SocketAddr {
+    (Ipv4Addr::UNSPECIFIED, 7400).into()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(transparent)]
 struct Http(#[serde(deserialize_with = "config::optional_listen")] Option<SocketAddr>);
 
 impl Config {
+    pub(crate) fn addresses(&self) -> Addresses {
+        Addresses(self.listen, self.http)
+    }
+
     /// A port that nobody asked for is no reason not to collect.
     pub(crate) fn bind_http(&self) -> Result<Option<TcpListener>> {
         let Some(Http(chosen)) = self.http else {

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use custos_evidence::{Name, SignedRoster};
+use custos_evidence::{Fleet, Name, NodeId, SignedRoster, Timestamp};
 use custos_host::fleet::config;
 use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, read_roster};
+use custos_host::fleet::passes::Passes;
 use custos_host::os::control;
 use custos_report::Silence;
 use serde::de::DeserializeOwned;
@@ -35,6 +36,11 @@ pub(crate) enum ControlRequest {
     WithdrawToken { id: u64, by: String },
     Tokens,
     Readiness,
+    IssueTokenFor { grant: Grant, reason: Option<String> },
+    CloseHosts { hosts: Vec<NodeId>, by: String, reason: Option<String> },
+    BlocksOlderThan(Timestamp),
+    Reload,
+    TestNotice { destination: Name },
 }
 
 impl Folder {
@@ -46,6 +52,16 @@ impl Folder {
             self.0.display()
         );
         Ok(config)
+    }
+
+    /// The one that is there before `init`.
+    pub(crate) fn early_config(&self) -> Result<Option<Config>> {
+        self.0.join(config::CONFIG_FILE).exists().then(|| config::read(&self.0, "custos-admin init")).transpose()
+    }
+
+    /// Whether a node or an ephemeral host has this name, or has had it.
+    pub(crate) fn has_known(&self, name: &Name, fleet: &Fleet) -> Result<bool> {
+        Ok(fleet.node(name).is_some() || Passes::of(&self.0).find(name, fleet)?.is_some())
     }
 
     pub(crate) fn fleet_file(&self) -> Result<FleetFile> {

@@ -1,4 +1,4 @@
-//! `history.jsonl`: who acknowledged or silenced what, and why.
+//! `history.jsonl`: who did what at this collector, and why. What the fleet key signs is in `changes/` too.
 
 use std::fs::OpenOptions;
 use std::io::Write;

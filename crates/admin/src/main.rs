@@ -17,7 +17,8 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use commands::signing::KeyOption;
 use commands::{
-    delegate, enrol, init, new_epoch, restore, retention, revoke, rotate_key, set, sgx_policy, show, silence, token,
+    alerts, configuration, delegate, enrol, init, new_epoch, report, restore, retention, revoke, rotate_key, set,
+    sgx_policy, silence, token,
 };
 use custos_evidence::Name;
 use custos_host::cli::manuals;
@@ -51,7 +52,7 @@ enum Command {
     Retention(retention::Options),
     /// Shut nodes, readers or collectors out of the fleet
     Revoke(revoke::Options),
-    /// Change T, w, µ, r or the shutdown grace, for the fleet or one node; the placement or encryption; a node's address or site
+    /// Change T, w, µ, r or the shutdown grace, for the fleet or one node; the placement or encryption; a node's address, site or role; required sources
     Set(set::Options),
     /// Have new blocks encrypted to a new key. Every reader gets it
     NewEpoch(KeyOption),
@@ -59,8 +60,23 @@ enum Command {
     RotateKey(rotate_key::Options),
     /// Show which SGX enclaves may enrol, or replace that list
     SgxPolicy(sgx_policy::Options),
-    /// Run the collector until SIGTERM or Ctrl-C
+    /// Show who has signed each version of the roster, what changed, and why
+    History {
+        /// Print one JSON object for each version, a line each
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run the collector until SIGTERM or Ctrl-C. SIGHUP makes it read config.toml again
     Run,
+    /// Say whether config.toml is valid
+    Check {
+        /// Check this file, and not the folder's config.toml
+        file: Option<PathBuf>,
+    },
+    /// Make the running collector read config.toml again, and say if it refuses
+    Reload,
+    /// Try the destinations of alerts
+    Notify(configuration::NotifyOptions),
     /// Show who holds which blocks of each node
     Report {
         /// Show this node only, in more detail
@@ -80,14 +96,7 @@ enum Command {
         json: bool,
     },
     /// Close alerts that have been dealt with
-    Ack {
-        /// From `custos-admin alerts`
-        #[arg(required = true, value_name = "ID", value_parser = |id: &str| id.trim().trim_start_matches('#').parse::<u64>())]
-        ids: Vec<u64>,
-        /// For the record
-        #[arg(long, value_parser = history::parse_reason)]
-        reason: Option<String>,
-    },
+    Ack(alerts::AckOptions),
     /// Send no notice of some alerts for a while. They are still raised and shown
     Silence(silence::Options),
     /// Watch a small fleet on this machine catch an intruder
@@ -119,9 +128,13 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::RotateKey(options) => rotate_key::run(&folder, options).map(done),
         Command::SgxPolicy(options) => sgx_policy::run(&folder, options).map(done),
         Command::Run => collector::run(&folder).map(done),
-        Command::Report { node, json } => show::report(&folder, node, json),
-        Command::Alerts { all, json } => show::alerts(&folder, all, json),
-        Command::Ack { ids, reason } => show::acknowledge(&folder, ids, reason).map(done),
+        Command::Report { node, json } => report::show(&folder, node, json),
+        Command::Alerts { all, json } => alerts::show(&folder, all, json),
+        Command::Ack(options) => alerts::acknowledge(&folder, options).map(done),
+        Command::History { json } => commands::history::show(&folder, json),
+        Command::Check { file } => configuration::check(&folder, file.as_deref()).map(done),
+        Command::Reload => configuration::reload(&folder).map(done),
+        Command::Notify(options) => configuration::notify(&folder, options),
         Command::Silence(options) => silence::run(&folder, options).map(done),
         Command::WriteManuals(options) => manuals::write::<Cli>(options).map(done),
         Command::Demo { file } => demo::run(file.as_deref()).map(done),

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::audit::{Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
-use custos_evidence::header::Header;
+use custos_evidence::header::{Flags, Header};
 use custos_evidence::reading::{ReadKeys, Reading};
 use custos_evidence::retention::Expiry;
 use custos_evidence::roster::Node;
@@ -20,7 +20,9 @@ use custos_evidence::{Fleet, Member, Name, NodeId, SecretKey, SignedRoster, Span
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal;
 use custos_host::fleet::enrol_file::ENROL_FILE;
-use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, TERMS_FILE, read_roster_if_there};
+use custos_host::fleet::fleet_file::{
+    FLEET_FILE, FleetFile, REGISTER_FILE, ROSTER_FILE, TERMS_FILE, read_roster_if_there,
+};
 use custos_net::{Error, Net, Peer};
 use custos_protocol::fetch::Holders;
 use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request, Wanted};
@@ -70,7 +72,7 @@ pub struct Survey {
 pub struct LastHeader {
     pub header: Option<Header>,
     pub has_answers: bool,
-    /// The other nodes that did not answer.
+    /// The other nodes that did not answer, but for those that have left.
     pub silent: Vec<Name>,
 }
 
@@ -80,10 +82,12 @@ pub fn ask_for_last_header(dir: &Path, key: SecretKey, origin: &NodeId) -> Resul
         let reader = Reader::connect(dir, key, Duration::from_secs(5)).await?;
         let survey = reader.survey(origin, false).await?;
         let (has_collector, Survey { sightings, holdings, silent, .. }) = (reader.has_collector(&survey), survey);
+        let silent = silent.into_iter().map(async |(name, _)| (!reader.has_left(&name).await).then_some(name));
+        let silent: Vec<_> = stream::iter(silent).buffered(NODES_AT_ONCE).collect().await;
         Ok(LastHeader {
             header: sightings.values().map(Sighting::unchecked).max_by_key(|header| header.number).cloned(),
             has_answers: !holdings.is_empty() || has_collector,
-            silent: silent.into_iter().map(|(name, _)| name).collect(),
+            silent: silent.into_iter().flatten().collect(),
         })
     })
 }
@@ -110,6 +114,12 @@ impl Reader {
         Ok(Self { net, roster, timeout, dir: dir.into(), key, read_keys: Arc::new(read_keys) })
     }
 
+    /// Lets [`Reader::fleet`] know this host, even if the delegate has closed it.
+    pub async fn recall(&mut self, name: &Name) {
+        self.net.recall_from_fleet(name).await;
+        self.roster = self.net.roster().unwrap_or_else(|| Arc::clone(&self.roster));
+    }
+
     /// Fails unless `encoded` is block `number` of `origin`, as that node signed it.
     pub fn read(
         &self,
@@ -132,6 +142,7 @@ impl Reader {
         let is_in_dir = path.canonicalize().is_ok_and(|path| path.parent() == self.dir.canonicalize().ok().as_deref());
         let is_ours = path.ends_with(ROSTER_FILE)
             || path.ends_with(TERMS_FILE)
+            || path.ends_with(REGISTER_FILE)
             || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
         ensure!(!(is_in_dir && is_ours), "{} is one of the fleet's own files; choose another name", path.display());
         Ok(())
@@ -184,6 +195,18 @@ impl Reader {
         survey.is_partial = false;
         self.ask_auditors(origin, survey, |name| !silent.contains(name)).await;
         survey.conclude(origin, self.fleet());
+    }
+
+    /// By its own signature, which a collector shows. It has handed on all that it held before it signed that.
+    async fn has_left(&self, name: &Name) -> bool {
+        let Some(id) = self.fleet().node(name).map(Node::id) else { return false };
+        let request = &Request::Dossier { origin: id.clone() };
+        let ask = |party| self.ask::<Dossier>(Peer::from(party), request, MAX_EVIDENCE_BYTES);
+        let answers = futures::future::join_all(self.fleet().active_collectors().map(ask)).await;
+        answers.into_iter().flatten().filter_map(|(dossier, _)| dossier.highest).any(|last| {
+            let last = last.verify(self.fleet(), &mut ChainCache::default());
+            last.is_ok_and(|header| header.node == id && header.flags.has(Flags::CLOSED))
+        })
     }
 
     /// By the first collector that can say.

@@ -36,7 +36,7 @@ pub use log::{block, body, dropped, header, merkle, replaced};
 #[cfg(feature = "verifier")]
 pub use membership::attestation;
 pub use membership::fleet::{Fleet, Member, SignedRoster};
-pub use membership::{delegation, enrolment, key_list, roster};
+pub use membership::{change, delegation, enrolment, key_list, pass, register, roster};
 #[cfg(feature = "verifier")]
 pub use mesh::finding;
 #[cfg(feature = "verifier")]

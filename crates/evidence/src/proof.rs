@@ -115,7 +115,7 @@ impl Proof {
             return Err(Error::invalid("its headers do not lead from the block to its receipts"));
         }
         let backend = fleet.generation_in(fleet_id, &header.node)?.backend;
-        let is_by_delegate = fleet.joined().any(|node| node.name == header.node.name);
+        let is_by_delegate = fleet.is_by_delegate(&header.node.name);
         Ok((proof, Provenance { backend, is_by_delegate }))
     }
 }

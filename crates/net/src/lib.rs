@@ -13,8 +13,8 @@ mod idle;
 mod link;
 mod membership;
 mod packing;
+mod requests;
 mod runtime;
-mod stranger;
 mod streams;
 mod swarm;
 mod transport;
@@ -34,11 +34,11 @@ pub use driver::{Driver, MachineTask};
 pub use link::Link;
 use membership::Membership;
 pub use membership::Rosters;
+pub use membership::stranger::roster_of_stranger;
 use parking_lot::Mutex;
 pub use runtime::{StopSignal, run, run_on_one_thread};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub use stranger::roster_of_stranger;
 use swarm::Command;
 pub use swarm::GossipTicket;
 use tokio::sync::{mpsc, oneshot};
@@ -122,6 +122,8 @@ impl Net {
         if listen.is_some() {
             tokio::spawn(net.clone().seek_roster());
             tokio::spawn(net.clone().seek_terms());
+            tokio::spawn(net.clone().keep_register_current());
+            tokio::spawn(net.clone().keep_changes_current());
         }
         Ok((net, events))
     }
@@ -182,9 +184,8 @@ impl Net {
     }
 
     /// Whether a new connection to the peer can be made.
-    async fn dial(&self, peer: Peer<'_>, wait: Duration) -> Result<(), Error> {
-        let dial = async { transport::try_dial(Some(peer.key), resolve(peer.addresses).await, &self.traffic).await };
-        timeout(wait, dial).await.map_err(|_| Error::Timeout)?.map(drop)
+    pub async fn dial(&self, peer: Peer<'_>, wait: Duration) -> Result<(), Error> {
+        dial_counting(peer, wait, &self.traffic).await
     }
 
     /// Since any member last answered, or since the start.
@@ -206,6 +207,16 @@ impl Net {
         self.commands.send(Command::Open { key: *key, dial, reply }).map_err(|_| Error::Closed)?;
         stream.await.map_err(|_| Error::Closed)?
     }
+}
+
+/// As [`Net::dial`], for a command. It needs no key, and disturbs no connection of the daemon's.
+pub async fn dial(peer: Peer<'_>, wait: Duration) -> Result<(), Error> {
+    dial_counting(peer, wait, &Arc::default()).await
+}
+
+async fn dial_counting(peer: Peer<'_>, wait: Duration, traffic: &Arc<transport::Traffic>) -> Result<(), Error> {
+    let dial = async { transport::try_dial(Some(peer.key), resolve(peer.addresses).await, traffic).await };
+    timeout(wait, dial).await.map_err(|_| Error::Timeout)?.map(drop)
 }
 
 async fn resolve(addresses: &[Address]) -> Vec<SocketAddr> {

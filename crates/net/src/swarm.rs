@@ -8,24 +8,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use custos_evidence::encoding::decode;
 use custos_evidence::{Digest, PublicKey, SecretKey};
-use custos_protocol::wire::{Denial, Envelope, GOSSIP_TOPIC, Gossip, MAX_GOSSIP_BYTES, MAX_MESSAGE_BYTES, Request};
+use custos_protocol::wire::{GOSSIP_TOPIC, Gossip, MAX_GOSSIP_BYTES};
 use futures::StreamExt;
 use libp2p::connection_limits::{self, ConnectionLimits};
 use libp2p::gossipsub::{self, IdentTopic, MessageAcceptance, MessageId};
 use libp2p::swarm::behaviour::toggle::Toggle;
 use libp2p::swarm::{NetworkBehaviour, SwarmEvent};
 use libp2p::{PeerId, Swarm};
-use serde_bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::idle::{IDLE_AFTER, LastUses};
 use crate::streams::{StreamReply, Streams};
-use crate::{Error, Incoming, Link, Net, transport};
+use crate::{Error, Incoming, Link, Net, requests, transport};
 
 const LOOK_FOR_IDLE_EVERY: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS_PER_PEER: u32 = 16;
 const MAX_STREAMS_PER_PEER: usize = 64;
-const REQUEST_WAIT: Duration = Duration::from_secs(10);
 const EVENT_QUEUE: usize = 256;
 /// Gossip that finds no peer is kept this long, because a node that has just started has none.
 const UNSENT_GOSSIP_AGE: Duration = Duration::from_secs(10);
@@ -205,7 +203,7 @@ impl SwarmTask {
                 if let (Some(key), Ok(permit)) = (transport::key_of(&peer), Arc::clone(permits).try_acquire_owned()) {
                     let mut link = Link::new(stream, key, &self.net);
                     link.permit = Some(permit);
-                    tokio::spawn(receive_request(self.net.clone(), link, self.events.clone()));
+                    tokio::spawn(requests::receive(self.net.clone(), link, self.events.clone()));
                 }
             }
             SwarmEvent::Behaviour(BehaviourEvent::Gossip(gossipsub::Event::Message {
@@ -246,6 +244,14 @@ impl SwarmTask {
                     }
                 });
             }
+            (Some(from), Some(Ok(Gossip::Register(edition)))) => {
+                let net = self.net.clone();
+                tokio::spawn(async move {
+                    if net.follow_register(from, edition).await {
+                        ticket.pass_on();
+                    }
+                });
+            }
             (Some(_), Some(Ok(gossip))) => {
                 if self.events.try_send(Incoming::Gossip { gossip, ticket }).is_err() {
                     tracing::debug!("dropped gossip, because too much is waiting");
@@ -253,31 +259,5 @@ impl SwarmTask {
             }
             _ => tracing::debug!("dropped gossip that is malformed or from a stranger"),
         }
-    }
-}
-
-async fn receive_request(net: Net, mut link: Link, events: mpsc::Sender<Incoming>) -> Result<(), Error> {
-    let received = link.receive::<Envelope<Request>>(MAX_MESSAGE_BYTES, REQUEST_WAIT).await;
-    let Envelope { roster_revision, message: request } =
-        received.inspect_err(|error| tracing::debug!("refused a request: {error}"))?;
-    if matches!(request, Request::Join(_) | Request::JoinAt { .. }) && net.membership.is_guest(link.peer()) {
-        // The host has no part in the roster yet, so it is not told of a newer one.
-        link.roster_revision = (0, 0);
-        return events.send(Incoming::Request { request, link }).await.map_err(|_| Error::Closed);
-    }
-    if net.membership.is_member(link.peer()) {
-        net.pull_in_background(*link.peer(), roster_revision);
-    } else {
-        net.pull_if_newer(*link.peer(), roster_revision).await;
-    }
-    let Some(roster) = net.roster().filter(|roster| roster.fleet.member(link.peer()).is_some()) else {
-        link.roster_revision = (0, 0);
-        return link.deny(Denial::NotAllowed).await;
-    };
-    link.roster_revision = roster.fleet.revision();
-    match request {
-        Request::Roster => link.reply(Ok(Bytes::new(&roster.encoded))).await,
-        Request::Terms => link.reply(Ok(Bytes::new(&roster.encoded_terms))).await,
-        request => events.send(Incoming::Request { request, link }).await.map_err(|_| Error::Closed),
     }
 }

@@ -5,6 +5,7 @@
 
 mod access;
 pub mod audit;
+pub mod coverage;
 pub mod fetch;
 pub mod host;
 pub mod lifecycle;

@@ -8,6 +8,7 @@ use custos_evidence::{Fleet, NodeId, PublicKey, SignedRoster};
 
 use crate::access::{self, Permit};
 use crate::audit::{self, Agenda, Incidents, Sightings, UrgentBlock, UrgentBlocks};
+use crate::coverage::{self, Reported, SourcesReport};
 use crate::host::Host;
 use crate::lifecycle::{self, Lifecycle, LogState, Start};
 use crate::lots::{self, Lots};
@@ -45,6 +46,9 @@ pub struct Node {
     pub(crate) next_repair_page: Duration,
     pub(crate) reads: Reads,
     pub(crate) outboxes: Outboxes,
+    pub(crate) reported: Reported,
+    /// When a collector last took its notes, on the monotonic clock.
+    pub(crate) last_visit: Option<Duration>,
     pub(crate) audits: AuditCounts,
     /// Why the last write to the replicas failed, if it did.
     pub(crate) replica_error: Option<String>,
@@ -70,6 +74,8 @@ pub enum Local {
     Awaited(u64),
     /// The configuration has been read again.
     Storage(Storage),
+    /// How the sources are now. It comes every few seconds.
+    Sources(SourcesReport),
     /// The sources have handed over their last records. [`Node::stopped`] tells how it ends.
     Stop {
         closes_the_log: bool,
@@ -106,6 +112,8 @@ impl Node {
             next_repair_page: Duration::ZERO,
             reads: Reads::default(),
             outboxes: Outboxes::default(),
+            reported: Reported::default(),
+            last_visit: None,
             audits: AuditCounts::default(),
             replica_error: None,
         }
@@ -118,6 +126,11 @@ impl Node {
 
     pub fn audit_counts(&self) -> AuditCounts {
         self.audits
+    }
+
+    /// When a collector last took this node's notes, on the monotonic clock.
+    pub fn last_visit(&self) -> Option<Duration> {
+        self.last_visit
     }
 
     pub fn replica_error(&self) -> Option<&str> {
@@ -174,6 +187,8 @@ impl Member for Node {
                 node.is_enrolled = is_listed && taken.is_ok();
                 let is_logging = node.is_enrolled && node.has_log_in(&roster.fleet);
                 node.lots.handle_roster(roster.fleet.lots_begin(&node.id).filter(|_| is_logging));
+                node.sightings.forget_unknown(&roster.fleet);
+                node.agenda.forget_unknown(&roster.fleet);
                 node.roster = Some(roster);
                 if let Err(error) = taken {
                     tracing::warn!("{error}");
@@ -189,6 +204,7 @@ impl Member for Node {
             Local::Urgent(urgent) => cx.start("an urgent block", move |cx| audit::send_off(cx, urgent)),
             Local::Awaited(block) => cx.state.lots.hurry(block),
             Local::Storage(storage) => cx.state.room.configure(storage),
+            Local::Sources(report) => coverage::handle_report(cx, report),
             Local::Stop { closes_the_log } => cx.start("the stop", move |cx| lifecycle::stop(cx, closes_the_log)),
             Local::StopWaiting => cx.state.lifecycle.is_impatient = true,
         }

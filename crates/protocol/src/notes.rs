@@ -97,6 +97,7 @@ impl Courier {
     }
 
     fn on_delivered(self, cx: &mut Context<'_>, period: Duration) -> Step {
+        cx.state.last_visit = Some(cx.now.monotonic);
         let collector = self.collector;
         let has_news = move |node: &Node| node.outboxes.0.get(&collector).is_some_and(|outbox| outbox.has_news);
         // Even with nothing to say, a visit shows whether the collector has started over or has a newer roster.

@@ -26,6 +26,10 @@ impl Buckets {
         }
         allowed
     }
+
+    pub(crate) fn retain(&mut self, is_kept: impl Fn(&Name) -> bool) {
+        self.0.retain(|name, _| is_kept(name));
+    }
 }
 
 /// Like a bucket, but what is over the rate is put off and not refused.

@@ -9,10 +9,13 @@ use custos_evidence::keyring::Epoch;
 use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
 use custos_evidence::reading::{Cause, Unread};
+use custos_evidence::register::Edition;
 use custos_evidence::repair::RepairOrder;
 use custos_evidence::retention::Expiry;
-use custos_evidence::{Name, NodeId, Signed, Span, Window, envelope};
+use custos_evidence::{Name, NodeId, Signed, Span, Timestamp, Window, envelope};
 use serde::{Deserialize, Serialize};
+
+use crate::coverage::SourcesReport;
 
 pub const PROTOCOL: &str = "/custos/1";
 pub const GOSSIP_TOPIC: &str = "custos/1";
@@ -29,6 +32,7 @@ pub const NOTES_BYTES: usize = 256 << 10;
 pub const MAX_OBSERVATIONS: usize = 1024;
 pub const MAX_HOLDINGS: usize = 256;
 pub const MAX_RIVALS: usize = 8;
+pub const MAX_CHANGES_PER_REPLY: usize = 64;
 
 /// Wraps the first message in each direction, so that whoever has the older roster finds out.
 #[derive(Debug, Serialize, Deserialize)]
@@ -97,6 +101,44 @@ pub enum Request {
     EarlierNotes { before: Option<Cursor> },
     /// `Option<Vec<Name>>`: who holds these blocks and those next to them, if the collector can say.
     Holders { origin: NodeId, wanted: Wanted },
+    /// The signed register, as bytes. None unless the member has a later one than this.
+    Register { known: Edition },
+    /// `Option<Signed<Pass>>`: the last one of this host, open or closed.
+    Pass { name: Name },
+    /// `Result<u32, String>`: the generation to make keys for. It comes with the key of a token for a pass.
+    NextGeneration { name: Name },
+    /// A list of bytes: the signed records that the member has of these versions of the roster, each with its version.
+    Changes { versions: Vec<u64> },
+    /// `()`. A node tells a collector how its sources are.
+    Sources(SourcesReport),
+    /// [`DialledBack`]. The member dials the sender anew, at its addresses in the roster.
+    DialBack,
+}
+
+impl Request {
+    /// The log that it is about, if that may be a closed host's.
+    pub fn origin(&self) -> Option<&NodeId> {
+        match self {
+            Self::Holdings { origin, .. }
+            | Self::Blocks { origin, .. }
+            | Self::Dossier { origin }
+            | Self::WholeDossier { origin }
+            | Self::Holders { origin, .. }
+            | Self::Rivals { origin, .. } => Some(origin),
+            Self::Repair(order) | Self::Copy { order, .. } | Self::Lots { order, .. } => {
+                Some(&order.unchecked().repair.origin)
+            }
+            Self::KeepExpiry(expiry) => Some(&expiry.last.unchecked().node),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DialledBack {
+    pub result: Result<(), String>,
+    /// When the request came, by that member's clock.
+    pub time: Timestamp,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -272,4 +314,6 @@ pub enum Gossip {
     Roster {
         revision: (u64, u64),
     },
+    /// The same for a register.
+    Register(Edition),
 }

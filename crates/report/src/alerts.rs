@@ -27,10 +27,11 @@ pub enum AlertKind {
     SourceRewritten,
     Unreachable,
     Unreadable,
+    SourceFailing,
 }
 
 impl AlertKind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Tampered,
         Self::Missing,
         Self::Fork,
@@ -42,6 +43,7 @@ impl AlertKind {
         Self::SourceRewritten,
         Self::Unreachable,
         Self::Unreadable,
+        Self::SourceFailing,
     ];
 
     pub fn name(self) -> &'static str {
@@ -57,7 +59,17 @@ impl AlertKind {
             Self::SourceRewritten => "source-rewritten",
             Self::Unreachable => "unreachable",
             Self::Unreadable => "unreadable",
+            Self::SourceFailing => "source-failing",
         }
+    }
+
+    /// Whether a log has been changed or has lost blocks, which may be an intruder's work.
+    pub fn is_grave(self) -> bool {
+        matches!(self, Self::Tampered | Self::Missing | Self::Fork | Self::SourceRewritten | Self::Unreadable)
+    }
+
+    pub fn severity(self) -> &'static str {
+        if self.is_grave() { "critical" } else { "warning" }
     }
 }
 
@@ -230,6 +242,36 @@ impl Alerts {
         let id = known.unwrap_or_else(|| self.open(node, kind, detail, now));
         self.conditions.insert(key, id);
         self.add_to(id, blocks, reporters);
+    }
+
+    /// For a condition with several causes. An acknowledgement covers only those that the alert named then.
+    pub(crate) fn restate_condition(
+        &mut self,
+        node: &NodeId,
+        kind: AlertKind,
+        detail: String,
+        is_news: bool,
+        now: Timestamp,
+    ) {
+        let key = (node.clone(), kind);
+        match self.conditions.get(&key).and_then(|id| self.by_id.get_mut(id)) {
+            Some(alert) if alert.state == AlertState::Open => {
+                self.is_unsaved |= alert.detail != detail;
+                alert.detail = detail;
+            }
+            Some(_) if !is_news => {}
+            _ => {
+                let id = self.open(node, kind, detail, now);
+                self.conditions.insert(key, id);
+            }
+        }
+    }
+
+    /// Its open alerts stay open until they are acknowledged.
+    pub(crate) fn forget(&mut self, node: &NodeId) {
+        for kind in AlertKind::ALL {
+            self.is_unsaved |= self.conditions.remove(&(node.clone(), kind)).is_some();
+        }
     }
 
     /// Ends a condition. An alert for something that happened is closed only by an acknowledgement.

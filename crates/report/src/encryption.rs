@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use custos_evidence::{Error, Fleet, Name, NodeId, Span};
 use custos_protocol::wire::Complaint;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use crate::alerts::merge;
 use crate::holders::{Fate, Holding};
+use crate::hosts::{pack, unpack};
 use crate::log::Log;
 use crate::runs::Runs;
 use crate::{Incident, Now, Report};
@@ -28,6 +30,22 @@ struct Ranges(BTreeMap<NodeId, Runs>);
 impl BlockKinds {
     pub(crate) fn add(&mut self, origin: &NodeId, blocks: Span, are_encrypted: bool) {
         if are_encrypted { &mut self.encrypted } else { &mut self.plain }.add(origin, blocks);
+    }
+
+    pub(crate) fn pack(&self, origin: &NodeId) -> ByteBuf {
+        pack(Some(&[self.encrypted.0.get(origin), self.plain.0.get(origin)]))
+    }
+
+    pub(crate) fn unpack(&mut self, origin: &NodeId, packed: &[u8]) {
+        let both: [Option<Runs>; 2] = unpack(packed).unwrap_or_default();
+        for (ranges, runs) in [&mut self.encrypted, &mut self.plain].into_iter().zip(both) {
+            ranges.0.extend(runs.map(|runs| (origin.clone(), runs)));
+        }
+    }
+
+    pub(crate) fn forget(&mut self, origin: &NodeId) {
+        self.encrypted.0.remove(origin);
+        self.plain.0.remove(origin);
     }
 
     /// Up to `end`, in order.

@@ -46,6 +46,11 @@ impl Report {
             }
             if !is_stalled || now.monotonic > *self.stalled.entry(sender.clone()).or_insert(now.monotonic) + STALL_LIMIT
             {
+                if is_stalled {
+                    tracing::warn!(
+                        "{sender} has notes about a node that nobody knows; the report goes on without them"
+                    );
+                }
                 self.ledger.cursors.insert(sender.clone(), batch.to);
             }
         }
@@ -66,7 +71,13 @@ impl Report {
             VettedNote::Expiry(expiry) => self.take_expiry(sender, expiry, fleet, now),
             VettedNote::Lot(lot) => self.take_lot(sender, *lot, fleet),
         };
-        notes.into_iter().filter_map(|note| take(note).err()).collect()
+        let refused = Vec::from_iter(notes.into_iter().filter_map(|note| take(note).err()));
+        for error in &refused {
+            if let Error::UnknownNode(node) = error {
+                self.ledger.hosts.want(&node.name, Some(sender));
+            }
+        }
+        refused
     }
 
     pub fn handle_header(&mut self, signed: SignedHeader, fleet: &Fleet, now: Now) -> Result<(), Error> {
@@ -124,6 +135,7 @@ impl Report {
         if !is_plausible {
             return Err(vetting::implausible());
         }
+        self.ledger.hosts.admit_news_of(&receipt.origin, fleet)?;
         self.placements.kinds.add(&receipt.origin, receipt.blocks, last.is_encrypted());
         let date = last.body.latest;
         self.count_header(last, fleet, now)?;
@@ -151,6 +163,7 @@ impl Report {
         now: Now,
     ) -> Result<(), Error> {
         let proven = finding.verify(fleet, &mut self.cache)?;
+        self.ledger.hosts.admit_news_of(&proven.node, fleet)?;
         let incident = finding.forked_boots().map_or(Incident::Blocks(proven.kind, proven.blocks), Incident::Fork);
         let head = match &finding {
             Finding::BadBlock { response, .. } | Finding::Loss(response) => {
@@ -191,13 +204,17 @@ impl Report {
 
     fn take_silence(&mut self, sender: &NodeId, accusation: &Accusation, fleet: &Fleet, now: Now) -> Result<(), Error> {
         let challenge = accusation.verify(fleet)?;
+        // It has been closed or revoked since.
+        if fleet.active(&challenge.target).is_none() {
+            return Ok(());
+        }
         let witnesses = challenge.witnesses(fleet);
         let is_called = challenge.auditor == *sender || witnesses.contains(&&sender.name);
         // A witness of release 0.1 knows of no other way to be chosen.
         if !is_called && challenge.witnesses_by_hash(fleet).contains(&&sender.name) {
             return Ok(());
         }
-        if !is_called || fleet.active(&challenge.target).is_none() {
+        if !is_called {
             return Err(Error::Invalid("its sender is neither the accuser nor a witness".into()));
         }
         let parameters = fleet.parameters(&challenge.target.name);
@@ -213,6 +230,7 @@ impl Report {
 
     pub(crate) fn observe(&mut self, header: Verified<Sighting>, fleet: &Fleet, now: Now) -> Result<(), Error> {
         let node = header.node.clone();
+        self.ledger.hosts.admit_news_of(&node, fleet)?;
         self.watch_header(&header, fleet, now);
         if let Some(proven) = finding::source_rewritten(&header) {
             self.alerts.raise_incident(Incident::Blocks(proven.kind, proven.blocks), proven, None, now.wall);

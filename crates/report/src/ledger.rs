@@ -7,7 +7,9 @@ use custos_evidence::note::Cursor;
 use custos_evidence::{Error, NodeId};
 use serde::{Deserialize, Serialize};
 
+use crate::coverage::Coverage;
 use crate::history::History;
+use crate::hosts::Hosts;
 use crate::log::Log;
 
 /// Each cursor is saved with the facts that it stands for, so after a crash the nodes send exactly what an older copy
@@ -18,6 +20,8 @@ pub struct Ledger {
     pub(crate) cursors: BTreeMap<NodeId, Cursor>,
     pub(crate) logs: BTreeMap<NodeId, Log>,
     pub(crate) history: History,
+    pub(crate) hosts: Hosts,
+    pub(crate) coverage: BTreeMap<NodeId, Coverage>,
 }
 
 /// As release 0.1 saved it, with every range in it.
@@ -35,7 +39,7 @@ impl Ledger {
             return decode_versioned(bytes);
         }
         let FirstLedger { cursors, logs, .. } = decode_versioned(bytes)?;
-        Ok(Self { version: Version, cursors, logs, history: History::empty() })
+        Ok(Self { version: Version, cursors, logs, history: History::empty(), ..Self::default() })
     }
 
     /// Whether it belongs to a history whose last writes have this number. No history at all has the number 0.

@@ -3,10 +3,12 @@
 
 mod alerts;
 mod collector;
+mod coverage;
 mod encryption;
 mod expiries;
 mod history;
 mod holders;
+mod hosts;
 mod intake;
 mod ledger;
 mod liveness;
@@ -30,6 +32,7 @@ use std::time::Duration;
 use alerts::Incident;
 pub use alerts::{Alert, AlertKind, AlertState, Alerts};
 pub use collector::{Collector, CollectorHost, Joiner, Readiness, SavedReport};
+pub use coverage::{Failure, SourceView};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::note::Cursor;
@@ -46,6 +49,7 @@ pub use history::{
     Archive, CloserLook, HistoryTask, HoldersLookup, Inspected, Inspection, RepairProgress, Sample, Sampled, Write,
     Writes, intact_length, shortened,
 };
+pub use hosts::{Parting, Retired, RetiredHosts};
 pub use ledger::Ledger;
 use liveness::Liveness;
 use log::Log;
@@ -84,6 +88,8 @@ pub struct Report {
     stalled: BTreeMap<NodeId, Duration>,
     /// Of the roster and of the terms, at the last poll.
     revisions: [Option<(u64, u64)>; 2],
+    /// A host with a pass may replace one, and no revision shows that.
+    auditor_count: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -121,6 +127,7 @@ impl Report {
             withdrawn: BTreeMap::new(),
             stalled: BTreeMap::new(),
             revisions: [None; 2],
+            auditor_count: 0,
         }
     }
 
@@ -179,8 +186,15 @@ impl Report {
     /// Raises and resolves what depends on time, and says what to ask of the nodes.
     pub fn poll(&mut self, fleet: &Fleet, now: Now) -> Vec<Task> {
         let revisions = [Some(fleet.revision()), fleet.terms_revision()];
-        if std::mem::replace(&mut self.revisions, revisions) != revisions {
-            self.reach.forget_departed(fleet);
+        // What becomes of their alerts is decided when their closing is judged.
+        self.liveness.retain(|node, _| fleet.host(&node.name).is_none() || fleet.active(node).is_some());
+        let has_other_auditors =
+            std::mem::replace(&mut self.auditor_count, fleet.auditor_count()) != fleet.auditor_count();
+        if std::mem::replace(&mut self.revisions, revisions) != revisions || has_other_auditors {
+            for former_holder in self.reach.forget_departed(fleet) {
+                self.alerts.resolve(&former_holder, AlertKind::Unreachable, now.wall);
+                self.alerts.resolve(&former_holder, AlertKind::ReplicaLost, now.wall);
+            }
             self.ledger.logs.values_mut().for_each(Log::recount);
             self.repairs.look_at_everything();
             for departed in self.liveness.extract_if(.., |node, _| fleet.active(node).is_none()) {
@@ -200,6 +214,7 @@ impl Report {
                 self.review_reach(node, fleet, now.monotonic, &mut tasks);
             }
         }
+        self.review_coverage(fleet, now);
         let presence = self.presence(fleet, now.monotonic);
         self.review_placements(&presence, fleet);
         for node in fleet.active_nodes().filter(|node| node.role.logs()) {
@@ -220,13 +235,16 @@ impl Report {
         let highest = self.ledger.logs.get(&id).and_then(Log::highest).map(|highest| highest.unchecked());
         let liveness = self.liveness.entry(id.clone()).or_insert_with(|| Liveness::new(now.monotonic));
         liveness.follow(highest, &parameters, now.monotonic);
-        match liveness.judge(&parameters, now.monotonic) {
+        let verdict = liveness.judge(&parameters, now.monotonic);
+        let is_probe_due = liveness.begin_probe(&parameters, now.monotonic);
+        match verdict {
+            liveness::Verdict::Silent { .. } if self.has_parted_cleanly(&id, fleet) => {}
             liveness::Verdict::Silent { detail, reporters } => {
                 self.alerts.raise_condition(&id, AlertKind::Unresponsive, None, detail, reporters, now.wall);
             }
             liveness::Verdict::Alive => self.alerts.resolve(&id, AlertKind::Unresponsive, now.wall),
             liveness::Verdict::Unknown => {}
         }
-        liveness.begin_probe(&parameters, now.monotonic)
+        is_probe_due
     }
 }

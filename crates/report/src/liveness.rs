@@ -151,7 +151,15 @@ impl Liveness {
 
     /// Whether its copies no longer count.
     pub(crate) fn is_gone(&self, parameters: &Parameters, now: Duration) -> bool {
-        self.has_left || self.silent_since.is_some_and(|since| now >= since + patience_with_the_silent(parameters))
+        self.has_left || self.is_long_silent(parameters, now)
+    }
+
+    pub(crate) fn is_long_silent(&self, parameters: &Parameters, now: Duration) -> bool {
+        self.silent_since.is_some_and(|since| now >= since + patience_with_the_silent(parameters))
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.has_left
     }
 
     pub(crate) fn judge(&mut self, parameters: &Parameters, now: Duration) -> Verdict {

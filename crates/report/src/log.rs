@@ -205,7 +205,7 @@ impl Log {
         fleet: &'a Fleet,
         undialable: &'a BTreeSet<NodeId>,
     ) -> impl Iterator<Item = &'a NodeId> {
-        self.holders.names(holding).filter(|holder| fleet.active(holder).is_some() && !undialable.contains(holder))
+        self.holders.names(holding).filter(|holder| fleet.is_active_holder(holder) && !undialable.contains(holder))
     }
 
     /// The first of the blocks that the origin has given out and that lie in too few sites.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use custos_evidence::delegation::NamePattern;
 use custos_evidence::encoding::Version;
 use custos_evidence::{Name, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -33,7 +34,7 @@ pub struct Notices {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Silence {
     /// `None` stands for all.
-    pub node: Option<Name>,
+    pub node: Option<NamePattern>,
     pub kind: Option<AlertKind>,
     pub until: Timestamp,
     pub by: String,
@@ -46,9 +47,8 @@ impl Notices {
         let (old, end) = (std::mem::take(&mut self.cursors), self.end());
         self.cursors = names.into_iter().map(|name| (name.clone(), old.get(&name).copied().unwrap_or(end))).collect();
         if self.cursors.keys().any(|name| !old.contains_key(name)) {
-            let told =
-                alerts.all().filter(|alert| alert.state == AlertState::Open && !self.withheld.contains(&alert.id));
-            self.queue.extend(told.cloned());
+            let told = Vec::from_iter(self.told(alerts).cloned());
+            self.queue.extend(told);
         }
         self.is_unsaved |= self.cursors != old;
         self.trim();
@@ -62,7 +62,7 @@ impl Notices {
         let silences = &self.silences;
         let is_silenced = |alert: &Alert| {
             let covers = |it: &Silence| {
-                it.node.as_ref().is_none_or(|node| *node == alert.node.name)
+                it.node.as_ref().is_none_or(|node| node.matches(&alert.node.name))
                     && it.kind.is_none_or(|kind| kind == alert.kind)
             };
             silences.values().any(covers)
@@ -85,6 +85,11 @@ impl Notices {
         self.cursors.values_mut().for_each(|cursor| *cursor = (*cursor).max(self.first + excess as u64));
         self.trim();
         excess
+    }
+
+    /// The open alerts that people have been told of, or are about to be.
+    pub fn told<'a>(&'a self, alerts: &'a Alerts) -> impl Iterator<Item = &'a Alert> {
+        alerts.all().filter(|alert| alert.state == AlertState::Open && !self.withheld.contains(&alert.id))
     }
 
     /// The destination's next notice, and its number.

@@ -39,6 +39,12 @@ impl Presence {
         (fleet.min_sites() as usize).min(self.sites.len() - usize::from(is_alone))
     }
 
+    /// The copies and sites that the terms ask of this log, and those that can be had.
+    pub(crate) fn demands(&self, origin: &NodeId, fleet: &Fleet) -> [usize; 4] {
+        let (copies, sites) = (fleet.replicas_for(&origin.name), fleet.sites_for(&origin.name));
+        [copies, sites, self.wanted(origin, fleet), self.wanted_sites(origin, fleet)]
+    }
+
     pub(crate) fn takes_copies(&self, node: &NodeId) -> bool {
         self.counted.contains(node) && self.reachable.contains(node) && !self.excused.contains(node)
     }

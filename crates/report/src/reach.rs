@@ -57,9 +57,10 @@ impl Reach {
         }
     }
 
-    pub(crate) fn forget_departed(&mut self, fleet: &Fleet) {
-        self.holders.retain(|holder, _| fleet.active(holder).is_some());
-        self.undialable.retain(|holder| fleet.active(holder).is_some());
+    /// Gives the nodes that were holders, and are no longer.
+    pub(crate) fn forget_departed(&mut self, fleet: &Fleet) -> Vec<NodeId> {
+        self.undialable.retain(|holder| fleet.is_active_holder(holder));
+        self.holders.extract_if(.., |holder, _| !fleet.is_active_holder(holder)).map(|(holder, _)| holder).collect()
     }
 }
 

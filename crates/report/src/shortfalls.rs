@@ -151,7 +151,10 @@ impl Report {
         let unjudged = self.placements.lacks_terms_for(origin, fleet).then(|| {
             "it draws lots, but this collector has no terms to judge them by; sign them with `custos-admin set --placement lot`".into()
         });
-        let short = misplaced.map(|misplaced| misplaced.detail).or(stuck).or(short).or(unjudged);
+        // An ephemeral host that vanishes takes its last blocks with it, and its one alert is for that too.
+        let is_away =
+            fleet.is_ephemeral(&origin.name) && !self.liveness.get(origin).is_some_and(|it| it.is_reachable());
+        let short = misplaced.map(|misplaced| misplaced.detail).or(stuck.or(short).filter(|_| !is_away)).or(unjudged);
         for (kind, blocks, detail) in
             [(AlertKind::Missing, unaccounted, missing), (AlertKind::UnderReplicated, too_few_copies, short)]
         {

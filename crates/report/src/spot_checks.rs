@@ -82,6 +82,10 @@ impl SpotChecks {
         }
     }
 
+    pub(crate) fn queued_logs(&self) -> impl Iterator<Item = &NodeId> {
+        self.suspected.values().flatten().map(|(origin, _)| origin).chain(self.preferred.values().map(|it| &it.origin))
+    }
+
     pub(crate) fn standing(&self, holder: &NodeId) -> Option<&Standing> {
         self.holders.get(holder)
     }
@@ -106,6 +110,7 @@ impl SpotChecks {
             }
             !blocks.is_empty() && fleet.active(holder).is_some()
         });
+        self.preferred.retain(|holder, _| fleet.active(holder).is_some());
         let mut wanted = 0;
         if now >= self.next_round {
             self.next_round = now + fleet.roster().parameters.period();
@@ -152,7 +157,7 @@ fn draw(
     let (blocks, holding) = log.holders.within(from_there).find(|(_, holding)| !holding.is_expired())?;
     let block = blocks.first();
     let holder =
-        random.choice(log.holders.names(holding).filter(|it| fleet.active(it).is_some()).collect::<Vec<_>>())?;
+        random.choice(log.holders.names(holding).filter(|it| fleet.is_active_holder(it)).collect::<Vec<_>>())?;
     Some(SpotCheck { holder: holder.clone(), origin: (*origin).clone(), block })
 }
 
@@ -216,6 +221,7 @@ impl Report {
     fn suspect(&mut self, holder: &NodeId, origin: &NodeId, after: Option<Span>, fleet: &Fleet) {
         let suspected = self.spot_checks.suspected.entry(holder.clone()).or_default();
         let is_new = suspected.is_empty();
+        self.ledger.hosts.tour.suspect(holder);
         let next = self.ledger.logs.get(origin).and_then(|log| log.holders.held_by(holder, after).next());
         suspected.extend(next.map(|run| (origin.clone(), run.first())));
         let mut wishes = Vec::from_iter(after.map(|after| (origin.clone(), after, false)));

@@ -17,7 +17,7 @@ pub struct NodeView {
     pub role: Role,
     pub backend: Backend,
     pub revoked: bool,
-    /// The roster has pinned its last header.
+    /// The roster has pinned its last header, or the delegate has replaced it.
     pub closed: bool,
     /// Its last header is a stop block.
     pub stopped: bool,
@@ -130,7 +130,7 @@ impl Report {
                 role: node.role,
                 backend: generation.backend,
                 revoked: node.revoked,
-                closed: generation.closed.is_some(),
+                closed: generation.closed.is_some() || (number as usize) < node.generations.len(),
                 stopped: log.is_some_and(Log::is_stopped),
                 blocks: log.map_or(0, |log| log.end(&id, fleet)),
                 replicas,

@@ -16,6 +16,10 @@ const MAGIC: &[u8; 15] = b"custos-segment\n";
 const VERSION: u8 = 1;
 pub(crate) const PREAMBLE_BYTES: u64 = MAGIC.len() as u64 + 1;
 const FULL_SEGMENT_BYTES: u64 = 32 << 20;
+/// sled keeps about 100 bytes in memory for each key of the newest segment, so one with small items is closed sooner.
+const FULL_SEGMENT_KEYS: u64 = 8192;
+/// To guess the keys of a segment that an earlier run has begun.
+const USUAL_BYTES_PER_KEY: u64 = 2048;
 
 /// Both parts are in the file's name, where no damage to its contents can reach them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -98,6 +102,7 @@ struct Active {
     id: SegmentId,
     file: File,
     length: u64,
+    keys: u64,
 }
 
 impl Appender {
@@ -107,7 +112,7 @@ impl Appender {
         let resume = |id: SegmentId| {
             let file = files::open_private(&id.path(&dir)).ok()?;
             let length = file.metadata().ok()?.len();
-            (length >= PREAMBLE_BYTES).then_some(Active { id, file, length })
+            (length >= PREAMBLE_BYTES).then_some(Active { id, file, length, keys: length / USUAL_BYTES_PER_KEY })
         };
         Ok(Self { active: newest.and_then(resume), newest: newest.map_or(0, |id| id.number), dir, mishaps: 0 })
     }
@@ -121,7 +126,8 @@ impl Appender {
     pub(crate) fn append(&mut self, frames: &[(Kind, &[&[u8]])]) -> Result<(Position, u64)> {
         self.drop_if_replaced();
         let follows_its_body = matches!(frames, [(Kind::Header, _)]);
-        if self.active.as_ref().is_some_and(|active| active.length >= FULL_SEGMENT_BYTES) && !follows_its_body {
+        let is_full = |active: &Active| active.length >= FULL_SEGMENT_BYTES || active.keys >= FULL_SEGMENT_KEYS;
+        if self.active.as_ref().is_some_and(is_full) && !follows_its_body {
             self.sync()?;
             self.active = None;
         }
@@ -193,13 +199,18 @@ impl Appender {
         let file = create().inspect_err(|_| drop(fs::remove_file(&path)));
         let file = file.with_context(|| format!("cannot create a segment in {}", self.dir.display()))?;
         self.newest = id.number;
-        Ok(Active { id, file, length: PREAMBLE_BYTES })
+        Ok(Active { id, file, length: PREAMBLE_BYTES, keys: 0 })
     }
 }
 
 impl Active {
     fn write(&mut self, frames: &[(Kind, &[&[u8]])]) -> io::Result<()> {
         for (kind, payload) in frames {
+            self.keys += match kind {
+                Kind::Body => 0,
+                Kind::Header => 1,
+                Kind::Note => 2,
+            };
             let head = frame::head(*kind, payload, self.id.salt);
             for part in [head.as_slice()].iter().chain(*payload) {
                 self.file.write_all_at(part, self.length)?;

@@ -6,12 +6,14 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 use custos_sources::auditd::{self, DEFAULT_SPOOL_BYTES, PluginHost};
 use parking_lot::Mutex;
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::config::folder::Folder;
@@ -45,14 +47,36 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     // Only root may open the report, and the plugin is about to become another user.
     make_empty_state_report();
     host.state_report();
+    // It ends when this is dropped, with its standard input.
+    let _helper = is_child_of_auditd().then(|| {
+        start_helper(folder)
+            .inspect_err(|error| host.warn(&format!("cannot start the helper that watches the kernel: {error}")))
+    });
     auditd::run_plugin(input, stop.as_fd(), &host)
+}
+
+/// `custos-node audit-watch`, which the plugin starts while it is still root.
+pub(crate) fn watch(folder: &Folder) -> Result<()> {
+    ensure!(folder.0.is_dir(), "there is no folder {}", folder.0.display());
+    rustix::thread::set_keep_capabilities(true)?;
+    custos_host::os::process::become_owner_of(&folder.0)?;
+    let only = CapabilitySet::AUDIT_CONTROL;
+    set_capabilities(None, CapabilitySets { effective: only, permitted: only, inheritable: CapabilitySet::empty() })?;
+    auditd::watch_kernel(&folder.spool(), io::stdin().as_fd())
+}
+
+fn start_helper(folder: &Folder) -> io::Result<Child> {
+    Command::new(std::env::current_exe()?).args(["audit-watch", "--dir"]).arg(&folder.0).stdin(Stdio::piped()).spawn()
+}
+
+fn is_child_of_auditd() -> bool {
+    std::fs::read(format!("/proc/{}/comm", std::os::unix::process::parent_id())).is_ok_and(|name| name == b"auditd\n")
 }
 
 /// auditd writes into the file that is there, and removes it when it stops. So one that is opened now shows every report.
 fn make_empty_state_report() {
-    let parent = std::fs::read(format!("/proc/{}/comm", std::os::unix::process::parent_id()));
     let mut paths = STATE_REPORTS.iter().map(Path::new).filter(|path| path.parent().is_some_and(Path::is_dir));
-    if let Some(path) = paths.next().filter(|_| parent.is_ok_and(|name| name == b"auditd\n")) {
+    if let Some(path) = paths.next().filter(|_| is_child_of_auditd()) {
         let _ = File::options().write(true).create_new(true).mode(0o640).open(path);
     }
 }

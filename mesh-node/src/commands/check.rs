@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use custos_host::cli::terminal::{self, Outcome};
-use custos_host::cli::text;
-use custos_host::fleet::config::CONFIG_FILE;
+use custos_host::fleet::config::{self, CONFIG_FILE};
 use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile};
 use custos_host::os::control;
 use custos_sources::{Inherited, Input, Remark};
@@ -14,6 +13,7 @@ use crate::backend::machine_id;
 use crate::config::Config;
 use crate::config::folder::{DEFAULT_DIR, Folder};
 use crate::driver::requests::{ControlRequest, RUN_COMMAND};
+use crate::ingest::source_worker::InputStatus;
 use crate::ingest::sources;
 use crate::status::Status;
 
@@ -21,10 +21,11 @@ use crate::status::Status;
 const HIDDEN_BY_THE_UNIT: [&str; 5] = ["/home/", "/root/", "/run/user/", "/tmp/", "/var/tmp/"];
 
 pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
-    let candidate = file.map(|file| text::read_toml(file).and_then(Config::checked)).transpose()?;
+    let candidate =
+        file.map(|file| config::read_together::<Config>(file, &folder.drop_ins()?)?.checked()).transpose()?;
     // Root could read what the daemon cannot.
     custos_host::os::process::become_owner_of(&folder.0)?;
-    let config = candidate.map_or_else(|| Config::read(folder), Ok)?;
+    let config = candidate.map_or_else(|| Config::read_before_init(folder), Ok)?;
     let sources = &config.sources.sources;
     let path = file.map_or(folder.0.join(CONFIG_FILE), Into::into);
     terminal::print(format_args!(
@@ -33,18 +34,37 @@ pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
         terminal::count(sources.len() as u64, "source")
     ))?;
 
+    folder.drop_ins()?.iter().try_for_each(|file| terminal::print(format_args!("{} adds to it.", file.display())))?;
+
     let ask = || control::ask::<Status>(&folder.0, RUN_COMMAND, &ControlRequest::Status).ok();
     let running = control::is_daemon_running(&folder.0).then(ask).flatten().map_or(Vec::new(), |status| status.inputs);
-    let (around, mut has_fault) = (sources::surroundings(folder, Inherited::default()), false);
-    let mut show = |heading: String, remarks: Vec<Remark>| {
-        has_fault |= remarks.iter().any(|remark| matches!(remark, Remark::Fault(_)));
-        let lines = remarks.into_iter().map(|remark| match remark {
+    let findings = examine(folder, &config, &running);
+    print(&findings).map(|()| outcome(&findings))
+}
+
+/// Remarks under headings.
+pub(crate) type Findings = Vec<(String, Vec<Remark>)>;
+
+pub(crate) fn print(findings: &Findings) -> Result<()> {
+    for (heading, remarks) in findings {
+        let lines = remarks.iter().map(|remark| match remark {
             Remark::Fact(text) => format!("  ok       {text}"),
             Remark::Warning(text) => format!("  warning  {text}"),
             Remark::Fault(text) => format!("  FAULT    {text}"),
         });
-        [heading].into_iter().chain(lines).try_for_each(|line| terminal::print(line.replace('\n', "\\n")))
-    };
+        [heading.clone()].into_iter().chain(lines).try_for_each(|line| terminal::print(line.replace('\n', "\\n")))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn outcome(findings: &Findings) -> Outcome {
+    Outcome::finding_if(findings.iter().flat_map(|(_, remarks)| remarks).any(|it| matches!(it, Remark::Fault(_))))
+}
+
+/// `running` are the daemon's inputs.
+pub(crate) fn examine(folder: &Folder, config: &Config, running: &[InputStatus]) -> Findings {
+    let (sources, around) = (&config.sources.sources, sources::surroundings(folder, Inherited::default()));
+    let mut findings = Vec::new();
     for (name, input) in sources.iter().flat_map(|(name, inputs)| inputs.iter().map(move |input| (name, input))) {
         let is_open = running.iter().any(|it| it.reads == input.to_string() && it.error.is_none());
         let mut remarks = match input {
@@ -59,7 +79,7 @@ pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
                 path.display()
             ))
         }));
-        show(format!("{name}: {input}"), remarks)?;
+        findings.push((format!("{name}: {input}"), remarks));
     }
     let reads_audit = sources.values().flatten().any(|input| *input == Input::Auditd);
     let mut remarks = check_node(folder, !sources.is_empty(), reads_audit);
@@ -73,10 +93,8 @@ pub(crate) fn run(folder: &Folder, file: Option<&Path>) -> Result<Outcome> {
     if config.adaptive.enabled && !reads_audit {
         remarks.push(Remark::Warning("[adaptive] is on, but no source seals what the rules record".into()));
     }
-    if !remarks.is_empty() {
-        show("The node:".into(), remarks)?;
-    }
-    Ok(Outcome::finding_if(has_fault))
+    findings.extend((!remarks.is_empty()).then(|| ("The node:".into(), remarks)));
+    findings
 }
 
 fn check_node(folder: &Folder, has_sources: bool, reads_audit: bool) -> Vec<Remark> {

@@ -6,39 +6,40 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use custos_enclave::Identity;
 use custos_evidence::keyring::Epoch;
+use custos_evidence::pass::Purpose;
 use custos_evidence::roster::Role;
 use custos_evidence::{Address, Digest, Name, NodeId};
 use custos_host::cli::{terminal, text};
-use custos_host::fleet::config::CONFIG_FILE;
+use custos_host::fleet::config::{self, CONFIG_FILE, DROP_IN_DIR};
 use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile};
 use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE};
 use custos_host::fleet::key_file;
 use custos_host::os::control::LOCK_FILE;
 use custos_host::os::{control, files};
-use custos_store::StateFile;
+use custos_store::{LOG_DIR, StateFile};
 
 use crate::backend::{Kind, Maker, machine_id};
 use crate::commands::join;
-use crate::config::Config;
 use crate::config::folder::{Folder, SPOOL_DIR, STATE_DIR};
+use crate::config::{Config, usual_listen};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// The fleet's public file, from `custos-admin init`
     #[arg(long, value_name = "FILE")]
     fleet: PathBuf,
-    /// The node's name in the fleet [default: this host's name]
+    /// The node's name in the fleet [default: the name that the token replaces, or this host's]
     #[arg(long)]
     name: Option<Name>,
-    /// Where to listen for peers
-    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7401", value_parser = text::parse_listen)]
-    listen: SocketAddr,
+    /// Where to listen for peers [default: as a config.toml that is there says, or 0.0.0.0:7401]
+    #[arg(long, value_name = "IP:PORT", value_parser = text::parse_listen)]
+    listen: Option<SocketAddr>,
     /// Where peers dial this node [default: the listening address, with this host's name for 0.0.0.0]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<Address>,
-    /// A peer logs and audits. For centralized auditing, use loggers and auditors
-    #[arg(long, default_value = "peer", ignore_case = true, value_parser = text::role_parser())]
-    role: Role,
+    /// A peer logs and audits. For centralized auditing, use loggers and auditors [default: peer, or logger with a token for an ephemeral or replaced host]
+    #[arg(long, ignore_case = true, value_parser = text::role_parser())]
+    role: Option<Role>,
     /// Where the node stands, such as a data centre. A block's holders are to span several sites
     #[arg(long, value_name = "NAME")]
     site: Option<Name>,
@@ -64,34 +65,56 @@ pub(crate) struct NewNode {
     pub(crate) positions: Vec<u8>,
 }
 
-pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+pub(crate) fn run(folder: &Folder, mut options: Options) -> Result<()> {
     let fleet_file = FleetFile::read(&options.fleet)?;
     let token = options.token.as_deref().map(|path| join::read_token(path, &fleet_file)).transpose()?;
-    let name = options
-        .name
-        .clone()
-        .map_or_else(|| text::host_name().parse().context("give the node a name with --name"), Ok)?;
+    let for_a_pass = token.as_ref().filter(|token| token.purpose.is_some());
+    let replaced =
+        token.as_ref().filter(|it| it.purpose == Some(Purpose::Replace)).and_then(|it| it.scope.names.as_name());
+    let own_name = || text::host_name().parse().context("give the node a name with --name");
+    let name = options.name.clone().or(replaced).map_or_else(own_name, Ok)?;
+    let role = options.role.unwrap_or(if for_a_pass.is_some() { Role::Logger } else { Role::Peer });
     // This host's clock may be wrong, so the delegate decides whether the token has expired.
-    let fits = token.iter().try_for_each(|token| token.scope.check(&name, options.role, Default::default()));
+    let fits = token.iter().try_for_each(|token| token.scope.check(&name, role, Default::default()));
     fits.context("nothing was made, because the token does not fit --name or --role")?;
-    create(folder, &fleet_file, name, options)?;
+    match for_a_pass {
+        Some(token) if !has_keys(folder) => {
+            options.generation = join::next_generation(token, &name, fleet_file.clone()).context("nothing was made")?;
+        }
+        // Its keys are those of `custos-node recover`, with the role that it had.
+        Some(_) if options.role.is_none() => {
+            options.role = Some(EnrolFile::read(&folder.0.join(ENROL_FILE))?.request.unchecked().role)
+        }
+        _ => {}
+    }
+    create(folder, &fleet_file, name, options.role.unwrap_or(role), options)?;
     token.map_or(Ok(()), |token| join::run(folder, &token, fleet_file))
 }
 
-fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options) -> Result<()> {
-    let Options { listen, advertise, role, site, backend, generation, token, fleet: path, .. } = options;
+/// Once the request exists the keys may be enrolled, so they are never made again.
+fn has_keys(folder: &Folder) -> bool {
+    let has = |name| folder.0.join(name).exists();
+    let has_logged = has(ROSTER_FILE) || has(LOG_DIR);
+    (has(ENROL_FILE) && (has(CONFIG_FILE) || has(STATE_DIR))) || (has(CONFIG_FILE) && has_logged)
+}
+
+fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, role: Role, options: Options) -> Result<()> {
+    let Options { listen, advertise, site, backend, generation, token, fleet: path, .. } = options;
     let epoch = fleet_file.epoch().with_context(|| format!("cannot use {}", path.display()))?;
 
-    let address = text::advertised(listen, advertise)?;
     let (dir, enrol_path) = (&folder.0, folder.0.join(ENROL_FILE));
 
     let maker = backend.prepare()?;
     custos_host::os::process::become_owner_of(dir)?;
 
-    // Once the request exists the keys may be enrolled, so they are never made again.
     let has_config = dir.join(CONFIG_FILE).exists();
-    if has_config || (enrol_path.exists() && folder.state().exists()) {
-        let listens_there = !has_config || Config::read(folder)?.listen == listen;
+    let configured =
+        if has_config { Some(Config::read_before_init(folder)?.listen) } else { Config::of_drop_ins(folder)?.listen };
+    let listen =
+        config::choose_listen(listen, configured.filter(|_| listen.is_none() || !has_keys(folder)), usual_listen())?;
+    let address = text::advertised(listen, advertise)?;
+    if has_keys(folder) {
+        let listens_there = configured.is_none_or(|configured| configured == listen);
         let mut enrol_file = EnrolFile::read(&enrol_path)?;
         let earlier = enrol_file.request.unchecked();
         let is_moved = site.is_some() && enrol_file.site != site;
@@ -131,7 +154,7 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
         return Ok(());
     }
 
-    files::claim_dir(dir, &[STATE_DIR, SPOOL_DIR, FLEET_FILE, LOCK_FILE])?;
+    files::claim_dir(dir, &[STATE_DIR, SPOOL_DIR, FLEET_FILE, LOCK_FILE, CONFIG_FILE, DROP_IN_DIR])?;
     let _lock = control::lock_folder(dir)?;
     let (fleet, node) = (fleet_file.id(), NodeId { name, generation });
     let new = NewNode {
@@ -148,7 +171,9 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, options: Options)
     let label = enrol_file.request.unchecked().backend.name();
     fleet_file.write(&dir.join(FLEET_FILE))?;
     enrol_file.write(&enrol_path)?;
-    Config::write(folder, listen, role)?;
+    if !has_config {
+        Config::write(folder, listen, role)?;
+    }
     let flag = if generation > 1 { " --recover" } else { "" };
     let next = token.is_none().then(|| format!(" Give {} to `custos-admin enrol{flag}`.", enrol_path.display()));
     terminal::note(format_args!(

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use custos_evidence::SignedRoster;
+use custos_evidence::pass::Purpose;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
+use custos_evidence::{Name, SignedRoster};
 use custos_host::cli::{terminal, text};
 use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile};
-use custos_host::fleet::fleet_file::{FleetFile, read_roster_if_there, write_roster};
+use custos_host::fleet::fleet_file::{FleetFile, read_roster_if_there, write_register, write_roster};
 use custos_host::fleet::key_file;
 use custos_host::fleet::token::Token;
 use custos_host::os::control;
@@ -25,7 +26,11 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// `-` is standard input.
 pub(crate) fn read_token(path: &Path, fleet_file: &FleetFile) -> Result<Token> {
     ensure!(
-        !path.to_string_lossy().to_lowercase().starts_with("custos-token-1-"),
+        !path
+            .to_string_lossy()
+            .to_lowercase()
+            .strip_prefix("custos-token-")
+            .is_some_and(|rest| rest.starts_with("1-") || rest.starts_with("2-")),
         "--token takes a file, or - for standard input, because every user of this host can read a command line"
     );
     let text = text::read(if path.as_os_str() == "-" { Path::new("/dev/stdin") } else { path })?;
@@ -39,7 +44,13 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
     let request = &file.request;
     let (node, fleet_id) = (request.unchecked().node.clone(), fleet_file.id());
     let known = read_roster_if_there(&folder.0, &fleet_id).unwrap_or_default();
-    let was_enrolled = known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some());
+    let is_member = known.is_some_and(|it| it.fleet.member(&request.unchecked().transport_key).is_some());
+    // A host with a pass may have been closed while it was away, and would not know.
+    let was_enrolled = is_member && token.purpose.is_none();
+    ensure!(
+        token.purpose.is_none() || !folder.left_mark().exists(),
+        "{node} has left, and its log is closed; run `custos-node recover`, and then this again"
+    );
     let config = custos_net::Config {
         key: token.key(),
         listen: None,
@@ -47,7 +58,10 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
         roster: None,
         roster_dir: None,
     };
-    let roster = match custos_net::run(async { ask(&Net::start(config)?.0, token, &file).await }) {
+    let roster = match custos_net::run(async {
+        let net = Net::start(config)?.0;
+        ask(token, async |delegate| ask_to_join(&net, delegate, &file).await).await.map(|roster| roster.into_vec())
+    }) {
         Ok(roster) if !roster.is_empty() && !was_enrolled => {
             SignedRoster::open(roster, &fleet_id).context("the delegate's roster is not valid")?
         }
@@ -63,9 +77,29 @@ pub(crate) fn run(folder: &Folder, token: &Token, fleet_file: FleetFile) -> Resu
     if !control::is_daemon_running(&folder.0) {
         let roster = with_its_terms(roster, folder, token, fleet_file)?;
         write_roster(&folder.0, &roster)?;
+        if !roster.encoded_register.is_empty() {
+            write_register(&folder.0, &roster)?;
+        }
     }
-    terminal::note(format_args!("Enrolled {node}."));
+    terminal::note(match token.purpose {
+        None => format!("Enrolled {node}."),
+        Some(Purpose::Ephemeral) => format!("Enrolled {node}, as an ephemeral host."),
+        Some(Purpose::Replace) => format!(
+            "Enrolled {node}, as a logger. It holds no copies until `custos-admin set --node {} --role peer`.",
+            node.name
+        ),
+    });
     Ok(())
+}
+
+/// A host that has had this name before is followed by its next generation.
+pub(crate) fn next_generation(token: &Token, name: &Name, fleet_file: FleetFile) -> Result<u32> {
+    let config = custos_net::Config { key: token.key(), listen: None, fleet_file, roster: None, roster_dir: None };
+    let request = Request::NextGeneration { name: name.clone() };
+    custos_net::run(async {
+        let net = Net::start(config)?.0;
+        ask(token, async |delegate| Ok(net.ask(delegate, &request, MAX_MESSAGE_BYTES, timing::WORK).await?.0)).await
+    })
 }
 
 /// A node that began without them would give out its first blocks first-come, and so break its lots.
@@ -86,12 +120,12 @@ fn with_its_terms(
     })
 }
 
-async fn ask(net: &Net, token: &Token, file: &EnrolFile) -> Result<Vec<u8>> {
+async fn ask<T>(token: &Token, once: impl AsyncFn(Peer<'_>) -> Result<Result<T, String>, Error>) -> Result<T> {
     let (delegate, began) = (Peer { key: &token.delegate, addresses: &token.addresses }, Instant::now());
     let place = terminal::list(&token.addresses, 8);
     loop {
-        match ask_once(net, delegate, file).await {
-            Ok(reply) => return reply.map(|roster| roster.into_vec()).map_err(|why| anyhow!("{why}")),
+        match once(delegate).await {
+            Ok(reply) => return reply.map_err(|why| anyhow!("{why}")),
             Err(_) if custos_host::now() > token.scope.expires => {
                 bail!("the token expired at {}; get a new one", terminal::time(token.scope.expires))
             }
@@ -107,7 +141,7 @@ async fn ask(net: &Net, token: &Token, file: &EnrolFile) -> Result<Vec<u8>> {
     }
 }
 
-async fn ask_once(net: &Net, delegate: Peer<'_>, file: &EnrolFile) -> Result<JoinReply, Error> {
+async fn ask_to_join(net: &Net, delegate: Peer<'_>, file: &EnrolFile) -> Result<JoinReply, Error> {
     let ask = async |request| {
         let limit = MAX_ROSTER_BYTES + MAX_MESSAGE_BYTES;
         net.ask::<JoinReply>(delegate, &request, limit, timing::WORK).await.map(|(reply, _)| reply)

@@ -56,14 +56,19 @@ pub(crate) fn serve(node: &RunningNode, close: &mpsc::Sender<Closing>, connectio
         node.machine.call(|node, _| node.cancel_leaving())?;
         return Err(error);
     }
+    let is_ephemeral = node.net.roster().is_some_and(|roster| roster.fleet.is_ephemeral(&node.id.name));
     let (closing, closed) = oneshot::channel();
     close.blocking_send(closing).ok().context("the node is shutting down")?;
     let closed = closed.blocking_recv().context("the node stopped before its last block had its copies")?;
     let (name, last) = (&node.id.name, closed.last_block);
+    let next_step = match is_ephemeral {
+        true => "The delegate closes it by itself.".into(),
+        false => {
+            format!("Now run `custos-admin revoke {name}`, and erase replicas/, which still holds other hosts' logs.")
+        }
+    };
     connection.reply(&Progress::Left(format!(
-        "{name} has left. Its log ends with block {last}, and the fleet no longer needs anything on this host.\n\
-         Now run `custos-admin revoke {name}`, keep the daemon from being started again, and erase replicas/, which \
-         still holds other hosts' logs."
+        "{name} has left. Its log ends with block {last}, and the fleet no longer needs anything on this host.\n{next_step}"
     )))
 }
 

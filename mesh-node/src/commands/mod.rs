@@ -20,7 +20,7 @@ use crate::backend::machine_id;
 use crate::config::folder::{DEFAULT_DIR, Folder};
 use crate::driver::daemon;
 use crate::ingest::sources;
-use crate::{adaptive, status};
+use crate::{adaptive, doctor, status};
 
 /// Seals this host's logs, audits its peers and keeps copies of theirs.
 #[derive(Parser)]
@@ -43,6 +43,12 @@ enum Command {
     Check {
         /// Check this file, and not the folder's config.toml
         file: Option<PathBuf>,
+    },
+    /// Look for whatever keeps this node from sealing its logs or from its fleet, and give each cure
+    Doctor {
+        /// Print one JSON object for each remark, a line each
+        #[arg(long)]
+        json: bool,
     },
     /// Make the running daemon read config.toml again, and say if it refuses
     Reload,
@@ -71,6 +77,8 @@ enum Command {
     /// Load the full audit rules when the daemon sees a vital sign. custos-adaptive.service runs this
     Adapt(adaptive::Options),
     #[command(hide = true)]
+    AuditWatch,
+    #[command(hide = true)]
     Measure(measure::Options),
     #[command(hide = true)]
     WriteManuals(manuals::Options),
@@ -84,6 +92,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Command::Init(options) => init::run(&folder, options),
             Command::Run => daemon::run(&folder),
             Command::Check { file } => return check::run(&folder, file.as_deref()),
+            Command::Doctor { json } => return doctor::run(&folder, json),
+            Command::AuditWatch => audit_plugin::watch(&folder),
             Command::Reload => sources::ask_to_reload(&folder),
             Command::Leave => leave::ask(&folder),
             Command::Recover { generation } => recover::run(&folder, generation),

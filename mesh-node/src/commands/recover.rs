@@ -30,7 +30,10 @@ pub(crate) fn run(folder: &Folder, generation: Option<u32>) -> Result<()> {
     };
     let listed = roster.as_ref().and_then(|roster| roster.fleet.node(&old.node.name)).map(|node| node.id().generation);
     let state = StateFile::open(&folder.state())?;
-    let next_step = format!("Give {} to `custos-admin enrol --recover`.", enrol_path.display());
+    let next_step = match roster.as_ref().is_some_and(|roster| roster.fleet.is_ephemeral(&old.node.name)) {
+        true => "Repeat its `custos-node init --token`.".into(),
+        false => format!("Give {} to `custos-admin enrol --recover`.", enrol_path.display()),
+    };
     let is_waiting = old.node.generation > listed.unwrap_or(1) && state.is_some();
     if is_waiting && generation.is_none_or(|wanted| wanted == old.node.generation) {
         terminal::note(format_args!("{} is waiting to be enrolled; nothing changed. {next_step}", old.node));
@@ -56,8 +59,9 @@ pub(crate) fn run(folder: &Folder, generation: Option<u32>) -> Result<()> {
     }
     let positions = state.map(|(state, _)| state.positions).unwrap_or_default();
     // With no site in the request, the node keeps the one that the terms have for it.
-    let new =
-        NewNode { fleet, node: node.clone(), role: old.role, addresses: old.addresses, site: None, epoch, positions };
+    let role =
+        roster.as_ref().and_then(|roster| roster.fleet.listed(&old.node.name)).map_or(old.role, |node| node.role);
+    let new = NewNode { fleet, node: node.clone(), role, addresses: old.addresses, site: None, epoch, positions };
     init::make_keys(folder, maker, new)?.after(last_header.as_ref()).write(&enrol_path)?;
     terminal::note(format_args!("Created {node}. It can log at once. {next_step}"));
     Ok(())

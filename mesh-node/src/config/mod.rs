@@ -3,13 +3,13 @@
 pub(crate) mod folder;
 pub(crate) mod storage;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
 use custos_evidence::roster::Role;
 use custos_host::cli::text;
 use custos_host::fleet::config;
-use custos_sources::{Settings, vitals};
+use custos_sources::{Input, Settings, vitals};
 use serde::Deserialize;
 
 use crate::adaptive;
@@ -42,7 +42,7 @@ enabled = true
 pub(crate) struct Config {
     #[serde(rename = "version", deserialize_with = "text::version_one")]
     _version: u32,
-    #[serde(deserialize_with = "config::listen")]
+    #[serde(default = "usual_listen", deserialize_with = "config::listen")]
     pub(crate) listen: SocketAddr,
     #[serde(default, deserialize_with = "config::optional_listen")]
     pub(crate) http: Option<SocketAddr>,
@@ -60,10 +60,34 @@ pub(crate) struct Config {
     pub(crate) adaptive: adaptive::Settings,
 }
 
+pub(crate) fn usual_listen() -> SocketAddr {
+    (Ipv4Addr::UNSPECIFIED, 7401).into()
+}
+
+/// What `init` has to know of the files that are there before it.
+#[derive(Default, Deserialize)]
+pub(crate) struct Added {
+    #[serde(default, deserialize_with = "config::optional_listen")]
+    pub(crate) listen: Option<SocketAddr>,
+    #[serde(default)]
+    sources: Settings,
+}
+
 impl Config {
+    pub(crate) fn of_drop_ins(folder: &Folder) -> Result<Added> {
+        folder
+            .drop_ins()?
+            .split_first()
+            .map_or(Ok(Added::default()), |(first, rest)| config::read_together(first, rest))
+    }
+
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
-        let config: Self = config::read(&folder.0, "custos-node init")?;
-        folder.ensure_initialized().and_then(|()| config.checked())
+        let config = Self::read_before_init(folder)?;
+        folder.ensure_initialized().map(|()| config)
+    }
+
+    pub(crate) fn read_before_init(folder: &Folder) -> Result<Self> {
+        config::read_with::<Self>(&folder.0, "custos-node init", &folder.drop_ins()?)?.checked()
     }
 
     pub(crate) fn checked(self) -> Result<Self> {
@@ -81,7 +105,13 @@ impl Config {
         let commented = |text: &str| {
             text.lines().map(|line| format!("{}{line}\n", if line.is_empty() { "" } else { "# " })).collect::<String>()
         };
-        let audit = if folder.spool().is_dir() && role.logs() { AUDIT_SOURCE.into() } else { commented(AUDIT_SOURCE) };
+        let is_added =
+            Self::of_drop_ins(folder)?.sources.sources.values().flatten().any(|input| *input == Input::Auditd);
+        let audit = if folder.spool().is_dir() && role.logs() && !is_added {
+            AUDIT_SOURCE.into()
+        } else {
+            commented(AUDIT_SOURCE)
+        };
         let advice = "# What to seal. After a change, run `custos-node check` and `custos-node reload`.";
         config::write(
             &folder.0,

@@ -17,6 +17,7 @@ use custos_protocol::node::{Local, Setup};
 use custos_protocol::{Limits, Machine, Node};
 use custos_sources::Inherited;
 use custos_store::{StateFile, Store};
+use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -26,6 +27,7 @@ use crate::commands::leave::Closing;
 use crate::commands::{feed, leave, move_key};
 use crate::config::Config;
 use crate::config::folder::Folder;
+use crate::doctor;
 use crate::driver::jobs::ThisHost;
 use crate::driver::requests::ControlRequest;
 use crate::driver::running::RunningNode;
@@ -56,7 +58,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let sources = Sources::start(folder, Arc::clone(&node), inherited, &config)?;
 
         let (close, mut closings) = mpsc::channel(1);
-        let commands = Commands { node: Arc::clone(&node), sources: Arc::clone(&sources), close };
+        let commands =
+            Commands { node: Arc::clone(&node), sources: Arc::clone(&sources), close, runtime: Handle::current() };
         let _listening =
             control::serve(&folder.0, &lock, move |request, connection| commands.obey(request, connection))?;
         if let Some(listener) = monitors {
@@ -69,6 +72,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         machine.start();
         tokio::spawn(Arc::clone(&node.urgency.adaptive).keep_linked(Arc::clone(&node.logger)));
         tokio::spawn(Arc::clone(&sources).reload_on(hangup));
+        status::coverage::start(Arc::clone(&node), Arc::clone(&sources))?;
         let watched = Arc::clone(&node);
         service::ready(move || {
             let _ = watched.enrolled();
@@ -83,7 +87,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         service::stopping();
         // Until the sources have handed over their last records, the node answers and audits as usual.
         tokio::task::block_in_place(|| sources.stop());
-        stop(&node, committer, closing, &mut stop_signal).await
+        stop(folder, &node, committer, closing, &mut stop_signal).await
     });
     index_watch.start_again_if_needed();
     ended
@@ -159,12 +163,14 @@ struct Commands {
     node: Arc<RunningNode>,
     sources: Arc<Sources>,
     close: mpsc::Sender<Closing>,
+    runtime: Handle,
 }
 
 impl Commands {
     fn obey(&self, request: ControlRequest, connection: &mut control::Connection) -> Result<()> {
         match request {
             ControlRequest::Status => connection.reply(&status::gather(&self.node, &self.sources)?),
+            ControlRequest::Diagnose => connection.reply(&self.runtime.block_on(doctor::Diagnosis::of(&self.node))),
             ControlRequest::KeyInUse => connection.reply(&move_key::KeyInUse::of_this_process()?),
             ControlRequest::Leave => leave::serve(&self.node, &self.close, connection),
             ControlRequest::Reload => connection.reply(&self.sources.reload()?),
@@ -174,6 +180,7 @@ impl Commands {
 }
 
 async fn stop(
+    folder: &Folder,
     node: &RunningNode,
     committer: Committer,
     closing: Option<Closing>,
@@ -199,6 +206,7 @@ async fn stop(
         0 => tracing::info!("stopped"),
         blocks => tracing::warn!("stopped; {} will be replicated after {when}", terminal::count(blocks, "block")),
     }
+    closing.iter().for_each(|_| folder.mark_as_left());
     let mut state = committer.join().map_err(|_| anyhow!("the committer failed"))?;
     state.replace(&node.logger.enclave().reseal()?)?;
     if let Err(error) = node.store.close_index() {

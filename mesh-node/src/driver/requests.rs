@@ -16,6 +16,7 @@ pub(crate) enum ControlRequest {
     Reload,
     Leave,
     KeyInUse,
+    Diagnose,
     Feed { source: Name, wait: Wait },
 }
 

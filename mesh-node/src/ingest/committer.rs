@@ -52,6 +52,10 @@ pub(crate) fn start(folder: &Folder, fleet: &Digest, store: Arc<Store>) -> Resul
             bail!(sealing_key::wrong_credential())
         }
         Err(Refusal::CannotUnseal) => bail!(lost()),
+        Err(Refusal::Left) => {
+            folder.mark_as_left();
+            bail!(Refusal::Left)
+        }
         started => started?,
     };
     drop(sealed);

@@ -119,6 +119,16 @@ impl Sources {
         inputs
     }
 
+    /// `None` during a reload, and from the stop on.
+    pub(crate) fn inputs(&self) -> Option<Vec<(Input, InputStatus)>> {
+        let _at_rest = self.has_stopped.try_lock().filter(|has_stopped| !**has_stopped)?;
+        Some(self.workers.lock().iter().map(|(input, worker)| (input.clone(), worker.status())).collect())
+    }
+
+    pub(crate) fn spool(&self) -> &std::path::Path {
+        &self.around.spool
+    }
+
     pub(crate) fn config_error(&self) -> Option<String> {
         self.config_error.lock().clone()
     }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use custos_host::monitoring::http::Monitored;
 use custos_host::monitoring::metrics::Exposition;
+use custos_protocol::coverage::SourceFault;
+use custos_sources::Input;
 
 use crate::driver::running::RunningNode;
 use crate::ingest::source_worker::InputStatus;
@@ -43,6 +45,12 @@ impl Monitored for Monitor {
         ] {
             out.counter(name, help, [("", value)]);
         }
+        let since = status.seconds_since_collector_contact.map(|seconds| ("", seconds));
+        out.gauge(
+            "collector_contact_age_seconds",
+            "Since a collector last took its notes. Absent until one has.",
+            since,
+        );
         status.protection.iter().for_each(|protection| protection.expose(&mut out));
         let by_source = |value: fn(&InputStatus) -> u64| {
             let mut sums = BTreeMap::<_, u64>::new();
@@ -62,7 +70,11 @@ impl Monitored for Monitor {
 
     fn troubles(&self) -> Result<Vec<String>> {
         let status = status::gather(&self.node, &self.sources)?;
+        let reads_audit =
+            status.inputs.iter().any(|input| input.reads == Input::Auditd.to_string() && input.error.is_none());
+        let kernel = reads_audit.then(|| status::coverage::look_at_auditing(self.sources.spool()).0).flatten();
         let own = [
+            (kernel == Some(SourceFault::AuditingOff)).then(|| "the kernel's auditing is off".into()),
             status::describe_declined(&status),
             status.protection.and_then(|it| it.adaptive?.error).map(|error| format!("adaptive auditing: {error}")),
             status.cut_off.then(|| status::CUT_OFF.into()),

@@ -1,10 +1,12 @@
 //! `custos-node status`.
 
+pub(crate) mod coverage;
 pub(crate) mod metrics;
 pub(crate) mod protection;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use custos_enclave::Gate;
@@ -24,7 +26,8 @@ use crate::ingest::source_worker::InputStatus;
 use crate::ingest::sources::Sources;
 use crate::status::protection::Protection;
 
-pub(crate) const CUT_OFF: &str = "no member has answered for six periods; is this node cut off, or revoked?";
+pub(crate) const CUT_OFF: &str =
+    "no member has answered for six periods; is this node cut off, or revoked? `custos-node doctor` finds out";
 
 /// `docs/commands.md` describes each field. They may be added to, but never renamed or removed.
 #[derive(Serialize, Deserialize)]
@@ -48,11 +51,16 @@ pub(crate) struct Status {
     epoch: Option<u32>,
     /// A daemon of release 0.1 does not say.
     plain_blocks: Option<Vec<Span>>,
-    config_error: Option<String>,
+    pub(crate) config_error: Option<String>,
     pub(crate) commit_error: Option<String>,
     pub(crate) replica_error: Option<String>,
     pub(crate) declined: Vec<Name>,
     pub(crate) cut_off: bool,
+    /// When a collector last took its notes, since this start.
+    #[serde(default)]
+    last_collector_contact: Option<String>,
+    #[serde(default)]
+    pub(crate) seconds_since_collector_contact: Option<u64>,
     #[serde(default)]
     opening_index: bool,
     pub(crate) audits_answered: u64,
@@ -74,10 +82,12 @@ struct OfTheMachine {
     room: Room,
     is_listening: bool,
     audits: AuditCounts,
+    since_last_visit: Option<Duration>,
 }
 
 pub(crate) fn gather(node: &RunningNode, running: &Sources) -> Result<Status> {
-    let machine = node.machine.call(|node, _| OfTheMachine {
+    let machine = node.machine.call(|node, now| OfTheMachine {
+        since_last_visit: node.last_visit().map(|at| now.monotonic.saturating_sub(at)),
         roster: node.enrolled(),
         replica_error: node.replica_error().map(Into::into),
         room: node.room().clone(),
@@ -115,6 +125,8 @@ pub(crate) fn gather(node: &RunningNode, running: &Sources) -> Result<Status> {
         declined: machine.room.still_declined(&node.store.replicas),
         // It visits each collector at least every third period.
         cut_off: fleet.is_some_and(|fleet| node.net.unanswered_for() > fleet.parameters(&node.id.name).period() * 6),
+        last_collector_contact: machine.since_last_visit.map(|since| terminal::time(custos_host::now().minus(since))),
+        seconds_since_collector_contact: machine.since_last_visit.map(|since| since.as_secs()),
         opening_index: !machine.is_listening,
         audits_answered: machine.audits.answered,
         audits_made: machine.audits.made,
@@ -162,6 +174,7 @@ fn describe(status: &Status) -> String {
             "Audits      {} answered; {} made, of which {} got no answer",
             status.audits_answered, status.audits_made, status.audits_unanswered
         ),
+        format!("Collector   {}", describe_contact(status)),
         format!(
             "Disk        {} of its own, {} of replicas",
             count(status.log_bytes, "byte"),
@@ -182,6 +195,15 @@ fn describe(status: &Status) -> String {
     lines.extend(status.cut_off.then(|| format!("Fleet       {CUT_OFF}")));
     lines.extend(describe_declined(status).map(|text| format!("Storage     {text}")));
     lines.join("\n")
+}
+
+fn describe_contact(status: &Status) -> String {
+    match status.last_collector_contact.as_ref().zip(status.seconds_since_collector_contact) {
+        Some((time, seconds)) => {
+            format!("last contact {} ago, at {time}", terminal::rounded(Duration::from_secs(seconds)))
+        }
+        None => "no contact since this start; if that lasts, run `custos-node doctor`".into(),
+    }
 }
 
 fn describe_encryption(status: &Status) -> String {

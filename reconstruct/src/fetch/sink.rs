@@ -68,7 +68,7 @@ impl<'a> Sink<'a> {
             path.map(if resume.is_some() { Output::create_again } else { Output::create }).transpose()
         };
         Ok(Self {
-            case: CaseFile::create(reader, create(bundle.as_deref())?, inquiry)?,
+            case: CaseFile::create(reader, &options.access.node(reader)?.name, create(bundle.as_deref())?, inquiry)?,
             selection: inquiry
                 .window
                 .map(|window| Selection::new(window, reader.fleet().roster().parameters.timeout())),

@@ -128,7 +128,10 @@ impl Scene<'_> {
                     index == *liar || index.is_some_and(|host| explains_declining(self.world, host, *at, detail))
                 }
                 AlertKind::Unreachable => index.is_some_and(|host| explains_failed_dials(self.world, host, *at)),
-                AlertKind::RecordsDropped | AlertKind::SourceRewritten | AlertKind::Unreadable => false,
+                AlertKind::RecordsDropped
+                | AlertKind::SourceRewritten
+                | AlertKind::Unreadable
+                | AlertKind::SourceFailing => false,
                 AlertKind::Unresponsive => index.is_some_and(|host| explains_silence(self.world, host, *at)),
                 AlertKind::UnderReplicated => index.is_some_and(|host| explains_too_few_copies(self.world, host, *at)),
                 AlertKind::UncleanRestart => index.is_some_and(|host| {

@@ -13,7 +13,9 @@ use custos_evidence::finding::Finding;
 use custos_evidence::{Name, NodeId, PublicKey, SecretKey, Span};
 use custos_protocol::machine::{Event, Job, JobResult};
 use custos_protocol::{Limits, Machine};
-use custos_report::{Alert, AlertState, Archive, Collector, CollectorHost, Joiner, Readiness, Report, SavedReport};
+use custos_report::{
+    Alert, AlertState, Archive, Collector, CollectorHost, Joiner, Parting, Readiness, Report, RetiredHosts, SavedReport,
+};
 
 use super::driver::{Driven, Process};
 use super::faults::Fault;
@@ -80,6 +82,18 @@ impl CollectorHost for Equipment {
 
     fn admit(&self, _: &PublicKey, _: &Joiner) -> Result<Vec<u8>> {
         bail!("the simulated administrator gives out no tokens")
+    }
+
+    fn next_generation(&self, _: &PublicKey, _: &Name) -> Result<u32> {
+        bail!("the simulated administrator gives out no tokens")
+    }
+
+    fn close(&self, _: &[(NodeId, Parting)]) -> Result<()> {
+        bail!("the simulated fleet has no delegate")
+    }
+
+    fn retired_hosts(&self) -> Result<&dyn RetiredHosts> {
+        bail!("the simulated fleet has no delegate")
     }
 }
 

@@ -371,5 +371,11 @@ fn name_of_request(request: &Request) -> &'static str {
         Request::Complain => "request: complain",
         Request::EarlierNotes { .. } => "request: earlier notes",
         Request::Holders { .. } => "request: holders",
+        Request::Register { .. } => "request: register",
+        Request::Pass { .. } => "request: pass",
+        Request::NextGeneration { .. } => "request: next generation",
+        Request::Changes { .. } => "request: changes",
+        Request::Sources(_) => "request: sources",
+        Request::DialBack => "request: dial back",
     }
 }

@@ -4,18 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use askama::Template;
+use custos_evidence::delegation::NamePattern;
 use custos_host::cli::terminal;
 use custos_host::monitoring::http::Monitored;
 use custos_host::os::control::Connection;
-use custos_report::{MAX_SILENCES, Silence};
+use custos_report::{MAX_SILENCES, Parting, Silence};
 use serde_json::json;
 
 use crate::collector::metrics;
 use crate::collector::running::RunningCollector;
-use crate::commands::show;
+use crate::commands::{alerts, report};
 use crate::folder::ControlRequest;
 use crate::history;
-use crate::page::{self, Overview};
+use crate::page::{self, NodePage, Overview};
 
 const UNSAVED: &str = "it holds for now, but is lost if the collector stops before it can save";
 
@@ -27,13 +29,14 @@ pub(crate) fn obey(collector: &RunningCollector, request: ControlRequest, connec
             connection.reply(&())
         }
         ControlRequest::Report { node } => {
+            node.iter().try_for_each(|name| collector.wake(name))?;
             let mut report = collector
-                .with_report(move |report, fleet, now| show::compile_report(report, fleet, node.as_ref(), now))??;
+                .with_report(move |report, fleet, now| report::compile(report, fleet, node.as_ref(), now))??;
             report.look_closer(&collector.roster()?.fleet, &collector.history)?;
             connection.reply(&report)
         }
         ControlRequest::Alerts { all } => {
-            let alerts = collector.with_report(move |report, _, _| show::compile_alerts(report.alerts(), all))?;
+            let alerts = collector.with_report(move |report, _, _| alerts::compile(report.alerts(), all))?;
             connection.reply(&alerts)
         }
         ControlRequest::Acknowledge { ids, by, reason } => {
@@ -50,16 +53,14 @@ pub(crate) fn obey(collector: &RunningCollector, request: ControlRequest, connec
                 &by,
                 json!({"alerts": ids.iter().map(describe).collect::<Result<Vec<_>>>()?, "reason": reason}),
             )?;
-            collector
-                .with_report(move |report, _, now| report.alerts().acknowledge(&ids, now.wall))?
-                .map_err(unknown)?;
+            collector.with_report(move |report, _, now| report.acknowledge(&ids, now.wall))?.map_err(unknown)?;
             connection.reply(&collector.save_alerts().context(UNSAVED)?)
         }
         ControlRequest::Silence(silence) => {
             let roster = collector.roster()?;
-            silence.node.iter().try_for_each(|name| {
-                roster.fleet.node(name).map(drop).with_context(|| format!("the roster has no node {name}"))
-            })?;
+            if let Some(name) = silence.node.as_ref().and_then(NamePattern::as_name) {
+                ensure!(collector.folder.has_known(&name, &roster.fleet)?, "the roster has no node {name}");
+            }
             history::record(dir, "silence", &silence.by, describe_silence(&silence))?;
             let id = notices
                 .lock()
@@ -75,9 +76,21 @@ pub(crate) fn obey(collector: &RunningCollector, request: ControlRequest, connec
             connection.reply(&collector.save_alerts().context(UNSAVED)?)
         }
         ControlRequest::IssueToken(grant) => {
-            let issued = collector.admission.lock().issue(grant)?;
+            let issued = collector.admission.lock().issue(grant, None)?;
             connection.reply(&issued)
         }
+        ControlRequest::IssueTokenFor { grant, reason } => {
+            let issued = collector.admission.lock().issue(grant, reason.as_deref())?;
+            connection.reply(&issued)
+        }
+        ControlRequest::CloseHosts { hosts, by, reason } => {
+            let partings = Vec::from_iter(hosts.into_iter().map(|host| (host, Parting::Revoked)));
+            collector.admission.lock().close(&partings, &by, reason.as_deref())?;
+            connection.reply(&())
+        }
+        ControlRequest::BlocksOlderThan(cutoff) => connection.reply(&collector.count_blocks_older_than(cutoff)?),
+        ControlRequest::Reload => connection.reply(&collector.reload()?),
+        ControlRequest::TestNotice { destination } => connection.reply(&collector.delivery.send_test(&destination)?),
         ControlRequest::WithdrawToken { id, by } => {
             collector.admission.lock().withdraw(id, &by)?;
             connection.reply(&())
@@ -110,6 +123,15 @@ impl Monitored for Monitor {
     }
 
     fn page(&self, query: &str) -> Option<Result<String>> {
+        if let Some((_, name)) = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "node") {
+            let name = name.parse().ok()?;
+            let woken = self.0.wake(&name);
+            let page = woken.and_then(|()| {
+                self.0.with_report(move |report, fleet, now| NodePage::gather(&name, report, fleet, now))
+            });
+            let page = page.transpose()?;
+            return Some(page.and_then(|page| Ok(page.render()?)));
+        }
         let overview = self.0.with_report(Overview::gather);
         Some(overview.and_then(|overview| Ok(page::render(&overview, query)?)))
     }

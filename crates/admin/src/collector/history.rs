@@ -28,6 +28,10 @@ impl HistoryFiles {
         Self(admin_dir.join("report").join("history"))
     }
 
+    pub(super) fn dir(&self) -> &Path {
+        &self.0
+    }
+
     /// The number of the last writes. It is 0 if there were none, or if it cannot be read.
     pub(crate) fn written(&self) -> u64 {
         let bytes = files::read_limited(&self.0.join(WRITTEN), 64).unwrap_or_default();
@@ -74,7 +78,7 @@ impl Archive for HistoryFiles {
 }
 
 /// A file that the disk cannot give back is set aside, and counts as lost.
-fn read_if_there(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_if_there(path: &Path) -> Result<Vec<u8>> {
     files::read_limited(path, MAX_FILE_BYTES).or_else(|error| {
         match error.downcast_ref().and_then(Errno::from_io_error) {
             Some(Errno::NOENT) => {}

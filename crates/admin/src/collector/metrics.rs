@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use custos_evidence::Fleet;
+use custos_evidence::roster::Node;
 use custos_host::monitoring::metrics::Exposition;
-use custos_report::{AlertKind, AlertState, Now, Report};
+use custos_report::{AlertKind, AlertState, Now, Report, SourceView};
 
 use crate::notify::delivery::Delivery;
 
@@ -21,6 +22,11 @@ pub(crate) fn render(
     out.gauge("saving", "1 while the report can be saved.", [("", u64::from(can_save))]);
     out.counter("sent_bytes", "Bytes sent to other members.", [("", sent)]);
     out.counter("received_bytes", "Bytes received from other members.", [("", received)]);
+    let open_hosts = fleet.hosts().filter(|host| host.node.is_active() && host.pass.unchecked().is_ephemeral());
+    out.gauge("nodes", "Nodes and hosts that are in the fleet now.", [("", fleet.active_nodes().count() as u64)]);
+    out.gauge("ephemeral_hosts", "Ephemeral hosts that are in the fleet now.", [("", open_hosts.count() as u64)]);
+    let closed = report.closed_hosts_in_memory(fleet) as u64;
+    out.gauge("closed_hosts_in_memory", "Closed hosts whose logs are being checked or repaired.", [("", closed)]);
     let repair = report.repair_progress(now.monotonic);
     let (blocks, seconds) = repair.map_or((0, Some(0)), |repair| (repair.remaining_blocks, repair.remaining_seconds));
     out.gauge("repair_remaining_blocks", "About how many old blocks are still to be copied.", [("", blocks)]);
@@ -60,5 +66,27 @@ pub(crate) fn render(
     );
     let audits = nodes.iter().filter_map(|(name, it)| Some((*name, it.last_audit?.0 / 1_000_000)));
     out.gauge("node_last_audit_timestamp_seconds", "When the collector last heard of an answered audit.", audits);
+
+    let of_node = |node: &Node| report.sources_of(&node.id(), fleet).unwrap_or_default();
+    let sources =
+        Vec::from_iter(fleet.active_nodes().flat_map(|node| of_node(node).into_iter().map(move |it| (node, it))));
+    let each = |value: fn(&SourceView) -> Option<u64>| {
+        sources
+            .iter()
+            .filter_map(move |(node, source)| Some(([node.name.as_str(), source.name.as_str()], value(source)?)))
+    };
+    let labels = ["node", "source"];
+    out.gauge_by(
+        labels,
+        "source_failing",
+        "1 while the source is not being sealed.",
+        each(|it| Some(it.failure.is_some().into())),
+    );
+    out.gauge_by(
+        labels,
+        "source_last_record_timestamp_seconds",
+        "When the source last had a record. Absent until it has had one.",
+        each(|it| Some(it.last_record?.0 / 1_000_000)),
+    );
     out.finish()
 }

@@ -5,6 +5,7 @@ pub(crate) mod control;
 pub(crate) mod history;
 pub(crate) mod jobs;
 pub(crate) mod metrics;
+pub(crate) mod retired;
 pub(crate) mod running;
 pub(crate) mod saved;
 
@@ -25,11 +26,13 @@ use custos_net::{Driver, Net, StopSignal};
 use custos_protocol::{Limits, Machine};
 use custos_report::{Collector, Ledger, Report, SavedReport};
 use parking_lot::Mutex;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::collector::admission::Admission;
 use crate::collector::control::{Monitor, obey};
 use crate::collector::history::HistoryFiles;
 use crate::collector::jobs::ThisHost;
+use crate::collector::retired::RetiredFiles;
 use crate::collector::running::{AlertsFile, LedgerFiles, RunningCollector};
 use crate::collector::saved::Saved;
 use crate::config::Config;
@@ -49,11 +52,13 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
     let lock = lock_folder(dir)?;
     custos_net::run(async {
         let mut stop_signal = StopSignal::listen()?;
+        let hangup = signal(SignalKind::hangup())?;
         let (key, fleet_file) = (read_key(&dir.join(COLLECTOR_KEY_FILE))?, folder.fleet_file()?);
         let (roster, roster_error) = match read_roster(folder, &fleet_file) {
             Ok(roster) => (roster, None),
             Err(error) => (None, Some(error)),
         };
+        let addresses = config.addresses();
         let (fleet_id, http, Config { listen, notify, .. }) = (fleet_file.id(), config.bind_http()?, config);
         let config = custos_net::Config {
             key: key.clone(),
@@ -91,7 +96,8 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
         let mut report = restore_report(&saved_alerts, &ledger_files, &history, &roster.fleet)?;
         let admission = Arc::new(Mutex::new(Admission::open(Folder(dir.clone()), net.clone(), key.clone())?));
         let delivery = Delivery::start(dir, fleet_id, notify, report.alerts())?;
-        let host = ThisHost::new(Arc::clone(&admission), history.clone());
+        let retired = RetiredFiles::new(dir, &history, net.clone());
+        let host = ThisHost::new(Arc::clone(&admission), history.clone(), retired.clone());
         let machine = Machine::new(Collector::new(report, roster, key), Limits::COLLECTOR);
         let (machine, task) = Driver::new(machine, net.clone(), incoming, move |job| job.run(&host));
         task.start_on_own_thread()?;
@@ -100,7 +106,9 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             admission,
             delivery,
             can_save: AtomicBool::new(true),
+            addresses,
             history,
+            retired,
             machine,
             net,
             alerts_file: Mutex::new(AlertsFile { saved: saved_alerts, is_save_owed: true }),
@@ -114,6 +122,7 @@ pub(crate) fn run(folder: &Folder) -> Result<()> {
             http::serve(listener, Monitor(Arc::clone(&collector)));
         }
         tokio::spawn(review_admissions(Arc::clone(&collector)));
+        tokio::spawn(reload_on(hangup, Arc::clone(&collector)));
         let watched = collector.machine.clone();
         service::ready(move || _ = watched.call(|_, _| ()));
         tokio::select! {
@@ -155,6 +164,13 @@ fn restore_report(alerts: &Saved, files: &LedgerFiles, history: &HistoryFiles, f
         files.ledger.remove();
     }
     Ok(report)
+}
+
+async fn reload_on(mut hangup: Signal, collector: Arc<RunningCollector>) {
+    while hangup.recv().await.is_some() {
+        let collector = Arc::clone(&collector);
+        let _ = tokio::task::spawn_blocking(move || collector.reload()).await;
+    }
 }
 
 /// Apart from the machine, because it may wait for a command that holds the roster.

@@ -46,16 +46,22 @@ pub(crate) fn run(
     let roles = if roles.is_empty() { vec![Role::Peer, Role::Logger] } else { roles };
     let scope = names.zip(until).map(|(names, expires)| Scope { names, roles, expires });
     if revoke || scope.is_some() {
-        sign_next(folder, key, None, if drop_joined { Joined::Drop } else { Joined::TakeOver }, |roster, _, _| {
-            roster.delegates.iter_mut().for_each(|earlier| earlier.revoked = true);
-            let Some(scope) = scope else { return Ok(()) };
-            let active = || roster.collectors.iter().filter(|party| !party.revoked);
-            let party = active().find(|party| collector.as_ref().is_none_or(|name| party.name == *name));
-            let known = list(active().map(|party| &party.name), 20);
-            let party = party.with_context(|| format!("the roster has no such collector; it has {known}"))?;
-            roster.delegates.push(Delegate { name: party.name.clone(), key: party.key, revoked: false, scope });
-            Ok(())
-        })?;
+        sign_next(
+            folder,
+            key.to("delegate"),
+            None,
+            if drop_joined { Joined::Drop } else { Joined::TakeOver },
+            |roster, _, _| {
+                roster.delegates.iter_mut().for_each(|earlier| earlier.revoked = true);
+                let Some(scope) = scope else { return Ok(()) };
+                let active = || roster.collectors.iter().filter(|party| !party.revoked);
+                let party = active().find(|party| collector.as_ref().is_none_or(|name| party.name == *name));
+                let known = list(active().map(|party| &party.name), 20);
+                let party = party.with_context(|| format!("the roster has no such collector; it has {known}"))?;
+                roster.delegates.push(Delegate { name: party.name.clone(), key: party.key, revoked: false, scope });
+                Ok(())
+            },
+        )?;
     }
     let roster = folder.roster()?;
     terminal::print(match roster.fleet.roster().delegate() {

@@ -1,6 +1,5 @@
 //! `custos-admin enrol`.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -8,17 +7,17 @@ use custos_evidence::attestation::{Attestation, check_collateral};
 use custos_evidence::encoding::encode;
 use custos_evidence::enrolment::{Admission, PartyKind};
 use custos_evidence::roster::{Backend, Roster};
-use custos_evidence::{Error, Fleet, Name, Span};
+use custos_evidence::{Error, Name, Span};
 use custos_host::cli::terminal::{list, note};
 use custos_host::cli::text;
 use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile, attestation_path};
 use custos_host::fleet::joining::{self, PartyFile};
 use custos_host::os::files;
 
-use crate::commands::closing::{self, Closing};
 use crate::commands::keyring::{self, Since};
-use crate::commands::placement;
+use crate::commands::signing::closing::{self, Closing};
 use crate::commands::signing::{KeyOption, change_with_key, warn_of_shortfalls};
+use crate::commands::{addresses, placement};
 use crate::folder::Folder;
 
 #[derive(clap::Args)]
@@ -59,7 +58,7 @@ pub(crate) fn run(
         || parties.iter().map(|(file, _)| file).filter(|file| file.request.unchecked().kind == PartyKind::Reader);
     ensure!(from.is_none() || readers().next().is_some(), "--from is for readers, and none of these is one");
     let mut first_epochs = Vec::new();
-    let changed = change_with_key(folder, key, |roster, terms, fleet_key| {
+    let changed = change_with_key(folder, key.to("enrol"), |roster, terms, fleet_key| {
         for (PartyFile { request, knows_lots }, path) in &parties {
             let context = || format!("cannot enrol {}", path.display());
             if roster.admit_party(request).with_context(context)? == Admission::Added {
@@ -76,11 +75,26 @@ pub(crate) fn run(
                 .with_context(|| format!("cannot enrol the reader {}", reader.name))?;
         }
         let (mut admitted_files, new_parties) = (Vec::new(), std::mem::take(&mut news));
+        let fleet = folder.roster()?.fleet;
         for (file, path) in nodes {
+            let request = file.request.unchecked();
+            let name = &request.node.name;
+            ensure!(
+                fleet.listed(name).is_some() || !folder.has_known(name, &fleet)?,
+                "cannot enrol {}: an ephemeral host has had the name {name}; initialize this node under another",
+                path.display()
+            );
+            closing::take_over(folder, fleet.host(name).map(|host| host.pass.unchecked()), roster, terms, &closing)?;
             let closed = close_earlier_generation(folder, &file, roster, recover.then_some(&closing));
             let admitted = closed.and_then(|()| admit(&file, collateral.as_deref(), roster, &folder.0));
             let context = || format!("cannot enrol {}", path.display());
             let admitted = admitted.with_context(context)?;
+            if admitted.is_some() {
+                let ephemeral = fleet.active_nodes().filter(|node| fleet.is_ephemeral(&node.name));
+                addresses::ensure_free(name, &request.addresses, roster.nodes.iter().chain(ephemeral), |_| true)
+                    .with_context(context)?;
+                terms.iter_mut().for_each(|terms| _ = terms.delegated.taken_over.remove(name));
+            }
             keyring::check_first_epoch(file.epoch, terms.as_ref()).with_context(context)?;
             news.extend(admitted.as_ref().map(|_| file.request.unchecked().node.to_string()));
             first_epochs.extend(admitted.as_ref().map(|(name, _)| (name.clone(), file.epoch)));
@@ -111,7 +125,6 @@ pub(crate) fn run(
     warn_of_shortfalls(&signed.fleet);
     placement::warn_of_first_comers(&signed.fleet);
     keyring::warn_of_plain_nodes(&signed.fleet);
-    warn_of_shared_addresses(&signed.fleet, &added.iter().map(|(name, _)| name).collect());
     Ok(())
 }
 
@@ -167,21 +180,4 @@ fn admit(
         files::replace(&path, &encode(&attestation), files::PRIVATE)?;
     }
     Ok((admission == Admission::Added).then(|| (request.node.name.clone(), request.backend)))
-}
-
-/// No refusal, because a new node may well replace a dead one at its address.
-fn warn_of_shared_addresses(fleet: &Fleet, added: &BTreeSet<&Name>) {
-    let mut by_address = BTreeMap::new();
-    for (node, address) in
-        fleet.active_nodes().flat_map(|node| node.addresses.iter().map(move |address| (node, address)))
-    {
-        if let Some(other) =
-            by_address.insert(address, &node.name).filter(|other| added.contains(other) || added.contains(&node.name))
-        {
-            note(format_args!(
-                "{other} and {} both have the address {address}, so only one of them can be dialled.",
-                node.name
-            ));
-        }
-    }
 }

@@ -11,21 +11,23 @@ use custos_evidence::terms::{DEFAULT_MIN_SITES, Placement, Terms};
 use custos_evidence::{Address, Name, Signed, SignedRoster};
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::{terminal, text};
-use custos_host::fleet::config::CONFIG_FILE;
+use custos_host::fleet::changes::CHANGES_DIR;
+use custos_host::fleet::config::{self, CONFIG_FILE, DROP_IN_DIR};
 use custos_host::fleet::fleet_file::{Contact, FLEET_FILE, FleetFile, NEXT_TERMS_FILE, ROSTER_FILE, TERMS_FILE};
 use custos_host::fleet::{joining, key_file};
+use custos_host::os::control::LOCK_FILE;
 use custos_host::os::files;
 
 use crate::commands::set::millis;
 use crate::commands::{keyring, placement};
-use crate::config::Config;
+use crate::config::{Config, usual_listen};
 use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Where the collector listens
-    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7400", value_parser = text::parse_listen)]
-    listen: SocketAddr,
+    /// Where the collector listens [default: as a config.toml that is there says, or 0.0.0.0:7400]
+    #[arg(long, value_name = "IP:PORT", value_parser = text::parse_listen)]
+    listen: Option<SocketAddr>,
     /// Where nodes dial the collector [default: the listening address, with this host's name for 0.0.0.0]
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<Address>,
@@ -62,11 +64,18 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+    let configured = folder.early_config()?.map(|config| config.listen);
+    let is_new = !folder.0.join(FLEET_FILE).exists();
+    let listen = config::choose_listen(
+        options.listen,
+        configured.filter(|_| is_new || options.listen.is_none()),
+        usual_listen(),
+    )?;
     if let Some((fleet, name)) = options.fleet.as_ref().zip(options.name) {
-        let (fleet_file, address) = (FleetFile::read(fleet)?, text::advertised(options.listen, options.advertise)?);
+        let (fleet_file, address) = (FleetFile::read(fleet)?, text::advertised(listen, options.advertise)?);
         custos_host::os::process::become_owner_of(&folder.0)?;
         joining::prepare(&folder.0, COLLECTOR_KEY_FILE, &fleet_file, PartyKind::Collector, name, Some(address))?;
-        return if folder.0.join(CONFIG_FILE).exists() { Ok(()) } else { Config::write(&folder.0, options.listen) };
+        return if folder.0.join(CONFIG_FILE).exists() { Ok(()) } else { Config::write(&folder.0, listen) };
     }
     let parameters = Parameters {
         period_ms: millis(options.period),
@@ -76,14 +85,13 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         shutdown_grace_ms: millis(options.shutdown_grace),
     };
     parameters.check()?;
-    let (dir, address) = (&folder.0, text::advertised(options.listen, options.advertise)?);
+    let (dir, address) = (&folder.0, text::advertised(listen, options.advertise)?);
 
     custos_host::os::process::become_owner_of(dir)?;
 
-    // The fleet file is written after the keys and the roster, so a folder without it or a configuration holds an
-    // `init` that was cut short.
+    // The fleet file is written after the keys and the roster, so a folder without it holds an `init` that was cut short.
     let holds_a_fleet =
-        || dir.join(CONFIG_FILE).exists() || (dir.join(FLEET_FILE).exists() && dir.join(COLLECTOR_KEY_FILE).exists());
+        || dir.join(FLEET_FILE).exists() && (dir.join(CONFIG_FILE).exists() || dir.join(COLLECTOR_KEY_FILE).exists());
     let keys = [FLEET_KEY_FILE, COLLECTOR_KEY_FILE, READER_KEY_FILE];
     // An `init` makes the lock's file before any key, so keys without it were put there.
     let is_a_backup = keys.iter().any(|key| dir.join(key).exists())
@@ -95,10 +103,16 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         dir.display()
     );
     if !holds_a_fleet() {
-        files::claim_dir(dir, &[&keys[..], &[ROSTER_FILE, ROSTER_LOCK_FILE, TERMS_FILE, NEXT_TERMS_FILE]].concat())?;
+        ensure!(
+            !dir.join(CHANGES_DIR).exists() && !dir.join("report").exists(),
+            "{} has lost its {FLEET_FILE}; put back any node's copy, or run `custos-admin restore`",
+            dir.display()
+        );
+        let others = [ROSTER_FILE, ROSTER_LOCK_FILE, TERMS_FILE, NEXT_TERMS_FILE, CONFIG_FILE, DROP_IN_DIR, LOCK_FILE];
+        files::claim_dir(dir, &[&keys[..], &others].concat())?;
     }
     let has_config = dir.join(CONFIG_FILE).exists();
-    let listens_elsewhere = has_config && folder.config()?.listen != options.listen;
+    let listens_elsewhere = configured.is_some_and(|configured| configured != listen);
     let _lock = files::Lock::wait_for(&dir.join(ROSTER_LOCK_FILE))?;
     if holds_a_fleet() {
         let roster = folder.roster()?;
@@ -115,7 +129,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         let outcome = if has_config {
             "nothing changed"
         } else {
-            Config::write(dir, options.listen).map(|()| "its configuration is back")?
+            Config::write(dir, listen).map(|()| "its configuration is back")?
         };
         terminal::note(format_args!("{} already holds this fleet; {outcome}.", dir.display()));
         return Ok(());
@@ -154,7 +168,9 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     signed.set_terms(terms.sign(&signed.fleet, &fleet_key))?;
     custos_host::fleet::fleet_file::write_roster(dir, &signed)?;
     fleet_file.write(&dir.join(FLEET_FILE))?;
-    Config::write(dir, options.listen)?;
+    if !has_config {
+        Config::write(dir, listen)?;
+    }
     terminal::note(format_args!(
         "Created fleet {}, whose collector nodes will dial at {address}.\n\
          Give {} to `custos-node init` on each host. Only changes to the roster need {}, so it can be kept offline.",

@@ -10,6 +10,7 @@ use custos_evidence::{Address, Fleet, Member, PublicKey, SecretKey, SignedRoster
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal::{count, note};
 use custos_host::cli::text;
+use custos_host::fleet::changes::Changes;
 use custos_host::fleet::config::CONFIG_FILE;
 use custos_host::fleet::fleet_file::{Contact, FLEET_FILE, FleetFile, read_roster, write_roster};
 use custos_host::fleet::key_file::read_key;
@@ -71,7 +72,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
     }
     drop(lock);
     if has_moved {
-        let moved = signing::change_roster(folder, options.key, |roster| {
+        let moved = signing::change_roster(folder, options.key.to("restore"), |roster| {
             let mine = roster.collectors.iter_mut().filter(|party| party.key == key.public());
             mine.for_each(|party| party.addresses = vec![address.clone()]);
             Ok(())
@@ -112,7 +113,7 @@ impl Anchor {
     }
 }
 
-/// Leaves the newest roster and terms in `dir`. Those that are there already count too, so no epoch is lost.
+/// Leaves the newest roster, terms and register, and the record of changes, in `dir`. Those that are there already count too, so no epoch is lost.
 async fn fetch_roster(dir: &Path, key: &SecretKey, from: &Address, anchor: Anchor) -> Result<SignedRoster> {
     let shown = custos_net::roster_of_stranger(key, from)
         .await
@@ -128,7 +129,8 @@ async fn fetch_roster(dir: &Path, key: &SecretKey, from: &Address, anchor: Ancho
     let (net, _) = Net::start(config)?;
     net.pull(Peer { key: &member, addresses: slice::from_ref(from) }).await?;
     // That member may be behind the others.
-    net.catch_up().await;
+    let newest = net.catch_up().await.context("there is no roster")?;
+    net.pull_changes(&Changes::of(dir), Changes::versions(&newest.fleet).collect()).await;
     read_roster(dir, &id)
 }
 

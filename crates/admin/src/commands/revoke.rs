@@ -1,21 +1,28 @@
 //! `custos-admin revoke`.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use custos_evidence::Name;
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use custos_evidence::delegation::NamePattern;
 use custos_evidence::roster::{Party, Roster};
+use custos_evidence::{Name, NodeId};
 use custos_host::cli::terminal::{list, note};
 
-use crate::commands::closing::{self, Closing};
 use crate::commands::keyring;
-use crate::commands::signing::{KeyOption, change_roster, warn_of_shortfalls};
-use crate::folder::Folder;
+use crate::commands::signing::closing::{self, Closing};
+use crate::commands::signing::{KeyOption, change_roster_and_terms, warn_of_shortfalls};
+use crate::folder::{ControlRequest, Folder};
+use crate::history;
+
+/// They fit in one request.
+const HOSTS_AT_ONCE: usize = 32;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("members").required(true).multiple(true))]
 pub(crate) struct Options {
-    /// A node to shut out. Its log is closed, and stays fetchable
+    /// A node to shut out, or a pattern such as 'web-*'. Its log is closed, and stays fetchable
     #[arg(value_name = "NODE", group = "members")]
-    nodes: Vec<Name>,
+    nodes: Vec<NamePattern>,
     /// A reader to shut out. New blocks are encrypted to a new epoch. May be repeated
     #[arg(long = "reader", value_name = "NAME", group = "members")]
     readers: Vec<Name>,
@@ -35,16 +42,28 @@ pub(crate) fn run(
     folder: &Folder,
     Options { nodes, readers, collectors, keep_open, closing, key }: Options,
 ) -> Result<()> {
-    let mut done = Vec::new();
-    let mut has_revoked_a_reader = false;
-    let changed = change_roster(folder, key, |roster| {
+    folder.config()?;
+    let (nodes, ephemeral) = choose(folder, &nodes)?;
+    if nodes.is_empty() && readers.is_empty() && collectors.is_empty() && !ephemeral.is_empty() {
+        return close_ephemeral(folder, ephemeral, key.reason);
+    }
+    let (mut done, mut has_revoked_a_reader, reason) = (Vec::new(), false, key.reason.clone());
+    let changed = change_roster_and_terms(folder, key.to("revoke"), |roster, terms| {
         revoke_parties(&mut roster.readers, &readers, "reader", &mut done)?;
         has_revoked_a_reader = !done.is_empty();
         revoke_parties(&mut roster.collectors, &collectors, "collector", &mut done)?;
-        nodes.iter().try_for_each(|name| {
-            revoke_node(folder, roster, name, (!keep_open).then_some(&closing)).map(|text| done.extend(text))
-        })
+        let fleet = folder.roster()?.fleet;
+        for name in &nodes {
+            // With its pass left as it is, a node that the roster has revoked is shut out too.
+            let pass = fleet.host(name).map(|host| host.pass.unchecked()).filter(|_| !keep_open);
+            closing::take_over(folder, pass, roster, terms, &closing)?;
+            done.extend(revoke_node(folder, roster, name, (!keep_open).then_some(&closing))?);
+        }
+        Ok(())
     })?;
+    if !ephemeral.is_empty() {
+        close_ephemeral(folder, ephemeral, reason)?;
+    }
     let Some(signed) = changed else {
         note("Already revoked; nothing changed.");
         return Ok(());
@@ -57,6 +76,39 @@ pub(crate) fn run(
     if !nodes.is_empty() {
         warn_of_shortfalls(&signed.fleet);
     }
+    Ok(())
+}
+
+/// Gives the nodes of the roster, and the ephemeral hosts that are open.
+fn choose(folder: &Folder, patterns: &[NamePattern]) -> Result<(BTreeSet<Name>, Vec<NodeId>)> {
+    let (fleet, mut names) = (folder.roster()?.fleet, BTreeSet::new());
+    for pattern in patterns {
+        let matching = Vec::from_iter(fleet.nodes().map(|node| node.name.clone()).filter(|name| pattern.matches(name)));
+        match pattern.as_name() {
+            // A closed host. Any other name may be in a newer roster.
+            Some(name) if matching.is_empty() && folder.has_known(&name, &fleet)? => {}
+            Some(name) => drop(names.insert(name)),
+            None if matching.is_empty() => bail!("no node matches {pattern}; `custos-admin report` lists them"),
+            None => names.extend(matching),
+        }
+    }
+    let (ephemeral, listed): (BTreeSet<_>, _) = names.into_iter().partition(|name| fleet.is_ephemeral(name));
+    Ok((listed, ephemeral.iter().filter_map(|name| Some(fleet.node(name)?.id())).collect()))
+}
+
+fn close_ephemeral(folder: &Folder, hosts: Vec<NodeId>, reason: Option<String>) -> Result<()> {
+    for hosts in hosts.chunks(HOSTS_AT_ONCE) {
+        folder.ask::<()>(&ControlRequest::CloseHosts {
+            hosts: hosts.into(),
+            by: history::user(),
+            reason: reason.clone(),
+        })?;
+    }
+    note(format_args!(
+        "Closed {}. A log that does not end with a clean stop raises `unresponsive`. Whoever has a valid token can join again, \
+         so withdraw one that may be stolen.",
+        list(&hosts, 50)
+    ));
     Ok(())
 }
 

@@ -24,8 +24,8 @@ pub(crate) fn run(folder: &Folder, Options { new_key: path, key }: Options) -> R
     // It is on disk before any roster depends on it.
     let new_key = key_file::read_or_create_key(&path).context("cannot make the new key")?;
     let public = new_key.public();
-    let changed = sign_next(folder, key, Some(new_key), Joined::TakeOver, |roster, _, _| {
-        let mut earlier = [roster.first_key].into_iter().chain(roster.successions.iter().map(|it| it.unchecked().key));
+    let changed = sign_next(folder, key.to("rotate-key"), Some(new_key), Joined::TakeOver, |roster, _, _| {
+        let mut earlier = roster.fleet_keys();
         let was_replaced = public != roster.signing_key() && earlier.any(|key| key == public);
         ensure!(!was_replaced, "{} is a key that this fleet has replaced; name a new file", path.display());
         let mut members = roster

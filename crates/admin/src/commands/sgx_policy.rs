@@ -51,7 +51,7 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
             ..default
         };
         let mut earlier = EnclavePolicy::default();
-        let changed = change_roster(folder, key, |roster| {
+        let changed = change_roster(folder, key.to("sgx-policy"), |roster| {
             earlier = std::mem::replace(&mut roster.enclave_policy, policy);
             Ok(())
         })?;

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use custos_evidence::{Name, Timestamp};
+use anyhow::Result;
+use custos_evidence::Timestamp;
+use custos_evidence::delegation::NamePattern;
 use custos_host::cli::terminal::{self, note, table, time};
 use custos_report::{AlertKind, Silence};
 
+use crate::commands::alerts::parse_kind;
 use crate::folder::{ControlRequest, Folder};
 use crate::history;
 
@@ -17,9 +19,9 @@ pub(crate) struct Options {
     /// When it ends: a time from now such as 2h, a local one such as '2026-12-31 18:00', or one in UTC such as 2026-12-31T18:00:00Z. Without it, silences are listed
     #[arg(long, value_parser = |text: &str| custos_host::cli::when::parse_until(text, LONGEST), conflicts_with = "lift")]
     until: Option<Timestamp>,
-    /// Only this node's alerts [default: all]
-    #[arg(long, requires = "until")]
-    node: Option<Name>,
+    /// Only these nodes' alerts, with * for any characters, such as 'web-*' [default: all]
+    #[arg(long, value_name = "PATTERN", requires = "until")]
+    node: Option<NamePattern>,
     /// Only alerts of this kind, such as unresponsive [default: all]
     #[arg(long, requires = "until", value_parser = parse_kind)]
     kind: Option<AlertKind>,
@@ -59,9 +61,4 @@ pub(crate) fn run(folder: &Folder, Options { until, node, kind, reason, lift }: 
         terminal::print(table(["ID", "NODE", "KIND", "UNTIL", "BY", "REASON"], rows))?;
     }
     Ok(())
-}
-
-fn parse_kind(text: &str) -> Result<AlertKind> {
-    let kind = AlertKind::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text.trim()));
-    kind.with_context(|| format!("the kinds are {}", terminal::list(AlertKind::ALL.map(AlertKind::name), usize::MAX)))
 }

@@ -4,30 +4,38 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use custos_evidence::encoding::encode;
 use custos_evidence::{Digest, Name};
-use custos_report::{Alert, AlertState, Alerts, Notices};
+use custos_report::{Alert, Alerts, Notices};
 use parking_lot::{Condvar, Mutex};
-use serde::Serialize;
 use serde_json::json;
 
 use crate::collector::saved::Saved;
-use crate::commands::show::AlertJson;
+use crate::commands::alerts::AlertJson;
 use crate::history;
 use crate::notify::destination::Destination;
+use crate::notify::notice::{Notice, headline};
 use crate::notify::webhook::Refusal;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(60);
+const BETWEEN_REMINDERS: Duration = Duration::from_secs(60);
+const ALERTS_PER_REMINDER: usize = 256;
 
 pub(crate) struct Delivery {
     pub(crate) notices: Mutex<Notices>,
     pub(crate) failing: Mutex<BTreeSet<Name>>,
     /// How many notices each destination has refused for good since the start.
     pub(crate) given_up: Mutex<BTreeMap<Name, u64>>,
+    fleet: Digest,
+    admin_dir: PathBuf,
+    /// Take it after `notices`. A name stays, with no destination, until its sender has ended.
+    destinations: Mutex<BTreeMap<Name, Option<Arc<Destination>>>>,
+    /// The open alerts, while any destination wants reminders.
+    open: Mutex<Vec<Alert>>,
     has_news: Condvar,
     /// It says if a save is owed.
     saved: Mutex<(Saved, bool)>,
@@ -37,25 +45,14 @@ pub(crate) struct Delivery {
 struct Sender {
     delivery: Arc<Delivery>,
     name: Name,
-    destination: Destination,
-    fleet: Digest,
-    admin_dir: PathBuf,
+    destination: Arc<Destination>,
+    remind_at: Instant,
     /// Zero unless the last try failed.
     pause: Duration,
     /// How many later notices have been tried, to learn whether the destination refuses them all.
     tries_ahead: u64,
     /// A later notice that was taken while an earlier one was refused.
     taken_ahead: Option<u64>,
-}
-
-/// `docs/operations.md` describes the fields.
-#[derive(Serialize)]
-struct NoticeJson {
-    version: u32,
-    fleet: Digest,
-    text: String,
-    #[serde(flatten)]
-    alert: AlertJson,
 }
 
 impl Delivery {
@@ -66,37 +63,73 @@ impl Delivery {
         alerts: &Alerts,
     ) -> Result<Arc<Self>> {
         let saved = Saved::new(dir, "notices");
-        let mut notices: Notices = saved.load()?.unwrap_or_default();
-        notices.set_destinations(destinations.keys().cloned(), alerts);
         let delivery = Arc::new(Self {
-            notices: Mutex::new(notices),
+            notices: Mutex::new(saved.load()?.unwrap_or_default()),
             failing: Mutex::default(),
-            given_up: Mutex::new(destinations.keys().map(|name| (name.clone(), 0)).collect()),
+            given_up: Mutex::default(),
+            fleet,
+            admin_dir: dir.into(),
+            destinations: Mutex::default(),
+            open: Mutex::default(),
             has_news: Condvar::new(),
             saved: Mutex::new((saved, true)),
         });
-        for (name, destination) in destinations {
-            let sender = Sender {
-                delivery: Arc::clone(&delivery),
-                name,
-                destination,
-                fleet,
-                admin_dir: dir.into(),
-                pause: Duration::ZERO,
-                tries_ahead: 0,
-                taken_ahead: None,
-            };
-            thread::Builder::new().name("delivery".into()).spawn(move || sender.run())?;
+        delivery.set_destinations(destinations, alerts).map(|()| delivery)
+    }
+
+    /// One that keeps its name keeps its place in the queue, and is tried again at once.
+    pub(crate) fn set_destinations(
+        self: &Arc<Self>,
+        wanted: BTreeMap<Name, Destination>,
+        alerts: &Alerts,
+    ) -> Result<()> {
+        let mut notices = self.notices.lock();
+        notices.set_destinations(wanted.keys().cloned(), alerts);
+        self.failing.lock().retain(|name| wanted.contains_key(name));
+        self.given_up.lock().retain(|name, _| wanted.contains_key(name));
+        let mut destinations = self.destinations.lock();
+        destinations.values_mut().for_each(|destination| *destination = None);
+        for (name, destination) in wanted {
+            let destination = Arc::new(destination);
+            self.given_up.lock().entry(name.clone()).or_default();
+            if destinations.insert(name.clone(), Some(Arc::clone(&destination))).is_none() {
+                let sender = Sender {
+                    delivery: Arc::clone(self),
+                    name,
+                    destination,
+                    remind_at: Instant::now() + BETWEEN_REMINDERS,
+                    pause: Duration::ZERO,
+                    tries_ahead: 0,
+                    taken_ahead: None,
+                };
+                thread::Builder::new().name("delivery".into()).spawn(move || sender.run())?;
+            }
         }
-        Ok(delivery)
+        self.has_news.notify_all();
+        Ok(())
     }
 
     pub(crate) fn take_news(&self, news: &[Alert], alerts: &Alerts) {
-        let given_up = self.notices.lock().take_news(news, alerts, custos_host::now());
+        let mut notices = self.notices.lock();
+        let given_up = notices.take_news(news, alerts, custos_host::now());
         if given_up > 0 {
             tracing::warn!("a destination is so far behind that {given_up} of its notices are given up");
         }
+        if self.destinations.lock().values().flatten().any(|destination| destination.wants_reminders()) {
+            *self.open.lock() = notices.told(alerts).cloned().collect();
+        }
         self.has_news.notify_all();
+    }
+
+    /// It goes ahead of the queue, and is tried once.
+    pub(crate) fn send_test(&self, name: &Name) -> Result<()> {
+        let destination =
+            self.destination(name).context("the collector does not have it yet; run `custos-admin reload`")?;
+        destination.send(&Notice::test(&self.fleet))
+    }
+
+    fn destination(&self, name: &Name) -> Option<Arc<Destination>> {
+        self.destinations.lock().get(name)?.clone()
     }
 
     pub(crate) fn save(&self) -> Result<()> {
@@ -110,13 +143,35 @@ impl Delivery {
 
 impl Sender {
     fn run(mut self) {
+        let delivery = Arc::clone(&self.delivery);
         loop {
-            let mut notices = self.delivery.notices.lock();
-            self.delivery.has_news.wait_while(&mut notices, |notices| notices.next_for(&self.name).is_none());
+            let mut notices = delivery.notices.lock();
+            let is_idle = |notices: &mut Notices| notices.next_for(&self.name).is_none() && !self.is_reloaded();
+            delivery.has_news.wait_while_until(&mut notices, is_idle, self.remind_at);
+            let Some(destination) = delivery.destination(&self.name) else {
+                delivery.destinations.lock().remove(&self.name);
+                return;
+            };
+            self.destination = destination;
             let next = notices.next_for(&self.name).map(|(number, alert)| (number, alert.clone()));
+            // Taken with nothing in the queue, so the end of any of these comes after the reminder.
+            let open = (next.is_none() && Instant::now() >= self.remind_at).then(|| delivery.open.lock().clone());
             drop(notices);
-            if let Some((number, alert)) = next {
-                self.try_to_deliver(number, &alert);
+            next.into_iter().for_each(|(number, alert)| self.try_to_deliver(number, &alert));
+            open.into_iter().for_each(|open| self.remind_of(&open));
+        }
+    }
+
+    fn is_reloaded(&self) -> bool {
+        self.delivery.destination(&self.name).is_none_or(|it| !Arc::ptr_eq(&it, &self.destination))
+    }
+
+    fn remind_of(&mut self, open: &[Alert]) {
+        self.remind_at = Instant::now() + BETWEEN_REMINDERS;
+        for alerts in open.chunks(ALERTS_PER_REMINDER) {
+            let notices = Vec::from_iter(alerts.iter().map(|alert| Notice::of(alert, &self.delivery.fleet)));
+            if let Err(error) = self.destination.remind_of(&notices) {
+                return tracing::warn!("cannot remind {} of the open alerts: {error:#}", self.name);
             }
         }
     }
@@ -140,10 +195,7 @@ impl Sender {
     }
 
     fn send(&self, alert: &Alert) -> Result<()> {
-        let text = format!("Custos {}", headline(alert));
-        let json =
-            serde_json::to_string(&NoticeJson { version: 1, fleet: self.fleet, text, alert: alert.clone().into() })?;
-        self.destination.send(&json, alert.state == AlertState::Open)
+        self.destination.send(&Notice::of(alert, &self.delivery.fleet))
     }
 
     /// Gives its number if the destination takes it.
@@ -171,7 +223,7 @@ impl Sender {
         tracing::warn!("{} is not told of {}: {refusal}", self.name, headline(alert));
         let what =
             json!({"destination": self.name, "reason": refusal.to_string(), "alert": AlertJson::from(alert.clone())});
-        if let Err(error) = history::record(&self.admin_dir, "give-up", "collector", what) {
+        if let Err(error) = history::record(&self.delivery.admin_dir, "give-up", "collector", what) {
             tracing::warn!("the history lacks that notice: {}", error.root_cause());
         }
         *self.delivery.given_up.lock().entry(self.name.clone()).or_default() += 1;
@@ -186,15 +238,6 @@ impl Sender {
             tracing::warn!("cannot notify {}, and will keep trying: {error:#}", self.name);
         }
         self.pause = (self.pause * 2).clamp(FIRST_RETRY, LAST_RETRY);
-        thread::sleep(self.pause);
+        self.delivery.has_news.wait_while_for(&mut self.delivery.notices.lock(), |_| !self.is_reloaded(), self.pause);
     }
-}
-
-pub(crate) fn headline(alert: &Alert) -> String {
-    let news = match alert.state {
-        AlertState::Open => &alert.detail,
-        AlertState::Resolved(_) => "resolved",
-        AlertState::Acknowledged(_) => "acknowledged",
-    };
-    format!("alert {}, {} on {}: {news}", alert.id, alert.kind.name(), alert.node)
 }

@@ -1,4 +1,4 @@
-//! The three ways in which a notice leaves the collector.
+//! The ways in which a notice leaves the collector.
 
 use std::collections::BTreeMap;
 use std::io::{Seek, Write};
@@ -15,9 +15,11 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
+use crate::notify::notice::Notice;
 use crate::notify::webhook;
 
 const PATIENCE: Duration = Duration::from_secs(30);
+const ALERTMANAGER_PATH: &str = "/api/v2/alerts";
 /// The facility `authpriv`, with the severity `warning` or `notice`.
 const PRIORITIES: [u8; 2] = [10 * 8 + 4, 10 * 8 + 5];
 
@@ -25,6 +27,7 @@ const PRIORITIES: [u8; 2] = [10 * 8 + 4, 10 * 8 + 5];
 #[serde(try_from = "Table")]
 pub(crate) enum Destination {
     Webhook(Uri, HeaderMap),
+    Alertmanager(Uri, HeaderMap),
     LocalSyslog(PathBuf),
     UdpSyslog(Address),
     TcpSyslog(Address),
@@ -35,6 +38,7 @@ pub(crate) enum Destination {
 #[serde(deny_unknown_fields, expecting = "a table such as [notify.chat]")]
 struct Table {
     webhook: Option<String>,
+    alertmanager: Option<String>,
     #[serde(default)]
     headers: BTreeMap<String, String>,
     syslog: Option<String>,
@@ -44,45 +48,58 @@ struct Table {
 impl TryFrom<Table> for Destination {
     type Error = anyhow::Error;
 
-    fn try_from(Table { webhook, headers, syslog, command }: Table) -> Result<Self> {
-        ensure!(headers.is_empty() || webhook.is_some(), "`headers` goes with `webhook` only");
-        match (webhook, syslog, command) {
-            (Some(url), None, None) => {
-                let is_web = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some();
-                let url = url
-                    .trim()
-                    .parse()
-                    .ok()
-                    .filter(is_web)
-                    .context("`webhook` must be an http:// or https:// address")?;
-                let header = |(name, value): (&String, &String)| {
-                    name.trim()
-                        .parse::<HeaderName>()
-                        .ok()
-                        .zip(value.trim().parse::<HeaderValue>().ok())
-                        .with_context(|| format!("{name:?} is no valid header"))
-                };
-                let headers = headers.iter().map(header).collect::<Result<HeaderMap>>()?;
-                Ok(Self::Webhook(url, headers))
+    fn try_from(Table { webhook, alertmanager, headers, syslog, command }: Table) -> Result<Self> {
+        let is_posted = webhook.is_some() || alertmanager.is_some();
+        ensure!(headers.is_empty() || is_posted, "`headers` goes with `webhook` or `alertmanager` only");
+        match (webhook, alertmanager, syslog, command) {
+            (Some(url), None, None, None) => Ok(Self::Webhook(parse_url("webhook", &url)?, parse_headers(&headers)?)),
+            (None, Some(url), None, None) => {
+                let base = url.trim().trim_end_matches('/').trim_end_matches(ALERTMANAGER_PATH);
+                let url = parse_url("alertmanager", &format!("{base}{ALERTMANAGER_PATH}"))?;
+                Ok(Self::Alertmanager(url, parse_headers(&headers)?))
             }
-            (None, Some(to), None) => match to.trim().split_once("://") {
+            (None, None, Some(to), None) => match to.trim().split_once("://") {
                 Some((scheme, address)) if scheme.eq_ignore_ascii_case("udp") => Ok(Self::UdpSyslog(address.parse()?)),
                 Some((scheme, address)) if scheme.eq_ignore_ascii_case("tcp") => Ok(Self::TcpSyslog(address.parse()?)),
                 None if to.trim().starts_with('/') => Ok(Self::LocalSyslog(to.trim().into())),
                 _ => bail!("`syslog` is a socket such as \"/dev/log\", \"tcp://host:514\" or \"udp://host:514\""),
             },
-            (None, None, Some(mut words)) if !words.is_empty() => Ok(Self::Command(words.remove(0), words)),
+            (None, None, None, Some(mut words)) if !words.is_empty() => Ok(Self::Command(words.remove(0), words)),
             _ => bail!(
-                "give exactly one of `webhook`, `syslog` and `command`, the last as a list such as [\"/usr/local/bin/page\"]"
+                "give exactly one of `webhook`, `alertmanager`, `syslog` and `command`, the last as a list such as [\"/usr/local/bin/page\"]"
             ),
         }
     }
 }
 
+fn parse_url(key: &str, url: &str) -> Result<Uri> {
+    let is_web = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some();
+    url.trim().parse().ok().filter(is_web).with_context(|| format!("`{key}` must be an http:// or https:// address"))
+}
+
+fn parse_headers(headers: &BTreeMap<String, String>) -> Result<HeaderMap> {
+    let header = |(name, value): (&String, &String)| {
+        let parsed = name.trim().parse::<HeaderName>().ok().zip(value.trim().parse::<HeaderValue>().ok());
+        parsed.with_context(|| format!("{name:?} is no valid header"))
+    };
+    headers.iter().map(header).collect()
+}
+
 impl Destination {
-    /// `json` is one line. No error names the webhook's address, which is often a secret.
-    pub(crate) fn send(&self, json: &str, is_raised: bool) -> Result<()> {
-        let priority = PRIORITIES[usize::from(!is_raised)];
+    /// Alertmanager forgets its alerts when it restarts, and expects them to be sent again and again.
+    pub(crate) fn wants_reminders(&self) -> bool {
+        matches!(self, Self::Alertmanager(..))
+    }
+
+    pub(crate) fn remind_of(&self, open: &[Notice]) -> Result<()> {
+        let Self::Alertmanager(url, headers) = self else { return Ok(()) };
+        let alerts = serde_json::Value::from_iter(open.iter().map(Notice::for_alertmanager));
+        webhook::post(url, headers, &alerts.to_string(), PATIENCE)
+    }
+
+    /// No error names a webhook's address, which is often a secret.
+    pub(crate) fn send(&self, notice: &Notice) -> Result<()> {
+        let (json, priority) = (&notice.json.to_string(), PRIORITIES[usize::from(!notice.is_raised())]);
         let for_the_network = || {
             let (time, host) =
                 (custos_host::cli::terminal::time(custos_host::now()), custos_host::cli::text::host_name());
@@ -90,6 +107,7 @@ impl Destination {
         };
         match self {
             Self::Webhook(url, headers) => webhook::post(url, headers, json, PATIENCE),
+            Self::Alertmanager(..) => self.remind_of(std::slice::from_ref(notice)),
             Self::LocalSyslog(path) => {
                 let socket = UnixDatagram::unbound()?;
                 socket.set_write_timeout(Some(PATIENCE))?;

@@ -2,5 +2,6 @@
 
 pub(crate) mod delivery;
 pub(crate) mod destination;
+pub(crate) mod notice;
 pub(crate) mod proxy;
 pub(crate) mod webhook;

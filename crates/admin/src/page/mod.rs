@@ -2,14 +2,16 @@
 //!
 //! This chooses what is shown, and `templates/page.html` how.
 
+mod node;
 mod overview;
 mod timeline;
 
 use askama::Template;
-use custos_host::cli::terminal::{count, list, time};
+use custos_host::cli::terminal::{count, list, rounded, time};
 use custos_report::{Alert, AlertState, TIMELINE_CELLS};
+pub(crate) use node::NodePage;
+pub(crate) use overview::Overview;
 use overview::Row;
-pub(crate) use overview::{Overview, rounded};
 use timeline::Timeline;
 
 const NODES_PER_PAGE: usize = 200;
@@ -22,8 +24,8 @@ struct Page<'a> {
     overview: &'a Overview,
     query: Query,
     headline: String,
-    has_open_alerts: bool,
-    tiles: [Tile; 4],
+    headline_class: &'static str,
+    tiles: [Tile; 5],
     open_alerts: AlertTable<'a>,
     closed_alerts: AlertTable<'a>,
     nodes: NodeTable<'a>,
@@ -56,11 +58,11 @@ struct NodeTable<'a> {
 
 pub(crate) fn render(overview: &Overview, query: &str) -> askama::Result<String> {
     let query = Query::parse(query);
-    let open = overview.alerts.iter().filter(|alert| alert.state == AlertState::Open).count() as u64;
+    let (headline, headline_class) = headline(overview);
     let page = Page {
         overview,
-        headline: if open == 0 { "No open alerts".into() } else { count(open, "open alert") },
-        has_open_alerts: open > 0,
+        headline,
+        headline_class,
         tiles: tiles(overview),
         open_alerts: alerts(overview, &query, true),
         closed_alerts: alerts(overview, &query, false),
@@ -93,7 +95,18 @@ impl Query {
     }
 }
 
-fn tiles(overview: &Overview) -> [Tile; 4] {
+/// It is green only if every node has been heard from, has a source, and has nothing wrong with it.
+fn headline(overview: &Overview) -> (String, &'static str) {
+    let open = overview.alerts.iter().filter(|alert| alert.state == AlertState::Open).count() as u64;
+    let is_in_doubt = |row: &Row| !row.conditions.is_empty() || row.glance.blocks == 0 || row.has_no_sources();
+    match open {
+        1.. => (count(open, "open alert"), "bad"),
+        0 if overview.rows.is_empty() => ("No node is being watched".into(), "bad"),
+        0 => ("No open alerts".into(), if overview.rows.iter().any(is_in_doubt) { "" } else { "good" }),
+    }
+}
+
+fn tiles(overview: &Overview) -> [Tile; 5] {
     let tile = |label, holds: fn(&Row) -> bool| Tile {
         nodes: overview.rows.iter().filter(|row| holds(row)).count(),
         label,
@@ -105,6 +118,7 @@ fn tiles(overview: &Overview) -> [Tile; 4] {
         Tile { is_bad: alerted.nodes > 0, ..alerted },
         tile("stopped cleanly", |row| row.glance.is_stopped),
         tile("not heard from yet", |row| row.glance.blocks == 0),
+        tile("with no sources", Row::has_no_sources),
     ]
 }
 
@@ -114,7 +128,7 @@ fn alerts<'a>(overview: &'a Overview, query: &Query, are_open: bool) -> AlertTab
     };
     let mut shown: Vec<_> = overview.alerts.iter().rev().filter(is_wanted).collect();
     // A thousand silent nodes must not hide one that was tampered with.
-    shown.sort_by_key(|alert| are_open && !overview::is_grave(alert.kind));
+    shown.sort_by_key(|alert| are_open && !alert.kind.is_grave());
     let more = shown.len().saturating_sub(ALERTS_SHOWN);
     shown.truncate(ALERTS_SHOWN);
     AlertTable { shown, more }

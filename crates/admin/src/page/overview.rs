@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use custos_evidence::roster::{Backend, Role};
 use custos_evidence::{Fleet, Name, NodeId, Timestamp};
-use custos_report::{Alert, AlertKind, AlertState, Glance, Now, Report, timeline_span};
+use custos_host::cli::terminal::rounded;
+use custos_report::{Alert, AlertKind, AlertState, Glance, Now, Report, SourceView, timeline_span};
 
 use crate::commands::placement;
+
+const SOURCES_SHOWN: usize = 3;
 
 pub(crate) struct Overview {
     pub(super) now: Timestamp,
@@ -32,6 +35,9 @@ pub(super) struct Row {
     /// Its log is first-come, in a fleet that draws lots.
     pub(super) is_outside_lots: bool,
     pub(super) is_held: bool,
+    pub(super) is_ephemeral: bool,
+    /// `None` until the node has said.
+    pub(super) sources: Option<Vec<SourceView>>,
     pub(super) glance: Glance,
     /// How long ago it was audited.
     pub(super) audits: Vec<Duration>,
@@ -45,6 +51,22 @@ impl Row {
     /// The open alerts, and then the conditions that hold and have been acknowledged.
     pub(super) fn kinds(&self) -> Vec<AlertKind> {
         self.open.iter().chain(self.conditions.iter().filter(|kind| !self.is_open(**kind))).copied().collect()
+    }
+
+    /// The failing ones first.
+    pub(super) fn first_sources(&self) -> Vec<&SourceView> {
+        let mut sources = Vec::from_iter(self.sources.iter().flatten());
+        sources.sort_by_key(|source| (source.failure.is_none(), !source.is_required, !source.is_configured));
+        sources.truncate(SOURCES_SHOWN);
+        sources
+    }
+
+    pub(super) fn more_sources(&self) -> usize {
+        self.sources.as_ref().map_or(0, Vec::len).saturating_sub(SOURCES_SHOWN)
+    }
+
+    pub(super) fn has_no_sources(&self) -> bool {
+        self.sources.as_ref().is_some_and(Vec::is_empty)
     }
 
     pub(super) fn is_open(&self, kind: AlertKind) -> bool {
@@ -68,6 +90,8 @@ impl Overview {
                 site: fleet.site_of(&node.name).cloned(),
                 is_outside_lots: fleet.placement_of(&id) != placement::placement_of(fleet),
                 is_held: roster.retention.hold_on(&node.name).is_some(),
+                is_ephemeral: fleet.is_ephemeral(&node.name),
+                sources: report.sources_of(&id, fleet),
                 glance: report.glance(node, fleet),
                 audits: report.audit_ages(&id, now.monotonic),
                 open: open.map(|alert| alert.kind).collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
@@ -77,8 +101,9 @@ impl Overview {
             }
         });
         let mut rows: Vec<_> = rows.collect();
+        rows.sort_by(|one, other| one.id.cmp(&other.id));
         rows.sort_by_key(|row| {
-            (!row.open.iter().any(|it| is_grave(*it)), row.open.is_empty(), row.conditions.is_empty())
+            (!row.open.iter().any(|it| it.is_grave()), row.open.is_empty(), row.conditions.is_empty())
         });
         let (parameters, kept) = (
             crate::commands::set::describe(&roster.parameters),
@@ -89,7 +114,7 @@ impl Overview {
         Self {
             now: now.wall,
             settings,
-            work: crate::commands::show::describe_work(
+            work: crate::commands::report::describe_work(
                 report.repair_progress(now.monotonic),
                 report.nodes_still_to_read(),
             ),
@@ -117,24 +142,10 @@ pub(super) fn closed_at(alert: &Alert) -> Option<Timestamp> {
     }
 }
 
-/// Whether it may be an intruder's work.
-pub(super) fn is_grave(kind: AlertKind) -> bool {
-    matches!(kind, AlertKind::Tampered | AlertKind::Missing | AlertKind::Fork | AlertKind::SourceRewritten)
-}
-
 pub(super) fn class_of(kind: AlertKind) -> &'static str {
-    if is_grave(kind) { "grave" } else { "warning" }
+    if kind.is_grave() { "grave" } else { "warning" }
 }
 
-pub(crate) fn rounded(duration: Duration) -> String {
-    match duration.as_secs() {
-        seconds @ ..120 => format!("{seconds} s"),
-        seconds @ ..7200 => format!("{} min", seconds / 60),
-        seconds @ ..172_800 => format!("{} h", seconds / 3600),
-        seconds => format!("{} days", seconds / 86_400),
-    }
-}
-
-fn age(now: Timestamp, then: Timestamp) -> Duration {
+pub(super) fn age(now: Timestamp, then: Timestamp) -> Duration {
     Duration::from_micros(now.0.saturating_sub(then.0))
 }

@@ -45,7 +45,7 @@ impl Timeline {
 
         let mut alerts: Vec<_> =
             row.alerts.iter().rev().take(MAX_ALERTS).map(|place| &overview.alerts[*place]).collect();
-        alerts.sort_by_key(|alert| overview::is_grave(alert.kind));
+        alerts.sort_by_key(|alert| alert.kind.is_grave());
         for alert in alerts {
             let first = cell(overview.age(alert.raised));
             let last = cell(overview.age(overview::closed_at(alert).unwrap_or(overview.now)));

@@ -44,7 +44,7 @@ thread_local! {
     });
 }
 
-fn delegate_key() -> SecretKey {
+pub(crate) fn delegate_key() -> SecretKey {
     SecretKey::from_seed(&[9; 32])
 }
 

@@ -7,6 +7,7 @@
 
 mod evidence;
 mod files;
+mod hosts;
 mod messages;
 mod text;
 
@@ -30,6 +31,8 @@ targets! {
     evidence::encrypted, encrypted_blocks;
     evidence::bundle, bundles;
     evidence::proof, proofs;
+    hosts::pass, passes;
+    hosts::change, changes;
     messages::wire, messages;
     messages::enclave, calls;
     files::segment, segments;

@@ -120,6 +120,7 @@ pub(crate) fn typed_values() -> Vec<Vec<u8>> {
         fleet: Digest([2; 32]),
         delegate: PublicKey([3; 32]),
         addresses: Vec::new(),
+        purpose: None,
         scope: Scope { names: "*".parse().unwrap(), roles: Vec::new(), expires: TIME },
     };
     let event = r#"{"event":"dropped","source":"a","records":null,"cause":"c","detail":"d"}"#;

@@ -5,19 +5,22 @@
 pub mod memory;
 pub mod seeds;
 
-use custos_enclave::{Batch, Boundary, Enclave, Gate, Identity, Keying, Platform, Refusal, Remote, Started};
+use custos_enclave::{Batch, Boundary, Created, Enclave, Gate, Identity, Keying, Platform, Refusal, Remote, Started};
 use custos_evidence::audit::{Challenge, Custody, Offer, Receipt, Response};
 use custos_evidence::block::{compress, transfer_digest};
 use custos_evidence::block_key::BlockKey;
 use custos_evidence::body::{Run, push_length};
 use custos_evidence::encoding::{decode, decode_prefix, encode};
+use custos_evidence::enrolment::Enrolment;
 use custos_evidence::envelope::{EncryptedBody, hash_ciphertext};
 use custos_evidence::header::{BlockId, Flags, Header, SignedHeader};
 use custos_evidence::lot::Lot;
 use custos_evidence::roster::{Backend, Node, Parameters, Party, Role, Roster};
 use custos_evidence::stored::StoredBlock;
 use custos_evidence::terms::{Placement, Terms};
-use custos_evidence::{Digest, Fleet, Name, NodeId, PublicKey, SecretKey, Signed, Span, Statement, Timestamp};
+use custos_evidence::{
+    Digest, Fleet, Name, NodeId, PublicKey, SecretKey, Signed, SignedRoster, Span, Statement, Timestamp,
+};
 use proptest::test_runner::{Config, RngSeed};
 use serde_bytes::Bytes;
 use zeroize::Zeroizing;
@@ -114,6 +117,28 @@ pub struct TestNode {
 }
 
 impl TestNode {
+    /// One that has not been started, with its request to be enrolled.
+    pub fn create(identity: Identity, seed: u64) -> (Self, Signed<Enrolment>) {
+        Self::loaded(DIRECTLY, identity, seed)
+    }
+
+    fn loaded(load: Load, identity: Identity, seed: u64) -> (Self, Signed<Enrolment>) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (id, mut enclave) = (identity.node.clone(), load(random.u64(..)));
+        let Created { enrolment, sealed, .. } = enclave.create(identity, None).unwrap();
+        let (blocks, roster, open_runs) = Default::default();
+        (Self { id, enclave, sealed: sealed.to_vec(), blocks, time: TIME, roster, open_runs, random, load }, enrolment)
+    }
+
+    /// Its first start, in a fleet that has terms and a register too.
+    pub fn start_under(&mut self, roster: &SignedRoster) {
+        self.enclave = (self.load)(self.random.u64(..));
+        self.enclave.start(Bytes::new(&self.sealed)).unwrap();
+        self.enclave.take_roster(roster).unwrap();
+        self.append("custos", &[b"{\"event\":\"start\"}\n"]);
+        self.commit(Flags::NONE);
+    }
+
     /// Starts a new enclave from `sealed` and commits its start block. Open records are lost, as in a crash.
     pub fn boot(&mut self) -> Started {
         self.enclave = (self.load)(self.random.u64(..));
@@ -253,23 +278,10 @@ impl TestFleet {
         roster.readers.push(Party { name: name("admin"), key: reader_key.public(), revoked: false, addresses: vec![] });
         let mut nodes = Vec::new();
         for (index, &role) in roles.iter().enumerate() {
-            let (identity, mut random) = (identity(index, role, fleet_id), fastrand::Rng::with_seed(index as u64));
-            let (id, mut enclave) = (identity.node.clone(), load(random.u64(..)));
-            let created = enclave.create(identity, None).unwrap();
+            let (node, enrolment) = TestNode::loaded(load, identity(index, role, fleet_id), index as u64);
             // On hardware the suite tests the enclave, not its quote.
-            roster.admit(&created.enrolment, TIME, |_| Ok(Digest::default())).unwrap();
-            let sealed = created.sealed.to_vec();
-            nodes.push(TestNode {
-                id,
-                enclave,
-                sealed,
-                blocks: vec![],
-                time: TIME,
-                roster: vec![],
-                open_runs: vec![],
-                random,
-                load,
-            });
+            roster.admit(&enrolment, TIME, |_| Ok(Digest::default())).unwrap();
+            nodes.push(node);
         }
         let roster = roster.sign(&fleet_key);
         for node in &mut nodes {

@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 17] = [
+const BENCHMARKS: [(&str, &str); 18] = [
     ("audit-time", "fleet::audit_time"),
+    ("churn", "churn::churn"),
     ("enclave", "speed::enclave"),
     ("encryption", "speed::encryption"),
     ("footprint", "speed::footprint"),

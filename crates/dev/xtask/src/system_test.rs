@@ -10,7 +10,7 @@ use crate::vm_host::VmHost;
 use crate::{package, tools};
 
 /// No other step builds on these, and they take most of the time.
-const LONG_STEPS: [&str; 8] = [
+const LONG_STEPS: [&str; 9] = [
     "05-restarts.sh",
     "06-full-disk.sh",
     "08-adaptive.sh",
@@ -19,6 +19,7 @@ const LONG_STEPS: [&str; 8] = [
     "11-burst.sh",
     "12-wipe.sh",
     "13-audit-queue.sh",
+    "14-coverage.sh",
 ];
 
 pub(crate) fn run() -> Result<()> {

@@ -117,7 +117,7 @@ impl Account {
         }
         self.generations = fleet.node(&node.name).map_or(0, |listed| listed.generations.len());
         self.logs.push(LogAccount {
-            is_by_delegate: fleet.joined().any(|joined| joined.name == node.name),
+            is_by_delegate: fleet.is_by_delegate(&node.name),
             expiry: None,
             node,
             backend,

@@ -210,7 +210,7 @@ impl Verifier {
         match (&self.fleet, entry) {
             (None, Entry::Roster(roster)) => {
                 let id = self.fleet_id.map_or_else(|| Fleet::claimed_id(roster), Ok)?;
-                self.fleet = Some(Arc::new(Fleet::open(roster, &id)?));
+                self.fleet = Some(Arc::new(Fleet::open_as_evidence(roster, &id)?));
                 self.roster_file = roster.into();
             }
             (None, _) | (_, Entry::Roster(_)) => return Err(Error::invalid("it must open with its one roster")),

@@ -56,6 +56,11 @@ impl NamePattern {
         self.matches_text(name.as_str())
     }
 
+    /// The name, if it has no `*`.
+    pub fn as_name(&self) -> Option<Name> {
+        self.0.parse().ok()
+    }
+
     /// Whether every name that `other` matches, this matches too.
     pub fn covers(&self, other: &Self) -> bool {
         self.matches_text(&other.0)
@@ -77,6 +82,12 @@ impl FromStr for NamePattern {
         let cure = "a pattern is a node's name with * for any run of characters, such as 'web-*'";
         text.replace('*', "x").parse::<Name>().map_err(|_| Error::invalid(cure))?;
         Ok(Self(text.trim().to_ascii_lowercase()))
+    }
+}
+
+impl From<Name> for NamePattern {
+    fn from(name: Name) -> Self {
+        Self(name.as_str().into())
     }
 }
 
@@ -155,7 +166,18 @@ impl Fleet {
         let Enrolment { node, role, .. } = request.unchecked();
         // Only the one node is copied, since a whole fleet may join at once.
         let mut trial = Roster::new(self.roster().first_key, self.roster().parameters, now);
-        trial.nodes.extend(self.node(&node.name).cloned());
+        trial.nodes.extend(self.listed(&node.name).cloned());
+        let is_rebuilt =
+            |known: &Node| known.generations.iter().all(|it| it.identity_key != request.unchecked().identity_key);
+        if trial.nodes.first().is_some_and(|known| known.is_active() && is_rebuilt(known))
+            && self.came_by_token(&node.name)
+        {
+            return Err(Error::invalid(format!(
+                "{name} is already enrolled with other keys; to replace it, empty this folder and use a token from \
+                 `custos-admin token --replace {name}`",
+                name = node.name
+            )));
+        }
         let needs_administrator = |what| Error::invalid(format!("{what} needs `custos-admin enrol`"));
         if node.generation != 1 {
             return Err(needs_administrator("a later generation"));

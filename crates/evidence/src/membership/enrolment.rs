@@ -152,7 +152,7 @@ impl Roster {
         Err(Error::invalid(fault))
     }
 
-    fn verify_request<'a, T: Statement>(
+    pub(crate) fn verify_request<'a, T: Statement>(
         &self,
         request: &'a Signed<T>,
         key: &PublicKey,

@@ -6,8 +6,9 @@ use alloc::vec::Vec;
 
 use crate::encoding::{decode_prefix, decode_versioned};
 use crate::key_list::KeyList;
-use crate::membership::roster_file::RosterFile;
+use crate::membership::roster_file::{self, RosterFile};
 use crate::placement::terms_file::CheckedTerms;
+use crate::register::Hosts;
 use crate::roster::{Generation, MAX_ROSTER_BYTES, Node, Parameters, Party, Roster, Succession};
 use crate::terms::{Newcomer, Terms};
 use crate::{Digest, Error, Name, NodeId, PublicKey, Signed, Statement};
@@ -20,14 +21,18 @@ const JOINS_PER_VERSION: u64 = 1 << 20;
 #[derive(Debug, Clone)]
 pub struct Fleet {
     id: Digest,
-    roster: Roster,
-    node_by_transport_key: BTreeMap<PublicKey, usize>,
+    /// Shared, like the terms, since a fleet is copied whenever a host with a pass comes or goes.
+    roster: Arc<Roster>,
+    node_by_transport_key: Arc<BTreeMap<PublicKey, usize>>,
     active_auditors: usize,
     active_loggers: usize,
+    pub(crate) seats_taken: usize,
     /// The nodes that only the delegate has signed for, in the order in which they joined.
     joined: Vec<Name>,
     /// A fleet that was made by release 0.1 has none, until its administrator sets some.
-    pub(crate) terms: Option<CheckedTerms>,
+    pub(crate) terms: Option<Arc<CheckedTerms>>,
+    /// Each takes the place of any node that the roster has under its name.
+    pub(crate) hosts: Hosts,
     pub(crate) auditors_by_site: BTreeMap<Option<Name>, usize>,
 }
 
@@ -38,11 +43,14 @@ pub struct SignedRoster {
     pub encoded: Vec<u8>,
     /// Empty if no terms are known.
     pub encoded_terms: Vec<u8>,
+    /// Empty if no register is known.
+    pub encoded_register: Vec<u8>,
 }
 
 impl SignedRoster {
     pub fn open(encoded: Vec<u8>, fleet_id: &Digest) -> Result<Self, Error> {
-        Ok(Self { fleet: Arc::new(Fleet::open(&encoded, fleet_id)?), encoded, encoded_terms: Vec::new() })
+        let fleet = Arc::new(Fleet::open(&encoded, fleet_id)?);
+        Ok(Self { fleet, encoded, encoded_terms: Vec::new(), encoded_register: Vec::new() })
     }
 
     /// For whoever does not know the fleet's id. It may be any fleet's.
@@ -56,6 +64,20 @@ impl SignedRoster {
         Arc::make_mut(&mut self.fleet).set_terms(&encoded)?;
         self.encoded_terms = encoded;
         Ok(())
+    }
+
+    /// Call it after [`SignedRoster::set_terms`]. If it fails, nothing has changed.
+    pub fn set_register(&mut self, encoded: Vec<u8>) -> Result<(), Error> {
+        Arc::make_mut(&mut self.fleet).set_register(&encoded)?;
+        self.encoded_register = encoded;
+        Ok(())
+    }
+
+    /// What a bundle or a proof of this node's log carries, for [`Fleet::open_as_evidence`].
+    pub fn evidence_for(&self, name: &Name) -> Vec<u8> {
+        self.fleet
+            .host(name)
+            .map_or_else(|| self.encoded.clone(), |host| roster_file::with_pass(&self.encoded, &host.pass))
     }
 }
 
@@ -87,26 +109,46 @@ impl Fleet {
         Ok(Self::assemble(*id, roster, joined))
     }
 
+    /// As [`Fleet::open`], for a roster that may come with one host's pass.
+    pub fn open_as_evidence(encoded: &[u8], id: &Digest) -> Result<Self, Error> {
+        let (encoded, pass) = roster_file::split_off_pass(encoded)?;
+        let mut fleet = Self::open(encoded, id)?;
+        if let Some(pass) = pass {
+            fleet.verify_pass(&pass)?;
+            fleet.recall(pass);
+        }
+        Ok(fleet)
+    }
+
     pub(crate) fn assemble(id: Digest, roster: Roster, joined: Vec<Name>) -> Self {
-        let active = || roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
+        let active = roster.nodes.iter().enumerate().filter(|(_, node)| node.is_active());
         let mut fleet = Self {
             id,
-            node_by_transport_key: active().map(|(index, node)| (node.transport_key, index)).collect(),
-            active_auditors: active().filter(|(_, node)| node.role.audits()).count(),
-            active_loggers: active().filter(|(_, node)| node.role.logs()).count(),
+            node_by_transport_key: Arc::new(active.map(|(index, node)| (node.transport_key, index)).collect()),
+            active_auditors: 0,
+            active_loggers: 0,
+            seats_taken: 0,
             joined,
-            roster,
+            roster: Arc::new(roster),
             terms: None,
+            hosts: Hosts::default(),
             auditors_by_site: BTreeMap::new(),
         };
-        fleet.auditors_by_site = fleet.count_auditors_by_site();
+        fleet.count_members();
         fleet
+    }
+
+    pub(crate) fn count_members(&mut self) {
+        self.active_auditors = self.active_nodes().filter(|node| node.role.audits()).count();
+        self.active_loggers = self.active_nodes().filter(|node| node.role.logs()).count();
+        self.seats_taken = self.active_nodes().filter(|node| self.has_seat(&node.name)).count();
+        self.auditors_by_site = self.count_auditors_by_site();
     }
 
     /// Verifies encoded terms, which are for this roster or an earlier one.
     pub fn set_terms(&mut self, encoded: &[u8]) -> Result<(), Error> {
-        self.terms = Some(CheckedTerms::open(encoded, self)?);
-        self.auditors_by_site = self.count_auditors_by_site();
+        self.terms = Some(Arc::new(CheckedTerms::open(encoded, self)?));
+        self.count_members();
         Ok(())
     }
 
@@ -130,7 +172,7 @@ impl Fleet {
 
     /// The id of the fleet that a roster file says it is for.
     pub fn claimed_id(encoded: &[u8]) -> Result<Digest, Error> {
-        decode_prefix::<(RosterVersion, PublicKey)>(RosterFile::parse(encoded)?.base)
+        decode_prefix::<(RosterVersion, PublicKey)>(RosterFile::parse(roster_file::split_off_pass(encoded)?.0)?.base)
             .map(|((_, key), _)| key.fleet_id())
     }
 
@@ -178,10 +220,21 @@ impl Fleet {
 
     /// The nodes that the delegate has enrolled since the fleet key last signed.
     pub fn joined(&self) -> impl Iterator<Item = &Node> {
-        self.joined.iter().filter_map(|name| self.node(name))
+        self.joined.iter().filter_map(|name| self.listed(name))
     }
 
+    /// Whether only the delegate has signed for some of this node's keys.
+    pub fn is_by_delegate(&self, name: &Name) -> bool {
+        self.joined.contains(name) || self.host(name).is_some()
+    }
+
+    /// As its pass has it, or else as the roster does.
     pub fn node(&self, name: &Name) -> Option<&Node> {
+        self.host(name).map(|host| &host.node).or_else(|| self.listed(name))
+    }
+
+    /// As the roster has it.
+    pub fn listed(&self, name: &Name) -> Option<&Node> {
         let index = self.roster.nodes.binary_search_by(|node| node.name.cmp(name)).ok()?;
         self.roster.nodes.get(index)
     }
@@ -191,8 +244,23 @@ impl Fleet {
         self.node(&id.name).filter(|node| node.is_active() && node.generations.len() == id.generation as usize)
     }
 
+    /// Whether a reader would ask this node for copies.
+    pub fn is_active_holder(&self, id: &NodeId) -> bool {
+        self.active(id).is_some_and(|node| node.role.audits())
+    }
+
+    /// Those of the roster, and then the hosts with a pass that are in memory.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        let listed = self.roster.nodes.iter().filter(|node| self.host(&node.name).is_none());
+        listed.chain(self.hosts().map(|host| &host.node))
+    }
+
     pub fn active_nodes(&self) -> impl Iterator<Item = &Node> {
-        self.roster.nodes.iter().filter(|node| node.is_active())
+        self.nodes().filter(|node| node.is_active())
+    }
+
+    pub fn auditor_count(&self) -> usize {
+        self.active_auditors
     }
 
     pub fn active_collectors(&self) -> impl Iterator<Item = &Party> {
@@ -206,9 +274,12 @@ impl Fleet {
     pub fn member(&self, transport_key: &PublicKey) -> Option<Member<'_>> {
         let matches = |party: &&Party| !party.revoked && party.key == *transport_key;
         let node = self.node_by_transport_key.get(transport_key).and_then(|&index| self.roster.nodes.get(index));
-        node.map(Member::Node)
+        let host = || self.node(self.hosts.by_transport_key.get(transport_key)?).filter(|node| node.is_active());
+        node.filter(|node| self.host(&node.name).is_none())
+            .map(Member::Node)
             .or_else(|| self.roster.collectors.iter().find(matches).map(Member::Collector))
             .or_else(|| self.roster.readers.iter().find(matches).map(Member::Reader))
+            .or_else(|| host().map(Member::Node))
     }
 
     /// A node's own T and w rule its rounds. Its µ and r rule audits of it.
@@ -224,7 +295,7 @@ impl Fleet {
 
     /// Whether `holder` has a role in which it gets blocks of `origin`, or had one before it was revoked.
     pub fn can_hold(&self, holder: &Name, origin: &Name) -> bool {
-        holder != origin && self.node(holder).is_some_and(|node| node.role.audits())
+        holder != origin && self.listed(holder).is_some_and(|node| node.role.audits())
     }
 
     /// The active nodes that `auditor` may audit, by name.
@@ -240,7 +311,7 @@ impl Fleet {
     /// The copies that `origin`'s blocks need: r, or fewer in a fleet with fewer auditors that can hold them.
     pub fn replicas_for(&self, origin: &Name) -> usize {
         let is_auditor = self.node(origin).is_some_and(|node| node.is_active() && node.role.audits());
-        let holders = self.active_auditors - usize::from(is_auditor) - self.auditors_unfit_for(origin);
+        let holders = self.active_auditors.saturating_sub(usize::from(is_auditor) + self.auditors_unfit_for(origin));
         (self.parameters(origin).replicas as usize).min(holders)
     }
 

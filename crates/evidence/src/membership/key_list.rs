@@ -79,7 +79,7 @@ impl Keys {
     /// A fleet that is good for checking these nodes' signatures, and may know nothing else.
     pub fn open(&self, id: &Digest) -> Result<Fleet, Error> {
         let (first_key, successions, list, nodes) = match self {
-            Self::Roster(file) => return Fleet::open(file, id),
+            Self::Roster(file) => return Fleet::open_as_evidence(file, id),
             Self::Listed { first_key, successions, list, nodes } => (first_key, successions, list, nodes),
         };
         let list = list.verify_with(&crate::membership::fleet::signing_key(*first_key, successions, id)?)?;

@@ -61,6 +61,11 @@ impl Roster {
         self.successions.last().map_or(self.first_key, |succession| succession.unchecked().key)
     }
 
+    /// Every key that the fleet has had, the first one first.
+    pub fn fleet_keys(&self) -> impl Iterator<Item = PublicKey> {
+        [self.first_key].into_iter().chain(self.successions.iter().map(|next| next.unchecked().key))
+    }
+
     pub fn node_mut(&mut self, name: &Name) -> Result<&mut Node, Error> {
         let found = self.nodes.iter_mut().find(|node| node.name == *name);
         found.ok_or_else(|| Error::invalid(format!("the roster has no node {name}; `custos-admin report` lists them")))

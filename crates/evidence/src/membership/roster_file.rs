@@ -4,13 +4,16 @@ use alloc::vec::Vec;
 
 use serde_bytes::Bytes;
 
-use crate::encoding::{decode_prefix, encode};
+use crate::encoding::{decode, decode_prefix, encode};
 use crate::key_list::KeyList;
+use crate::pass::Pass;
 use crate::roster::Roster;
 use crate::{Error, SecretKey, Signed};
 
 /// Version 1 is a `Signed<Roster>` alone.
 const VERSION: u8 = 2;
+/// A roster file and one host's pass. Only bundles and proofs have it.
+const VERSION_WITH_PASS: u8 = 3;
 
 pub(crate) struct RosterFile<'a> {
     /// A `Signed<Roster>`.
@@ -32,6 +35,15 @@ impl<'a> RosterFile<'a> {
     pub(crate) fn encode(&self) -> Vec<u8> {
         [&encode(&(VERSION, Bytes::new(self.base), &self.key_list)), self.addendum].concat()
     }
+}
+
+pub(crate) fn with_pass(roster_file: &[u8], pass: &Signed<Pass>) -> Vec<u8> {
+    encode(&(VERSION_WITH_PASS, Bytes::new(roster_file), pass))
+}
+
+pub(crate) fn split_off_pass(encoded: &[u8]) -> Result<(&[u8], Option<Signed<Pass>>), Error> {
+    let Some((&VERSION_WITH_PASS, rest)) = encoded.split_first() else { return Ok((encoded, None)) };
+    decode::<(&Bytes, _)>(rest).map(|(roster_file, pass)| (&**roster_file, Some(pass)))
 }
 
 impl Roster {

@@ -107,7 +107,7 @@ impl Expiry {
 
     pub fn verify(&self, fleet: &Fleet, now: Timestamp, cache: &mut ChainCache) -> Result<&Receipt, Error> {
         let (receipt, last) = (self.receipt.verify(fleet)?, self.last.verify(fleet, cache)?);
-        let is_auditor = fleet.node(&receipt.auditor.name).is_some_and(|node| node.role.audits());
+        let is_auditor = fleet.listed(&receipt.auditor.name).is_some_and(|node| node.role.audits());
         let is_shown =
             receipt.ends_with(last) && is_auditor && receipt.auditor.name != last.node.name && self.is_due(fleet, now);
         is_shown.then_some(receipt).ok_or_else(|| Error::invalid("the roster has not let these blocks expire"))

@@ -11,7 +11,13 @@ use crate::{Digest, Fleet, Name, NodeId, PublicKey};
 impl Fleet {
     /// `None` if the log is first-come.
     pub fn lots_begin(&self, log: &NodeId) -> Option<Beginning> {
-        self.terms()?.lots.get(log).copied()
+        let terms = self.terms()?;
+        let of_its_pass = || {
+            let keys = self.host(&log.name)?.pass.unchecked().keys_of(log.generation)?;
+            let seats = keys.seats.min(terms.seats.len() as u32);
+            (terms.placement == Placement::Lot).then_some(Beginning { block: 1, seats })
+        };
+        terms.lots.get(log).copied().or_else(of_its_pass)
     }
 
     pub fn placement_of(&self, log: &NodeId) -> Placement {
@@ -24,7 +30,7 @@ impl Fleet {
     }
 
     pub fn has_seat(&self, name: &Name) -> bool {
-        self.terms.as_ref().is_some_and(|terms| terms.seated.contains(name))
+        self.terms.as_ref().is_some_and(|terms| terms.seated.contains(name)) && self.host(name).is_none()
     }
 
     /// Whether `auditor` gets blocks of `log` by coming for them. Under lots only a node outside the pool does, and
@@ -36,7 +42,7 @@ impl Fleet {
 
     /// Whether the pool has anyone for `log`, and as many as its blocks need.
     pub fn are_ranks_enough(&self, log: &NodeId) -> bool {
-        let seated = self.terms.as_ref().map_or(0, |terms| terms.seated.len()) - usize::from(self.has_seat(&log.name));
+        let seated = self.seats_taken - usize::from(self.has_seat(&log.name));
         seated >= self.replicas_for(&log.name).max(1)
     }
 
@@ -67,7 +73,7 @@ impl Fleet {
     }
 
     pub fn site_of(&self, name: &Name) -> Option<&Name> {
-        self.terms()?.sites.get(name)
+        self.host(name).and_then(|host| host.pass.unchecked().site.as_ref()).or_else(|| self.terms()?.sites.get(name))
     }
 
     pub fn min_sites(&self) -> u32 {

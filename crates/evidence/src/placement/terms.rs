@@ -1,4 +1,4 @@
-//! The terms: how blocks are placed, where each node stands, who can be drawn, and who can read.
+//! The terms: how blocks are placed, where each node stands, who can be drawn, who can read, and what has to be logged.
 //!
 //! They are a statement beside the roster, because members of release 0.1 refuse a roster with anything new in it.
 
@@ -8,12 +8,14 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
+use crate::delegation::NamePattern;
 use crate::encoding::Version;
 use crate::keyring::Keyring;
 use crate::roster::{Node, Role, Roster};
 use crate::{Digest, Error, Name, NodeId, Statement};
 
 pub const MAX_TERMS_BYTES: usize = 4 << 20;
+pub const MAX_REQUIRED_SOURCES: usize = 1024;
 pub const MAX_MIN_SITES: u32 = 32;
 pub const DEFAULT_MIN_SITES: u32 = 2;
 
@@ -53,6 +55,26 @@ pub struct Terms {
     /// Seats are only ever added, so every earlier pool is a beginning of this list.
     pub seats: Vec<Seat>,
     pub encryption: Encryption,
+    pub delegated: Delegated,
+    pub required_sources: Vec<RequiredSource>,
+}
+
+/// What the fleet key knows of the delegate's work.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delegated {
+    /// The nodes of the roster that came with a token. The delegate may replace only those.
+    pub taken_over: BTreeSet<Name>,
+    /// The digest of the register when these terms were signed. That one counts even if its delegate no longer does.
+    pub register: Option<Digest>,
+}
+
+/// A collector alerts if one of these nodes lacks the source.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RequiredSource {
+    pub source: Name,
+    pub nodes: NamePattern,
+    /// It also alerts if the source has had no record for this long.
+    pub silent_for_ms: Option<u64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +155,8 @@ impl Terms {
             lots: BTreeMap::new(),
             seats: Vec::new(),
             encryption: Encryption::default(),
+            delegated: Delegated::default(),
+            required_sources: Vec::new(),
         }
     }
 
@@ -151,6 +175,7 @@ impl Terms {
         let is_listed = |name: &Name| roster.nodes.binary_search_by(|node| node.name.cmp(name)).is_ok();
         self.sites.retain(|name, _| is_listed(name));
         self.encryption.plain_nodes.retain(is_listed);
+        self.delegated.taken_over.retain(is_listed);
         self.lots.retain(|log, _| is_listed(&log.name));
         let is_drawn = |node: &&Node| node.is_active() && node.role.audits() && self.lots.contains_key(&node.id());
         let mut unseated: BTreeSet<&Name> = roster.nodes.iter().filter(is_drawn).map(|node| &node.name).collect();
@@ -190,6 +215,11 @@ impl Terms {
     pub fn check(&self) -> Result<(), Error> {
         if !(1..=MAX_MIN_SITES).contains(&self.min_sites) {
             return Err(Error::invalid(format!("the least number of sites must be between 1 and {MAX_MIN_SITES}")));
+        }
+        if self.required_sources.len() > MAX_REQUIRED_SOURCES {
+            return Err(Error::invalid(format!(
+                "at most {MAX_REQUIRED_SOURCES} sources can be required; use patterns"
+            )));
         }
         let mut seated = BTreeSet::new();
         let is_seated_once = self.seats.iter().all(|seat| seat.is_vacant || seated.insert(&seat.name));

@@ -85,7 +85,7 @@ impl CheckedTerms {
         for seat in &terms.seats {
             pools.extend(pools.last().map(|smaller| smaller.with(&seat.name)));
         }
-        let is_active = |name: &&Name| fleet.node(name).is_some_and(|node| node.is_active() && node.role.audits());
+        let is_active = |name: &&Name| fleet.listed(name).is_some_and(|node| node.is_active() && node.role.audits());
         let occupants = terms.seats.iter().filter(|seat| !seat.is_vacant).map(|seat| &seat.name);
         let seated = occupants.filter(is_active).cloned().collect();
         let plain_auditors = terms.encryption.plain_nodes.iter().filter(is_active).count();
@@ -99,9 +99,7 @@ fn open_base(base: &[u8], fleet: &Fleet) -> Result<Terms, Error> {
     if id != *fleet.id() {
         return Err(Error::OtherFleet);
     }
-    let roster = fleet.roster();
-    let mut keys = [roster.first_key].into_iter().chain(roster.successions.iter().map(|it| it.unchecked().key));
-    let key = usize::try_from(successions).ok().and_then(|successions| keys.nth(successions));
+    let key = usize::try_from(successions).ok().and_then(|successions| fleet.roster().fleet_keys().nth(successions));
     Signed::open(base, &key.ok_or_else(|| Error::invalid("they are for a later roster"))?)
 }
 

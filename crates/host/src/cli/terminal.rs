@@ -87,6 +87,16 @@ pub fn duration(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
 }
 
+/// In its largest unit that gives two or more.
+pub fn rounded(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds / 60),
+        seconds @ ..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
+    }
+}
+
 /// "1 block", "12,000 blocks".
 pub fn count(number: u64, noun: &str) -> String {
     let digits = number.to_string();

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use custos_evidence::keyring::Epoch;
+use custos_evidence::register::MAX_REGISTER_BYTES;
 use custos_evidence::roster::MAX_ROSTER_BYTES;
 use custos_evidence::terms::MAX_TERMS_BYTES;
 use custos_evidence::{Address, Digest, PublicKey, SignedRoster};
@@ -18,6 +19,7 @@ pub const ROSTER_FILE: &str = "roster";
 pub const TERMS_FILE: &str = "terms";
 /// The terms of a roster that is being written. So a crash leaves neither roster without its own.
 pub const NEXT_TERMS_FILE: &str = "terms.next";
+pub const REGISTER_FILE: &str = "register";
 
 const EXPLANATION: &str = "\
 # The public file of a Custos fleet. It holds no secret.
@@ -96,6 +98,11 @@ pub fn read_roster(dir: &Path, fleet_id: &Digest) -> Result<SignedRoster> {
         // Members bring them again, as they do for a roster that came without any.
         tracing::warn!("cannot use {}: {error:#}", path.display());
     }
+    if let Ok(register) = files::read_limited(&dir.join(REGISTER_FILE), MAX_REGISTER_BYTES)
+        && let Err(error) = roster.set_register(register)
+    {
+        tracing::debug!("the register has to come from another member: {error}");
+    }
     Ok(roster)
 }
 
@@ -115,4 +122,8 @@ pub fn write_roster(dir: &Path, roster: &SignedRoster) -> Result<()> {
     // If it stays, it says the same as the other.
     let _ = std::fs::remove_file(dir.join(NEXT_TERMS_FILE));
     Ok(())
+}
+
+pub fn write_register(dir: &Path, roster: &SignedRoster) -> Result<()> {
+    files::replace(&dir.join(REGISTER_FILE), &roster.encoded_register, files::PRIVATE)
 }

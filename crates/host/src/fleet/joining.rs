@@ -8,6 +8,7 @@ use custos_evidence::{Address, Name, Signed};
 use serde::{Deserialize, Serialize};
 
 use crate::cli::{terminal, text};
+use crate::fleet::config::{CONFIG_FILE, DROP_IN_DIR};
 use crate::fleet::enrol_file::ENROL_FILE;
 use crate::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, TERMS_FILE};
 use crate::fleet::key_file;
@@ -33,7 +34,7 @@ pub fn prepare(
 ) -> Result<()> {
     let path = dir.join(ENROL_FILE);
     if !path.exists() {
-        files::claim_dir(dir, &[key_file, FLEET_FILE, ROSTER_FILE, TERMS_FILE])?;
+        files::claim_dir(dir, &[key_file, CONFIG_FILE, DROP_IN_DIR, FLEET_FILE, ROSTER_FILE, TERMS_FILE])?;
     }
     let is_other_kind = path.exists() && !dir.join(key_file).exists();
     ensure!(!is_other_kind, "{} belongs to another member; choose another --dir", dir.display());

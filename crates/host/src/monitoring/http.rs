@@ -23,7 +23,7 @@ pub trait Monitored: Send + Sync + 'static {
     fn metrics(&self) -> Result<String>;
     /// What is wrong, if anything.
     fn troubles(&self) -> Result<Vec<String>>;
-    /// The HTML at `/`, if this daemon has any.
+    /// The HTML at `/`, if this daemon has any for that query.
     fn page(&self, _query: &str) -> Option<Result<String>> {
         None
     }
@@ -99,7 +99,7 @@ fn route(request: &Request, is_loopback: bool, daemon: &dyn Monitored) -> Result
         // Or a web site could point its own name at this host, and have a browser here read the page to it.
         "/" if is_loopback && !request.has_plain_host => plain("403 Forbidden", OTHER_NAME),
         "/" if let Some(page) = daemon.page(query) => ("200 OK", "text/html; charset=utf-8", page?),
-        _ => plain("404 Not Found", "There are /metrics and /health.\n"),
+        _ => plain("404 Not Found", "There is no such page or node. There are /metrics and /health.\n"),
     })
 }
 

@@ -23,9 +23,8 @@ struct Family {
     name: String,
     help: &'static str,
     kind: MetricType,
-    label: Option<&'static str>,
-    /// Each with its label's value.
-    samples: Vec<(String, Sample)>,
+    /// Each with its labels.
+    samples: Vec<(Vec<(&'static str, String)>, Sample)>,
 }
 
 #[derive(Debug)]
@@ -47,6 +46,21 @@ impl Exposition {
 
     pub fn gauge<'a>(&mut self, name: &str, help: &'static str, values: impl IntoIterator<Item = (&'a str, u64)>) {
         self.add(MetricType::Gauge, name.into(), help, values, Sample::Number);
+    }
+
+    /// It takes no notice of [`Exposition::labelled_by`].
+    pub fn gauge_by<'a>(
+        &mut self,
+        labels: [&'static str; 2],
+        name: &str,
+        help: &'static str,
+        values: impl IntoIterator<Item = ([&'a str; 2], u64)>,
+    ) {
+        let sample = |(texts, value): ([&str; 2], u64)| {
+            (labels.into_iter().zip(texts.map(String::from)).collect(), Sample::Number(value))
+        };
+        let samples = values.into_iter().map(sample).collect();
+        self.families.push(Family { name: name.into(), help, kind: MetricType::Gauge, samples });
     }
 
     pub fn counter<'a>(&mut self, name: &str, help: &'static str, values: impl IntoIterator<Item = (&'a str, u64)>) {
@@ -79,8 +93,11 @@ impl Exposition {
         values: impl IntoIterator<Item = (&'a str, T)>,
         sample: impl Fn(T) -> Sample,
     ) {
-        let samples = values.into_iter().map(|(text, value)| (text.into(), sample(value))).collect();
-        self.families.push(Family { name, help, kind, label: self.label, samples });
+        let samples = values
+            .into_iter()
+            .map(|(text, value)| (Vec::from_iter(self.label.map(|label| (label, text.into()))), sample(value)))
+            .collect();
+        self.families.push(Family { name, help, kind, samples });
     }
 }
 
@@ -88,10 +105,10 @@ impl Collector for Exposition {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         for family in &self.families {
             let mut encoder = encoder.encode_descriptor(&family.name, family.help, None, family.kind)?;
-            for (text, sample) in &family.samples {
-                match family.label {
-                    Some(label) => sample.encode(&mut encoder.encode_family(&[(label, text.as_str())])?)?,
-                    None => sample.encode(&mut encoder)?,
+            for (labels, sample) in &family.samples {
+                match labels.is_empty() {
+                    false => sample.encode(&mut encoder.encode_family(labels)?)?,
+                    true => sample.encode(&mut encoder)?,
                 }
             }
         }

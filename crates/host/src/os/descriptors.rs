@@ -66,6 +66,7 @@ fn is_reserved(descriptor: impl AsFd) -> bool {
     descriptor.as_fd().as_raw_fd() as usize >= first_reserved
 }
 
-fn limit() -> usize {
+/// On this process's open files.
+pub fn limit() -> usize {
     getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }

@@ -126,6 +126,16 @@ impl Agenda {
         fleet.active(&self.me).and(self.next_round).map(|round| round.min(self.next_invitation))
     }
 
+    /// Or hosts that come and go would fill the memory.
+    pub(crate) fn forget_unknown(&mut self, fleet: &Fleet) {
+        let is_known = |name: &Name| fleet.node(name).is_some();
+        self.witnessing.retain(|name, _| is_known(name));
+        self.declined.retain(|name, _| is_known(name));
+        for buckets in [&mut self.own_share, &mut self.invitations, &mut self.deliveries] {
+            buckets.retain(is_known);
+        }
+    }
+
     /// A target that is still being audited from an earlier round is left out.
     pub fn handle_round(&mut self, targets: Vec<NodeId>) {
         let fresh = targets.into_iter().filter(|target| self.auditing.insert(target.name.clone()));

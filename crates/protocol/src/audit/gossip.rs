@@ -20,8 +20,8 @@ pub(crate) fn handle_gossip(cx: &mut Context<'_>, gossip: Gossip, fleet: &Fleet)
             Next::end()
         }
         Gossip::Milestone(header) => handle_milestone(cx, header),
-        // The network layer fetches rosters by itself.
-        Gossip::Roster { .. } => Next::end(),
+        // The network layer fetches these by itself.
+        Gossip::Roster { .. } | Gossip::Register(_) => Next::end(),
     }
 }
 

@@ -8,7 +8,7 @@ use custos_evidence::audit::Sighting;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
 use custos_evidence::header::Flags;
-use custos_evidence::{NodeId, Verified};
+use custos_evidence::{Fleet, NodeId, Verified};
 
 use crate::machine::{Budget, Next, Then};
 use crate::node::{Context, Node, Step, Work};
@@ -59,6 +59,11 @@ impl Sightings {
             known.sighting = sighting;
         }
         fork
+    }
+
+    /// Or hosts that come and go would fill the memory.
+    pub(crate) fn forget_unknown(&mut self, fleet: &Fleet) {
+        self.0.retain(|node, _| fleet.node(&node.name).is_some());
     }
 
     /// Whether the node's last word was a signed stop, less than `grace` ago.

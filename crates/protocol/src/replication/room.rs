@@ -47,10 +47,15 @@ impl Storage {
         Ok(self.check_room(replicas.usage(origin)?, replicas.disk()?))
     }
 
+    /// The bytes that peers' blocks leave free.
+    pub fn reserve_on(&self, disk: Disk) -> u64 {
+        let [small, large] = DEFAULT_RESERVES.map(|reserve| reserve.of(disk));
+        self.reserve.map_or(small.min(large), |reserve| reserve.of(disk))
+    }
+
     /// Whether an origin that has `used` bytes here gets another block. So it passes its quota by one at most.
     fn check_room(&self, used: u64, disk: Disk) -> Result<(), NoRoom> {
-        let [small, large] = DEFAULT_RESERVES.map(|reserve| reserve.of(disk));
-        if disk.free < self.reserve.map_or(small.min(large), |reserve| reserve.of(disk)) {
+        if disk.free < self.reserve_on(disk) {
             Err(NoRoom::DiskFull)
         } else if used >= self.quota.unwrap_or(DEFAULT_QUOTA).of(disk) {
             Err(NoRoom::OverQuota)

@@ -18,8 +18,10 @@ const NODES_ASKED: usize = 6;
 
 /// Whom a member asks whether its roster is the newest.
 pub fn asked_for_the_roster(fleet: &Fleet) -> impl Iterator<Item = Peer> {
-    let step = fleet.active_nodes().count().div_ceil(NODES_ASKED).max(1);
-    fleet.active_collectors().map(Peer::from).chain(fleet.active_nodes().step_by(step).map(Peer::from))
+    // Ephemeral hosts may be gone by now, and keep no records.
+    let nodes = || fleet.active_nodes().filter(|node| !fleet.is_ephemeral(&node.name));
+    let step = nodes().count().div_ceil(NODES_ASKED).max(1);
+    fleet.active_collectors().map(Peer::from).chain(nodes().step_by(step).map(Peer::from))
 }
 
 /// A hold may have been placed while this node was away, so the fleet is asked before anything is deleted. `then`

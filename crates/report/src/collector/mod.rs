@@ -2,6 +2,7 @@
 
 mod greetings;
 mod history;
+mod hosts;
 mod repair_orders;
 mod requests;
 mod restoring;
@@ -16,26 +17,32 @@ use anyhow::{Context as _, Result};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::keyring::Epoch;
+use custos_evidence::pass::Pass;
 use custos_evidence::{Fleet, Name, NodeId, PublicKey, SecretKey, Signed, SignedRoster};
 use custos_protocol::machine::{self, Member, Next, Now, Peer};
 use custos_protocol::wire::{Gossip, Request};
 
 pub use self::greetings::Readiness;
 pub use self::restoring::SavedReport;
-use crate::{Archive, Report, Task};
+use crate::{Archive, Parting, Report, Retired, RetiredHosts, Task};
 
 type Context<'a> = machine::Context<'a, Collector>;
 type Step = machine::Step<Collector>;
+type Work<'a> = machine::Work<'a, Collector>;
 
 /// A `custos_protocol::Machine` owns it. Saving the report and telling people of alerts are left to the driver.
 pub struct Collector {
     pub report: Report,
+    /// As the network has it.
+    newest: Arc<SignedRoster>,
+    /// The same, with the closed hosts that the report has in memory.
     roster: Arc<SignedRoster>,
     /// Signs repair orders.
     key: SecretKey,
     /// The members that have said that they can follow lots.
     greetings: BTreeMap<PublicKey, greetings::Greeting>,
     is_reviewing: bool,
+    is_closing_hosts: bool,
     reviews: u64,
 }
 
@@ -48,6 +55,11 @@ pub trait CollectorHost {
     fn archive(&self) -> &dyn Archive;
     /// Enrols a host that has connected with a join token's key, and gives the roster that lists it.
     fn admit(&self, token: &PublicKey, joiner: &Joiner) -> Result<Vec<u8>>;
+    /// What a host that has connected with that key is to make its keys for.
+    fn next_generation(&self, token: &PublicKey, name: &Name) -> Result<u32>;
+    /// Takes these hosts out of the register.
+    fn close(&self, partings: &[(NodeId, Parting)]) -> Result<()>;
+    fn retired_hosts(&self) -> Result<&dyn RetiredHosts>;
 }
 
 /// What a host that comes with a token says of itself.
@@ -60,7 +72,26 @@ pub struct Joiner {
 
 impl Collector {
     pub fn new(report: Report, roster: Arc<SignedRoster>, key: SecretKey) -> Self {
-        Self { report, roster, key, greetings: BTreeMap::new(), is_reviewing: false, reviews: 0 }
+        let (newest, greetings) = (Arc::clone(&roster), BTreeMap::new());
+        let mut collector =
+            Self { report, newest, roster, key, greetings, is_reviewing: false, is_closing_hosts: false, reviews: 0 };
+        collector.follow_hosts();
+        collector
+    }
+
+    /// Takes a closed host back into the report. `pass` is verified.
+    pub fn wake(&mut self, pass: Signed<Pass>, file: Option<Retired>) {
+        if self.roster.fleet.host(&pass.unchecked().name).is_none() {
+            Arc::make_mut(&mut Arc::make_mut(&mut self.roster).fleet).recall(pass.clone());
+        }
+        self.report.handle_waking(pass, file);
+    }
+
+    fn follow_hosts(&mut self) {
+        self.roster = Arc::clone(&self.newest);
+        if self.report.has_hosts() || self.newest.fleet.hosts().next().is_some() {
+            self.report.follow_register(Arc::make_mut(&mut Arc::make_mut(&mut self.roster).fleet));
+        }
     }
 
     pub fn roster(&self) -> Arc<SignedRoster> {
@@ -101,7 +132,9 @@ impl Member for Collector {
     }
 
     fn handle_roster(cx: &mut Context<'_>, roster: Arc<SignedRoster>) -> Step {
-        cx.state.roster = roster;
+        cx.state.newest = roster;
+        cx.state.follow_hosts();
+        hosts::wake_those_wanted(cx);
         Next::end()
     }
 
@@ -142,6 +175,7 @@ fn review(cx: &mut Context<'_>) -> Step {
         }
     }
     history::start_tasks(cx);
+    hosts::review(cx);
     let pause = (cx.state.roster.fleet.roster().parameters.period() / 5).min(Duration::from_secs(1));
     // A job's result brings the time anew. Counted from before a long review, the pause would leave none for notes.
     cx.quick_job(|_| Ok(()), move |cx, _| cx.sleep(pause, review))

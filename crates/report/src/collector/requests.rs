@@ -2,15 +2,23 @@
 
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::{decode, encoded_size};
-use custos_evidence::{Member, Name, NodeId, PublicKey, Span};
+use custos_evidence::{Error, Member, Name, NodeId, PublicKey, Span};
 use custos_protocol::machine::Next;
 use custos_protocol::wire::{Denial, JoinReply, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request, Wanted};
 
 use super::greetings::Greeting;
-use super::{CollectorHost, Context, Joiner, Step, update};
+use super::{CollectorHost, Context, Joiner, Step, hosts, update};
 use crate::vetting::{Caches, VettedBatch};
 
 pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) -> Step {
+    let is_reader = matches!(cx.state.roster.fleet.member(&from), Some(Member::Reader(_)));
+    match request.origin().filter(|_| is_reader).map(|log| log.name.clone()) {
+        Some(name) => hosts::with_host(cx, name, move |cx| answer(cx, from, request)),
+        None => answer(cx, from, request),
+    }
+}
+
+fn answer(cx: &mut Context<'_>, from: PublicKey, request: Request) -> Step {
     let roster = cx.state.roster();
     match (roster.fleet.member(&from), request) {
         // The network lets in no stranger but the bearer of a token.
@@ -19,6 +27,14 @@ pub(super) fn handle(cx: &mut Context<'_>, from: PublicKey, request: Request) ->
         }
         (None, Request::JoinAt { enrolment, site, epoch }) => {
             admit(cx, from, Joiner { enrolment, site, epoch, draws_lots: true })
+        }
+        (None, Request::NextGeneration { name }) => cx.try_job(
+            move |work| work.host.next_generation(&from, &name),
+            |cx, generation| cx.answer(&generation.map_err(|error| format!("{error:#}"))),
+        ),
+        (Some(Member::Node(node)), Request::Sources(sources)) if node.role.logs() => {
+            update(cx, |report, fleet, now| report.handle_sources(&node.id(), &sources, fleet, now));
+            cx.answer(&())
         }
         (Some(member @ (Member::Node(_) | Member::Collector(_))), Request::Greeting { head }) => {
             let node = if let Member::Node(node) = member { Some(node.id()) } else { None };
@@ -83,7 +99,9 @@ fn take_notes(cx: &mut Context<'_>, sender: NodeId) -> Step {
             move |work| Ok((VettedBatch::of(decode(&encoded)?, full_bytes, &roster.fleet, &mut work.host), roster)),
             move |cx, (batch, roster)| {
                 let refused = cx.state.report.handle_vetted(&sender, batch, &roster.fleet, cx.now);
-                if let Some(first) = refused.into_iter().next() {
+                hosts::wake_those_wanted(cx);
+                // Those notes come again, when the host has been woken or the newer roster has come.
+                if let Some(first) = refused.into_iter().find(|error| !matches!(error, Error::UnknownNode(_))) {
                     tracing::warn!("refused a statement from {sender}: {first}");
                     cx.note_failure(crate::REFUSED_STATEMENT, first.into());
                 }

@@ -33,6 +33,7 @@ impl SavedReport {
         let mut report = Report::new(self.ledger.unwrap_or_default(), self.alerts.unwrap_or_default(), seed);
         report.placements = placements.unwrap_or_default();
         report.restore_expiries(self.expiries.unwrap_or_default(), self.watches.unwrap_or_default());
+        report.read_hosts_again_that_lack_placements();
         if has_lost_alerts {
             report.raise_findings_again(fleet, now);
         }

@@ -3,6 +3,7 @@
 //! A host that has been taken can backdate a block, and a colluder can sign that all up to it are past the retention.
 //! So an expiry speaks only for its sender's own copies, and is refused if the collector knows the blocks to be younger.
 
+mod retiring;
 mod settling;
 mod watch;
 

@@ -16,7 +16,7 @@ const MAX_MARKS: usize = 16;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Watches {
     version: Version<1>,
-    logs: BTreeMap<NodeId, Watch>,
+    pub(super) logs: BTreeMap<NodeId, Watch>,
 }
 
 #[derive(Default, Clone, Serialize, Deserialize)]

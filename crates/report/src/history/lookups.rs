@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use custos_evidence::{Fleet, Name, NodeId, Span, Window};
+use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp, Window};
 use custos_protocol::wire::Wanted;
 
 use super::journal::Record;
@@ -110,13 +110,18 @@ impl Report {
 
     /// `None` if the report cannot say.
     pub fn holders_lookup(&self, origin: &NodeId, wanted: Wanted) -> Option<HoldersLookup> {
-        let (log, history) = (self.ledger.logs.get(origin)?, &self.ledger.history);
-        let past = history.logs.get(origin)?;
+        let past = self.ledger.history.logs.get(origin)?;
         let is_dated_twice =
             |window: Window| past.clock_steps.iter().any(|step| step.overlaps(window.since, window.until));
         if past.parts.last_unread().is_some() || matches!(wanted, Wanted::Window(window) if is_dated_twice(window)) {
             return None;
         }
+        self.lookup(origin, wanted)
+    }
+
+    fn lookup(&self, origin: &NodeId, wanted: Wanted) -> Option<HoldersLookup> {
+        let (log, history) = (self.ledger.logs.get(origin)?, &self.ledger.history);
+        let past = history.logs.get(origin)?;
         // The ranges are cut where receipts end, since only those blocks have a date.
         let (mut in_memory, mut first) = (Vec::new(), log.holders.first_in_memory());
         for last in past.dates.keys().copied().chain([log.head()]) {
@@ -130,6 +135,22 @@ impl Report {
         let archived_holders = numbers.filter_map(|number| Some(history.roll.get(number)?.id.name.clone())).collect();
         let snapshot = history.snapshot(origin, Span::new(1, Span::MAX)?);
         Some(HoldersLookup { wanted, snapshot, archived_holders, in_memory })
+    }
+
+    /// For each log that is under no hold: its highest expired block, and a lookup for [`HoldersLookup::last_before`].
+    pub fn age_lookups(&self, cutoff: Timestamp, fleet: &Fleet) -> Vec<(u64, HoldersLookup)> {
+        let lookup = |(origin, log): (&NodeId, &crate::log::Log)| {
+            let is_kept = fleet.roster().retention.hold_on(&origin.name).is_some();
+            let lookup =
+                self.lookup(origin, Wanted::Window(Window { since: cutoff, until: cutoff })).filter(|_| !is_kept)?;
+            Some((log.holders.expired().max(log.last_expired.unwrap_or(0)), lookup))
+        };
+        self.ledger.logs.iter().filter_map(lookup).collect()
+    }
+
+    /// The logs with a copy that is about to be checked.
+    pub(crate) fn logs_to_check(&self) -> impl Iterator<Item = &NodeId> {
+        self.rounds.wishes.iter().map(|wish| &wish.origin).chain(self.spot_checks.queued_logs())
     }
 
     /// `None` if the log has nothing on disk that is known.
@@ -151,7 +172,7 @@ impl Sample {
         let copy_in = |(blocks, record): (Span, &Record)| {
             let holders = record.holders().filter_map(|number| Some(&snapshot.holder(number)?.id));
             let is_wanted = |holder: &&NodeId| {
-                fleet.active(holder).is_some() && wish.holder.as_ref().is_none_or(|it| it == *holder)
+                fleet.is_active_holder(holder) && wish.holder.as_ref().is_none_or(|it| it == *holder)
             };
             let holder = fastrand::Rng::with_seed(*random).choice(Vec::from_iter(holders.filter(is_wanted)))?;
             Some(SpotCheck { holder: holder.clone(), origin: wish.origin.clone(), block: blocks.first() })
@@ -176,28 +197,14 @@ impl HoldersLookup {
     /// `None` if the report cannot say.
     pub fn run(&self, archive: &dyn Archive) -> Result<Option<Vec<Name>>> {
         let stretches = Vec::from_iter(self.snapshot.iter().flat_map(Snapshot::stretches));
-        let load = |index: usize| match self.snapshot.as_ref().zip(stretches.get(index)) {
-            Some((snapshot, stretch)) => dated_ranges(snapshot, *stretch, archive),
-            None => Ok(self.in_memory.clone()),
-        };
-        let is_before = |range: &Dated| match self.wanted {
-            Wanted::Blocks(blocks) => range.blocks.last() < blocks.first(),
-            Wanted::Window(window) => range.date < seconds(window.since),
-        };
+        let load = |index: usize| self.load(stretches.get(index), archive);
+        let is_before = |range: &Dated| self.is_before(range);
         let is_not_after = |range: &Dated| match self.wanted {
             Wanted::Blocks(blocks) => range.blocks.last() < blocks.last(),
             Wanted::Window(window) => range.date <= seconds(window.until),
         };
-        // The first stretch whose last range is not such a one. The ranges in memory come after all stretches.
-        let find = |is_such: &dyn Fn(&Dated) -> bool| {
-            let (mut low, mut high) = (0, stretches.len());
-            while low < high {
-                let middle = low.midpoint(high);
-                (low, high) = if load(middle)?.last().is_none_or(is_such) { (middle + 1, high) } else { (low, middle) };
-            }
-            anyhow::Ok(low)
-        };
-        let (first, last) = (find(&is_before)?, find(&is_not_after)?);
+        let (first, last) =
+            (self.find(&stretches, &is_before, archive)?, self.find(&stretches, &is_not_after, archive)?);
         if last.saturating_sub(first) >= STRETCHES_PER_LOOKUP {
             let in_memory = self.in_memory.iter().flat_map(|range| &range.holders);
             return Ok(Some(Vec::from_iter(BTreeSet::from_iter(
@@ -211,6 +218,46 @@ impl HoldersLookup {
         // Release 0.1 kept no dates.
         let is_undated = matches!(self.wanted, Wanted::Window(_)) && wanted.clone().any(|range| range.date == 0);
         Ok((!is_undated).then(|| Vec::from_iter(BTreeSet::from_iter(wanted.flat_map(|range| range.holders.clone())))))
+    }
+
+    /// The last block of the last range that lies before what is wanted, or 0.
+    pub fn last_before(&self, archive: &dyn Archive) -> Result<u64> {
+        let stretches = Vec::from_iter(self.snapshot.iter().flat_map(Snapshot::stretches));
+        let ranges =
+            self.load(stretches.get(self.find(&stretches, &|range| self.is_before(range), archive)?), archive)?;
+        let in_earlier_stretches =
+            ranges.first().map_or(self.snapshot.as_ref().map_or(0, |it| it.blocks.last()), |it| it.blocks.first() - 1);
+        Ok(ranges
+            .iter()
+            .take_while(|range| self.is_before(range))
+            .last()
+            .map_or(in_earlier_stretches, |it| it.blocks.last()))
+    }
+
+    fn is_before(&self, range: &Dated) -> bool {
+        match self.wanted {
+            Wanted::Blocks(blocks) => range.blocks.last() < blocks.first(),
+            Wanted::Window(window) => range.date < seconds(window.since),
+        }
+    }
+
+    /// The place of the first stretch whose last range is not such a one. The ranges in memory come after all stretches.
+    fn find(&self, stretches: &[u64], is_such: &dyn Fn(&Dated) -> bool, archive: &dyn Archive) -> Result<usize> {
+        let (mut low, mut high) = (0, stretches.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            let is_later = self.load(stretches.get(middle), archive)?.last().is_none_or(is_such);
+            (low, high) = if is_later { (middle + 1, high) } else { (low, middle) };
+        }
+        Ok(low)
+    }
+
+    /// With no stretch, the ranges in memory.
+    fn load(&self, stretch: Option<&u64>, archive: &dyn Archive) -> Result<Vec<Dated>> {
+        match self.snapshot.as_ref().zip(stretch) {
+            Some((snapshot, stretch)) => dated_ranges(snapshot, *stretch, archive),
+            None => Ok(self.in_memory.clone()),
+        }
     }
 }
 

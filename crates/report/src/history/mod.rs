@@ -19,6 +19,7 @@ mod parts;
 mod past;
 mod reading;
 mod rebuilding;
+mod retiring;
 mod roll;
 mod rounds;
 mod summary;

@@ -73,7 +73,7 @@ impl Roll {
         for number in 0..self.holders.len() {
             let Enrolled { id, standing: before } = &self.holders[number];
             let now = Standing {
-                is_listed: fleet.active(id).is_some() && !presence.undialable.contains(id),
+                is_listed: fleet.is_active_holder(id) && !presence.undialable.contains(id),
                 is_counted: presence.counted.contains(id),
                 site: fleet.site_of(&id.name).cloned(),
             };

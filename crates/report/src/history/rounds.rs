@@ -85,6 +85,10 @@ impl Rounds {
         }
     }
 
+    pub(crate) fn forget(&mut self, origin: &NodeId) {
+        self.logs.remove(origin);
+    }
+
     /// There is new word of what has expired in this log.
     pub(crate) fn note_expiry(&mut self, origin: &NodeId) {
         self.logs.entry(origin.clone()).or_default().is_expiry_due = true;
@@ -115,8 +119,7 @@ impl Report {
         let shifts = history.roll.follow(presence, fleet);
         for (origin, past) in &mut history.logs {
             let Some(all) = past.parts.span() else { continue };
-            let wanted = [presence.wanted(origin, fleet), presence.wanted_sites(origin, fleet)];
-            let demands = [fleet.replicas_for(&origin.name), fleet.sites_for(&origin.name), wanted[0], wanted[1]];
+            let demands = presence.demands(origin, fleet);
             let before = std::mem::replace(&mut past.demands, demands);
             let are_higher = before != [0; 4] && before.iter().zip(demands).any(|(before, now)| now > *before);
             let is_easier = shifts.has_any_returned || before != demands;

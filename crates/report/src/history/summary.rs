@@ -11,7 +11,7 @@ impl Report {
     /// A stale part is shown as if each holder that has stopped counting had been needed for all of it.
     pub(crate) fn archived_ranges(&self, origin: &NodeId, fleet: &Fleet) -> Vec<RangeView> {
         let history = &self.ledger.history;
-        let is_listed = |holder: &NodeId| fleet.active(holder).is_some() && !self.reach.undialable().contains(holder);
+        let is_listed = |holder: &NodeId| fleet.is_active_holder(holder) && !self.reach.undialable().contains(holder);
         let view = |part: &Part| {
             let all = Vec::from_iter(part.holders.iter().filter_map(|number| Some(&history.roll.get(number)?.id)));
             let holders: std::collections::BTreeSet<_> =

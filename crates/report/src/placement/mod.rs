@@ -12,11 +12,13 @@ use custos_evidence::encoding::Version;
 use custos_evidence::lot::{Draw, Lot};
 use custos_evidence::{Error, Fleet, NodeId, PublicKey, Span};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use self::draws::Draws;
 pub(crate) use self::survey::{Piece, Survey};
 use crate::Report;
 use crate::encryption::BlockKinds;
+use crate::hosts::{pack, unpack};
 use crate::presence::Presence;
 
 const HOLDERS_NAMED: usize = 4;
@@ -76,6 +78,21 @@ impl Placements {
         fleet.terms().is_none() && self.of(origin).is_some_and(|placement| !placement.draws.is_empty())
     }
 
+    /// For a host that is retired: the log's placement, and which of its blocks are encrypted.
+    pub(crate) fn pack(&self, origin: &NodeId) -> [ByteBuf; 2] {
+        [pack(self.of(origin)), self.kinds.pack(origin)]
+    }
+
+    pub(crate) fn unpack(&mut self, origin: &NodeId, placement: &[u8], kinds: &[u8]) {
+        self.logs.extend(unpack(placement).map(|placement| (origin.clone(), placement)));
+        self.kinds.unpack(origin, kinds);
+    }
+
+    pub(crate) fn forget(&mut self, origin: &NodeId) {
+        self.logs.remove(origin);
+        self.kinds.forget(origin);
+    }
+
     pub(crate) fn forget_draws_up_to(&mut self, origin: &NodeId, block: u64) {
         self.logs.get_mut(origin).into_iter().for_each(|placement| placement.draws.forget_up_to(block));
     }
@@ -97,6 +114,7 @@ impl Report {
         if !fleet.can_hold(&sender.name, &lot.origin().name) {
             return Err(Error::Invalid("its sender cannot be a holder of that lot".into()));
         }
+        self.ledger.hosts.admit_news_of(lot.origin(), fleet)?;
         let first_in_memory = self.ledger.logs.get(lot.origin()).map_or(1, |log| log.holders.first_in_memory());
         let in_memory = Span::new(lot.blocks().map_or(1, Span::first).max(first_in_memory), lot.last_block());
         let is_news_on_disk = lot.blocks().is_none_or(|blocks| self.ledger.history.wants_lot(lot.origin(), blocks));

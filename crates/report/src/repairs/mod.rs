@@ -115,6 +115,14 @@ impl Repairs {
         (now >= since + patience).then_some(block)
     }
 
+    pub(crate) fn is_running(&self, origin: &NodeId) -> bool {
+        self.logs.get(origin).is_some_and(|mending| mending.running.is_some())
+    }
+
+    pub(crate) fn forget(&mut self, origin: &NodeId) {
+        self.logs.remove(origin);
+    }
+
     /// The new holder of each repair that is under way.
     pub(crate) fn recipients(&self) -> &[NodeId] {
         &self.recipients
@@ -200,9 +208,14 @@ impl Report {
 
     /// Has the node's replicas copied to others. Gives the number of logs that still need some of them.
     pub fn handle_leaving(&mut self, node: &NodeId, fleet: &Fleet, now: Now) -> u64 {
+        // It holds nobody's blocks, and waits for the copies of its own by itself.
+        if fleet.is_ephemeral(&node.name) {
+            return 0;
+        }
         self.repairs.leaving_until.insert(node.clone(), now.monotonic + LEAVING_LASTS);
         let presence = self.presence(fleet, now.monotonic);
         self.follow_holders(&presence, fleet);
+        let of_retired_hosts = u64::from(self.is_touring(&presence, fleet));
         let needs_it = |(origin, log): &(&NodeId, &Log)| {
             let survey = Survey::of(origin, log, &self.placements, &presence, fleet);
             let sound = self.repairs.logs.get(origin).map_or(0, |mending| mending.copies.sound);
@@ -214,7 +227,7 @@ impl Report {
                 || self.ledger.history.needs(origin, node)
                 || self.needs_expiry_of(node, origin, &presence, fleet)
         };
-        self.ledger.logs.iter().filter(needs_it).count() as u64
+        self.ledger.logs.iter().filter(needs_it).count() as u64 + of_retired_hosts
     }
 
     pub(crate) fn poll_repairs(&mut self, presence: &Presence, fleet: &Fleet, now: Duration) -> Vec<Repair> {

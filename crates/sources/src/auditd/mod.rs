@@ -7,6 +7,7 @@
 //! While both run, the daemon also gets each record over a socket, and by those numbers takes whichever comes first.
 
 mod direct;
+mod kernel;
 mod numbering;
 mod overflow;
 mod plugin;
@@ -19,6 +20,7 @@ mod writer;
 
 use std::path::Path;
 
+pub use kernel::{KernelAudit, KernelWatch, read_kernel_watch, watch_kernel};
 pub use plugin::{PluginHost, run_plugin};
 pub(crate) use reader::SpoolReader;
 pub use spool::is_plugin_running;

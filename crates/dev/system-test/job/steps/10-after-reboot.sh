@@ -18,4 +18,6 @@ fields --file='imported*.journal' >journal-imported
 diff --text journal-original journal-imported | cut -c 1-200 | head -n 20
 equal "$(grep --text --count -e '^MESSAGE=[0-9]' -e '^LARGE=' -e '^__CURSOR=forged' journal-imported)" 3403
 equal "$(grep --text '^__CURSOR=s=' sealed.tmp | sort | uniq -d)" ""
+# A false alert about the sources would come within 30 s of the node's start.
+eventually sh -c "[ \$(ps -o etimes= -p $(node_pid)) -ge 45 ]"
 equal "$(lasting_alerts)" ""

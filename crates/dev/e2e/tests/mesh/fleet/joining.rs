@@ -12,7 +12,7 @@ use crate::support::harness::{Killed, Mesh, NODES, QUICK, wait_for, wait_until};
 
 impl Mesh {
     /// With a delegation of `n*`, and the fleet key moved to `offline.key`.
-    fn delegated(nodes: &[&str]) -> Self {
+    pub(crate) fn delegated(nodes: &[&str]) -> Self {
         let mesh = Self::running(QUICK, nodes);
         mesh.expect("custos-admin token --dir admin --names n*", 2, "`custos-admin delegate` names one");
         mesh.expect("custos-admin delegate --dir admin --names N* --until 1d", 0, "n* as peer or logger until");
@@ -20,11 +20,11 @@ impl Mesh {
         mesh
     }
 
-    fn issue(&self, flags: &str) {
+    pub(crate) fn issue(&self, flags: &str) {
         fs::write(self.path("token"), self.ok(&format!("custos-admin token --dir admin {flags}")).stdout).unwrap();
     }
 
-    fn join_command(&self, dir: &str, flags: &str) -> String {
+    pub(crate) fn join_command(&self, dir: &str, flags: &str) -> String {
         format!(
             "custos-node init --dir {dir} --listen {} --fleet admin/fleet.toml --token token {flags}",
             self.address(dir)

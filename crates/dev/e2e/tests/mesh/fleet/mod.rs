@@ -2,10 +2,13 @@
 
 pub(crate) mod attacks;
 pub(crate) mod encryption;
+pub(crate) mod ephemeral;
 pub(crate) mod fleets;
+mod history;
 pub(crate) mod joining;
 mod keyring;
 mod lots;
 pub(crate) mod members;
 pub(crate) mod membership;
+mod replacing;
 pub(crate) mod retention;

@@ -147,3 +147,23 @@ fn system_tools_verify_in_python_the_evidence_of_version_2() {
     assert_eq!(ours, ["INCOMPLETE", "FINDINGS", "FAILED", "FAILED", "FAILED"]);
     assert_eq!(verdicts(&mesh, &names), ours);
 }
+
+#[test]
+#[ignore = "needs Python with verifier/requirements.txt; .ci/run runs it"]
+fn system_tools_verify_in_python_the_log_of_a_host_with_a_pass() {
+    let mut mesh = Mesh::for_ephemeral_hosts(3);
+    mesh.arrive("n11", "passing through\n");
+    mesh.depart("n11");
+    mesh.ok("custos-reconstruct fetch --dir admin --node n11 --bundle case");
+    mesh.ok("custos-reconstruct prove case --source app --record 1 --output proof");
+    // No seal guards a proof, so only the delegate's signature can refuse another address in the pass.
+    let (mut proof, address) = (fs::read(mesh.path("proof")).unwrap(), mesh.address("n11"));
+    let at = proof.windows(address.len()).position(|it| it == address.as_bytes()).unwrap();
+    proof[at + address.len() - 1] ^= 1;
+    fs::write(mesh.path("altered"), proof).unwrap();
+    let names = ["case", "proof", "altered"].map(String::from);
+    let ours =
+        names.clone().map(|name| first_word(&mesh.run(&format!("custos-reconstruct verify {FLEET} {name}")).text()));
+    assert_eq!(ours, ["VERIFIED", "VERIFIED", "FAILED"]);
+    assert_eq!(verdicts(&mesh, &names), ours);
+}

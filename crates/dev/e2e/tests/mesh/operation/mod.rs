@@ -2,8 +2,11 @@
 
 pub(crate) mod bad_input;
 pub(crate) mod commands;
+mod coverage;
 pub(crate) mod damage;
+mod day_two;
 pub(crate) mod demo;
+mod doctor;
 pub(crate) mod erasure;
 pub(crate) mod monitoring;
 pub(crate) mod page;

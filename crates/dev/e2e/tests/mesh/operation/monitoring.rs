@@ -21,7 +21,7 @@ impl Mesh {
             .unwrap();
     }
 
-    fn crash(&mut self, node: &str) {
+    pub(crate) fn crash(&mut self, node: &str) {
         self.kill(node);
         self.start(node);
     }
@@ -36,7 +36,7 @@ impl Mesh {
 }
 
 /// Answers one request with `status`, and gives its head and its body.
-fn answer(server: &TcpListener, status: u16) -> (String, Value) {
+pub(crate) fn answer(server: &TcpListener, status: u16) -> (String, Value) {
     answer_with(server, |_| status)
 }
 

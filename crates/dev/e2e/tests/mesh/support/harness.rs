@@ -299,6 +299,16 @@ impl Mesh {
         wait_for(&format!("{kind} is raised on {node}"), find)
     }
 
+    pub(crate) fn open_alerts(&self, kind: &str) -> Vec<Value> {
+        self.alerts().into_iter().filter(|alert| alert["kind"] == kind && alert["state"] == "open").collect()
+    }
+
+    /// One of the collector's, with its labels, if it serves them where it does by default.
+    pub(crate) fn metric(&self, name: &str) -> Option<u64> {
+        let metrics = crate::operation::monitoring::ask(&self.address("n80"), "GET /metrics");
+        metrics.lines().find_map(|line| line.strip_prefix(&format!("custos_collector_{name} "))?.parse().ok())
+    }
+
     pub(crate) fn report(&self, node: &str) -> Value {
         let ran = self.run(&format!("custos-admin report --dir admin --node {node} --json"));
         serde_json::from_slice::<Value>(&ran.stdout).unwrap_or_else(|_| panic!("{}", ran.stderr))["nodes"][0].take()

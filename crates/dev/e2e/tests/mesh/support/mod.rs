@@ -2,5 +2,6 @@
 
 pub(crate) mod harness;
 pub(crate) mod intruder;
+pub(crate) mod passing_hosts;
 pub(crate) mod past;
 pub(crate) mod taken_node;

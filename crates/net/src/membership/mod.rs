@@ -1,5 +1,9 @@
 //! The current roster and its terms, and getting newer ones from whoever has them.
 
+mod changes;
+mod register;
+pub(crate) mod stranger;
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -39,6 +43,7 @@ pub(crate) struct Membership {
     is_contradicted: Mutex<bool>,
     is_keyring_split: Mutex<bool>,
     has_been_answered: Mutex<bool>,
+    register: register::RegisterState,
 }
 
 impl Membership {
@@ -61,6 +66,7 @@ impl Membership {
             is_contradicted,
             is_keyring_split,
             has_been_answered,
+            register: Default::default(),
         }
     }
 
@@ -84,6 +90,16 @@ impl Membership {
         current
             .as_ref()
             .is_some_and(|roster| is_collector(&roster.fleet, &self.me) || is_collector(&roster.fleet, peer))
+    }
+
+    /// Where it keeps passes and the records of changes. Loggers and readers keep none.
+    fn archive_dir(&self, fleet: &Fleet) -> Option<&PathBuf> {
+        let keeps_them = |me: Member<'_>| match me {
+            Member::Node(node) => node.role.audits(),
+            Member::Collector(_) => true,
+            Member::Reader(_) => false,
+        };
+        self.roster_dir.as_ref().filter(|_| fleet.member(&self.me).is_some_and(keeps_them))
     }
 
     pub(crate) fn is_guest(&self, key: &PublicKey) -> bool {
@@ -226,7 +242,7 @@ impl Net {
         has_an_answer && fleet.terms().is_none() && !is_collector(me)
     }
 
-    /// Asks for its roster and terms, and takes them if they are newer.
+    /// Asks for its roster, terms and register, and takes them if they are newer.
     pub async fn pull(&self, peer: Peer<'_>) -> anyhow::Result<()> {
         // The terms come first. If a host joins between the two answers, they then still fit the roster.
         let terms = match self.ask_for_terms(peer).await {
@@ -237,16 +253,15 @@ impl Net {
         *self.membership.has_been_answered.lock() = true;
         let is_known =
             |known: Arc<SignedRoster>| known.encoded == encoded && (terms.is_empty() || known.encoded_terms == terms);
-        if self.roster().is_some_and(is_known) {
-            return Ok(());
+        if !self.roster().is_some_and(is_known) {
+            let net = self.clone();
+            let adopt = move || {
+                SignedRoster::open(encoded, &net.membership.fleet_file.id()).map(|it| net.adopt_pulled(it, terms))
+            };
+            tokio::task::spawn_blocking(adopt).await??;
         }
-        let net = self.clone();
-        tokio::task::spawn_blocking(move || {
-            let roster = SignedRoster::open(encoded, &net.membership.fleet_file.id())?;
-            net.adopt_pulled(roster, terms);
-            Ok(())
-        })
-        .await?
+        self.pull_register(peer).await;
+        Ok(())
     }
 
     pub(crate) async fn ask_for_roster(&self, peer: Peer<'_>) -> Result<Vec<u8>, crate::Error> {
@@ -296,6 +311,9 @@ impl Net {
             self.roster().is_some_and(|current| roster.fleet.contradicts(&current.fleet));
         if self.roster().is_some_and(|current| !roster.fleet.supersedes(&current.fleet)) {
             return false;
+        }
+        if let Some(current) = self.roster() {
+            self.membership.register.carry_over(&current, &mut roster);
         }
         let save = |dir: &PathBuf| {
             if let Some(outgoing) = self.roster().filter(|current| !roster.fleet.has_epochs_of(&current.fleet)) {

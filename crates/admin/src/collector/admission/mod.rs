@@ -1,39 +1,31 @@
 //! The collector as the fleet's delegate: the tokens that it has issued, and the hosts that come with them.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+mod register;
+mod tokens;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use custos_evidence::delegation::{Delegate, Scope};
 use custos_evidence::enrolment::Enrolment;
-use custos_evidence::roster::Node;
+use custos_evidence::pass::Purpose;
+use custos_evidence::roster::{MAX_ROSTER_BYTES, Node};
 use custos_evidence::terms::{Newcomer, Terms};
-use custos_evidence::{Fleet, PublicKey, SecretKey, SignedRoster};
-use custos_host::cli::{terminal, text};
+use custos_evidence::{Fleet, Name, PublicKey, SecretKey, SignedRoster};
+use custos_host::cli::terminal;
+use custos_host::fleet::fleet_file::ROSTER_FILE;
 use custos_host::os::files;
 use custos_net::Net;
 use custos_report::Joiner;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::collector::saved;
-use crate::commands::{delegate, keyring};
+use self::tokens::Tokens;
+use crate::commands::{addresses, delegate, keyring};
 use crate::folder::{Folder, ROSTER_LOCK_FILE};
 use crate::grant::Grant;
 use crate::history;
 
-const TOKENS_FILE: &str = "tokens.json";
 const MAX_TOKENS: usize = 10_000;
-const MAX_TOKENS_BYTES: usize = 32 << 20;
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Tokens {
-    #[serde(deserialize_with = "text::version_one")]
-    version: u32,
-    issued: u64,
-    grants: BTreeMap<u64, Grant>,
-}
 
 pub(crate) struct Admission {
     folder: Folder,
@@ -44,31 +36,9 @@ pub(crate) struct Admission {
     seen: Option<Arc<SignedRoster>>,
 }
 
-impl Tokens {
-    /// Damage withdraws every token, which is safe, and must not keep the collector from its alerts.
-    fn read(path: &Path) -> Result<Self> {
-        let none = Self { version: 1, issued: 0, grants: BTreeMap::new() };
-        if !path.exists() {
-            return Ok(none);
-        }
-        let json = files::read_limited(path, MAX_TOKENS_BYTES).and_then(|it| Ok(serde_json::from_slice::<Value>(&it)?));
-        let is_newer = json.as_ref().is_ok_and(|json| json["version"].as_u64() > Some(1));
-        match json.and_then(|json| Ok(serde_json::from_value(json)?)) {
-            Ok(tokens) => Ok(tokens),
-            Err(error) if is_newer => {
-                Err(error.context(format!("cannot read {}; removing it withdraws every token", path.display())))
-            }
-            Err(error) => {
-                saved::set_aside(path, &format!("every token is withdrawn: {error:#}"));
-                Ok(none)
-            }
-        }
-    }
-}
-
 impl Admission {
     pub(crate) fn open(folder: Folder, net: Net, key: SecretKey) -> Result<Self> {
-        let tokens = Tokens::read(&folder.0.join(TOKENS_FILE))?;
+        let tokens = Tokens::read(&folder.0)?;
         let admission = Self { folder, seen: net.roster(), net, key, tokens };
         admission.let_guests_in();
         Ok(admission)
@@ -79,11 +49,13 @@ impl Admission {
     }
 
     /// A token ends with the delegation at the latest.
-    pub(crate) fn issue(&mut self, mut grant: Grant) -> Result<(u64, Grant)> {
+    pub(crate) fn issue(&mut self, mut grant: Grant, reason: Option<&str>) -> Result<(u64, Grant)> {
         let roster = self.newest_roster()?;
         let allowed = &self.delegation(&roster.fleet)?.scope;
         ensure!(
-            allowed.names.covers(&grant.scope.names) && grant.scope.roles.iter().all(|it| allowed.roles.contains(it)),
+            allowed.names.covers(&grant.scope.names)
+                && (grant.purpose == Some(Purpose::Replace)
+                    || grant.scope.roles.iter().all(|it| allowed.roles.contains(it))),
             "this collector may enrol only {}; ask for less, or widen that with `custos-admin delegate`",
             delegate::describe(allowed)
         );
@@ -91,10 +63,13 @@ impl Admission {
             grant.site.is_none() || roster.fleet.has_its_own_terms(),
             "this fleet has no terms to name sites in; run `custos-admin set --min-sites 2` first"
         );
+        if let Some(purpose) = grant.purpose {
+            self.check_grant_for_pass(purpose, grant.scope.names.as_name(), &roster.fleet)?;
+        }
         ensure!(self.tokens.grants.len() < MAX_TOKENS, "there are {MAX_TOKENS} tokens already; withdraw some");
         grant.scope.expires = grant.scope.expires.min(allowed.expires);
         let (id, Scope { names, roles, expires }) = (self.tokens.issued + 1, &grant.scope);
-        let what = json!({"token": id, "names": names, "roles": roles, "until": terminal::time(*expires), "hosts": grant.hosts, "site": grant.site});
+        let what = json!({"token": id, "names": names, "roles": roles, "until": terminal::time(*expires), "hosts": grant.hosts, "site": grant.site, "purpose": grant.purpose, "reason": reason});
         history::record(&self.folder.0, "token", &grant.by, what)?;
         self.change(|tokens| (tokens.issued, _) = (id, tokens.grants.insert(id, grant.clone())))?;
         Ok((id, grant))
@@ -110,12 +85,12 @@ impl Admission {
     /// enrolled in another way, since anyone may have its request.
     pub(crate) fn join(&mut self, token: &PublicKey, joiner: &Joiner) -> Result<Vec<u8>> {
         let request = &joiner.enrolment;
-        let (id, grant) =
-            self.tokens.grants.iter().find(|(_, it)| it.key == *token).context("the token was withdrawn")?;
-        let (id, Enrolment { node, role, addresses, .. }, now) = (*id, request.unchecked(), custos_host::now());
+        let (id, grant) = self.grant_of(token)?;
+        let (Enrolment { node, role, addresses, .. }, now, purpose) =
+            (request.unchecked(), custos_host::now(), grant.purpose);
         grant.scope.check(&node.name, *role, now).context("the token does not hold")?;
         let is_repeat = grant.joined.contains(&node.name);
-        ensure!(is_repeat || grant.joined.len() < grant.hosts as usize, "the token is used up; get another");
+        ensure!(is_repeat || purpose.is_some() || !grant.is_used_up(), "the token is used up; get another");
 
         if let Some((given, claimed)) = grant.site.as_ref().zip(joiner.site.as_ref()) {
             ensure!(given == claimed, "the token is for the site {given}, and not for {claimed}");
@@ -125,10 +100,19 @@ impl Admission {
         let _lock = files::Lock::wait_for(&self.folder.0.join(ROSTER_LOCK_FILE))?;
         let roster = self.newest_roster()?;
         self.delegation(&roster.fleet)?;
+        if let Some(purpose) = purpose {
+            return self.give_pass(id, purpose, joiner, site, &roster.fleet).map(|()| roster.encoded.clone());
+        }
+        ensure!(
+            roster.fleet.listed(&node.name).is_some() || self.last_pass(&node.name, &roster.fleet)?.is_none(),
+            "an ephemeral host has had the name {}; choose another --name",
+            node.name
+        );
         let Some(new) = roster.fleet.vet_join(request, now)? else {
             return Ok(if is_repeat { roster.encoded.clone() } else { Vec::new() });
         };
         keyring::check_first_epoch(joiner.epoch, roster.fleet.terms())?;
+        addresses::ensure_free(&node.name, addresses, roster.fleet.active_nodes(), |_| true)?;
         let mut nodes = self.left_out_of(&roster.fleet);
         nodes.retain(|(other, _)| other.name != new.name);
         if let Some(terms) = roster.fleet.terms() {
@@ -142,11 +126,8 @@ impl Admission {
         }
         nodes.push((new, Newcomer { name: node.name.clone(), role: *role, site, draws_lots: joiner.draws_lots }));
         let extended = self.extended(&roster, nodes)?;
-        // The use is counted first, so that a crash cannot stretch a token.
         if !is_repeat {
-            let what = json!({"token": id, "role": role, "addresses": addresses});
-            history::record(&self.folder.0, "join", node.name.as_str(), what)?;
-            self.change(|tokens| _ = tokens.grants.entry(id).and_modify(|it| it.joined.push(node.name.clone())))?;
+            self.count_use(id, &node.name, json!({"token": id, "role": role, "addresses": addresses}))?;
         }
         tracing::info!("{node} joins with token {id}");
         let encoded = extended.encoded.clone();
@@ -176,6 +157,17 @@ impl Admission {
         )
     }
 
+    fn grant_of(&self, token: &PublicKey) -> Result<(u64, &Grant)> {
+        let found = self.tokens.grants.iter().find(|(_, grant)| grant.key == *token);
+        found.map(|(id, grant)| (*id, grant)).context("the token was withdrawn")
+    }
+
+    /// Call it before the host is let in, so that a crash cannot stretch a token.
+    fn count_use(&mut self, token: u64, name: &Name, what: Value) -> Result<()> {
+        history::record(&self.folder.0, "join", name.as_str(), what)?;
+        self.change(|tokens| _ = tokens.grants.entry(token).and_modify(|grant| grant.count_use(name)))
+    }
+
     fn left_out_of(&self, fleet: &Fleet) -> Vec<(Node, Newcomer)> {
         let Some(seen) = self.seen.as_ref().map(|seen| &seen.fleet) else { return Vec::new() };
         let with_terms = |node: &Node| {
@@ -185,7 +177,7 @@ impl Admission {
                 known.unwrap_or(Newcomer { name: node.name.clone(), role: node.role, site: None, draws_lots: false }),
             )
         };
-        seen.joined().filter(|node| fleet.node(&node.name).is_none()).map(with_terms).collect()
+        seen.joined().filter(|node| fleet.listed(&node.name).is_none()).map(with_terms).collect()
     }
 
     fn delegation<'a>(&self, fleet: &'a Fleet) -> Result<&'a Delegate> {
@@ -200,7 +192,14 @@ impl Admission {
 
     /// A command may have signed a roster that this daemon has not been told of yet.
     fn newest_roster(&self) -> Result<Arc<SignedRoster>> {
-        self.folder.roster().into_iter().for_each(|saved| self.net.announce(saved));
+        let saved = files::read_limited(&self.folder.0.join(ROSTER_FILE), MAX_ROSTER_BYTES).ok();
+        if self
+            .net
+            .roster()
+            .is_none_or(|known| Some(&known.encoded) != saved.as_ref() || !known.fleet.has_its_own_terms())
+        {
+            self.folder.roster().into_iter().for_each(|saved| self.net.announce(saved));
+        }
         self.net.roster().context("there is no roster")
     }
 
@@ -229,7 +228,7 @@ impl Admission {
     fn change(&mut self, change: impl FnOnce(&mut Tokens)) -> Result<()> {
         let mut tokens = self.tokens.clone();
         change(&mut tokens);
-        files::replace(&self.folder.0.join(TOKENS_FILE), &serde_json::to_vec(&tokens)?, files::PRIVATE)?;
+        tokens.write(&self.folder.0)?;
         self.tokens = tokens;
         self.let_guests_in();
         Ok(())

@@ -4,6 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use custos_evidence::header::{BlockId, SignedHeader};
+use custos_evidence::pass::Pass;
+use custos_evidence::roster::Roster;
+use custos_evidence::terms::{Beginning, Terms};
 use custos_evidence::{Digest, NodeId, SecretKey};
 use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal::{list, note};
@@ -19,6 +22,30 @@ pub(crate) struct Closing {
     /// A reader's key, to ask the fleet where a log ends [default: reader.key in the administrator's folder]
     #[arg(long, value_name = "FILE", value_parser = |path: &str| read_key(Path::new(path)).map_err(|error| format!("{error:#}")))]
     reader_key: Option<SecretKey>,
+}
+
+/// If the delegate has replaced this node, its new keys go into the roster, and it has its role back. Says whether it has.
+pub(crate) fn take_over(
+    folder: &Folder,
+    pass: Option<&Pass>,
+    roster: &mut Roster,
+    terms: &mut Option<Terms>,
+    closing: &Closing,
+) -> Result<bool> {
+    let Some(pass) = pass.filter(|pass| !pass.is_ephemeral()) else { return Ok(false) };
+    let node = roster.node_mut(&pass.name)?;
+    for keys in &pass.generations {
+        let earlier = node.id();
+        if let Some(open) = node.generations.last_mut().filter(|latest| latest.closed.is_none()) {
+            open.closed = Some(last_block(folder, &earlier, None, closing)?);
+        }
+        node.generations.push(keys.as_generation());
+        terms.iter_mut().for_each(|terms| _ = terms.lots.insert(node.id(), Beginning { block: 1, seats: keys.seats }));
+    }
+    node.transport_key = pass.transport_key;
+    node.addresses.clone_from(&pass.addresses);
+    terms.iter_mut().for_each(|terms| terms.sites.extend(pass.site.clone().map(|site| (pass.name.clone(), site))));
+    Ok(true)
 }
 
 /// `claimed` is the last header on the node's own disk.

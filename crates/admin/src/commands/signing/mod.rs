@@ -1,11 +1,15 @@
 //! Changing the roster and its terms: the only thing that needs the fleet key.
 
+pub(crate) mod closing;
+mod record;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::keyring::Epoch;
+use custos_evidence::register::register_digest;
 use custos_evidence::roster::{NextKey, Roster};
 use custos_evidence::terms::Terms;
 use custos_evidence::{Fleet, SecretKey, Signed, SignedRoster};
@@ -18,15 +22,26 @@ use custos_net::Net;
 
 use crate::commands::keyring;
 use crate::folder::{COLLECTOR_KEY_FILE, ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
+use crate::history;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct KeyOption {
     /// The fleet's signing key [default: fleet.key in the administrator's folder]
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
+    /// For the record, which `custos-admin history` shows and every auditing node keeps
+    #[arg(long, value_parser = history::parse_reason)]
+    pub(crate) reason: Option<String>,
+    /// The command's name, for the record.
+    #[arg(skip)]
+    action: &'static str,
 }
 
 impl KeyOption {
+    pub(crate) fn to(self, action: &'static str) -> Self {
+        Self { action, ..self }
+    }
+
     pub(crate) fn path(&self, folder: &Folder) -> PathBuf {
         self.key.clone().unwrap_or_else(|| folder.0.join(FLEET_KEY_FILE))
     }
@@ -80,7 +95,7 @@ pub(crate) fn sign_next(
     folder.config()?;
     // An offline key may be for root's eyes only.
     let offline_key = key.key.as_deref().map(read_key);
-    let key_path = key.path(folder);
+    let (key_path, KeyOption { reason, action, .. }) = (key.path(folder), key);
     custos_host::os::process::become_owner_of(&folder.0)?;
     let lock = files::Lock::wait_for(&folder.0.join(ROSTER_LOCK_FILE))?;
     let Newest { roster: current, is_contradicted, is_confirmed } = newest_roster(folder)?;
@@ -93,14 +108,15 @@ pub(crate) fn sign_next(
     let (mut roster, mut next) = (current.fleet.roster().clone(), None);
     roster.nodes.retain(|node| joined == Joined::TakeOver || !names.contains(&node.name));
     let mut terms = current.fleet.terms().cloned();
+    terms.iter_mut().for_each(|terms| terms.delegated.taken_over.extend(names.iter().copied().cloned()));
+    let unchanged_terms = terms.clone();
     let fleet_file = folder.fleet_file()?;
     ensure_keyring_is_whole(&fleet_file, &current.fleet)?;
     let fleet_key = || read_fleet_key(&key_path, offline_key.as_ref(), current.fleet.roster());
     change(&mut roster, &mut terms, &fleet_key)?;
     let successor = successor.filter(|successor| successor.public() != roster.signing_key());
     // Release 0.1 signs a roster alone, and so does a folder that has lost its terms.
-    let are_terms_due =
-        terms.as_ref() != current.fleet.terms() || (terms.is_some() && !current.fleet.has_its_own_terms());
+    let are_terms_due = terms != unchanged_terms || (terms.is_some() && !current.fleet.has_its_own_terms());
     if roster != *current.fleet.roster() || are_terms_due || successor.is_some() {
         let key = fleet_key()?;
         (roster.version, roster.issued) = (roster.version + 1, custos_host::now());
@@ -113,7 +129,12 @@ pub(crate) fn sign_next(
         if successor.is_some() {
             keyring::hand_over(&mut terms, &roster, &key)?;
         }
-        let signed = next.insert(sign(roster, terms, &successor.unwrap_or(key))?);
+        let register = Some(&current.encoded_register).filter(|it| !it.is_empty() && joined == Joined::TakeOver);
+        terms.iter_mut().for_each(|terms| terms.delegated.register = register.map(|it| register_digest(it)));
+        let key = successor.unwrap_or(key);
+        let signed = next.insert(sign(roster, terms, &key)?);
+        register.map(|register| signed.set_register(register.clone())).transpose()?;
+        record::keep(folder, action, reason, &current.fleet, signed, &key)?;
         custos_host::fleet::fleet_file::write_roster(&folder.0, signed)?;
         fleet_file.set_epoch(&folder.0.join(FLEET_FILE), signed.fleet.current_epoch())?;
         let has_a_new_epoch = !current.fleet.has_epochs_of(&signed.fleet);

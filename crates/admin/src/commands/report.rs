@@ -1,4 +1,4 @@
-//! `report`, `alerts` and `ack`. The JSON fields are in `docs/commands.md`, and are never renamed or removed.
+//! `custos-admin report`. The JSON fields are in `docs/commands.md`, and are never renamed or removed.
 
 use std::time::Duration;
 
@@ -6,15 +6,14 @@ use anyhow::{Context, Result};
 use custos_evidence::roster::{Backend, Parameters, Role};
 use custos_evidence::terms::{DEFAULT_MIN_SITES, Placement};
 use custos_evidence::{Digest, Fleet, Name, Span};
-use custos_host::cli::terminal::{self, Outcome, count, list, table, time};
+use custos_host::cli::terminal::{self, Outcome, count, list, rounded, table, time};
 use custos_report::{
-    Alert, AlertKind, AlertState, Alerts, Archive, CloserLook, Now, RangeView, RepairProgress, Report,
+    AlertKind, AlertState, Archive, CloserLook, Failure, Now, RangeView, RepairProgress, Report, SourceView,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::commands::placement;
 use crate::folder::{ControlRequest, Folder};
-use crate::page::rounded;
 
 /// How many of a node's newest ranges are shown with their exact holders: in the whole report, and with `--node`.
 const EXACT_RANGES: (usize, usize) = (4, 10_000);
@@ -73,23 +72,37 @@ struct NodeJson {
     alerts: Vec<AlertKind>,
     conditions: Vec<AlertKind>,
     ranges: Vec<RangeView>,
+    #[serde(default)]
+    ephemeral: bool,
+    /// `None` until the node has said.
+    #[serde(default)]
+    sources: Option<Vec<SourceJson>>,
     /// For the ranges that are on disk, which the machine does not read.
     #[serde(skip)]
     closer_look: Option<CloserLook>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct AlertJson {
-    id: u64,
-    kind: AlertKind,
-    node: Name,
-    generation: u32,
-    state: String,
-    blocks: Vec<Span>,
-    detail: String,
-    reporters: Vec<Name>,
-    raised: String,
-    closed: Option<String>,
+struct SourceJson {
+    name: Name,
+    configured: bool,
+    required: bool,
+    records: u64,
+    last_record: Option<String>,
+    failure: Option<Failure>,
+}
+
+impl From<SourceView> for SourceJson {
+    fn from(SourceView { name, is_configured, is_required, records, last_record, failure }: SourceView) -> Self {
+        Self {
+            name,
+            configured: is_configured,
+            required: is_required,
+            records,
+            last_record: last_record.map(time),
+            failure,
+        }
+    }
 }
 
 fn first_come() -> Placement {
@@ -100,14 +113,14 @@ fn default_min_sites() -> u32 {
     DEFAULT_MIN_SITES
 }
 
-pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&Name>, now: Now) -> Result<ReportJson> {
-    let (nodes, exact) = match only {
-        Some(name) => (
-            std::slice::from_ref(fleet.node(name).with_context(|| format!("the roster has no node {name}"))?),
-            EXACT_RANGES.1,
-        ),
-        None => (fleet.roster().nodes.as_slice(), EXACT_RANGES.0),
+pub(crate) fn compile(report: &mut Report, fleet: &Fleet, only: Option<&Name>, now: Now) -> Result<ReportJson> {
+    let (mut nodes, exact) = match only {
+        Some(name) => {
+            (vec![fleet.node(name).with_context(|| format!("the roster has no node {name}"))?], EXACT_RANGES.1)
+        }
+        None => (fleet.nodes().filter(|it| it.is_active() || !fleet.is_ephemeral(&it.name)).collect(), EXACT_RANGES.0),
     };
+    nodes.sort_by_key(|node| &node.name);
     let mut open = std::collections::BTreeMap::<_, Vec<AlertKind>>::new();
     for alert in report
         .alerts()
@@ -123,6 +136,8 @@ pub(crate) fn compile_report(report: &mut Report, fleet: &Fleet, only: Option<&N
         alerts.dedup();
         NodeJson {
             closer_look: only.and_then(|_| report.closer_look(&view.node)),
+            ephemeral: fleet.is_ephemeral(&view.node.name),
+            sources: report.sources_of(&view.node, fleet).map(|sources| sources.into_iter().map(Into::into).collect()),
             name: view.node.name,
             generation: view.node.generation,
             role: view.role,
@@ -196,33 +211,7 @@ pub(crate) fn describe_work(repair: Option<RepairProgress>, nodes_still_to_read:
     repair.into_iter().chain(rebuild).collect()
 }
 
-pub(crate) fn compile_alerts(alerts: &Alerts, all: bool) -> Vec<AlertJson> {
-    alerts.all().filter(|alert| all || alert.state == AlertState::Open).cloned().map(Into::into).collect()
-}
-
-impl From<Alert> for AlertJson {
-    fn from(alert: Alert) -> Self {
-        let (state, closed) = match alert.state {
-            AlertState::Open => ("open", None),
-            AlertState::Resolved(at) => ("resolved", Some(at)),
-            AlertState::Acknowledged(at) => ("acknowledged", Some(at)),
-        };
-        AlertJson {
-            id: alert.id,
-            kind: alert.kind,
-            node: alert.node.name,
-            generation: alert.node.generation,
-            state: state.into(),
-            blocks: alert.blocks,
-            detail: alert.detail,
-            reporters: alert.reporters,
-            raised: time(alert.raised),
-            closed: closed.map(time),
-        }
-    }
-}
-
-pub(crate) fn report(folder: &Folder, node: Option<Name>, json: bool) -> Result<Outcome> {
+pub(crate) fn show(folder: &Folder, node: Option<Name>, json: bool) -> Result<Outcome> {
     let report: ReportJson = folder.ask(&ControlRequest::Report { node })?;
     if json {
         terminal::print_json(&report)?
@@ -232,23 +221,10 @@ pub(crate) fn report(folder: &Folder, node: Option<Name>, json: bool) -> Result<
     Ok(Outcome::finding_if(report.open_alerts > 0))
 }
 
-pub(crate) fn alerts(folder: &Folder, all: bool, json: bool) -> Result<Outcome> {
-    let alerts: Vec<AlertJson> = folder.ask(&ControlRequest::Alerts { all })?;
-    if json {
-        alerts.iter().try_for_each(terminal::print_json)?;
-    } else if alerts.is_empty() {
-        terminal::note(if all { "No alerts." } else { "No open alerts." });
-    } else {
-        terminal::print(alerts.iter().map(describe_alert).collect::<Vec<_>>().join("\n"))?;
-    }
-    Ok(Outcome::finding_if(alerts.iter().any(|alert| alert.closed.is_none())))
-}
-
-pub(crate) fn acknowledge(folder: &Folder, ids: Vec<u64>, reason: Option<String>) -> Result<()> {
-    let message = format!("No longer open: {}.", list(&ids, 20));
-    folder
-        .ask(&ControlRequest::Acknowledge { ids, by: crate::history::user(), reason })
-        .map(|()| terminal::note(message))
+pub(crate) fn describe_source(failure: Option<Failure>, is_configured: bool, is_required: bool) -> String {
+    let state = if is_configured { "ok" } else { "not in config.toml" };
+    let required = if is_required { ", required" } else { "" };
+    failure.map_or(format!("{state}{required}"), |failure| format!("FAILING: {}", failure.describe()))
 }
 
 fn describe_report(report: &ReportJson) -> String {
@@ -275,15 +251,18 @@ fn describe_report(report: &ReportJson) -> String {
             [] if !node.conditions.is_empty() => {
                 format!("{} (acknowledged)", list(node.conditions.iter().map(|kind| kind.name()), usize::MAX))
             }
+            [] if node.ephemeral && node.revoked => "closed".into(),
             [] if node.revoked => "revoked".into(),
             [] if node.closed => "replaced".into(),
             [] if node.stopped => "stopped cleanly".into(),
             [] if node.blocks == 0 => "not heard from yet".into(),
+            [] if node.sources.as_ref().is_some_and(Vec::is_empty) => "no sources".into(),
             [] => "ok".into(),
         };
         let last_audit = node.last_audit.clone().unwrap_or("-".into());
         let is_outside = node.placement != report.placement && !node.closed && !node.revoked;
         let mut role = node.role.name().to_owned();
+        role.extend(node.ephemeral.then_some(", ephemeral"));
         role.extend(node.site.as_ref().map(|site| format!(" at {site}")));
         role.extend(is_outside.then(|| format!(", {}", node.placement.name())));
         role.extend((report.epoch.is_some() && !node.encrypts && !node.closed && !node.revoked).then_some(", plain"));
@@ -319,21 +298,18 @@ fn describe_report(report: &ReportJson) -> String {
         true => closing,
         false => format!("{}\n\n{closing}", table(["NODE", "PLAIN BLOCKS, WHICH THEIR HOLDERS CAN READ"], plain)),
     };
-    let nodes = table(["NODE", "ROLE", "BACK END", "BLOCKS", "LAST AUDIT", "STATE"], nodes);
+    let mut nodes = table(["NODE", "ROLE", "BACK END", "BLOCKS", "LAST AUDIT", "STATE"], nodes);
+    let sources = report.nodes.iter().flat_map(|node| node.sources.iter().flatten().map(move |it| (node, it)));
+    let sources = Vec::from_iter(sources.map(|(node, source)| {
+        let last_record = source.last_record.clone().unwrap_or("-".into());
+        let state = describe_source(source.failure, source.configured, source.required);
+        [label(node), source.name.to_string(), source.records.to_string(), last_record, state]
+    }));
+    if !sources.is_empty() {
+        nodes = format!("{nodes}\n\n{}", table(["NODE", "SOURCE", "RECORDS", "LAST RECORD", "STATE"], sources));
+    }
     format!(
         "{title}\n\n{nodes}\n\n{}\n\n{closing}",
         table(["NODE", "BLOCKS", "RESULT", "COPIES", "VERIFIED AND HELD BY"], ranges)
     )
-}
-
-fn describe_alert(alert: &AlertJson) -> String {
-    let node = custos_evidence::NodeId { name: alert.node.clone(), generation: alert.generation };
-    let mut title = format!("#{} {} on {node}", alert.id, alert.kind.name());
-    if !alert.blocks.is_empty() {
-        title += &format!(", block {}", list(&alert.blocks, 8));
-    }
-    title += &format!(", raised {}", alert.raised);
-    title.extend(alert.closed.as_ref().map(|closed| format!(", {} {closed}", alert.state)));
-    let reporters = (!alert.reporters.is_empty()).then(|| format!(" (reported by {})", list(&alert.reporters, 4)));
-    format!("{title}\n   {}{}", alert.detail, reporters.unwrap_or_default())
 }

@@ -1,0 +1,87 @@
+//! Whether the kernel is auditing at all. No record says so once it has stopped.
+//!
+//! Neither the daemon nor the plugin may ask. So the plugin starts a helper that keeps that one capability, reads nothing
+//! from anyone but the kernel, and leaves the answer in the spool's folder.
+
+mod netlink;
+
+use std::fs::{File, TryLockError};
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use custos_evidence::encoding::{Version, decode, encode};
+use custos_host::os::files;
+use serde::{Deserialize, Serialize};
+
+use crate::waiting;
+
+const KERNEL_FILE: &str = "kernel";
+const MAX_FILE_BYTES: u64 = 256;
+const BETWEEN_LOOKS: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KernelAudit {
+    pub is_enabled: bool,
+    pub has_auditd: bool,
+    /// Those that record something.
+    pub rules: u32,
+    pub backlog_limit: u32,
+    /// Records, since the boot.
+    pub lost: u32,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum KernelWatch {
+    /// There has been no helper, as with a plugin that auditd did not start.
+    Unknown,
+    Ended,
+    Says(KernelAudit),
+}
+
+pub fn read_kernel_watch(spool: &Path) -> KernelWatch {
+    let Ok(file) = File::open(spool.join(KERNEL_FILE)) else { return KernelWatch::Unknown };
+    if !matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) {
+        return KernelWatch::Ended;
+    }
+    let mut bytes = Vec::new();
+    let _ = file.take(MAX_FILE_BYTES).read_to_end(&mut bytes);
+    decode::<(Version<1>, _)>(&bytes).map_or(KernelWatch::Unknown, |(_, audit)| KernelWatch::Says(audit))
+}
+
+/// Runs until `plugin` becomes readable, which it does when the plugin ends. It fails if the kernel never answers.
+pub fn watch_kernel(spool: &Path, plugin: BorrowedFd<'_>) -> Result<()> {
+    let path = spool.join(KERNEL_FILE);
+    let mut audit = Some(netlink::ask().inspect_err(|_| drop(std::fs::remove_file(&path)))?);
+    let mut published = None::<(File, KernelAudit)>;
+    loop {
+        let is_in_place = |file: &File| file.metadata().is_ok_and(|open| open.nlink() > 0);
+        published = match (published.filter(|(file, _)| is_in_place(file)), audit) {
+            (Some((file, told)), Some(audit)) if told == audit => Some((file, told)),
+            // The folder may not be there yet, or the last helper still be ending.
+            (earlier, Some(audit)) => {
+                publish(&path, earlier.map(|(file, _)| file), audit).ok().map(|file| (file, audit))
+            }
+            // Without the lock, the daemon no longer takes the file's word.
+            (_, None) => None,
+        };
+        if waiting::readable([plugin], BETWEEN_LOOKS).contains(&true) {
+            return Ok(());
+        }
+        audit = netlink::ask().ok();
+    }
+}
+
+fn publish(path: &Path, locked: Option<File>, audit: KernelAudit) -> Result<File> {
+    let file = match locked {
+        Some(file) => file,
+        None => files::open_private(path)?,
+    };
+    file.try_lock()?;
+    let bytes = encode(&(Version::<1>, audit));
+    file.write_all_at(&bytes, 0)?;
+    Ok(file.set_len(bytes.len() as u64).map(|()| file)?)
+}
