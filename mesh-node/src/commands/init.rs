@@ -114,6 +114,7 @@ fn create(folder: &Folder, fleet_file: &FleetFile, name: Name, role: Role, optio
         config::choose_listen(listen, configured.filter(|_| listen.is_none() || !has_keys(folder)), usual_listen())?;
     let address = text::advertised(listen, advertise)?;
     if has_keys(folder) {
+        folder.ensure_initialized()?;
         let listens_there = configured.is_none_or(|configured| configured == listen);
         let mut enrol_file = EnrolFile::read(&enrol_path)?;
         let earlier = enrol_file.request.unchecked();

@@ -99,7 +99,7 @@ impl Destination {
 
     /// No error names a webhook's address, which is often a secret.
     pub(crate) fn send(&self, notice: &Notice) -> Result<()> {
-        let (json, priority) = (&notice.json.to_string(), PRIORITIES[usize::from(!notice.is_raised())]);
+        let (json, priority) = (&notice.line(), PRIORITIES[usize::from(!notice.is_raised())]);
         let for_the_network = || {
             let (time, host) =
                 (custos_host::cli::terminal::time(custos_host::now()), custos_host::cli::text::host_name());

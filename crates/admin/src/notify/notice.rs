@@ -5,7 +5,8 @@ use std::time::Duration;
 use custos_evidence::Digest;
 use custos_host::cli::terminal::time;
 use custos_report::{Alert, AlertState};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
 use crate::commands::alerts::AlertJson;
 
@@ -17,6 +18,15 @@ const TEST_LASTS: Duration = Duration::from_secs(300);
 pub(crate) struct Notice {
     pub(crate) json: Value,
     lasts: Duration,
+}
+
+#[derive(Serialize)]
+struct Line {
+    version: Option<Value>,
+    fleet: Option<Value>,
+    text: Option<Value>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
 }
 
 impl Notice {
@@ -37,6 +47,13 @@ impl Notice {
             "reporters": [], "raised": time(custos_host::now()), "closed": null,
         });
         Self { json, lasts: TEST_LASTS }
+    }
+
+    /// It begins with the version, the fleet and the text, which a syslog that cuts long messages then keeps.
+    pub(crate) fn line(&self) -> String {
+        let mut rest = self.json.as_object().cloned().unwrap_or_default();
+        let [version, fleet, text] = ["version", "fleet", "text"].map(|key| rest.remove(key));
+        serde_json::to_string(&Line { version, fleet, text, rest }).unwrap_or_default()
     }
 
     pub(crate) fn is_raised(&self) -> bool {

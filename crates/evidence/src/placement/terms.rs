@@ -57,6 +57,8 @@ pub struct Terms {
     pub encryption: Encryption,
     pub delegated: Delegated,
     pub required_sources: Vec<RequiredSource>,
+    /// If set, holders let only those blocks expire that this reader has archived.
+    pub archiver: Option<Name>,
 }
 
 /// What the fleet key knows of the delegate's work.
@@ -157,6 +159,7 @@ impl Terms {
             encryption: Encryption::default(),
             delegated: Delegated::default(),
             required_sources: Vec::new(),
+            archiver: None,
         }
     }
 

@@ -193,7 +193,7 @@ fn a_node_is_not_made_or_enrolled_with_a_key_that_no_reader_has() {
     assert!(!mesh.ok("custos-admin enrol --dir admin n1").stderr.contains("plain"));
 
     mesh.ok("custos-admin new-epoch --dir admin");
-    mesh.ok("custos-node init --dir n3 --name n3 --fleet mailed.toml");
+    mesh.ok("custos-node init --dir n3 --name n3 --advertise n3:7401 --fleet mailed.toml");
     mesh.expect("custos-admin enrol --dir admin n3", 0, "with an earlier epoch");
 
     // The same fleet key, with another keyring.
@@ -201,6 +201,6 @@ fn a_node_is_not_made_or_enrolled_with_a_key_that_no_reader_has() {
     fs::copy(mesh.path("admin/fleet.key"), mesh.path("twin/fleet.key")).unwrap();
     fs::write(mesh.path("twin/roster.lock"), "").unwrap();
     mesh.ok(&init("twin"));
-    mesh.ok("custos-node init --dir n2 --name n2 --fleet twin/fleet.toml");
+    mesh.ok("custos-node init --dir n2 --name n2 --advertise n2:7401 --fleet twin/fleet.toml");
     mesh.expect("custos-admin enrol --dir admin n2", 2, "not in this fleet's keyring");
 }

@@ -13,7 +13,8 @@ use crate::support::harness::{Mesh, NODES, QUICK, json_lines, wait_for, wait_unt
 fn patterns_choose_nodes_for_ack_silence_set_and_revoke() {
     let nodes = ["n1", "n11", "n12", "n2", "n3"];
     let mut mesh = Mesh::running(QUICK, &nodes);
-    mesh.expect("custos-admin silence --dir admin --until 1h --node N1*", 0, "n1*");
+    mesh.ok("custos-admin silence --dir admin --until 1h --node N1*");
+    mesh.expect("custos-admin silence --dir admin", 0, "n1*");
     for node in ["n11", "n12", "n2"] {
         mesh.crash(node);
         mesh.wait_for_alert("unclean-restart", node);

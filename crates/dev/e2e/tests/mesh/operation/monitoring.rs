@@ -146,7 +146,14 @@ fn a_silence_holds_back_only_what_it_names_and_only_while_it_lasts() {
     mesh.ok("custos-admin silence --dir admin --lift 1");
     wait_until("the held alert is sent", || mesh.told() == ["n2 open", "n1 open"]);
     mesh.expect("custos-admin silence --dir admin", 0, "Nothing is silenced");
-    assert_eq!(fs::read_to_string(mesh.path("admin/history.jsonl")).unwrap().lines().count(), 3);
+    assert_eq!(
+        fs::read_to_string(mesh.path("admin/history.jsonl"))
+            .unwrap()
+            .lines()
+            .filter(|it| !it.contains("enrol"))
+            .count(),
+        3
+    );
 }
 
 /// With the collector's `http` on n8's address, and n1's on n9's.
