@@ -1,11 +1,12 @@
 #!/bin/sh
-# The maintainer scripts of custos-node and custos-admin: this one file is their postinst, prerm and postrm.
+# The maintainer scripts of the three commands: this one file is their postinst, prerm and postrm.
 # It makes no key, so an image can be cloned after installing. It removes no data, not even at a purge.
 set -e
 
 package=$DPKG_MAINTSCRIPT_PACKAGE
 case $package in
 custos-node) enabled="custos-node.service custos-node.path" optional="custos-adaptive.service custos-node.socket" data=/var/lib/custos ;;
+custos-reconstruct) enabled='' optional='' data=/var/lib/custos-reader ;;
 *) enabled=custos-collector.service optional='' data=/var/lib/custos-admin ;;
 esac
 
@@ -19,6 +20,11 @@ reload_auditd() {
     if [ "$package" = custos-node ] && systemctl --quiet is-active auditd.service; then
         auditctl --signal HUP >/dev/null || echo "$package: run \`auditctl --signal reload\` to reload auditd's plugins" >&2
     fi
+}
+
+# These are the operator's to enable. The pattern stands for the instances that are running.
+for_readers() {
+    [ "$package" != custos-reconstruct ] || systemctl "$1" custos-archive.service 'custos-follow@*.service' || true
 }
 
 case $DPKG_MAINTSCRIPT_NAME:$1 in
@@ -40,6 +46,7 @@ postinst:configure | postinst:abort-*)
             deb-systemd-invoke restart "$unit" || echo "$package: $unit did not start; see \`journalctl -u $unit\`" >&2
         done
         [ "$package" != custos-node ] || deb-systemd-invoke try-restart custos-adaptive.service || true
+        for_readers try-restart
     fi
     ;;
 prerm:remove)
@@ -47,6 +54,7 @@ prerm:remove)
         for unit in $optional $enabled; do
             deb-systemd-invoke stop "$unit" || true
         done
+        for_readers stop
     fi
     ;;
 postrm:remove)

@@ -1,4 +1,4 @@
-# Example alerting rules. They assume the scrape jobs custos-collector and custos-node.
+# Example alerting rules. They assume the scrape jobs custos-collector, custos-node, custos-follow and custos-archive.
 groups:
   - name: custos
     rules:
@@ -51,3 +51,13 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} watches no node; enrol one, or run custos-admin restore"}
+      - alert: CustosFollowerUnhealthy
+        expr: custos_follow_healthy == 0 or up{job="custos-follow"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Records are not all flowing on from {{ $labels.instance }}; its /health says why"}
+      - alert: CustosArchiverUnhealthy
+        expr: custos_archive_healthy == 0 or up{job="custos-archive"} == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} is not archiving everything; its /health says why"}

@@ -4,30 +4,37 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_client::survey::Reader;
-use custos_evidence::{Name, NodeId};
+use custos_archive::Store;
+use custos_client::archived;
+use custos_client::reader::{Manner, Reader};
+use custos_evidence::{Name, NodeId, SecretKey};
 use custos_host::cli::{terminal, text};
 use custos_host::fleet::key_file;
 use custos_host::{DEFAULT_ADMIN_DIR, READER_KEY_FILE};
 use custos_net::StopSignal;
 
 #[derive(clap::Args)]
-pub(crate) struct Access {
+pub(crate) struct ReaderOptions {
     /// The administrator's folder, or a reader's own from `custos-reconstruct init`
     #[arg(long, default_value = DEFAULT_ADMIN_DIR)]
-    dir: PathBuf,
-    /// Whose log
-    #[arg(long)]
-    node: Name,
+    pub(crate) dir: PathBuf,
     /// How long to wait for a node before turning to another
     #[arg(long, default_value = "5s", value_parser = text::parse_duration)]
     timeout: Duration,
 }
 
-impl Access {
-    /// Connects, and runs `work` until it is done or interrupted.
-    pub(crate) fn run<T>(&self, work: impl AsyncFnOnce(&Reader) -> Result<T>) -> Result<T> {
-        let Self { dir, timeout, .. } = self;
+#[derive(clap::Args)]
+pub(crate) struct Access {
+    #[command(flatten)]
+    reader: ReaderOptions,
+    /// Whose log
+    #[arg(long)]
+    node: Name,
+}
+
+impl ReaderOptions {
+    pub(crate) fn key(&self) -> Result<SecretKey> {
+        let Self { dir, timeout } = self;
         ensure!(
             dir.join(READER_KEY_FILE).try_exists().unwrap_or(true),
             "{} has no {READER_KEY_FILE}; give --dir the administrator's folder, or your own from `custos-reconstruct init`",
@@ -37,11 +44,42 @@ impl Access {
             (Duration::from_millis(10)..=Duration::from_secs(3600)).contains(timeout),
             "--timeout must be between 10ms and 1h"
         );
-        let key = key_file::read_key(&dir.join(READER_KEY_FILE))?;
+        key_file::read_key(&dir.join(READER_KEY_FILE))
+    }
+
+    /// For a command that keeps reading every log.
+    pub(crate) async fn connect_for_long(&self, key: SecretKey) -> Result<Reader> {
+        let mut reader = Reader::connect(&self.dir, key, self.timeout).await?;
+        reader.manner = Manner::Ongoing;
+        reader.name().map(|_| reader)
+    }
+}
+
+impl Access {
+    /// Connects, and runs `work` until it is done or interrupted.
+    pub(crate) fn run<T>(&self, work: impl AsyncFnOnce(&Reader) -> Result<T>) -> Result<T> {
+        self.run_with(None, work)
+    }
+
+    /// The same, perhaps with an archive.
+    pub(crate) fn run_with<T>(
+        &self,
+        archive: Option<(Store, Manner)>,
+        work: impl AsyncFnOnce(&Reader) -> Result<T>,
+    ) -> Result<T> {
+        let (ReaderOptions { dir, timeout }, key) = (&self.reader, self.reader.key()?);
+        let archive =
+            archive.map(|(store, manner)| archived::open(store, dir, &key).map(|it| (it, manner))).transpose()?;
         custos_net::run(async {
-            let (mut reader, mut stop_signal) = (Reader::connect(dir, key, *timeout).await?, StopSignal::listen()?);
+            let reader = match archive {
+                Some((archive, manner)) => archived::connect(archive, dir, key, *timeout, manner, &self.node).await?,
+                None => {
+                    let mut reader = Reader::connect(dir, key, *timeout).await?;
+                    reader.recall(&self.node).await.map(|()| reader)?
+                }
+            };
+            let mut stop_signal = StopSignal::listen()?;
             reader.name()?;
-            reader.recall(&self.node).await;
             tokio::select! {
                 outcome = work(&reader) => outcome,
                 () = stop_signal.wait() => bail!("interrupted; no file was written. The same command goes on from here"),

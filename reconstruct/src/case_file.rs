@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use custos_client::survey::Reader;
+use custos_client::reader::Reader;
 use custos_evidence::attestation::MAX_ATTESTATION_BYTES;
 use custos_evidence::audit::{Receipt, SignedHead};
 use custos_evidence::block::VerifiedBlock;

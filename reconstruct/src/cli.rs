@@ -8,7 +8,7 @@ use custos_host::cli::terminal::{self, Outcome};
 use custos_host::fleet::fleet_file::FleetFile;
 
 use crate::bundle_file::as_finding;
-use crate::{diff, evidence, fetch, init, prove, report, sql, verify};
+use crate::{archive, diff, evidence, fetch, follow, init, prove, report, sql, verify};
 
 /// Rebuilds a host's log from its peers, verifies it offline, and helps to read it.
 #[derive(Parser)]
@@ -23,7 +23,11 @@ enum Command {
     /// Make a key of your own for fetching, and enrol.json for the administrator
     Init(init::Options),
     /// Get a node's log, or a part of it, from whoever holds it, verifying every block
-    Fetch(fetch::Options),
+    Fetch(Box<fetch::Options>),
+    /// Pass every node's records on as they come, verified: as JSON lines, or to syslog, OTLP or OpenSearch
+    Follow(Box<follow::Options>),
+    /// Copy every node's blocks to a folder or a locked bucket as they come, or check such an archive
+    Archive(Box<archive::Options>),
     /// Export the proof behind a node's tampered, missing or fork alerts
     Evidence(evidence::Options),
     /// Check a bundle or a proof with the fleet's public file alone, and say what it proves
@@ -54,6 +58,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         as_finding(match command {
             Command::Init(options) => init::run(options).map(done),
             Command::Fetch(options) => fetch::run(&options),
+            Command::Follow(options) => follow::run(*options),
+            Command::Archive(options) => archive::run(&options),
             Command::Evidence(options) => evidence::run(&options),
             Command::Verify(options) => verify::run(&options),
             Command::Prove(options) => prove::run(&options),

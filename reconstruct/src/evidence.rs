@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use custos_client::survey::Reader;
+use custos_client::reader::Reader;
 use custos_evidence::NodeId;
 use custos_evidence::bundle::Inquiry;
 use custos_host::cli::terminal::{self, Outcome};

@@ -3,12 +3,15 @@
 //! It is a library only so that `custos-admin demo` can run it without a second binary.
 
 mod access;
+mod archive;
 mod bundle_file;
 mod case_file;
 mod cli;
 mod diff;
+mod ecs;
 mod evidence;
 mod fetch;
+mod follow;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -17,6 +20,7 @@ mod output;
 mod prechecks;
 mod prove;
 mod report;
+mod servers;
 mod sql;
 mod summary;
 mod verdict;

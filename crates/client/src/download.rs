@@ -2,24 +2,25 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
+use custos_archive::NodeArchive;
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
-use custos_evidence::block::{MAX_BLOCK_BYTES, VerifiedBlock};
+use custos_evidence::block::VerifiedBlock;
 use custos_evidence::block_key::ChainCache;
+use custos_evidence::header::Header;
 use custos_evidence::reading::{Reading, Unread};
-use custos_evidence::roster::Node;
+use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Name, NodeId, Signed, Span, Timestamp};
 use custos_net::Error;
 use custos_protocol::fetch::{Holders, Move, Search, Standing};
 use custos_protocol::timing;
-use custos_protocol::wire::{MAX_MESSAGE_BYTES, PAGE_BYTES, Page, Request};
+use custos_protocol::wire::PAGE_BYTES;
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
+use crate::reader::{Manner, Reader};
 use crate::resume::Resume;
-use crate::survey::Reader;
 
 /// Each holds at most a page, still compressed. Each of four holders then has its next one waiting.
 const CHUNKS_AT_ONCE: usize = 8;
@@ -29,7 +30,21 @@ const CHUNK_BODY_BYTES: u64 = 8 << 20;
 pub enum Piece {
     Block(Box<VerifiedBlock>),
     Unread(Box<Unread>),
+    /// Only in [`Form::Stored`], which gives neither of the two above.
+    Stored(Box<Stored>),
     Gap(Span),
+}
+
+/// A block as its holders have it, with all checked that they can check.
+pub struct Stored {
+    pub header: Header,
+    pub encoded: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Plain,
+    Stored,
 }
 
 impl Piece {
@@ -37,6 +52,7 @@ impl Piece {
         match self {
             Self::Block(block) => block.header().number,
             Self::Unread(unread) => unread.header.number,
+            Self::Stored(stored) => stored.header.number,
             Self::Gap(gap) => gap.last(),
         }
     }
@@ -62,6 +78,7 @@ pub struct Download {
 struct Shared {
     reader: Reader,
     origin: NodeId,
+    form: Form,
     holders: Mutex<Holders>,
     /// One transfer at a time from each holder, so that those over a slow link do not starve each other into timeouts.
     links: Mutex<BTreeMap<Name, Arc<tokio::sync::Mutex<()>>>>,
@@ -79,11 +96,13 @@ impl Download {
     pub fn new(
         reader: Reader,
         origin: NodeId,
+        form: Form,
         holders: Holders,
         blocks: Option<Span>,
         resume: Option<Arc<Resume>>,
     ) -> Self {
-        let shared = Arc::new(Shared { reader, origin, holders: Mutex::new(holders), links: Mutex::default(), resume });
+        let shared =
+            Arc::new(Shared { reader, origin, form, holders: Mutex::new(holders), links: Mutex::default(), resume });
         Self { shared, unplanned: blocks, chunk_blocks: 1.0, chunks: VecDeque::new(), ready: VecDeque::new() }
     }
 
@@ -110,9 +129,8 @@ impl Download {
 
     /// Forgets all that is planned or has come, and goes on with `blocks` and these holders.
     pub fn start_over(&mut self, holders: Holders, blocks: Span) {
-        self.chunks.iter().for_each(JoinHandle::abort);
-        let Shared { reader, origin, resume, .. } = &*self.shared;
-        *self = Self::new(reader.clone(), origin.clone(), holders, Some(blocks), resume.clone());
+        let Shared { reader, origin, form, resume, .. } = &*self.shared;
+        *self = Self::new(reader.clone(), origin.clone(), *form, holders, Some(blocks), resume.clone());
     }
 
     /// Asks for more, once the last piece has come.
@@ -127,6 +145,10 @@ impl Download {
 
     pub fn witnessed(&self, number: u64) -> Option<Timestamp> {
         self.shared.holders.lock().witnessed(number)
+    }
+
+    pub fn receipts_of(&self, number: u64) -> Vec<Signed<Receipt>> {
+        self.shared.holders.lock().receipts_of(number).cloned().collect()
     }
 
     pub fn holders_of(&self, number: u64) -> Vec<Name> {
@@ -156,11 +178,18 @@ impl Download {
             Piece::Block(block) => {
                 Some((CHUNK_BODY_BYTES / block.header().body.length).min((PAGE_BYTES / block.encoded().len()) as u64))
             }
+            Piece::Stored(stored) => Some((PAGE_BYTES / stored.encoded.len()) as u64),
             Piece::Unread(_) | Piece::Gap(_) => None,
         });
         // It grows slowly, since a chunk that is too large comes a page at a time while the other holders wait.
         let fitting = fitting.min().map_or(self.chunk_blocks, |blocks| blocks as f64);
         self.chunk_blocks = fitting.min(self.chunk_blocks * 1.25).clamp(1.0, MAX_PAGE_BLOCKS as f64);
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        self.chunks.iter().for_each(JoinHandle::abort);
     }
 }
 
@@ -194,12 +223,18 @@ impl Shared {
             let next = search.next(&mut self.holders.lock());
             match next {
                 None => break,
+                Some(Move::Gap(gap)) if let Some(archive) = self.reader.archive.clone() => {
+                    let take = move || self.take_from_archive(&archive, gap);
+                    chunk.pieces.extend(tokio::task::spawn_blocking(take).await??);
+                    chunk.rest = chunk.pieces.last().and_then(|last| Span::new(last.last() + 1, blocks.last()));
+                    return Ok(chunk);
+                }
                 Some(Move::Gap(gap)) => chunk.pieces.push(Piece::Gap(gap)),
                 Some(Move::Ask { holder, run }) => {
                     let Some(verified) = self.transfer(&holder, run).await? else { continue };
                     search.handle_transfer(holder, verified.len() as u64);
                     bytes += verified.iter().map(|(size, _)| size).sum::<usize>();
-                    chunk.pieces.extend(verified.into_iter().map(|(_, reading)| Piece::from(reading)));
+                    chunk.pieces.extend(verified.into_iter().map(|(_, piece)| piece));
                 }
             }
         }
@@ -222,77 +257,82 @@ impl Shared {
 
     /// The good blocks at the beginning of `run`, which may be none, each with its size. `None` if the holder's standing has fallen
     /// instead, so that the choice should be made again.
-    async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Option<Vec<(usize, Reading)>>> {
+    async fn transfer(self: &Arc<Self>, holder: &Name, run: Span) -> Result<Option<Vec<(usize, Piece)>>> {
         let node = self.reader.fleet().node(holder).context("a holder is not in the roster")?;
-        let (standing, mut received) = (self.holders.lock().standing(holder), Vec::new());
+        let standing = self.holders.lock().standing(holder);
         let link = Arc::clone(self.links.lock().entry(holder.clone()).or_default());
         let only_transfer = link.lock().await;
         let has_fallen = self.holders.lock().standing(holder) > standing || standing == Standing::Offline;
         let wait = if standing == Standing::Slow { self.reader.timeout.max(timing::WORK) } else { self.reader.timeout };
-        let result = if has_fallen { None } else { Some(self.receive(node, run, wait, &mut received).await) };
+        let result = if has_fallen { None } else { Some(self.reader.page(node, &self.origin, run, wait).await) };
         self.holders.lock().end_transfer(holder);
-        match result {
+        let received = match result {
             None => return Ok(None),
             Some(Err(error)) => {
                 self.note_failure(holder, &error);
                 return Ok(None);
             }
-            Some(Ok(page)) => {
+            Some(Ok((page, received))) => {
                 if self.holders.lock().handle_page(holder, run.first(), &page) {
-                    tell_of_others(holder, format_args!("it lacks block {}", run.first()));
+                    self.tell_of_others(holder, format_args!("it lacks block {}", run.first()));
                 }
+                received
             }
-        }
+        };
         drop(only_transfer);
         let (shared, holder) = (Arc::clone(self), holder.clone());
         let verify = move || {
             let mut cache = ChainCache::default();
             let verified = received.into_iter().zip(run.numbers()).map_while(|(bytes, number)| {
-                shared
-                    .reader
-                    .read(&bytes, &shared.origin, number, &mut cache)
-                    .map(|reading| (bytes.len(), reading))
-                    .inspect_err(|error| {
-                        if shared.holders.lock().handle_bad_block(&holder) {
-                            tell_of_others(&holder, format_args!("its block {number} is bad: {error}"));
-                        }
-                    })
-                    .ok()
+                let size = bytes.len();
+                let piece = shared.verify(bytes, number, &mut cache).inspect_err(|error| {
+                    if shared.holders.lock().handle_bad_block(&holder) {
+                        shared.tell_of_others(&holder, format_args!("its block {number} is bad: {error}"));
+                    }
+                });
+                Some((size, piece.ok()?))
             });
             verified.collect()
         };
         Ok(Some(tokio::task::spawn_blocking(verify).await?))
     }
 
-    async fn receive(
-        &self,
-        node: &Node,
-        run: Span,
-        wait: Duration,
-        received: &mut Vec<Vec<u8>>,
-    ) -> Result<Page, Error> {
-        let request = Request::Blocks { origin: self.origin.clone(), blocks: run };
-        let (page, mut link) = self.reader.net.ask::<Page>(node.into(), &request, MAX_MESSAGE_BYTES, wait).await?;
-        let (began, mut bytes) = (tokio::time::Instant::now(), 0);
-        for _ in 0..run.count().min(page.count.into()) {
-            let deadline = began + wait + timing::slowest_transfer(bytes);
-            let block = link.receive_bytes(MAX_BLOCK_BYTES, deadline - tokio::time::Instant::now()).await?;
-            bytes += block.len();
-            received.push(block);
-            if bytes >= PAGE_BYTES {
-                break;
-            }
+    fn verify(&self, encoded: Vec<u8>, number: u64, cache: &mut ChainCache) -> Result<Piece, custos_evidence::Error> {
+        if self.form == Form::Plain {
+            return self.reader.read(&encoded, &self.origin, number, cache).map(Piece::from);
         }
-        Ok(page)
+        let header = IntactBlock::verify(&encoded, &self.origin, number, self.reader.fleet(), cache)?.header().clone();
+        Ok(Piece::Stored(Box::new(Stored { header, encoded })))
+    }
+
+    /// The beginning of what no holder has: the blocks of one of the archive's chunks, or the gap up to the next.
+    fn take_from_archive(&self, archive: &NodeArchive, gap: Span) -> Result<Vec<Piece>> {
+        let Some((blocks, chunk)) = archive.first_chunk(self.origin.generation, gap)? else {
+            return Ok(vec![Piece::Gap(gap)]);
+        };
+        if let Some(before) = Span::new(gap.first(), blocks.first() - 1) {
+            return Ok(vec![Piece::Gap(before)]);
+        }
+        let (chunk, mut cache) = (chunk.unwrap_or_default(), ChainCache::default());
+        let wanted = blocks.overlap(gap).unwrap_or(gap);
+        self.holders.lock().add_archived(chunk.receipts, wanted, self.reader.fleet());
+        let numbered = chunk.blocks.into_iter().zip(blocks.numbers()).filter(|(_, number)| gap.contains(*number));
+        let pieces = numbered.map_while(|(bytes, number)| self.verify(bytes.into_vec(), number, &mut cache).ok());
+        let mut pieces = Vec::from_iter(pieces);
+        pieces.extend(Span::new(wanted.first() + pieces.len() as u64, wanted.last()).map(Piece::Gap));
+        Ok(pieces)
     }
 
     fn note_failure(&self, holder: &Name, error: &Error) {
         if self.holders.lock().handle_failure(holder) {
-            tell_of_others(holder, error);
+            self.tell_of_others(holder, error);
         }
     }
-}
 
-fn tell_of_others(holder: &Name, reason: impl std::fmt::Display) {
-    custos_host::cli::terminal::note(format_args!("Trying other holders than {holder}: {reason}."));
+    fn tell_of_others(&self, holder: &Name, reason: impl std::fmt::Display) {
+        match self.reader.manner {
+            Manner::Ongoing => tracing::debug!("trying other holders than {holder}: {reason}"),
+            _ => custos_host::cli::terminal::note(format_args!("Trying other holders than {holder}: {reason}.")),
+        }
+    }
 }

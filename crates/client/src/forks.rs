@@ -13,7 +13,8 @@ use custos_protocol::wire::{MAX_MESSAGE_BYTES, MAX_RIVALS, Page, Request};
 use futures::{StreamExt, stream};
 
 use crate::branch::Branch;
-use crate::survey::{NODES_AT_ONCE, Reader, Survey};
+use crate::reader::Reader;
+use crate::survey::{NODES_AT_ONCE, Survey};
 
 /// Each costs a search of the whole fleet.
 const MAX_FORKS: usize = 16;

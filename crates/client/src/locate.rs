@@ -1,9 +1,12 @@
 //! Asking the holders which blocks a window needs. A holder that lies can only add to them.
 
+use anyhow::Result;
 use custos_evidence::{NodeId, Span, Window};
 use custos_protocol::wire::{Dates, Neighbours, Request};
 
-use crate::survey::{Reader, Survey};
+use crate::archived;
+use crate::reader::Reader;
+use crate::survey::Survey;
 
 pub struct Location {
     /// With a block to spare on either side, if anyone has one.
@@ -13,7 +16,22 @@ pub struct Location {
 }
 
 /// `None` if the log has no block.
-pub async fn locate(reader: &Reader, origin: &NodeId, survey: &mut Survey, window: Window) -> Option<Location> {
+pub async fn locate(reader: &Reader, origin: &NodeId, survey: &mut Survey, window: Window) -> Result<Option<Location>> {
+    let Some(live) = among_holders(reader, origin, survey, window).await else { return Ok(None) };
+    let Some(archived) = archived::locate(reader, origin, window).await? else { return Ok(Some(live)) };
+    // Holders know nothing of the blocks that they have let expire, and the archive nothing of the newest.
+    let first = match archived.dated.is_some() || archived.after.is_some() {
+        true => archived.before.max(1),
+        false => archived.before.max(live.blocks.first()),
+    };
+    let last = archived.after.or(archived.dated.map(Span::last).max(Some(live.blocks.last()))).unwrap_or(first);
+    let dated = live.dated.into_iter().chain(archived.dated).reduce(Span::hull);
+    let blocks = Span::new(first.min(last), last).into_iter().chain(dated).reduce(Span::hull);
+    let blocks = blocks.and_then(|blocks| blocks.overlap(Span::new(1, survey.highest)?)).unwrap_or(live.blocks);
+    Ok(Some(Location { blocks, dated }))
+}
+
+async fn among_holders(reader: &Reader, origin: &NodeId, survey: &mut Survey, window: Window) -> Option<Location> {
     let all = Span::new(1, survey.highest)?;
     let dates: Vec<Dates> = reader.ask_all(origin, survey, &Request::Dates { origin: origin.clone(), window }).await;
     let dated = dates.iter().filter_map(|it| it.dated_within?.overlap(all)).reduce(Span::hull);

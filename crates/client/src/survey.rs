@@ -4,26 +4,19 @@
 //! log's end is wanted and its node does not vouch for it, if it has forked, and when a block or a receipt is lacking.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use custos_evidence::audit::{Sighting, SignedHead};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, Kind, Proven};
 use custos_evidence::header::{Flags, Header};
-use custos_evidence::reading::{ReadKeys, Reading};
 use custos_evidence::retention::Expiry;
 use custos_evidence::roster::Node;
-use custos_evidence::{Fleet, Member, Name, NodeId, SecretKey, SignedRoster, Span};
-use custos_host::READER_KEY_FILE;
+use custos_evidence::{Fleet, Name, NodeId, SecretKey, Span};
 use custos_host::cli::terminal;
-use custos_host::fleet::enrol_file::ENROL_FILE;
-use custos_host::fleet::fleet_file::{
-    FLEET_FILE, FleetFile, REGISTER_FILE, ROSTER_FILE, TERMS_FILE, read_roster_if_there,
-};
-use custos_net::{Error, Net, Peer};
+use custos_net::{Error, Peer};
 use custos_protocol::fetch::Holders;
 use custos_protocol::wire::{Dossier, Holdings, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request, Wanted};
 use futures::stream::FuturesUnordered;
@@ -31,21 +24,12 @@ use futures::{StreamExt, stream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::reader::Reader;
+
 const MAX_BOOTS_SEEN: usize = 64;
 pub const NODES_AT_ONCE: usize = 64;
 /// A finding may hold a block. Those past this size in all are counted and left out.
 const MAX_EVIDENCE_IN_MEMORY: usize = 32 << 20;
-
-/// A reader's way to the fleet.
-#[derive(Clone)]
-pub struct Reader {
-    pub net: Net,
-    pub roster: Arc<SignedRoster>,
-    pub timeout: Duration,
-    pub dir: PathBuf,
-    pub key: SecretKey,
-    read_keys: Arc<ReadKeys>,
-}
 
 #[derive(Default)]
 pub struct Survey {
@@ -93,78 +77,6 @@ pub fn ask_for_last_header(dir: &Path, key: SecretKey, origin: &NodeId) -> Resul
 }
 
 impl Reader {
-    /// A reader's own folder keeps the newest roster. The administrator's is written by `custos-admin` only.
-    pub async fn connect(dir: &Path, key: SecretKey, timeout: Duration) -> Result<Self> {
-        let fleet_file = FleetFile::read(&dir.join(FLEET_FILE))?;
-        let roster = read_roster_if_there(dir, &fleet_file.id())?;
-        let roster_dir = dir.join(ENROL_FILE).exists().then(|| dir.to_owned());
-        let (net, _) =
-            Net::start(custos_net::Config { key: key.clone(), listen: None, fleet_file, roster, roster_dir })?;
-        let roster = net.catch_up().await.with_context(|| {
-            format!(
-                "{} has no roster, and no contact in its {FLEET_FILE} gives one; is this reader enrolled? \
-                 If the collector is down, copy the files `roster` and `terms` there from any member's folder",
-                dir.display()
-            )
-        })?;
-        let mut read_keys = ReadKeys::of(&key, &roster.fleet)?;
-        for keyring in custos_host::fleet::replaced_terms::read_keyrings(dir, &roster.fleet)? {
-            read_keys.add_replaced(&key, &keyring)?;
-        }
-        Ok(Self { net, roster, timeout, dir: dir.into(), key, read_keys: Arc::new(read_keys) })
-    }
-
-    /// Lets [`Reader::fleet`] know this host, even if the delegate has closed it.
-    pub async fn recall(&mut self, name: &Name) {
-        self.net.recall_from_fleet(name).await;
-        self.roster = self.net.roster().unwrap_or_else(|| Arc::clone(&self.roster));
-    }
-
-    /// Fails unless `encoded` is block `number` of `origin`, as that node signed it.
-    pub fn read(
-        &self,
-        encoded: &[u8],
-        origin: &NodeId,
-        number: u64,
-        cache: &mut ChainCache,
-    ) -> Result<Reading, custos_evidence::Error> {
-        self.read_keys.read(encoded, origin, number, self.fleet(), cache)
-    }
-
-    pub fn name(&self) -> Result<Name> {
-        match self.fleet().member(&self.key.public()) {
-            Some(Member::Reader(me)) => Ok(me.name.clone()),
-            _ => bail!("the roster does not list {} as a reader's key", self.dir.join(READER_KEY_FILE).display()),
-        }
-    }
-
-    pub fn ensure_not_ours(&self, path: &Path) -> Result<()> {
-        let is_in_dir = path.canonicalize().is_ok_and(|path| path.parent() == self.dir.canonicalize().ok().as_deref());
-        let is_ours = path.ends_with(ROSTER_FILE)
-            || path.ends_with(TERMS_FILE)
-            || path.ends_with(REGISTER_FILE)
-            || path.extension().is_some_and(|kind| kind == "key" || kind == "toml");
-        ensure!(!(is_in_dir && is_ours), "{} is one of the fleet's own files; choose another name", path.display());
-        Ok(())
-    }
-
-    pub fn fleet(&self) -> &Fleet {
-        &self.roster.fleet
-    }
-
-    pub async fn ask<T: Serialize + DeserializeOwned>(
-        &self,
-        peer: Peer<'_>,
-        request: &Request,
-        limit: usize,
-    ) -> Result<(T, custos_net::Link), Error> {
-        match self.net.ask(peer, request, limit, self.timeout).await {
-            // An idle connection may close just as it is used.
-            Err(Error::Closed) => self.net.ask(peer, request, limit, self.timeout).await,
-            answer => answer,
-        }
-    }
-
     pub async fn holdings(&self, holder: Peer<'_>, origin: &NodeId, from: u64) -> Result<Holdings, Error> {
         let request = Request::Holdings { origin: origin.clone(), from };
         Ok(self.ask(holder, &request, MAX_MESSAGE_BYTES).await?.0)
@@ -173,6 +85,11 @@ impl Reader {
     /// Asks everyone.
     pub async fn survey(&self, origin: &NodeId, asks_origin: bool) -> Result<Survey> {
         Ok(self.survey_among(origin, asks_origin, None).await)
+    }
+
+    /// Asks no node.
+    pub(crate) async fn survey_of_collectors(&self, origin: &NodeId) -> Survey {
+        self.survey_among(origin, false, Some(&BTreeSet::new())).await
     }
 
     /// Asks no more nodes than `wanted` takes, as far as that can be known beforehand.
@@ -210,7 +127,7 @@ impl Reader {
     }
 
     /// By the first collector that can say.
-    async fn named_holders(&self, origin: &NodeId, wanted: Wanted) -> Option<BTreeSet<Name>> {
+    pub(crate) async fn named_holders(&self, origin: &NodeId, wanted: Wanted) -> Option<BTreeSet<Name>> {
         let request = &Request::Holders { origin: origin.clone(), wanted };
         let ask = |party| self.ask::<Option<Vec<Name>>>(Peer::from(party), request, MAX_MESSAGE_BYTES);
         let mut answers = FuturesUnordered::from_iter(self.fleet().active_collectors().map(ask));
@@ -329,7 +246,7 @@ impl Reader {
     }
 
     /// `None` if the generation is no longer active, so that there is nobody to ask.
-    async fn head_of(&self, origin: &NodeId) -> Result<Option<SignedHead>, Error> {
+    pub(crate) async fn head_of(&self, origin: &NodeId) -> Result<Option<SignedHead>, Error> {
         let Some(node) = self.fleet().active(origin) else { return Ok(None) };
         let nonce = custos_host::random().map_err(|error| Error::Unreachable(error.to_string()))?;
         let (signed, _) = self.ask::<SignedHead>(node.into(), &Request::Head { nonce }, MAX_MESSAGE_BYTES).await?;
@@ -362,6 +279,10 @@ impl Survey {
         self.answered.iter().cloned().chain(itself)
     }
 
+    pub fn has_any_answer(&self) -> bool {
+        self.head.is_some() || !self.answered.is_empty()
+    }
+
     /// A sentence for each kind of thing that the survey lacks.
     pub fn absences(&self) -> Vec<String> {
         let mut absences = Vec::new();
@@ -381,7 +302,7 @@ impl Survey {
         absences
     }
 
-    fn conclude(&mut self, origin: &NodeId, fleet: &Fleet) {
+    pub(crate) fn conclude(&mut self, origin: &NodeId, fleet: &Fleet) {
         self.add_unreported_fork(fleet, &mut ChainCache::default());
         let closed = fleet.generation(origin).and_then(|generation| generation.closed);
         self.highest = closed.map_or(self.highest, |last| last.number);
@@ -419,7 +340,7 @@ impl Survey {
     }
 
     /// Whatever does not verify is ignored, so a lying node can withhold but not invent.
-    fn take(&mut self, dossier: Dossier, origin: &NodeId, fleet: &Fleet, cache: &mut ChainCache) {
+    pub(crate) fn take(&mut self, dossier: Dossier, origin: &NodeId, fleet: &Fleet, cache: &mut ChainCache) {
         let is_genuine = |sighting: &Sighting| sighting.verify(fleet, cache).is_ok_and(|header| header.node == *origin);
         dossier.highest.filter(is_genuine).into_iter().for_each(|sighting| self.see(sighting));
         self.omitted_findings += dossier.omitted;

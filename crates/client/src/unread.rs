@@ -10,7 +10,7 @@ use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile};
 use custos_protocol::timing;
 use custos_protocol::wire::{Complaint, MAX_MESSAGE_BYTES, Request};
 
-use crate::survey::Reader;
+use crate::reader::Reader;
 
 /// For a block of an epoch that was not given to this reader.
 pub fn lack_of_key(reader: &Reader, unread: &Unread) -> anyhow::Error {

@@ -41,6 +41,9 @@ pub(crate) async fn receive(net: Net, mut link: Link, events: mpsc::Sender<Incom
         }
         Request::Register { .. } => link.reply(Ok(Bytes::new(&roster.encoded_register))).await,
         Request::Pass { name } => link.reply(Ok(net.pass_of(name).await)).await,
+        Request::Hosts { enrolled_since, group } if matches!(roster.fleet.member(&sender), Some(Member::Reader(_))) => {
+            link.reply(net.hosts_enrolled_since(enrolled_since, group).await.map_err(|_| Denial::Unable)).await
+        }
         Request::Changes { versions } => link.reply(Ok(net.changes_of(versions).await)).await,
         Request::DialBack => link.reply(dial_back(&net, &sender, &roster.fleet).await).await,
         request => {

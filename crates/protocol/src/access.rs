@@ -1,5 +1,7 @@
 //! Who may ask a node what. Every request passes here before anything is read or signed for it.
 
+use std::time::Duration;
+
 use custos_evidence::audit::{Challenge, Invitation};
 use custos_evidence::lot::Lot;
 use custos_evidence::note::Cursor;
@@ -15,6 +17,7 @@ pub(crate) enum Permit {
     Invitation { from: NodeId },
     Delivery { from: NodeId, lot: Option<Box<Lot>>, blocks: Span },
     Greeting,
+    Archiver(Name),
     Repair(Verified<Signed<RepairOrder>>),
     Query(Query),
 }
@@ -48,8 +51,13 @@ pub(crate) enum Query {
         origin: NodeId,
         number: u64,
     },
+    Await {
+        known: u64,
+        patience: Duration,
+    },
     Read {
         reader: Name,
+        is_ongoing: bool,
         origin: NodeId,
         blocks: Span,
     },
@@ -100,7 +108,16 @@ pub(crate) fn authorize(request: Request, sender: &PublicKey, me: &NodeId, fleet
             Query::Rivals { reader: reader.name.clone(), origin, number }
         }
         (Reader(reader), Request::Blocks { origin, blocks }) => {
-            Query::Read { reader: reader.name.clone(), origin, blocks }
+            Query::Read { reader: reader.name.clone(), is_ongoing: false, origin, blocks }
+        }
+        (Reader(reader), Request::OngoingRead { origin, blocks }) => {
+            Query::Read { reader: reader.name.clone(), is_ongoing: true, origin, blocks }
+        }
+        (Reader(_), Request::Await { known, patience_ms }) => {
+            Query::Await { known, patience: Duration::from_millis(patience_ms.into()) }
+        }
+        (Reader(reader), Request::Archived) => {
+            return (fleet.archiver() == Some(&reader.name)).then(|| Permit::Archiver(reader.name.clone()));
         }
         (Collector(_), Request::KeepExpiry(expiry)) => Query::KeepExpiry(expiry),
         (Collector(collector), Request::Blocks { origin, blocks }) if origin.name != me.name => {

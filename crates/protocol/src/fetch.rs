@@ -13,6 +13,8 @@ const MAX_LACKS: usize = 16;
 pub struct Holders {
     origin: NodeId,
     holders: BTreeMap<Name, Holder>,
+    /// Verified receipts from an archive, in the order of their last blocks. Their holders are not asked.
+    archived: VecDeque<Signed<Receipt>>,
 }
 
 #[derive(Default)]
@@ -99,7 +101,7 @@ impl Holders {
     /// `own` is the origin's log, if the origin answered.
     pub fn new(origin: NodeId, own: Option<Span>) -> Self {
         let itself = own.map(|_| (origin.name.clone(), Holder { own, ..Holder::default() }));
-        Self { origin, holders: itself.into_iter().collect() }
+        Self { origin, holders: itself.into_iter().collect(), archived: VecDeque::new() }
     }
 
     /// Takes the page that `holder` gave for `from`.
@@ -116,6 +118,22 @@ impl Holders {
         entry.receipts.extend(receipts);
         entry.receipts.make_contiguous().sort_by_key(|receipt| receipt.unchecked().blocks.last());
         (entry.more_from, entry.reported_load) = (holdings.more_from.filter(|more| *more > from), holdings.load);
+    }
+
+    /// Takes those of an archive's receipts that cover any of `blocks`.
+    pub fn add_archived(&mut self, receipts: Vec<Signed<Receipt>>, blocks: Span, fleet: &Fleet) {
+        for signed in receipts.into_iter().filter(|signed| signed.unchecked().blocks.overlap(blocks).is_some()) {
+            let is_genuine = signed.verify(fleet).is_ok_and(|receipt| {
+                receipt.origin == self.origin
+                    && fleet.can_hold(&receipt.auditor.name, &self.origin.name)
+                    && matches!(receipt.custody, Custody::Held { .. })
+            });
+            let last = signed.unchecked().blocks.last();
+            if is_genuine && !self.receipts_of(last).any(|known| *known == signed) {
+                let place = self.archived.partition_point(|known| known.unchecked().blocks.last() <= last);
+                self.archived.insert(place, signed);
+            }
+        }
     }
 
     /// Holders whose next page may hold a receipt that covers a block up to `number`, and where that page begins.
@@ -216,11 +234,18 @@ impl Holders {
 
     /// The time of the first receipt for this block.
     pub fn witnessed(&self, number: u64) -> Option<Timestamp> {
+        self.receipts_of(number).map(|receipt| receipt.unchecked().time).min()
+    }
+
+    pub fn receipts_of(&self, number: u64) -> impl Iterator<Item = &Signed<Receipt>> {
         // They are in the order of their last blocks, and one for a backlog can reach past one for an urgent block.
-        let is_near = |receipt: &&Receipt| receipt.blocks.last().saturating_sub(number) < MAX_PAGE_BLOCKS as u64;
-        let receipts =
-            self.holders.values().flat_map(|holder| holder.receipts.iter().map(Signed::unchecked).take_while(is_near));
-        receipts.filter(|receipt| receipt.blocks.contains(number)).map(|receipt| receipt.time).min()
+        let is_near =
+            move |it: &&Signed<Receipt>| it.unchecked().blocks.last().saturating_sub(number) < MAX_PAGE_BLOCKS as u64;
+        let lists = self.holders.values().map(|holder| &holder.receipts).chain([&self.archived]);
+        let near = lists.flat_map(move |receipts| {
+            receipts.range(receipts.partition_point(|it| it.unchecked().blocks.last() < number)..).take_while(is_near)
+        });
+        near.filter(move |receipt| receipt.unchecked().blocks.contains(number))
     }
 
     pub fn of_block(&self, number: u64) -> Vec<Name> {
@@ -236,10 +261,8 @@ impl Holders {
     /// Removes and gives the receipts that end at block `number` or before.
     pub fn take_receipts(&mut self, number: u64) -> Vec<Signed<Receipt>> {
         let mut taken = Vec::new();
-        for holder in self.holders.values_mut() {
-            taken.extend(std::iter::from_fn(|| {
-                holder.receipts.pop_front_if(|it| it.unchecked().blocks.last() <= number)
-            }));
+        for receipts in self.holders.values_mut().map(|holder| &mut holder.receipts).chain([&mut self.archived]) {
+            taken.extend(std::iter::from_fn(|| receipts.pop_front_if(|it| it.unchecked().blocks.last() <= number)));
         }
         taken
     }

@@ -15,7 +15,7 @@ use crate::lots::{self, Lots};
 use crate::machine::{self, Member, Next};
 use crate::notes::{self, Outboxes};
 use crate::replication::{self, Reads, Room, Storage};
-use crate::retention::Clocks;
+use crate::retention::{self, ArchiversWord, Clocks};
 use crate::wire::{Denial, Gossip, Request};
 use crate::work::Brief;
 
@@ -41,6 +41,7 @@ pub struct Node {
     pub(crate) proofs_waiting: Incidents,
     pub(crate) urgent: UrgentBlocks,
     pub(crate) clocks: Clocks,
+    pub(crate) archived: Option<ArchiversWord>,
     pub(crate) room: Room,
     /// No repair begins a page before this time.
     pub(crate) next_repair_page: Duration,
@@ -108,6 +109,7 @@ impl Node {
             proofs_waiting: Incidents::default(),
             urgent: UrgentBlocks::default(),
             clocks: Clocks::default(),
+            archived: None,
             room: Room::new(storage),
             next_repair_page: Duration::ZERO,
             reads: Reads::default(),
@@ -162,6 +164,7 @@ impl Member for Node {
             Some(Permit::Challenge(challenge)) => audit::answer_challenge(cx, challenge, &roster.fleet),
             Some(Permit::Invitation { from }) => audit::accept_invitation(cx, from, roster),
             Some(Permit::Greeting) => cx.answer(&()),
+            Some(Permit::Archiver(name)) => retention::take_archived(cx, name),
             Some(Permit::Delivery { from, lot, blocks }) => lots::accept_delivery(cx, from, lot, blocks, roster),
             Some(Permit::Repair(order)) => replication::obey(cx, order, roster),
             Some(Permit::Query(query)) => replication::serve(cx, query, roster),

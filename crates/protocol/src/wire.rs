@@ -4,7 +4,7 @@ use custos_evidence::audit::{Accusation, Challenge, Invitation, Receipt, Sightin
 use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::finding::Finding;
-use custos_evidence::header::SignedHeader;
+use custos_evidence::header::{BlockId, SignedHeader};
 use custos_evidence::keyring::Epoch;
 use custos_evidence::lot::Lot;
 use custos_evidence::note::{Cursor, Note};
@@ -33,6 +33,9 @@ pub const MAX_OBSERVATIONS: usize = 1024;
 pub const MAX_HOLDINGS: usize = 256;
 pub const MAX_RIVALS: usize = 8;
 pub const MAX_CHANGES_PER_REPLY: usize = 64;
+pub const MAX_TIPS: usize = 1024;
+/// A page of hosts ends with the group that brings it to so many.
+pub const HOSTS_PER_PAGE: usize = 128;
 
 /// Wraps the first message in each direction, so that whoever has the older roster finds out.
 #[derive(Debug, Serialize, Deserialize)]
@@ -113,6 +116,16 @@ pub enum Request {
     Sources(SourcesReport),
     /// [`DialledBack`]. The member dials the sender anew, at its addresses in the roster.
     DialBack,
+    /// `u64`: the node's last block, as soon as that is not `known`, or when the time is over. It is not signed.
+    Await { known: u64, patience_ms: u32 },
+    /// As [`Request::Blocks`], for a reader that keeps reading. The node records it once an hour, for all logs.
+    OngoingRead { origin: NodeId, blocks: Span },
+    /// An `Option<Tip>` for each log. Beside each, the reader says up to which block it has decrypted it.
+    Tips { checked: Vec<(NodeId, u64)> },
+    /// [`HostPage`]: the ephemeral hosts that the collector has heard of, from this group of names on.
+    Hosts { enrolled_since: Timestamp, group: u16 },
+    /// `()`. The archiver sends an `Archived`, and the holder a `()`.
+    Archived,
 }
 
 impl Request {
@@ -121,6 +134,7 @@ impl Request {
         match self {
             Self::Holdings { origin, .. }
             | Self::Blocks { origin, .. }
+            | Self::OngoingRead { origin, .. }
             | Self::Dossier { origin }
             | Self::WholeDossier { origin }
             | Self::Holders { origin, .. }
@@ -138,6 +152,26 @@ impl Request {
 pub struct DialledBack {
     pub result: Result<(), String>,
     /// When the request came, by that member's clock.
+    pub time: Timestamp,
+}
+
+/// A collector's word on where a log ends. It only tells a reader when to look.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tip {
+    pub highest: BlockId,
+    /// No block up to this one is still waiting for copies.
+    pub settled: u64,
+    /// How many findings of misconduct the log's dossier has.
+    pub findings: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HostPage {
+    /// The latest generation of each, and when that was enrolled.
+    pub hosts: Vec<(NodeId, Timestamp)>,
+    /// `None` after the last group.
+    pub next_group: Option<u16>,
+    /// By the collector's clock, before it looked.
     pub time: Timestamp,
 }
 

@@ -22,6 +22,7 @@ mod runs;
 mod shortfalls;
 mod spot_checks;
 mod timeline;
+mod tips;
 mod vetting;
 mod view;
 

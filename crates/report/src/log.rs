@@ -30,6 +30,9 @@ pub(crate) struct Log {
     watermark: u64,
     /// The block that the latest head was at, and the records that it said were waiting.
     pending: (u64, u64),
+    /// See [`crate::Report::checked_up_to`].
+    #[serde(skip)]
+    pub(crate) checked: u64,
     /// The highest expired block, once the expiries have been gone through.
     #[serde(skip)]
     pub(crate) last_expired: Option<u64>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use custos_client::survey::Reader;
+use custos_client::reader::Reader;
 use custos_client::unread;
 use custos_evidence::Name;
 use custos_evidence::reading::{Cause, Unread};

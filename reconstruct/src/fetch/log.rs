@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use custos_client::branch::Branch;
-use custos_client::download::{Download, Piece};
+use custos_client::download::{Download, Form, Piece};
 use custos_client::locate::locate;
-use custos_client::survey::{Reader, Survey};
+use custos_client::reader::Reader;
+use custos_client::survey::Survey;
 use custos_client::{forks, gaps, unread};
 use custos_evidence::audit::Sighting;
 use custos_evidence::bundle::GapCause;
@@ -70,7 +71,7 @@ pub(super) async fn fetch(
         let beyond = || format!("the last block of {origin} that anyone knows of is {}", survey.highest);
         blocks = Some(all.and_then(|all| all.overlap(asked)).with_context(beyond)?);
     } else if let Some(window) = sink.selection.as_ref().map(|selection| selection.widened()) {
-        let location = locate(reader, &origin, &mut survey, window).await;
+        let location = locate(reader, &origin, &mut survey, window).await?;
         (blocks, dated) = (location.as_ref().map(|it| it.blocks), location.and_then(|it| it.dated));
         let was_replaced_before = replaced_at(reader, &origin).is_some_and(|at| at < window.since);
         if dated.is_none() && options.generation.is_none() && (was_replaced_before || progress.is_window_over) {
@@ -79,7 +80,7 @@ pub(super) async fn fetch(
     }
     let branch = forks::choose(reader, &origin, &survey, options.branch.into(), &mut progress.branches).await;
     let holders = survey.take_holders(&origin, blocks.map_or(1, Span::first), reader.fleet());
-    let download = Download::new(reader.clone(), origin.clone(), holders, blocks, sink.resume.clone());
+    let download = Download::new(reader.clone(), origin.clone(), Form::Plain, holders, blocks, sink.resume.clone());
     let mut log = LogFetch {
         reader,
         origin,
@@ -212,7 +213,7 @@ impl LogFetch<'_, '_> {
         let reading = match piece {
             Piece::Block(block) => self.on_branch(Reading::Block(block), branch).await,
             Piece::Unread(block) => self.on_branch(Reading::Unread(block), branch).await,
-            Piece::Gap(_) => None,
+            Piece::Stored(_) | Piece::Gap(_) => None,
         };
         let (witnessed, mut receipts) = (self.download.witnessed(reached), self.download.take_receipts(reached));
         let (reading, mut place) = (reading?, Place::Near);

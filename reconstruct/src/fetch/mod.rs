@@ -8,7 +8,8 @@ mod selection;
 mod sink;
 
 use anyhow::{Result, ensure};
-use custos_client::survey::Reader;
+use custos_client::archived;
+use custos_client::reader::{Manner, Reader};
 use custos_evidence::bundle::Inquiry;
 use custos_evidence::{NodeId, Span};
 use custos_host::cli::terminal::{self, Outcome};
@@ -19,9 +20,13 @@ use sink::Sink;
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let inquiry = options.inquiry()?;
     let mut progress = log::Progress::default();
-    let outcome = options.access.run(async |reader| fetch(reader, options, inquiry, &mut progress).await);
+    let manner = if options.offline { Manner::Offline } else { Manner::Fetch };
+    let archive = options.archive.as_ref().map(|address| options.s3.open(address, None)).transpose()?;
+    let outcome = options.access.run_with(archive.map(|store| (store, manner)), async |reader| {
+        fetch(reader, options, inquiry, &mut progress).await
+    });
     // They follow the verdict, so that its first line is the first.
-    progress.absences.iter().for_each(terminal::note);
+    progress.absences.iter().filter(|_| !options.offline).for_each(terminal::note);
     outcome
 }
 
@@ -35,14 +40,15 @@ async fn fetch(reader: &Reader, options: &Options, inquiry: Inquiry, progress: &
     let mut anyone_answered = false;
     for generation in (1..=latest).filter(|generation| only.is_none_or(|only| only == *generation)) {
         let origin = NodeId { name: name.clone(), generation };
-        let survey = match wanted.filter(|_| !options.ask_everyone) {
+        let mut survey = match wanted.filter(|_| !options.ask_everyone) {
             Some(wanted) => reader.survey_for(&origin, wanted).await,
             None => reader.survey(&origin, true).await?,
         };
-        anyone_answered |= survey.head.is_some() || !survey.answered.is_empty();
+        anyone_answered |= archived::add_to_survey(reader, &origin, &mut survey).await? || survey.has_any_answer();
         progress.note_absences(&survey);
         log::fetch(reader, origin, survey, options, &mut sink, progress).await?;
     }
+    ensure!(anyone_answered || !options.offline, "the archive has no block of {name}");
     ensure!(
         anyone_answered,
         "no node answered; check that they are running, that this host can reach them, and that this reader is not revoked"

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use custos_archive::Address;
 use custos_evidence::bundle::Inquiry;
 use custos_evidence::{Name, Span, Timestamp, Window};
 use custos_host::cli::terminal;
@@ -10,6 +11,7 @@ use custos_host::cli::when::{Calendar, Edge};
 
 use super::records::Format;
 use crate::access::Access;
+use crate::servers::S3Options;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("what").args(["source", "bundle", "format"]).required(true).multiple(true))]
@@ -55,6 +57,14 @@ pub(crate) struct Options {
     /// Ask every node for findings and blocks, and not only the holders that a collector names
     #[arg(long)]
     pub(super) ask_everyone: bool,
+    /// Take what no holder has from this archive: a folder, or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "WHERE")]
+    pub(super) archive: Option<Address>,
+    /// Use the archive alone, and ask no member of the fleet
+    #[arg(long, requires = "archive")]
+    pub(super) offline: bool,
+    #[command(flatten)]
+    pub(super) s3: S3Options,
 }
 
 impl Options {

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use custos_client::reader::Reader;
 use custos_client::resume::Resume;
-use custos_client::survey::Reader;
 use custos_evidence::audit::Receipt;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::body::Run;

@@ -377,5 +377,10 @@ fn name_of_request(request: &Request) -> &'static str {
         Request::Changes { .. } => "request: changes",
         Request::Sources(_) => "request: sources",
         Request::DialBack => "request: dial back",
+        Request::Await { .. } => "request: await",
+        Request::OngoingRead { .. } => "request: ongoing read",
+        Request::Tips { .. } => "request: tips",
+        Request::Hosts { .. } => "request: hosts",
+        Request::Archived => "request: archived",
     }
 }

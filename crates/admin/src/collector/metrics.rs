@@ -64,6 +64,8 @@ pub(crate) fn render(
         "1 while some of the node's blocks lie in too few sites.",
         nodes.iter().map(|(name, it)| (*name, u64::from(it.first_in_too_few_sites.is_some()))),
     );
+    let checked = fleet.active_nodes().filter_map(|it| Some((it.name.as_str(), report.checked_up_to(&it.id())?)));
+    out.gauge("node_checked_blocks", "The highest block that a follower has decrypted. Absent without one.", checked);
     let audits = nodes.iter().filter_map(|(name, it)| Some((*name, it.last_audit?.0 / 1_000_000)));
     out.gauge("node_last_audit_timestamp_seconds", "When the collector last heard of an answered audit.", audits);
 

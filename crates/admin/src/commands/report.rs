@@ -67,6 +67,8 @@ struct NodeJson {
     #[serde(default)]
     plain_blocks: Vec<Span>,
     last_audit: Option<String>,
+    #[serde(default)]
+    checked_up_to: Option<u64>,
     spot_checks_passed: u64,
     spot_checks_not_passed: u64,
     alerts: Vec<AlertKind>,
@@ -136,6 +138,7 @@ pub(crate) fn compile(report: &mut Report, fleet: &Fleet, only: Option<&Name>, n
         alerts.dedup();
         NodeJson {
             closer_look: only.and_then(|_| report.closer_look(&view.node)),
+            checked_up_to: report.checked_up_to(&view.node),
             ephemeral: fleet.is_ephemeral(&view.node.name),
             sources: report.sources_of(&view.node, fleet).map(|sources| sources.into_iter().map(Into::into).collect()),
             name: view.node.name,
@@ -307,6 +310,11 @@ fn describe_report(report: &ReportJson) -> String {
     }));
     if !sources.is_empty() {
         nodes = format!("{nodes}\n\n{}", table(["NODE", "SOURCE", "RECORDS", "LAST RECORD", "STATE"], sources));
+    }
+    if report.nodes.iter().any(|node| node.checked_up_to.is_some()) {
+        let checked = |node: &NodeJson| node.checked_up_to.map_or("-".into(), |block| block.to_string());
+        let rows = report.nodes.iter().map(|node| [label(node), checked(node)]);
+        nodes = format!("{nodes}\n\n{}", table(["NODE", "CHECKED BY A FOLLOWER UP TO BLOCK"], rows));
     }
     format!(
         "{title}\n\n{nodes}\n\n{}\n\n{closing}",

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use custos_evidence::retention::{Hold, Retention, Term};
+use custos_evidence::roster::Roster;
 use custos_evidence::{Fleet, Name};
 use custos_host::cli::terminal::{self, time};
 use custos_host::cli::text;
 use custos_host::os::control;
 
+use crate::commands::placement;
 use crate::commands::set::millis;
-use crate::commands::signing::{KeyOption, change_roster};
+use crate::commands::signing::{KeyOption, change_roster_and_terms};
 use crate::folder::{ControlRequest, Folder};
 
 /// Below this, `30m` meant as months would erase a fleet's history.
@@ -21,13 +23,20 @@ const YEAR_MS: u64 = 365 * 86_400_000;
 const LEAP_MS: u64 = 86_400_000 / 4;
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("deleting").args(["keep", "without_archive"]).multiple(true))]
 pub(crate) struct Options {
     /// How long blocks are kept, such as 90d or 7y, or `forever`. With no flag, the retention is shown
     #[arg(long, value_parser = parse_keep)]
     keep: Option<Keep>,
     /// Let --keep expire blocks that exist, or be less than a day or than it was. Older blocks are deleted for good
-    #[arg(long, requires = "keep")]
+    #[arg(long, requires = "deleting")]
     delete_sooner: bool,
+    /// Let only those blocks expire that this reader has archived. The name may be left out if there is one reader
+    #[arg(long, value_name = "READER")]
+    after_archive: Option<Option<Name>>,
+    /// End --after-archive. Blocks that are past their time are then deleted, archived or not
+    #[arg(long, conflicts_with = "after_archive")]
+    without_archive: bool,
     /// Keep this node's log whatever its age. May be repeated
     #[arg(long = "hold", value_name = "NODE")]
     holds: Vec<Name>,
@@ -50,11 +59,26 @@ impl Keep {
     }
 }
 
-pub(crate) fn run(folder: &Folder, Options { keep, delete_sooner, holds, releases, key }: Options) -> Result<()> {
+pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
+    let Options { keep, delete_sooner, after_archive, without_archive, holds, releases, key } = options;
     folder.config()?;
-    if keep.is_some() || !holds.is_empty() || !releases.is_empty() {
-        change_roster(folder, key.to("retention"), |roster| {
+    if keep.is_some() || after_archive.is_some() || without_archive || !holds.is_empty() || !releases.is_empty() {
+        let readiness = after_archive.as_ref().map(|_| placement::ask_readiness(folder)).transpose()?.flatten();
+        change_roster_and_terms(folder, key.to("retention"), |roster, terms| {
             let fleet = folder.roster()?.fleet;
+            if let Some(name) = after_archive {
+                let terms = placement::terms_of(roster, terms);
+                placement::ensure_all_can_follow("--after-archive", roster, terms, readiness.as_ref())?;
+                terms.archiver = Some(choose_archiver(name, roster)?);
+            }
+            if let Some(terms) = terms.as_mut().filter(|terms| without_archive && terms.archiver.is_some()) {
+                let keep_ms = keep.map_or(roster.retention.keep_ms(), |Keep(keep_ms)| keep_ms);
+                ensure!(
+                    keep_ms.is_none() || delete_sooner,
+                    "that would delete old blocks that are not archived; if you mean that, add --delete-sooner"
+                );
+                terms.archiver = None;
+            }
             for name in holds.iter().chain(&releases) {
                 ensure!(
                     folder.has_known(name, &fleet)?,
@@ -81,8 +105,23 @@ pub(crate) fn run(folder: &Folder, Options { keep, delete_sooner, holds, release
     let roster = folder.roster()?;
     let retention = &roster.fleet.roster().retention;
     terminal::print(format_args!("Blocks are kept {}.", describe(retention)))?;
+    if let Some(archiver) = roster.fleet.archiver() {
+        terminal::print(format_args!("No block expires before the reader {archiver} has archived it."))?;
+    }
     let show = |hold: &Hold| terminal::print(format_args!("{} is under a hold since {}.", hold.node, time(hold.since)));
     retention.holds.iter().try_for_each(show)
+}
+
+fn choose_archiver(named: Option<Name>, roster: &Roster) -> Result<Name> {
+    let readers = Vec::from_iter(roster.readers.iter().filter(|reader| !reader.revoked).map(|reader| &reader.name));
+    match (named, readers.as_slice()) {
+        (Some(name), _) if readers.contains(&&name) => Ok(name),
+        (None, [only]) => Ok((*only).clone()),
+        _ => bail!(
+            "give --after-archive the reader that runs `custos-reconstruct archive`: one of {}",
+            terminal::list(readers, 20)
+        ),
+    }
 }
 
 /// A longer term than the last deletes nothing that would have stayed.

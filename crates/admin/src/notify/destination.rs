@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::Address;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
-use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use ureq::http::{HeaderMap, Uri};
 
 use crate::notify::notice::Notice;
 use crate::notify::webhook;
@@ -54,8 +54,7 @@ impl TryFrom<Table> for Destination {
         match (webhook, alertmanager, syslog, command) {
             (Some(url), None, None, None) => Ok(Self::Webhook(parse_url("webhook", &url)?, parse_headers(&headers)?)),
             (None, Some(url), None, None) => {
-                let base = url.trim().trim_end_matches('/').trim_end_matches(ALERTMANAGER_PATH);
-                let url = parse_url("alertmanager", &format!("{base}{ALERTMANAGER_PATH}"))?;
+                let url = custos_web::with_path(&parse_url("alertmanager", &url)?, ALERTMANAGER_PATH)?;
                 Ok(Self::Alertmanager(url, parse_headers(&headers)?))
             }
             (None, None, Some(to), None) => match to.trim().split_once("://") {
@@ -73,14 +72,12 @@ impl TryFrom<Table> for Destination {
 }
 
 fn parse_url(key: &str, url: &str) -> Result<Uri> {
-    let is_web = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some();
-    url.trim().parse().ok().filter(is_web).with_context(|| format!("`{key}` must be an http:// or https:// address"))
+    custos_web::parse_url(url).ok().with_context(|| format!("`{key}` must be an http:// or https:// address"))
 }
 
 fn parse_headers(headers: &BTreeMap<String, String>) -> Result<HeaderMap> {
     let header = |(name, value): (&String, &String)| {
-        let parsed = name.trim().parse::<HeaderName>().ok().zip(value.trim().parse::<HeaderValue>().ok());
-        parsed.with_context(|| format!("{name:?} is no valid header"))
+        custos_web::parse_header(name, value).with_context(|| format!("{name:?} is no valid header"))
     };
     headers.iter().map(header).collect()
 }

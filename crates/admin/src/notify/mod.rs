@@ -3,5 +3,4 @@
 pub(crate) mod delivery;
 pub(crate) mod destination;
 pub(crate) mod notice;
-pub(crate) mod proxy;
 pub(crate) mod webhook;

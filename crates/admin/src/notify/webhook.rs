@@ -1,15 +1,12 @@
 //! Posting a notice, and what the answer says about trying again.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
+use custos_web::Tls;
 use ureq::http::header::CONTENT_TYPE;
 use ureq::http::{HeaderMap, HeaderValue, StatusCode, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
-
-use crate::notify::proxy;
 
 /// An answer that the same request would get again.
 #[derive(Debug)]
@@ -42,22 +39,12 @@ impl std::error::Error for Refusal {}
 
 /// The error may be a [`Refusal`].
 pub(crate) fn post(url: &Uri, headers: &HeaderMap, json: &str, patience: Duration) -> Result<()> {
-    #[allow(deprecated, reason = "the other provider adds a second, large C library for post-quantum key exchange")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-    let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .proxy(proxy::choose(url, |name| std::env::var(name).ok()))
-        .timeout_global(Some(patience))
-        // A redirect would turn the POST into a GET, and pass for a delivery.
-        .max_redirects(0)
-        .http_status_as_error(false);
     let mut headers = headers.clone();
     let content_type = headers.get(CONTENT_TYPE).cloned().unwrap_or(HeaderValue::from_static("application/json"));
     headers.insert(CONTENT_TYPE, content_type);
-    let request = config.build().new_agent().post(url);
+    let request = custos_web::agent(url, &Tls::default(), patience).post(url);
     let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
-    let status = request.send(json).map_err(explain)?.status();
+    let status = request.send(json).map_err(|error| custos_web::explain("the webhook", &error))?.status();
     let asks_to_wait = matches!(
         status,
         StatusCode::REQUEST_TIMEOUT | StatusCode::LOCKED | StatusCode::TOO_EARLY | StatusCode::TOO_MANY_REQUESTS
@@ -67,13 +54,4 @@ pub(crate) fn post(url: &Uri, headers: &HeaderMap, json: &str, patience: Duratio
         _ if status.is_client_error() && !asks_to_wait => Err(Refusal(status).into()),
         _ => bail!("the webhook answered {status}"),
     }
-}
-
-fn explain(error: ureq::Error) -> anyhow::Error {
-    let cure = if error.to_string().contains("certificate") {
-        "; its certificate must come from a CA that this host trusts, or that SSL_CERT_FILE holds"
-    } else {
-        ""
-    };
-    anyhow!("the webhook cannot be reached: {error}{cure}")
 }

@@ -57,7 +57,7 @@ impl NodePage {
             0 if sources.as_ref().is_some_and(Vec::is_empty) => ("no sources".into(), ""),
             0 => ("ok".into(), "good"),
         };
-        let facts = facts(node, latest, fleet);
+        let facts = facts(node, latest, report.checked_up_to(&node.id()), fleet);
         Some(Self { now: now.wall, name: name.clone(), state, state_class, facts, sources, alerts, generations })
     }
 
@@ -66,7 +66,7 @@ impl NodePage {
     }
 }
 
-fn facts(node: &Node, latest: &NodeView, fleet: &Fleet) -> Vec<(&'static str, String)> {
+fn facts(node: &Node, latest: &NodeView, checked: Option<u64>, fleet: &Fleet) -> Vec<(&'static str, String)> {
     let origin = match fleet.host(&node.name).map(|host| host.pass.unchecked().is_ephemeral()) {
         Some(true) => ", ephemeral",
         Some(false) => ", replaced with a token",
@@ -83,6 +83,7 @@ fn facts(node: &Node, latest: &NodeView, fleet: &Fleet) -> Vec<(&'static str, St
         ("Placement", Some(latest.placement.name().into())),
         ("Plain blocks", Some(list(&latest.plain_blocks, 8)).filter(|blocks| !blocks.is_empty())),
         ("Last audit", latest.last_audit.map(time)),
+        ("Checked by a follower", checked.map(|block| format!("up to block {block} of {}", latest.blocks))),
         ("Legal hold since", fleet.roster().retention.hold_on(&node.name).map(|hold| time(hold.since))),
         ("Spot checks of its copies", node.role.audits().then(|| format!("{passed} passed, {others} not"))),
     ];

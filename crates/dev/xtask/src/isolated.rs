@@ -8,11 +8,12 @@ use anyhow::{Context, Result, ensure};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 18] = [
+const BENCHMARKS: [(&str, &str); 19] = [
     ("audit-time", "fleet::audit_time"),
     ("churn", "churn::churn"),
     ("enclave", "speed::enclave"),
     ("encryption", "speed::encryption"),
+    ("follow", "follow::follow"),
     ("footprint", "speed::footprint"),
     ("growth", "growth::growth"),
     ("hundred", "fleet::hundred"),
@@ -51,7 +52,7 @@ pub(crate) fn measure(name: &str) -> Result<()> {
     tools::run(benchmark.envs(peers.map(|root| ("CUSTOS_PEERS", root))))
 }
 
-fn isolated(name: &str, targets: &[&str], binaries: PathBuf) -> Result<Command> {
+pub(crate) fn isolated(name: &str, targets: &[&str], binaries: PathBuf) -> Result<Command> {
     let mut build = tools::cargo();
     build.args(["build", "--locked", "--message-format=json-render-diagnostics"]).args(targets);
     let messages = tools::output(build.current_dir(tools::root()).stderr(Stdio::inherit()))?;

@@ -9,6 +9,7 @@ mod isolated;
 mod package;
 mod peers;
 mod release_check;
+mod servers;
 mod system_test;
 mod tools;
 mod vm_host;

@@ -57,7 +57,14 @@ const PACKAGES: [Package; 4] = [
         name: "custos-reconstruct",
         summary: "rebuilds a host's log from its peers and verifies it",
         recommends: None,
-        files: &[("../reconstruct/checks.sql", "usr/share/custos-reconstruct/checks.sql")],
+        files: &[
+            ("../reconstruct/checks.sql", "usr/share/custos-reconstruct/checks.sql"),
+            ("opensearch/mappings.json", "usr/share/custos-reconstruct/opensearch-mappings.json"),
+            ("systemd/custos-follow@.service", "lib/systemd/system/custos-follow@.service"),
+            ("systemd/custos-archive.service", "lib/systemd/system/custos-archive.service"),
+            ("sysusers/custos-reconstruct.conf", "usr/lib/sysusers.d/custos-reconstruct.conf"),
+            ("tmpfiles/custos-reconstruct.conf", "usr/lib/tmpfiles.d/custos-reconstruct.conf"),
+        ],
     },
     Package {
         name: "custos-syslog",

@@ -10,7 +10,7 @@ use crate::tools;
 
 /// Those of one line can be installed together.
 const PACKAGES: [&[&str]; 3] = [
-    &["rsyslog", "rsyslog-relp"],
+    &["rsyslog", "rsyslog-relp", "rsyslog-gnutls"],
     &["syslog-ng-core", "syslog-ng-mod-slog"],
     &["systemd", "libsystemd-shared", "systemd-journal-remote"],
 ];
@@ -18,7 +18,8 @@ const PACKAGES: [&[&str]; 3] = [
 /// Installing them would start daemons, and two of them conflict. So they are unpacked, with what they need.
 pub(crate) fn unpack_peers() -> Result<PathBuf> {
     let root = tools::target().join("peers");
-    if !root.join("complete").exists() {
+    let listed = PACKAGES.concat().join(" ");
+    if fs::read_to_string(root.join("complete")).ok().as_ref() != Some(&listed) {
         eprintln!("Downloading rsyslog, syslog-ng and journald's tools from Debian");
         let downloads = tempfile::tempdir()?;
         PACKAGES.iter().try_for_each(|packages| download(packages, downloads.path()))?;
@@ -26,7 +27,7 @@ pub(crate) fn unpack_peers() -> Result<PathBuf> {
         for package in fs::read_dir(downloads.path())? {
             tools::output(Command::new("dpkg-deb").arg("--extract").arg(package?.path()).arg(&root))?;
         }
-        fs::write(root.join("complete"), "")?;
+        fs::write(root.join("complete"), listed)?;
     }
     ensure!(
         Path::new("/etc/machine-id").exists(),

@@ -23,6 +23,7 @@ const PARTS: &[Part] = &[
     Part { name: "index", run: index },
     Part { name: "erasure", run: erasure },
     Part { name: "long", run: long },
+    Part { name: "servers", run: crate::servers::run },
     Part { name: "system", run: crate::system_test::run },
 ];
 

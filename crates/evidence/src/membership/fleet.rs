@@ -156,6 +156,11 @@ impl Fleet {
         self.terms.as_ref().map(|checked| &checked.terms)
     }
 
+    /// The reader that has to archive a block before it may expire, if any.
+    pub fn archiver(&self) -> Option<&Name> {
+        self.terms()?.archiver.as_ref()
+    }
+
     pub fn terms_revision(&self) -> Option<(u64, u64)> {
         self.terms().map(|terms| terms.revision)
     }

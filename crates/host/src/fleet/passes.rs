@@ -1,11 +1,13 @@
 //! `passes/`: the last pass of every host that this member has heard of, spread over small files by the hash of its name.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, bail};
 use custos_evidence::encoding::{Version, decode_versioned, encode};
 use custos_evidence::pass::Pass;
-use custos_evidence::{Digest, Error, Fleet, Name, Signed};
+use custos_evidence::{Digest, Error, Fleet, Name, Signed, Timestamp};
 
 use crate::os::files;
 
@@ -55,6 +57,14 @@ impl Passes {
                 tracing::warn!("{} is damaged, so other members are asked for its passes", path.display());
                 Ok(Vec::new())
             }
+        }
+    }
+
+    /// Whether a pass may have been added to the file since then.
+    pub fn has_changed(&self, file: u16, since: Timestamp) -> Result<bool> {
+        match self.path(file).metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            metadata => Ok(metadata?.modified()? >= UNIX_EPOCH + Duration::from_micros(since.0)),
         }
     }
 

@@ -1,7 +1,8 @@
 //! Terms with an epoch that a new fleet key has left out. They may be all that opens the blocks of that epoch.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use custos_evidence::keyring::Keyring;
@@ -26,15 +27,24 @@ pub fn keep(dir: &Path, outgoing: &SignedRoster) -> Result<()> {
 
 pub fn read_keyrings(dir: &Path, fleet: &Fleet) -> Result<Vec<Keyring>> {
     let mut keyrings = Vec::new();
+    for (path, terms) in read(dir)? {
+        let mut earlier = fleet.clone();
+        earlier
+            .set_terms(&terms)
+            .with_context(|| format!("cannot use {}; copy it again, or remove it", path.display()))?;
+        keyrings.extend(earlier.keyring().cloned());
+    }
+    Ok(keyrings)
+}
+
+/// They are not verified.
+pub fn read(dir: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>> {
+    let mut all = BTreeMap::new();
     for entry in fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))? {
         let entry = entry?;
         if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) {
-            let (path, mut earlier) = (entry.path(), fleet.clone());
-            earlier
-                .set_terms(&files::read_limited(&path, MAX_TERMS_BYTES)?)
-                .with_context(|| format!("cannot use {}; copy it again, or remove it", path.display()))?;
-            keyrings.extend(earlier.keyring().cloned());
+            all.insert(entry.path(), files::read_limited(&entry.path(), MAX_TERMS_BYTES)?);
         }
     }
-    Ok(keyrings)
+    Ok(all)
 }

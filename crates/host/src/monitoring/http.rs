@@ -29,6 +29,20 @@ pub trait Monitored: Send + Sync + 'static {
     }
 }
 
+impl<T: Monitored> Monitored for Arc<T> {
+    fn metrics(&self) -> Result<String> {
+        T::metrics(self)
+    }
+
+    fn troubles(&self) -> Result<Vec<String>> {
+        T::troubles(self)
+    }
+
+    fn page(&self, query: &str) -> Option<Result<String>> {
+        T::page(self, query)
+    }
+}
+
 /// Call it before anything is committed, so that a port in use costs no unclean start.
 pub fn bind(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
     let bind =

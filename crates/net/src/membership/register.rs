@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use custos_evidence::pass::Pass;
 use custos_evidence::register::{Edition, MAX_REGISTER_BYTES};
-use custos_evidence::{Fleet, Member, Name, NodeId, PublicKey, Signed, SignedRoster};
+use custos_evidence::{Fleet, Member, Name, NodeId, PublicKey, Signed, SignedRoster, Timestamp};
 use custos_host::fleet::fleet_file::write_register;
-use custos_host::fleet::passes::Passes;
+use custos_host::fleet::passes::{PASS_FILES, Passes};
 use custos_protocol::retention::asked_for_the_roster;
-use custos_protocol::wire::{Gossip, MAX_MESSAGE_BYTES, Request};
+use custos_protocol::wire::{Gossip, HOSTS_PER_PAGE, HostPage, MAX_MESSAGE_BYTES, Request};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
@@ -122,6 +122,26 @@ impl Net {
         tokio::task::spawn_blocking(move || passes.find(&name, &roster.fleet)).await.ok()?.ok()?
     }
 
+    /// From this member's disk.
+    pub(crate) async fn hosts_enrolled_since(&self, since: Timestamp, first_group: u16) -> Result<HostPage> {
+        let passes = Passes::of(self.membership.roster_dir.as_ref().context("this member keeps no passes")?);
+        let list = move || {
+            let mut page = HostPage { hosts: Vec::new(), next_group: None, time: custos_host::now() };
+            for group in first_group..PASS_FILES {
+                if page.hosts.len() >= HOSTS_PER_PAGE {
+                    page.next_group = Some(group);
+                    break;
+                }
+                let all = if passes.has_changed(group, since)? { passes.in_file(group)? } else { Vec::new() };
+                let ephemeral = all.iter().map(Signed::unchecked).filter(|pass| pass.is_ephemeral());
+                let dated = ephemeral.filter_map(|pass| Some((pass.id(), pass.generations.last()?.enrolled)));
+                page.hosts.extend(dated.filter(|(_, enrolled)| *enrolled >= since));
+            }
+            Ok(page)
+        };
+        tokio::task::spawn_blocking(list).await?
+    }
+
     /// Puts a pass on this member's disk, if it is one that keeps them.
     pub fn keep_pass(&self, pass: &Signed<Pass>) -> Result<()> {
         let _one_at_a_time = self.membership.adopting.lock();
@@ -157,7 +177,8 @@ impl Net {
         }
     }
 
-    pub(super) async fn pull_register(&self, peer: Peer<'_>) {
+    /// Takes its register, if that is newer.
+    pub async fn pull_register(&self, peer: Peer<'_>) {
         if !self.roster().is_some_and(|roster| has_delegated(&roster.fleet)) {
             return;
         }

@@ -1,6 +1,6 @@
 //! Answers to what readers, collectors and the new holder in a repair ask. `access` has allowed each already.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use crate::audit::with_highest_known;
 use crate::host::Shelf;
 use crate::lots::lots_of_runs;
 use crate::machine::{Budget, Limits, Next};
-use crate::node::{Context, Step, Work};
+use crate::node::{Context, Node, Step, Work};
 use crate::wire::{Dates, Denial, Dossier, Holdings, MAX_HOLDINGS, MAX_RIVALS, Neighbours, NoRoom, Page};
 use crate::{Buckets, Rate, timing};
 
@@ -27,13 +27,24 @@ use crate::{Buckets, Rate, timing};
 const SPOT_CHECKS: Rate = Rate { interval: Duration::from_millis(500), burst: 8 };
 /// The pages that one reader takes of one log within this time are recorded as one read.
 const ONE_READ: Duration = Duration::from_secs(600);
+/// The same for all logs that a reader keeps reading. Each event makes a block, which that reader then reads.
+const ONE_ONGOING_READ: Duration = Duration::from_secs(3600);
+const LONGEST_AWAIT: Duration = Duration::from_secs(60);
 
 /// Who has been given blocks lately.
 #[derive(Default)]
 pub(crate) struct Reads {
-    /// When each reader's fetch of each log was last recorded.
-    recorded: BTreeMap<(Name, NodeId), Duration>,
+    /// Until when the last event stands for each reader's reading of one log, or of all.
+    recorded: BTreeMap<(Name, Option<NodeId>), Duration>,
+    /// The reader's other requests wait for that event, and make none of their own.
+    being_recorded: BTreeSet<(Name, Option<NodeId>)>,
     spot_checks: Buckets,
+}
+
+struct Read {
+    reader: Name,
+    origin: NodeId,
+    is_ongoing: bool,
 }
 
 /// A page ends with the block that brings it to either.
@@ -72,8 +83,14 @@ pub(crate) fn serve(cx: &mut Context<'_>, query: Query, roster: Arc<SignedRoster
             answer(cx, move |work| neighbours(shelf_of(work, &origin), &origin, blocks))
         }
         Query::Rivals { reader, origin, number } => send_rivals(cx, roster, reader, origin, number),
-        Query::Read { reader, origin, blocks } => {
-            record_read(cx, &roster.fleet, reader, origin.clone(), move |cx| send_blocks(cx, origin, blocks, size))
+        Query::Await { known, patience } => cx.wait_until(
+            move |node| node.log.head() != known,
+            Some(patience.min(LONGEST_AWAIT)),
+            |cx, _| cx.answer(&cx.state.log.head()),
+        ),
+        Query::Read { reader, is_ongoing, origin, blocks } => {
+            let read = Read { reader, origin: origin.clone(), is_ongoing };
+            record_read(cx, &roster.fleet, read, move |cx| send_blocks(cx, origin, blocks, size))
         }
         Query::SpotCheck { collector, origin, blocks } => {
             if !cx.state.reads.spot_checks.allow(&collector, SPOT_CHECKS, cx.now.monotonic) {
@@ -180,25 +197,38 @@ fn keep_expiry(work: &mut Work<'_>, expiry: Expiry) -> Result<()> {
 fn record_read(
     cx: &mut Context<'_>,
     fleet: &Fleet,
-    reader: Name,
-    origin: NodeId,
+    Read { reader, origin, is_ongoing }: Read,
     then: impl FnOnce(&mut Context<'_>) -> Step + Send + 'static,
 ) -> Step {
     let now = cx.now.monotonic;
-    cx.state.reads.recorded.retain(|_, at| now < *at + ONE_READ);
+    cx.state.reads.recorded.retain(|_, until| now < *until);
+    let key = (reader.clone(), (!is_ongoing).then(|| origin.clone()));
+    if cx.state.reads.being_recorded.contains(&key) {
+        let (roster, read) = (cx.state.require_enrolled()?, Read { reader, origin, is_ongoing });
+        let is_done = move |node: &Node| !node.reads.being_recorded.contains(&key);
+        return cx.wait_until(is_done, Some(timing::WORK), move |cx, is_done| match is_done {
+            true => record_read(cx, &roster.fleet, read, then),
+            false => cx.deny(Denial::Busy),
+        });
+    }
     // A made-up log would let a reader fill this one with events.
-    if fleet.generation(&origin).is_none() || cx.state.reads.recorded.contains_key(&(reader.clone(), origin.clone())) {
+    if fleet.generation(&origin).is_none() || cx.state.reads.recorded.contains_key(&key) {
         return then(cx);
     }
-    let event = json!({"event": "read", "reader": reader, "node": origin.name, "generation": origin.generation});
+    let mut event = json!({"event": "read", "reader": reader, "node": origin.name, "generation": origin.generation});
+    if is_ongoing {
+        event["ongoing"] = true.into();
+    }
+    cx.state.reads.being_recorded.insert(key.clone());
     cx.quick_job(
         move |work| work.host.record_event(&event, Flags::NONE),
         move |cx, recorded| {
+            cx.state.reads.being_recorded.remove(&key);
             if let Err(error) = recorded {
                 return deny_as_unable(cx, &error);
             }
-            tracing::info!("{reader} is fetching the log of {origin}");
-            cx.state.reads.recorded.insert((reader, origin), now);
+            tracing::info!("{reader} is fetching the log of {origin}{}", if is_ongoing { ", and others" } else { "" });
+            cx.state.reads.recorded.insert(key, now + if is_ongoing { ONE_ONGOING_READ } else { ONE_READ });
             then(cx)
         },
     )
@@ -243,7 +273,7 @@ fn send_rivals(cx: &mut Context<'_>, roster: Arc<SignedRoster>, reader: Name, or
         if blocks.is_empty() {
             return send_page(cx, blocks, None);
         }
-        record_read(cx, &roster.fleet, reader, origin, |cx| send_page(cx, blocks, None))
+        record_read(cx, &roster.fleet, Read { reader, origin, is_ongoing: false }, |cx| send_page(cx, blocks, None))
     })
 }
 

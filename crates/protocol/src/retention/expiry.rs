@@ -11,6 +11,7 @@ use custos_evidence::note::Note;
 use custos_evidence::retention::{Expiry, Retention};
 use custos_evidence::{Fleet, NodeId, SignedRoster, Window};
 
+use super::archived::Restraint;
 use super::confirm_roster;
 use crate::host::{Item, Segment};
 use crate::machine::Then;
@@ -84,13 +85,14 @@ impl<F: Then<Node, (Expiring, Result<()>)>> Pass<F> {
     }
 
     fn go_on(mut self, cx: &mut Context<'_>) -> Step {
-        let newest = cx.state.roster.as_ref().map(|roster| &roster.fleet.roster().retention);
-        let Some(segment) = self.segments.pop_front().filter(|_| newest == Some(&self.memory.retention)) else {
+        let newest = cx.state.roster.as_ref().filter(|it| it.fleet.roster().retention == self.memory.retention);
+        let restraint = newest.and_then(|newest| Restraint::of(&newest.fleet, cx.state.archived.as_ref()));
+        let Some((segment, restraint)) = self.segments.pop_front().zip(restraint) else {
             return (self.then)(cx, (self.memory, self.result));
         };
         let (roster, young) = (Arc::clone(&self.roster), self.young);
         cx.try_job(
-            move |work| discard_expired(work, &roster.fleet, &segment, young),
+            move |work| discard_expired(work, &roster.fleet, &segment, young, &restraint),
             move |cx, is_gone| {
                 if !matches!(is_gone, Ok(true)) {
                     let rest = if is_gone.is_ok() { self.rest } else { self.rest.min(REST_AFTER_ERROR) };
@@ -104,8 +106,14 @@ impl<F: Then<Node, (Expiring, Result<()>)>> Pass<F> {
 }
 
 /// Says whether the segment is gone.
-fn discard_expired(work: &mut Work<'_>, fleet: &Fleet, segment: &Segment, young: Window) -> Result<bool> {
-    let levels = raise_levels(work, fleet, segment, young)?;
+fn discard_expired(
+    work: &mut Work<'_>,
+    fleet: &Fleet,
+    segment: &Segment,
+    young: Window,
+    restraint: &Restraint,
+) -> Result<bool> {
+    let levels = raise_levels(work, fleet, segment, young, restraint)?;
     let mut has_expired = false;
     let mut has_wanted = false;
     work.host.replicas().visit(segment, &mut |item| match is_wanted(&item, &levels) {
@@ -120,7 +128,13 @@ fn discard_expired(work: &mut Work<'_>, fleet: &Fleet, segment: &Segment, young:
 }
 
 /// The proofs are durable before anything is deleted. A log that is under a hold gets no level.
-fn raise_levels(work: &mut Work<'_>, fleet: &Fleet, segment: &Segment, young: Window) -> Result<Levels> {
+fn raise_levels(
+    work: &mut Work<'_>,
+    fleet: &Fleet,
+    segment: &Segment,
+    young: Window,
+    restraint: &Restraint,
+) -> Result<Levels> {
     let replicas = work.host.replicas();
     let mut old_receipts = BTreeMap::<NodeId, Vec<Expiry>>::new();
     let mut consider = |item: Item<'_>| {
@@ -141,6 +155,8 @@ fn raise_levels(work: &mut Work<'_>, fleet: &Fleet, segment: &Segment, young: Wi
         }
         // A block that two slow clocks dated must not take younger ones before it along.
         let below = replicas.first_block_dated(&origin, young)?.unwrap_or(u64::MAX);
+        let signed = old.iter().map(|expiry| expiry.receipt.unchecked().time).min().unwrap_or(young.since);
+        let below = below.min(restraint.first_to_keep(&origin, signed, fleet, replicas)?);
         let due = old.into_iter().filter(|expiry| expiry.last_block() < below).max_by_key(Expiry::last_block);
         let is_own = |expiry: &Expiry| expiry.receipt.unchecked().auditor.name == work.brief.me.name;
         let mut level = replicas.expiries(&origin)?.find(is_own).map_or(0, |expiry| expiry.last_block());

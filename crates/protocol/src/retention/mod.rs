@@ -1,10 +1,13 @@
 //! Deleting what has had its time: replicas that have expired, and the oldest of the node's own copy.
 
+mod archived;
 mod clocks;
 mod expiry;
 mod housekeeping;
 mod trimming;
 
+pub use archived::{Archived, Extent, MAX_ARCHIVED_BYTES};
+pub(crate) use archived::{ArchiversWord, take_archived};
 pub use clocks::Clocks;
 use custos_evidence::Fleet;
 pub use housekeeping::SEGMENTS_PER_TERM;

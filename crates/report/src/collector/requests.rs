@@ -4,7 +4,7 @@ use custos_evidence::block_key::ChainCache;
 use custos_evidence::encoding::{decode, encoded_size};
 use custos_evidence::{Error, Member, Name, NodeId, PublicKey, Span};
 use custos_protocol::machine::Next;
-use custos_protocol::wire::{Denial, JoinReply, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, Request, Wanted};
+use custos_protocol::wire::{Denial, JoinReply, MAX_EVIDENCE_BYTES, MAX_MESSAGE_BYTES, MAX_TIPS, Request, Wanted};
 
 use super::greetings::Greeting;
 use super::{CollectorHost, Context, Joiner, Step, hosts, update};
@@ -51,6 +51,12 @@ fn answer(cx: &mut Context<'_>, from: PublicKey, request: Request) -> Step {
             cx.answer(&cx.state.report.whole_dossier(&origin))
         }
         (Some(Member::Reader(_)), Request::Holders { origin, wanted }) => name_holders(cx, &origin, wanted),
+        (Some(Member::Reader(_)), Request::Tips { checked }) if checked.len() <= MAX_TIPS => {
+            let tip =
+                |(origin, block): &(NodeId, u64)| cx.state.report.handle_tip_request(origin, *block, &roster.fleet);
+            let tips = Vec::from_iter(checked.iter().map(tip));
+            cx.answer(&tips)
+        }
         (Some(Member::Reader(reader)), Request::Complain) => take_complaint(cx, reader.name.clone()),
         _ => cx.deny(Denial::NotAllowed),
     }

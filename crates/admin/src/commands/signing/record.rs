@@ -141,6 +141,12 @@ fn of_terms(old: Option<&Terms>, new: &Terms) -> Vec<String> {
             new.encryption.is_on != old.encryption.is_on,
             format!("switched encryption {}", if new.encryption.is_on { "on" } else { "off" }),
         ),
+        (
+            new.archiver != old.archiver,
+            new.archiver.as_ref().map_or("let blocks expire with no archive".into(), |reader| {
+                format!("let only those blocks expire that {reader} has archived")
+            }),
+        ),
         (epoch(new) != epoch(old), format!("began epoch {}", epoch(new).unwrap_or(0))),
         (epoch(new) == epoch(old) && *keyring != old.encryption.keyring, "changed who has the epochs".into()),
     ]);

@@ -3,6 +3,7 @@
 mod benchmarks;
 mod chaos;
 mod fleet;
+mod flow;
 mod ingest;
 mod investigation;
 mod operation;

@@ -30,7 +30,7 @@ fn churn() {
         assert_eq!(mesh.alerts_of_hosts(), [""; 0]);
         memory.push(now);
     }
-    mesh.wait_until_hosts_are_retired();
+    mesh.wait_until_most_hosts_are_retired();
     assert_eq!(mesh.alerts_of_hosts(), [""; 0]);
     assert!(std::fs::read(mesh.path("admin/roster")).unwrap() == roster, "the roster has changed");
     for dir in ["admin/report", "admin/passes", "n1/passes"] {

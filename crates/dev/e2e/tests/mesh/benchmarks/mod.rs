@@ -3,6 +3,7 @@
 mod churn;
 mod collector;
 mod fleet;
+mod follow;
 mod growth;
 mod meter;
 mod peers;

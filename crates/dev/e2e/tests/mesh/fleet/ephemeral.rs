@@ -30,6 +30,13 @@ impl Mesh {
         wait_until("no host is in memory", || ["ephemeral_hosts", "closed_hosts_in_memory"].iter().all(are_gone));
     }
 
+    /// Of many retired hosts, some are always awake for a spot check.
+    pub(crate) fn wait_until_most_hosts_are_retired(&self) {
+        wait_until("few hosts are in memory", || {
+            self.metric("ephemeral_hosts") == Some(0) && self.metric("closed_hosts_in_memory") < Some(16)
+        });
+    }
+
     /// With the kinds that may pass for the nodes of the roster, as "kind node".
     pub(crate) fn alerts_of_hosts(&self) -> Vec<String> {
         let alerts = self

@@ -11,13 +11,13 @@ use crate::support::harness::{Mesh, NODES, QUICK, Ran, files_under, wait_until};
 use crate::support::intruder::{AsReader, StolenState};
 
 impl Mesh {
-    fn enrol_reader(&self, name: &str, flags: &str) -> Ran {
+    pub(crate) fn enrol_reader(&self, name: &str, flags: &str) -> Ran {
         self.ok(&format!("custos-reconstruct init --dir {name} --name {name} {FLEET}"));
         self.ok(&format!("custos-admin enrol --dir admin {flags} {name}"))
     }
 
     /// Has n1 log the epoch's number in that epoch, and gives the block.
-    fn log_in_epoch(&self, epoch: u32) -> u64 {
+    pub(crate) fn log_in_epoch(&self, epoch: u32) -> u64 {
         wait_until("n1 has the epoch", || self.status("n1")["epoch"] == epoch);
         self.feed("n1", "audit", format!("{epoch}\n").as_bytes(), "--wait replicated");
         self.status("n1")["blocks"].as_u64().unwrap()

@@ -6,7 +6,7 @@ pub(crate) mod ephemeral;
 pub(crate) mod fleets;
 mod history;
 pub(crate) mod joining;
-mod keyring;
+pub(crate) mod keyring;
 mod lots;
 pub(crate) mod members;
 pub(crate) mod membership;

@@ -197,9 +197,13 @@ fn both_daemons_serve_metrics_and_their_health() {
 #[test]
 #[ignore = "needs promtool"]
 fn system_tools_promtool_accepts_the_metrics_and_rules_that_name_only_those() {
-    let (mesh, rules) =
+    let (mut mesh, rules) =
         (monitored(), concat!(env!("CARGO_MANIFEST_DIR"), "/../../../deploy/prometheus/custos.rules.yml"));
-    let metrics = ["n8", "n9"]
+    mesh.start_follower(&format!("--output out --http {}", mesh.address("n81")));
+    let archive = format!("custos-reconstruct archive --dir admin --to vault --http {}", mesh.address("n82"));
+    mesh.spawn_as("archiver", &mut mesh.command(&archive));
+    wait_until("both have begun", || mesh.path("state/cursor").exists() && mesh.path("vault/index").exists());
+    let metrics = ["n8", "n9", "n81", "n82"]
         .map(|port| ask(&mesh.address(port), "GET /metrics").split_once("\r\n\r\n").unwrap().1.to_owned())
         .concat();
     fs::write(mesh.path("metrics"), &metrics).unwrap();

@@ -1,4 +1,4 @@
-//! Which proxy a webhook is reached through, by the usual variables of the environment.
+//! Which proxy a server is reached through, by the usual variables of the environment.
 
 use std::net::IpAddr;
 
@@ -25,7 +25,7 @@ pub(crate) fn choose(url: &Uri, variable: impl Fn(&str) -> Option<String>) -> Op
         let proxy = Proxy::new(address.trim()).ok().filter(speaks_http);
         if proxy.is_none() {
             // The value may hold a password.
-            tracing::warn!("webhooks ignore {name}, which is no http:// or https:// proxy");
+            tracing::warn!("{name} is ignored, because it is no http:// or https:// proxy");
         }
         proxy
     };
