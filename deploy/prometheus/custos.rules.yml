@@ -61,3 +61,7 @@ groups:
         for: 1h
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is not archiving everything; its /health says why"}
+      - alert: CustosArchiveLacksBlocks
+        expr: increase(custos_archive_losses_total[1d]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The archive will never have some blocks; the log of {{ $labels.instance }} names them"}

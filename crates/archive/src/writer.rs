@@ -39,6 +39,14 @@ impl Writer {
         self.archive.latest.as_ref()
     }
 
+    /// The folder may have been unmounted or emptied since the last run.
+    pub fn ensure_latest_is_there(&self) -> Result<()> {
+        let Some(latest) = self.latest() else { return Ok(()) };
+        let is_there = self.archive.run(latest.index().run)?.is_some_and(|found| found.digest == latest.digest);
+        anyhow::ensure!(is_there, "run {} is no longer in {}", latest.index().run, self.archive.store.address);
+        Ok(())
+    }
+
     pub fn add_chunk(&mut self, log: &NodeId, stretch: Stretch, chunk: &Chunk) -> Result<()> {
         let place = self.add_part(&encode(chunk))?;
         self.logs.entry(log.clone()).or_default().chunks.push((stretch, place));

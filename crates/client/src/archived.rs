@@ -69,6 +69,9 @@ pub async fn connect(
     manner: Manner,
     node: &Name,
 ) -> Result<Reader> {
+    if !archive.unusable.is_empty() {
+        note("The archive's newest index is damaged, so its last blocks may be lacking; `archive --verify` says more.");
+    }
     let mut reader = Reader::start(dir, key, timeout, fleet_file, Some(roster), manner).await?;
     for terms in membership.iter().flat_map(|membership| &membership.replaced_terms) {
         let mut earlier = reader.fleet().clone();

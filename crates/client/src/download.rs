@@ -195,13 +195,18 @@ impl Drop for Download {
 
 impl Shared {
     async fn learn_holdings(&self, up_to: u64) {
+        // A holder could give one useless page after another.
+        let deadline = tokio::time::Instant::now() + self.reader.timeout.max(timing::WORK);
         loop {
             let needed = self.holders.lock().pages_needed(up_to);
             if needed.is_empty() {
                 return;
             }
             let pages = needed.into_iter().map(async |(name, from)| {
-                let Some(node) = self.reader.fleet().node(&name) else { return };
+                let Some(node) = self.reader.fleet().node(&name).filter(|_| tokio::time::Instant::now() < deadline)
+                else {
+                    return self.note_failure(&name, &custos_net::Error::Timeout);
+                };
                 match self.reader.holdings(node.into(), &self.origin, from).await {
                     Ok(holdings) => self.holders.lock().add(name, from, holdings, self.reader.fleet()),
                     Err(error) => self.note_failure(&name, &error),

@@ -138,6 +138,11 @@ impl Reader {
         Ok(())
     }
 
+    /// The earliest that it can open. It is the highest number if it has none.
+    pub(crate) fn first_epoch(&self) -> u32 {
+        self.fleet().keyring().and_then(|keyring| keyring.first_of(&self.key.public())).unwrap_or(u32::MAX)
+    }
+
     pub fn fleet(&self) -> &Fleet {
         &self.roster.fleet
     }

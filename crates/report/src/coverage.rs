@@ -59,6 +59,10 @@ struct Source {
     /// These two say what is expected of it, until somebody acknowledges their end.
     was_configured: bool,
     had_rules: bool,
+    /// A command gives it records, so it need not be configured.
+    is_fed: bool,
+    #[serde(skip)]
+    is_required: bool,
     records: u64,
     /// By the collector's clock.
     last_record: Option<Timestamp>,
@@ -79,9 +83,7 @@ impl Failure {
             Self::KernelUnwatched => {
                 "the plugin's helper, which watches the kernel's auditing, has ended; restart auditd"
             }
-            Self::NoRules => {
-                "the audit rules have been emptied; run `augenrules --load`, or acknowledge this if it was meant"
-            }
+            Self::NoRules => "there are no audit rules; run `augenrules --load`, or acknowledge this if it was meant",
             Self::Removed => {
                 "it has been removed from the configuration; put it back, or acknowledge this if it was meant"
             }
@@ -110,18 +112,21 @@ impl Source {
         let by_its_word = state.and_then(|it| it.idle_seconds).map(|idle| now.wall.minus(Duration::from_secs(idle)));
         let has_grown = records > self.records && self.first_heard_of < now.wall;
         self.last_record = by_its_word.or(has_grown.then_some(now.wall)).or(self.last_record);
+        let is_new_and_alive = self.records == 0 && by_its_word.is_some();
         self.records = records;
+        self.is_required = !required.is_empty();
         self.is_configured = state.is_some_and(|state| state.is_configured);
         self.was_configured |= self.is_configured;
+        self.is_fed = !self.was_configured && (self.is_fed || has_grown || is_new_and_alive);
         let has_rules = state.and_then(|state| state.has_rules);
         self.had_rules |= has_rules == Some(true);
 
         let quiet_since = self.last_record.unwrap_or(self.first_heard_of);
         let is_too_quiet = |limit: u64| quiet_since.plus(Duration::from_millis(limit)) < now.wall;
         let causes = [
-            (self.had_rules && has_rules == Some(false), Failure::NoRules),
+            ((self.had_rules || self.is_required) && has_rules == Some(false), Failure::NoRules),
             // What it has sealed before does not make up for a source that is gone.
-            (!required.is_empty() && !self.is_configured && (self.was_configured || records == 0), Failure::Absent),
+            (self.is_required && !self.is_configured && !self.is_fed, Failure::Absent),
             (self.was_configured && !self.is_configured, Failure::Removed),
             (required.iter().filter_map(|it| it.silent_for_ms).any(is_too_quiet), Failure::Silent),
         ];
@@ -135,7 +140,7 @@ impl Source {
     fn accept_its_end(&mut self) {
         match self.failure {
             Some(Failure::Removed) => self.was_configured = false,
-            Some(Failure::NoRules) => self.had_rules = false,
+            Some(Failure::NoRules) if !self.is_required => self.had_rules = false,
             _ => return,
         }
         (self.failure, self.failing_since) = (None, None);

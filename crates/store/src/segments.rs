@@ -16,7 +16,7 @@ const MAGIC: &[u8; 15] = b"custos-segment\n";
 const VERSION: u8 = 1;
 pub(crate) const PREAMBLE_BYTES: u64 = MAGIC.len() as u64 + 1;
 const FULL_SEGMENT_BYTES: u64 = 32 << 20;
-/// sled keeps about 100 bytes in memory for each key of the newest segment, so one with small items is closed sooner.
+/// sled keeps up to 350 bytes in memory for each key of the newest segment, so one with small items is closed sooner.
 const FULL_SEGMENT_KEYS: u64 = 8192;
 /// To guess the keys of a segment that an earlier run has begun.
 const USUAL_BYTES_PER_KEY: u64 = 2048;

@@ -61,8 +61,10 @@ pub(crate) fn watch(folder: &Folder) -> Result<()> {
     rustix::thread::set_keep_capabilities(true)?;
     custos_host::os::process::become_owner_of(&folder.0)?;
     let only = CapabilitySet::AUDIT_CONTROL;
-    set_capabilities(None, CapabilitySets { effective: only, permitted: only, inheritable: CapabilitySet::empty() })?;
-    auditd::watch_kernel(&folder.spool(), io::stdin().as_fd())
+    let sets = CapabilitySets { effective: only, permitted: only, inheritable: CapabilitySet::empty() };
+    let watch = || auditd::watch_kernel(&folder.spool(), io::stdin().as_fd());
+    let watched = set_capabilities(None, sets).map_err(Into::into).and_then(|()| watch());
+    watched.inspect_err(|_| auditd::leave_kernel_unwatched(&folder.spool()))
 }
 
 fn start_helper(folder: &Folder) -> io::Result<Child> {

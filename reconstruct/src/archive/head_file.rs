@@ -41,6 +41,21 @@ impl HeadFile {
         head.map_err(|error| error.context(format!("cannot use {}; remove it", self.path.display())))
     }
 
+    /// Of the other archives that this reader has written to.
+    pub(super) fn others(&self) -> Result<Vec<(PathBuf, String)>> {
+        let mut others = Vec::new();
+        for entry in std::fs::read_dir(self.path.parent().unwrap_or(Path::new(".")))? {
+            let path = entry?.path();
+            let is_a_head = |name: &str| name.starts_with("archive-") && name.ends_with(".json");
+            if path != self.path && path.file_name().and_then(|name| name.to_str()).is_some_and(is_a_head) {
+                others.extend(
+                    Self { path: path.clone(), archive: String::new() }.read()?.map(|head| (path, head.archive)),
+                );
+            }
+        }
+        Ok(others)
+    }
+
     pub(super) fn write(&self, run: &Run) -> Result<()> {
         let head = Head { version: 1, archive: self.archive.clone(), run: run.index().run, digest: run.digest };
         files::replace(&self.path, (serde_json::to_string(&head)? + "\n").as_bytes(), files::PUBLIC)

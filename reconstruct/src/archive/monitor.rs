@@ -22,6 +22,7 @@ struct Figures {
     last_run: u64,
     blocks: u64,
     bytes: u64,
+    losses: u64,
     logs_with_gaps: usize,
     is_locked: Option<bool>,
     /// Of the last round.
@@ -41,6 +42,10 @@ impl Monitor {
         figures.blocks += blocks;
         figures.bytes += bytes;
         figures.logs_with_gaps = logs_with_gaps;
+    }
+
+    pub(super) fn add_losses(&self, count: u64) {
+        self.figures.lock().losses += count;
     }
 
     /// Says whether it is news that objects are not locked.
@@ -65,7 +70,7 @@ impl Monitor {
 
 impl Monitored for Monitor {
     fn metrics(&self) -> Result<String> {
-        let Figures { last_run, blocks, bytes, logs_with_gaps, is_locked, last_success, .. } =
+        let Figures { last_run, blocks, bytes, losses, logs_with_gaps, is_locked, last_success, .. } =
             self.figures.lock().clone();
         let mut out = Exposition::new("custos_archive");
         out.gauge("healthy", "1 while /health says ok.", [("", self.troubles()?.is_empty().into())]);
@@ -77,6 +82,7 @@ impl Monitored for Monitor {
         );
         out.counter("blocks", "Blocks that have been archived.", [("", blocks)]);
         out.counter("written_bytes", "Bytes that have been written.", [("", bytes)]);
+        out.counter("losses", "Gaps that have been given up, and logs that have forked.", [("", losses)]);
         out.gauge("logs_with_gaps", "Logs with gaps that may still fill.", [("", logs_with_gaps as u64)]);
         out.gauge(
             "locked",

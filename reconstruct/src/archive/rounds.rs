@@ -64,20 +64,28 @@ pub(super) fn run(options: &Options, store: Store, key: SecretKey) -> Result<Out
 
 impl Rounds<'_> {
     async fn once(&mut self) -> Result<Outcome> {
-        let round = self.next().await?;
-        note(self.describe(&round));
+        let mut has_losses = false;
+        let round = loop {
+            let round = self.next().await?;
+            note(self.describe(&round));
+            has_losses |= !round.losses.is_empty();
+            if !round.is_behind {
+                break round;
+            }
+        };
         if !round.troubles.is_empty() {
             bail!("{}", list(&round.troubles, 5));
         }
-        Ok(Outcome::finding_if(!round.with_gaps.is_empty()))
+        Ok(Outcome::finding_if(has_losses || !round.with_gaps.is_empty()))
     }
 
     async fn for_good(&mut self) -> Result<Outcome> {
         loop {
-            let began = Instant::now();
+            let (began, mut is_behind) = (Instant::now(), false);
             let troubles = match self.next().await {
                 Ok(round) => {
                     (round.blocks > 0).then(|| tracing::info!("{}", self.describe(&round)));
+                    is_behind = round.is_behind;
                     round.troubles
                 }
                 Err(error) => vec![format!("{error:#}")],
@@ -87,11 +95,12 @@ impl Rounds<'_> {
                 tracing::warn!("{}. The archiver will keep trying", list(troubles, 5));
             }
             let pause = if is_well { self.options.every } else { self.options.every.min(PAUSE_AFTER_TROUBLE) };
-            tokio::time::sleep_until(began + pause).await;
+            tokio::time::sleep_until(if is_behind { began } else { began + pause }).await;
         }
     }
 
     async fn next(&mut self) -> Result<Round> {
+        self.ensure_it_is_the_only_archive()?;
         let mut archiver = match self.archiver.take() {
             Some(archiver) => archiver,
             None => self.open().await?,
@@ -100,6 +109,8 @@ impl Rounds<'_> {
         let mut round = archiver.round().await?;
         let (head_file, authority, monitor) =
             (Arc::clone(&self.head_file), self.authority.clone(), Arc::clone(&self.monitor));
+        round.losses.iter().for_each(|loss| tracing::warn!("{loss}"));
+        self.monitor.add_losses(round.losses.len() as u64);
         let (blocks, with_gaps) = (round.blocks, round.with_gaps.len());
         let conclude = move |writer: &Writer| {
             let Some(run) = writer.latest() else { return Vec::new() };
@@ -118,6 +129,7 @@ impl Rounds<'_> {
                 .collect()
         };
         round.troubles.extend(archiver.with_writer(conclude).await?);
+        self.ensure_it_is_the_only_archive()?;
         let untold = archiver.tell_holders().await?;
         if !untold.is_empty() {
             tracing::info!(
@@ -129,8 +141,23 @@ impl Rounds<'_> {
         Ok(round)
     }
 
-    async fn open(&mut self) -> Result<Archiver> {
+    /// Holders would delete what only the other archive has, and a slip in --to would do that for good.
+    fn ensure_it_is_the_only_archive(&mut self) -> Result<()> {
         self.reader.refresh()?;
+        let name = self.reader.name()?;
+        let Some((path, other)) =
+            self.head_file.others()?.pop().filter(|_| self.reader.fleet().archiver() == Some(&name))
+        else {
+            return Ok(());
+        };
+        bail!(
+            "holders delete what {name} has archived, and {name} has written to {other}; is --to right? For a second \
+             archive, use another reader. To give that one up, remove {}",
+            path.display()
+        )
+    }
+
+    async fn open(&mut self) -> Result<Archiver> {
         let (store, roster) = (Arc::clone(&self.store), Arc::clone(&self.reader.roster));
         let open = move || Archive::open(store, Some(*roster.fleet.id()), Some(&roster.fleet));
         let archive = tokio::task::spawn_blocking(open).await??;

@@ -48,6 +48,11 @@ pub(super) fn run(options: &Options, store: Store, key: &SecretKey) -> Result<Ou
     last.into_iter().try_for_each(|(run, time, digest)| {
         print(format_args!("The last run is {run}, of {time}. Its SHA-256 is {digest}."))
     })?;
+    if faults > 0 {
+        note(
+            "Put back what is absent or changed from a copy. With none, begin a new archive while the holders still have those blocks.",
+        );
+    }
     if head.is_none() {
         note(
             "This reader has not written to that archive, so it cannot tell whether later runs are gone. Check that time.",

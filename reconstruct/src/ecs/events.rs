@@ -19,7 +19,7 @@ pub(crate) struct OpenEvents(Vec<Event>);
 /// The records of an audit event, or one record of another kind.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Event {
-    pub(super) first: Provenance,
+    pub(crate) first: Provenance,
     pub(super) records: Vec<Vec<u8>>,
     key: Option<Key>,
 }

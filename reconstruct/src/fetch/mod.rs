@@ -27,6 +27,9 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
     });
     // They follow the verdict, so that its first line is the first.
     progress.absences.iter().filter(|_| !options.offline).for_each(terminal::note);
+    if options.offline && outcome.as_ref().is_ok_and(|outcome| *outcome == Outcome::Finding) {
+        terminal::note("With --offline no node was asked, so a gap says only that the archive lacks those blocks.");
+    }
     outcome
 }
 

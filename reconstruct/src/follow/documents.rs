@@ -80,7 +80,7 @@ pub(super) fn write(
                 kind: "gap",
                 id: format!("{name}/{generation}/gap/{blocks}/{word}/{outlook}"),
                 time: custos_host::now(),
-                detail: format!("blocks {blocks} of {log} cannot be had: {word}"),
+                detail: format!("block {blocks} of {log} cannot be had: {word}"),
                 fields: json!({"first_block": blocks.first(), "last_block": blocks.last(), "cause": cause, "may_fill": may_fill}),
             };
             notice.write(log, format, out)
@@ -102,7 +102,7 @@ pub(super) fn write(
 
 pub(super) fn write_event(log: &NodeId, event: &Event, out: &mut Outlet) -> Result<()> {
     let (document, label) =
-        (event.document(log), Label { node: log.name.clone(), time: event.time(), is_warning: false });
+        (event.document(log), Label { node: log.name.clone(), time: event.first.time, is_warning: false });
     out.batch.add(&event.id(), label, |line| Ok(serde_json::to_writer(line, &document)?))?;
     out.flush_if_full()
 }

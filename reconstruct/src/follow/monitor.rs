@@ -1,8 +1,8 @@
 //! The follower's metrics and health.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -19,8 +19,7 @@ pub(super) struct Monitor {
     pub(super) logs: Arc<Mutex<Status>>,
     pub(super) counts: Mutex<Counts>,
     pub(super) output_trouble: Mutex<Option<String>>,
-    /// Once anything has been put there since the start.
-    pub(super) set_aside_file: Mutex<Option<PathBuf>>,
+    pub(super) set_aside_file: OnceLock<PathBuf>,
     pub(super) is_stopping: AtomicBool,
 }
 
@@ -86,7 +85,7 @@ impl Monitored for Monitor {
 
     fn troubles(&self) -> Result<Vec<String>> {
         let mut troubles = Vec::from_iter(self.output_trouble.lock().clone());
-        let set_aside = self.set_aside_file.lock().clone().filter(|path| path.exists());
+        let set_aside = self.set_aside_file.get().filter(|path| path.exists());
         troubles.extend(set_aside.map(|path| {
             format!("the destination has refused what is in {}; see to it, and move that file away", path.display())
         }));

@@ -51,6 +51,7 @@ impl Pipeline {
         state: State,
         monitor: Arc<Monitor>,
     ) -> Self {
+        monitor.set_aside_file.get_or_init(|| dir.set_aside_path());
         let last_blocks = state.open_events.keys().map(|log| (log.clone(), Instant::now())).collect();
         let outlet = Outlet { batch: Batch::default(), counts: Counts::default(), destination, dir, monitor };
         Self { outlet, format, state, last_blocks, save_at: None }
@@ -132,7 +133,6 @@ impl Outlet {
                 tracing::warn!("{} set aside in {}. The first: {}", refused.len(), path.display(), first.reason);
                 self.counts.set_aside += refused.len() as u64;
                 self.counts.has_bad_news = true;
-                *self.monitor.set_aside_file.lock() = Some(path);
             }
             self.batch.clear();
         }

@@ -75,6 +75,8 @@ impl RunningCollector {
 
     /// The blocks under no hold that are dated by `cutoff` and have not expired, as far as their receipts show.
     pub(crate) fn count_blocks_older_than(&self, cutoff: Timestamp) -> Result<u64> {
+        let unread = self.with_report(|report, _, _| report.nodes_still_to_read())?;
+        anyhow::ensure!(unread == 0, "the report is being rebuilt");
         let (lookups, fleet) =
             self.with_report(move |report, fleet, _| (report.age_lookups(cutoff, fleet), fleet.clone()))?;
         let mut blocks = 0u64;

@@ -52,6 +52,9 @@ pub(crate) fn run(
             None,
             if drop_joined { Joined::Drop } else { Joined::TakeOver },
             |roster, _, _| {
+                if let Some(earlier) = roster.delegate().filter(|_| scope.is_some()) {
+                    terminal::note(format_args!("This takes the place of the delegation for {}.", earlier.scope.names));
+                }
                 roster.delegates.iter_mut().for_each(|earlier| earlier.revoked = true);
                 let Some(scope) = scope else { return Ok(()) };
                 let active = || roster.collectors.iter().filter(|party| !party.revoked);

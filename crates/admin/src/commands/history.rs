@@ -23,6 +23,7 @@ pub(crate) fn show(folder: &Folder, json: bool) -> Result<Outcome> {
         first.get_or_insert(change.roster_version);
         if json { print_json(&change) } else { terminal::print(describe(&change)) }?;
     }
+    let first = first.into_iter().chain(fleet.terms().and_then(|terms| terms.recorded_since)).min();
     let (earlier, holes): (Vec<u64>, Vec<u64>) = lacking.iter().partition(|it| first.is_none_or(|first| **it < first));
     if !earlier.is_empty() {
         note(format_args!("No record of version {}. Release 0.1 signed without one.", list(&earlier, 20)));

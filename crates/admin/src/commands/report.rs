@@ -225,7 +225,7 @@ pub(crate) fn show(folder: &Folder, node: Option<Name>, json: bool) -> Result<Ou
 }
 
 pub(crate) fn describe_source(failure: Option<Failure>, is_configured: bool, is_required: bool) -> String {
-    let state = if is_configured { "ok" } else { "not in config.toml" };
+    let state = if is_configured { "ok" } else { "not configured; only `feed` adds to it" };
     let required = if is_required { ", required" } else { "" };
     failure.map_or(format!("{state}{required}"), |failure| format!("FAILING: {}", failure.describe()))
 }

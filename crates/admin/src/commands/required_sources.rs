@@ -36,7 +36,9 @@ impl Options {
         ensure!(self.silent_for.is_none_or(|it| it >= SHORTEST_SILENCE), "--silent-for is at least 1s");
         let (nodes, all) = (nodes.cloned().map_or_else(|| "*".parse(), Ok)?, &mut terms.required_sources);
         for source in &self.unrequired {
-            all.retain(|it| (&it.source, &it.nodes) != (source, &nodes));
+            if all.extract_if(.., |it| (&it.source, &it.nodes) == (source, &nodes)).count() == 0 {
+                custos_host::cli::terminal::note(format_args!("There is no requirement of {source} for just {nodes}."));
+            }
             let others = list(all.iter().filter(|it| it.source == *source).map(|it| &it.nodes), 20);
             if !others.is_empty() {
                 custos_host::cli::terminal::note(format_args!("{source} is still required of {others}."));

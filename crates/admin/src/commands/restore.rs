@@ -145,7 +145,8 @@ fn describe(folder: &Folder, address: &Address) -> Result<()> {
     let epochs = fleet.keyring().and_then(|keyring| keyring.current()).map_or(0, |epoch| epoch.number);
     note(format_args!(
         "Restored fleet {}: roster version {}, with {} and {}.\n\
-         Start the collector, which nodes dial at {address}. It rebuilds the report from them.",
+         Start the collector, which nodes dial at {address}. It rebuilds the report from them.\n\
+         Join tokens are not restored, so issue new ones.",
         fleet.id(),
         fleet.roster().version,
         count(fleet.active_nodes().count() as u64, "node"),

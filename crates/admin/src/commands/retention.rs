@@ -67,6 +67,10 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         change_roster_and_terms(folder, key.to("retention"), |roster, terms| {
             let fleet = folder.roster()?.fleet;
             if let Some(name) = after_archive {
+                ensure!(
+                    terms.is_some() || keep.is_none(),
+                    "a holder could hear of --keep first; give --after-archive alone, and --keep a few minutes later"
+                );
                 let terms = placement::terms_of(roster, terms);
                 placement::ensure_all_can_follow("--after-archive", roster, terms, readiness.as_ref())?;
                 terms.archiver = Some(choose_archiver(name, roster)?);
@@ -85,9 +89,12 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
                     "the roster has no node {name}; `custos-admin report` lists them"
                 );
             }
+            let is_archived = terms.as_ref().is_some_and(|terms| terms.archiver.is_some());
             let (retention, since) = (&mut roster.retention, custos_host::now());
             if let Some(Keep(keep_ms)) = keep.filter(|keep| !keep.is(retention.keep_ms())) {
-                keep_ms.into_iter().try_for_each(|keep_ms| confirm_deletion(folder, &fleet, keep_ms, delete_sooner))?;
+                keep_ms
+                    .into_iter()
+                    .try_for_each(|keep_ms| confirm_deletion(folder, &fleet, keep_ms, delete_sooner, is_archived))?;
                 retention.terms.push(Term { keep_ms, since });
             }
             for node in holds {
@@ -125,7 +132,7 @@ fn choose_archiver(named: Option<Name>, roster: &Roster) -> Result<Name> {
 }
 
 /// A longer term than the last deletes nothing that would have stayed.
-fn confirm_deletion(folder: &Folder, fleet: &Fleet, keep_ms: u64, is_confirmed: bool) -> Result<()> {
+fn confirm_deletion(folder: &Folder, fleet: &Fleet, keep_ms: u64, is_confirmed: bool, is_archived: bool) -> Result<()> {
     let before = fleet.roster().retention.keep_ms();
     if before.is_some_and(|before| keep_ms >= before) {
         return Ok(());
@@ -136,9 +143,10 @@ fn confirm_deletion(folder: &Folder, fleet: &Fleet, keep_ms: u64, is_confirmed: 
     let is_fleet_older = fleet.nodes().flat_map(|node| &node.generations).any(|keys| keys.enrolled <= cutoff);
     let (deletes_now, amount) = match counted {
         Some(blocks) => (blocks > 0, terminal::count(blocks, "block")),
-        None => (is_fleet_older, "a number that only the running collector can give".into()),
+        None => (is_fleet_older, "a number that only a running collector with its whole report can give".into()),
     };
-    let effect = format!("every block older than {}, for good. Today that is {amount}", describe_keep(keep_ms));
+    let fate = if is_archived { "from the holders, once it is archived" } else { "for good" };
+    let effect = format!("every block older than {}, {fate}. Today that is {amount}", describe_keep(keep_ms));
     let is_harmless = !deletes_now && before.is_none() && keep_ms >= millis(WITHOUT_ASKING);
     ensure!(is_harmless || is_confirmed, "that would delete {effect}; if you mean that, add --delete-sooner");
     if !is_harmless {

@@ -158,6 +158,12 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
             roster.parameters = options.change_parameters(roster.parameters)?;
             return Ok(());
         };
+        if !options.changes_nodes()
+            && pattern.as_name().is_none()
+            && !fleet.nodes().any(|node| pattern.matches(&node.name))
+        {
+            note(format_args!("No node that is in the fleet now matches {pattern}."));
+        }
         if options.changes_nodes() || pattern.as_name().is_some() {
             names = chosen_nodes(pattern, options.changes_nodes(), &fleet)?;
         }
@@ -167,7 +173,14 @@ pub(crate) fn run(folder: &Folder, options: Options) -> Result<()> {
         );
         for name in names.iter().filter(|_| options.changes_nodes()) {
             let pass = fleet.host(name).map(|host| host.pass.unchecked());
-            closing::take_over(folder, pass, roster, terms, &options.closing)?;
+            ensure!(
+                pass.is_none() || options.role.is_some(),
+                "only the delegate vouches for the keys of {name}. If you have replaced that host, first give it its \
+                 role with `set --node {name} --role ROLE`"
+            );
+            if closing::take_over(folder, pass, roster, terms, &options.closing)? {
+                note(format_args!("The fleet key now vouches for the keys that the delegate gave {name}."));
+            }
             options.change_node(name, &fleet, roster, terms)?;
         }
         Ok(())

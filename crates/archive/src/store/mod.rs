@@ -124,7 +124,8 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         let Some((scheme, rest)) = text.trim().split_once("://") else {
-            ensure!(!text.trim().is_empty(), "name a folder, or s3://BUCKET/PREFIX");
+            let is_a_slip = text.trim().is_empty() || text.trim().to_ascii_lowercase().starts_with("s3:");
+            ensure!(!is_a_slip, "name a folder, or s3://BUCKET/PREFIX");
             return Ok(Self::Folder(text.into()));
         };
         ensure!(
@@ -163,7 +164,7 @@ mod tests {
         for typed in ["s3://logs/a/b", " S3://logs/a//b/ "] {
             assert_eq!(typed.parse::<Address>().unwrap().to_string(), "s3://logs/a/b/");
         }
-        for typed in ["", "s3://", "s3://logs/../b", "s3://logs/a?b", "https://host/logs"] {
+        for typed in ["", "s3://", "s3:/logs", "s3://logs/../b", "s3://logs/a?b", "https://host/logs"] {
             assert!(typed.parse::<Address>().is_err(), "{typed}");
         }
     }

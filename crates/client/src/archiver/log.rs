@@ -6,17 +6,21 @@ use anyhow::{Context, Result, ensure};
 use custos_archive::format::{Chunk, Notes, Stretch};
 use custos_evidence::audit::Receipt;
 use custos_evidence::encoding::encode;
+use custos_evidence::finding::Kind;
 use custos_evidence::{Digest, NodeId, Signed, Span, Window};
 use custos_protocol::wire::{PAGE_BYTES, Tip};
+use tokio::time::Instant;
 
 use super::{Addition, Archiver, LogProgress};
 use crate::download::{Form, Piece, Stored};
-use crate::ongoing::Haul;
+use crate::ongoing::{Absence, Haul};
 use crate::reader::Reader;
 use crate::survey::Survey;
 
 /// A younger block with no receipt is left for the next round, since nothing would show when it was written.
 const WAIT_FOR_A_RECEIPT: Duration = Duration::from_secs(600);
+/// Then the rest waits for the next round, so that no log keeps the others from theirs.
+const TURN: Duration = Duration::from_secs(600);
 /// So that a window needs few receipts that are not its own.
 const MAX_CHUNK_BLOCKS: u64 = 4096;
 
@@ -26,6 +30,7 @@ struct LogArchiver<'a> {
     log: &'a NodeId,
     progress: LogProgress,
     open: Option<OpenChunk>,
+    turn_ends: Instant,
 }
 
 struct OpenChunk {
@@ -37,7 +42,7 @@ struct OpenChunk {
 pub(super) async fn archive(archiver: &Archiver, log: &NodeId, progress: LogProgress, tip: Option<Tip>) -> Result<()> {
     let reader = archiver.reader.for_log(log).await?;
     let has_ended = reader.fleet().active(log).is_none();
-    let mut work = LogArchiver { archiver, reader, log, progress, open: None };
+    let mut work = LogArchiver { archiver, reader, log, progress, open: None, turn_ends: Instant::now() + TURN };
     let end = work.find_end(tip, has_ended).await?;
     work.fill_gaps().await?;
     let is_in_a_hurry = has_ended || archiver.is_thorough;
@@ -79,6 +84,14 @@ impl LogArchiver<'_> {
     }
 
     async fn add_notes(&mut self, survey: Survey) -> Result<()> {
+        let has_forked = survey.findings.keys().any(|(_, kind)| *kind == Kind::Fork);
+        if has_forked && !std::mem::replace(&mut self.progress.has_forked, true) {
+            let loss = format!(
+                "The log of {} has forked. Only one block under each number is archived, so fetch each branch as a bundle.",
+                self.log
+            );
+            self.archiver.shared.lock().round.losses.push(loss);
+        }
         let pass = self.reader.fleet().host(&self.log.name).map(|host| host.pass.clone());
         let notes = Notes { pass, findings: survey.findings.into_values().map(|(_, finding)| finding).collect() };
         let digest = Some(Digest::of(&[&encode(&notes)]));
@@ -91,13 +104,20 @@ impl LogArchiver<'_> {
         let now = custos_host::now();
         for open in self.progress.gaps.take_turns(now, self.archiver.is_thorough) {
             let mut haul = Haul::begin(&self.reader, self.log, open.blocks, Form::Stored).await;
-            while let Some(piece) = haul.next().await? {
+            while let Some(piece) = self.next(&mut haul).await? {
                 match piece {
                     Piece::Stored(block) => self.add_block(*block, &haul).await?,
                     Piece::Gap(gap) => {
-                        let absences = haul.explain(gap).await?.into_iter();
-                        let lost = absences.filter(|it| it.has_everyone_answered && open.has_settled(now));
-                        lost.for_each(|absence| self.progress.gaps.close(absence.blocks));
+                        let absences = self.explain(&mut haul, gap).await?.into_iter();
+                        for lost in absences.filter(|it| it.has_everyone_answered && open.has_settled(now)) {
+                            self.progress.gaps.close(lost.blocks);
+                            self.progress.given_up.open(lost.blocks, now);
+                            let loss = format!(
+                                "No holder has block {} of {}, so the archive will lack it.",
+                                lost.blocks, self.log
+                            );
+                            self.archiver.shared.lock().round.losses.push(loss);
+                        }
                     }
                     Piece::Block(_) | Piece::Unread(_) => {}
                 }
@@ -110,7 +130,7 @@ impl LogArchiver<'_> {
     /// Absent blocks up to `overdue` are a gap. It stops before later ones.
     async fn add_blocks(&mut self, blocks: Span, overdue: u64, has_ended: bool) -> Result<()> {
         let mut haul = Haul::begin(&self.reader, self.log, blocks, Form::Stored).await;
-        while let Some(piece) = haul.next().await? {
+        while let Some(piece) = self.next(&mut haul).await? {
             match piece {
                 Piece::Stored(block) if !has_ended && self.waits_for_a_receipt(&block, &haul) => break,
                 Piece::Stored(block) => self.add_block(*block, &haul).await?,
@@ -118,7 +138,12 @@ impl LogArchiver<'_> {
                     self.close_chunk().await?;
                     let Some(due) = Span::new(gap.first(), gap.last().min(overdue)) else { break };
                     let is_explained = haul.has_asked_everyone();
-                    for absence in haul.explain(due).await? {
+                    for absence in self.explain(&mut haul, due).await? {
+                        if !absence.may_fill() && self.progress.last > 0 {
+                            let loss =
+                                format!("Block {} of {} expired before it was archived.", absence.blocks, self.log);
+                            self.archiver.shared.lock().round.losses.push(loss);
+                        }
                         self.progress.last = absence.blocks.last();
                         // One holder's expiry says nothing of another that is down, and may still have them.
                         if absence.may_fill() || !absence.has_everyone_answered {
@@ -133,6 +158,22 @@ impl LogArchiver<'_> {
             }
         }
         self.close_chunk().await
+    }
+
+    /// `None` too when this log's turn is over.
+    async fn next(&self, haul: &mut Haul) -> Result<Option<Piece>> {
+        let piece =
+            tokio::time::timeout_at(self.turn_ends, haul.next()).await.ok().filter(|_| Instant::now() < self.turn_ends);
+        if piece.is_none() {
+            self.archiver.shared.lock().round.is_behind = true;
+        }
+        piece.unwrap_or(Ok(None))
+    }
+
+    async fn explain(&self, haul: &mut Haul, gap: Span) -> Result<Vec<Absence>> {
+        let absences = haul.explain(gap).await?;
+        ensure!(!haul.is_cut_off(), "no node answers");
+        Ok(absences)
     }
 
     fn waits_for_a_receipt(&self, Stored { header, .. }: &Stored, haul: &Haul) -> bool {

@@ -34,6 +34,10 @@ pub struct Round {
     pub with_gaps: Vec<NodeId>,
     /// Logs whose newest blocks wait for their first copy.
     pub waiting: usize,
+    /// Some log had more than its turn could take.
+    pub is_behind: bool,
+    /// A sentence for each thing that the archive will never have. Each is given once.
+    pub losses: Vec<String>,
     /// What could not be done. The rest is archived all the same.
     pub troubles: Vec<String>,
 }
@@ -77,6 +81,7 @@ impl Archiver {
 
     /// If it fails, make a new archiver, which goes on from the last run.
     pub async fn round(&mut self) -> Result<Round> {
+        self.locked(|shared| shared.writer.ensure_latest_is_there()).await?;
         self.reader.net.catch_up().await;
         self.reader.refresh()?;
         self.reader.name()?;
@@ -87,7 +92,7 @@ impl Archiver {
         self.archive_logs(unfinished).await?;
         self.archive_closed_hosts().await?;
         let round = self.locked(|shared| {
-            if shared.writer.has_news(&shared.membership) {
+            if shared.writer.has_news(&shared.membership) || !shared.round.losses.is_empty() {
                 shared.finish_run()?;
             }
             let with_gaps = shared.progress.logs.iter().filter(|(_, log)| !log.gaps.is_empty());

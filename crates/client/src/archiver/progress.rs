@@ -22,6 +22,10 @@ pub struct LogProgress {
     /// Every block up to this one is archived, in `gaps`, or lost for good.
     pub(super) last: u64,
     pub(super) gaps: OpenGaps,
+    /// Gaps that every holder has said it lacks. They are no longer tried.
+    pub(super) given_up: OpenGaps,
+    /// The archive has only one block under each number, so the holders have to keep the other branch.
+    pub(super) has_forked: bool,
     /// The log's end at the last round. Those blocks have had time to get their copies.
     pub(super) seen: u64,
     /// As many as the collectors had when the notes were last written, and the digest of those notes.
@@ -64,7 +68,10 @@ impl Progress {
         self.sweep = sweep;
         self.logs.retain(|log, progress| {
             let is_open = fleet.node(&log.name).is_some_and(|host| host.is_active());
-            is_open || !progress.is_finished || !progress.enrolled.is_some_and(|at| sweep.has_passed(log, at))
+            is_open
+                || !progress.is_finished
+                || progress.has_forked
+                || !progress.enrolled.is_some_and(|at| sweep.has_passed(log, at))
         });
         news
     }
@@ -74,7 +81,11 @@ impl Progress {
     }
 
     pub(super) fn for_holders(&self) -> Archived {
-        let extent = |progress: &LogProgress| Extent { last: progress.last, gaps: progress.gaps.spans().collect() };
+        let extent = |progress: &LogProgress| {
+            let mut gaps = Vec::from_iter(progress.gaps.spans().chain(progress.given_up.spans()));
+            gaps.sort_unstable();
+            if progress.has_forked { Extent::default() } else { Extent { last: progress.last, gaps } }
+        };
         let logs = self.logs.iter().map(|(log, progress)| (log.clone(), extent(progress))).collect();
         Archived { logs, hosts_enrolled_before: self.sweep.since }
     }

@@ -26,6 +26,8 @@ pub struct Cursor {
     pub(super) last: Option<Header>,
     /// Up to this block, the node has shown the follower the same log as its auditors.
     pub(super) compared: u64,
+    /// The node has left a branch that reaches this far. A tip up to here says nothing of its new one.
+    pub(super) abandoned: u64,
     /// The highest block that was decrypted, or was found to be bad.
     pub(super) checked: u64,
     pub(super) gaps: OpenGaps,
@@ -52,6 +54,10 @@ impl Position {
 impl Cursor {
     pub(super) fn new(enrolled: Option<Timestamp>, skips_history: bool) -> Self {
         Self { next: (!skips_history).into(), enrolled, ..Self::default() }
+    }
+
+    pub(super) fn can_read_withheld(&self, first_epoch: u32) -> bool {
+        self.withheld.is_some_and(|(_, epoch)| first_epoch < epoch)
     }
 
     pub(super) fn reopened(self) -> Self {

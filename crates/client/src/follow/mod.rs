@@ -201,6 +201,12 @@ impl Follower {
 
     async fn find_logs(&mut self) -> Result<()> {
         let reader = self.shared.reader()?;
+        let is_readable_now = |log: &NodeId, cursor: &mut Cursor| {
+            cursor.can_read_withheld(reader.first_epoch()) && (self.settings.is_wanted)(log)
+        };
+        for (log, cursor) in Vec::from_iter(self.finished.extract_if(.., is_readable_now)) {
+            self.start(log, cursor.reopened()).await?;
+        }
         for (log, enrolled) in Vec::from_iter(logs_in(reader.fleet())) {
             // With an old register, an open host may have been taken for a closed one.
             let reopened = reader.fleet().active(&log).and_then(|_| self.finished.remove(&log));
@@ -230,7 +236,9 @@ impl Follower {
         }
         let is_past = |log: &NodeId, cursor: &mut Cursor| {
             let is_open = reader.fleet().node(&log.name).is_some_and(|host| host.is_active());
-            !is_open && cursor.enrolled.is_some_and(|enrolled| self.sweep.has_passed(log, enrolled))
+            !is_open
+                && cursor.withheld.is_none()
+                && cursor.enrolled.is_some_and(|enrolled| self.sweep.has_passed(log, enrolled))
         };
         for (log, _) in Vec::from_iter(self.finished.extract_if(.., is_past)) {
             self.shared.send(Parcel::Forget(log)).await?;

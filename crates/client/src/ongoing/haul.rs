@@ -21,6 +21,7 @@ pub(crate) struct Haul {
     /// Once everyone has been asked.
     survey: Option<Survey>,
     expired: Option<u64>,
+    after_gap: Option<Piece>,
 }
 
 /// Blocks that the node is proven to have signed, and that nobody gives.
@@ -51,12 +52,27 @@ impl Haul {
             download,
             survey: None,
             expired: None,
+            after_gap: None,
         }
     }
 
     /// Until [`Haul::explain`] has been called, a gap is only what the named holders lack.
     pub(crate) async fn next(&mut self) -> Result<Option<Piece>> {
-        self.download.next().await
+        let first = match self.after_gap.take() {
+            None => self.download.next().await?,
+            piece => piece,
+        };
+        let Some(Piece::Gap(mut gap)) = first else { return Ok(first) };
+        // A download gives one gap in many pieces.
+        loop {
+            match self.download.next().await? {
+                Some(Piece::Gap(more)) => gap = gap.hull(more),
+                piece => {
+                    self.after_gap = piece;
+                    return Ok(Some(Piece::Gap(gap)));
+                }
+            }
+        }
     }
 
     /// The first time, it asks everyone and gives nothing, and the pieces begin again with that gap.
@@ -67,6 +83,7 @@ impl Haul {
             ensure!(has_an_answer, "no member answers for the log of {}", self.origin);
             let holders = survey.take_holders(&self.origin, gap.first(), self.reader.fleet());
             self.download.start_over(holders, Span::new(gap.first(), self.last).unwrap_or(gap));
+            self.after_gap = None;
             self.survey = Some(survey);
             return Ok(Vec::new());
         };
@@ -79,6 +96,11 @@ impl Haul {
         let parts = gaps::explain(gap, survey.findings.keys().copied(), self.expired.unwrap_or(0), is_anyone_offline);
         let absence = |(blocks, cause)| Absence { blocks, cause, has_everyone_answered: !is_anyone_offline };
         Ok(parts.into_iter().map(absence).collect())
+    }
+
+    /// Whether everyone has been asked, and no node has answered.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.survey.as_ref().is_some_and(|survey| !survey.has_any_answer() && !survey.silent.is_empty())
     }
 
     pub(crate) fn has_asked_everyone(&self) -> bool {

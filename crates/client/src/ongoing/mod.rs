@@ -14,7 +14,7 @@ use custos_evidence::audit::Sighting;
 use custos_evidence::header::Flags;
 use custos_protocol::wire::{MAX_MESSAGE_BYTES, MAX_TIPS, Request, Tip};
 use futures::future::join_all;
-pub(crate) use haul::Haul;
+pub(crate) use haul::{Absence, Haul};
 pub use open_gaps::OpenGaps;
 
 use crate::reader::Reader;

@@ -68,6 +68,14 @@ impl OpenGaps {
         self.0.iter_mut().filter(is_due).map(take).collect()
     }
 
+    /// For a gap whose turn has ended while its blocks were coming.
+    pub(crate) fn hurry(&mut self, blocks: Span) {
+        self.0
+            .iter_mut()
+            .filter(|gap| gap.blocks.overlap(blocks).is_some())
+            .for_each(|gap| gap.next_try = Timestamp(0));
+    }
+
     pub(crate) fn next_turn(&self) -> Option<Timestamp> {
         self.0.iter().map(|gap| gap.next_try).min()
     }

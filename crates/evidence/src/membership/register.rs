@@ -95,7 +95,11 @@ impl Fleet {
 
     /// Lets the log of a closed host be checked. `pass` has been through [`Fleet::verify_pass`].
     pub fn recall(&mut self, pass: Signed<Pass>) {
-        let is_news = |known: &Host| !known.node.is_active() && pass.unchecked().id() > known.node.id();
+        let is_news = |known: &Host| {
+            let is_later =
+                pass.unchecked().id() > known.node.id() && pass.unchecked().continues(known.pass.unchecked());
+            !known.node.is_active() && is_later
+        };
         let node = self.node_of(pass.unchecked()).ok().filter(|node| self.host(&node.name).is_none_or(is_news));
         if let Some(node) = node {
             self.hosts.by_name.insert(node.name.clone(), Host { pass, node: Node { revoked: true, ..node } });

@@ -59,6 +59,8 @@ pub struct Terms {
     pub required_sources: Vec<RequiredSource>,
     /// If set, holders let only those blocks expire that this reader has archived.
     pub archiver: Option<Name>,
+    /// Each version of the roster from this one on has a record, unless release 0.1 signed it.
+    pub recorded_since: Option<u64>,
 }
 
 /// What the fleet key knows of the delegate's work.
@@ -160,6 +162,7 @@ impl Terms {
             delegated: Delegated::default(),
             required_sources: Vec::new(),
             archiver: None,
+            recorded_since: None,
         }
     }
 

@@ -30,6 +30,12 @@ impl Passes {
         Ok(passes.find(|pass| pass.unchecked().name == *name).filter(|pass| fleet.verify_pass(pass).is_ok()))
     }
 
+    /// Whether it gives a generation other keys than the pass that is here.
+    pub fn contradict(&self, pass: &Pass, fleet: &Fleet) -> Result<bool> {
+        let known = self.find(&pass.name, fleet)?;
+        Ok(known.is_some_and(|known| !pass.continues(known.unchecked()) && !known.unchecked().continues(pass)))
+    }
+
     /// The keys that a name had first stay. Only one thread may call this at a time.
     pub fn keep(&self, pass: &Signed<Pass>, fleet: &Fleet) -> Result<()> {
         let new = fleet.verify_pass(pass)?;

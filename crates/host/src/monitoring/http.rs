@@ -45,8 +45,9 @@ impl<T: Monitored> Monitored for Arc<T> {
 
 /// Call it before anything is committed, so that a port in use costs no unclean start.
 pub fn bind(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
-    let bind =
-        |address| listen::tcp(address).with_context(|| format!("cannot listen on {address}; choose another `http`"));
+    let bind = |address| {
+        listen::tcp(address).with_context(|| format!("cannot listen on {address}; choose another `http` address"))
+    };
     address.map(bind).transpose()
 }
 

@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use custos_evidence::pass::Pass;
-use custos_evidence::register::{Edition, MAX_REGISTER_BYTES};
+use custos_evidence::register::{Edition, Host, MAX_REGISTER_BYTES};
 use custos_evidence::{Fleet, Member, Name, NodeId, PublicKey, Signed, SignedRoster, Timestamp};
 use custos_host::fleet::fleet_file::write_register;
 use custos_host::fleet::passes::{PASS_FILES, Passes};
 use custos_protocol::retention::asked_for_the_roster;
 use custos_protocol::wire::{Gossip, HOSTS_PER_PAGE, HostPage, MAX_MESSAGE_BYTES, Request};
+use futures::StreamExt;
 use futures::future::join_all;
+use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
 use tokio::sync::Semaphore;
@@ -24,6 +26,10 @@ use crate::{Net, Peer};
 const MAX_RECALLED: usize = 256;
 const MAX_WAITING_NEWS: usize = 64;
 const ASKED_AT_ONCE: usize = 64;
+/// One of them may be down, and must not hold up every host that joins.
+const ELDERS_ASKED: usize = 4;
+const ELDERS_HEARD: usize = 2;
+const WAIT_FOR_ELDERS: Duration = Duration::from_secs(3);
 const LONGEST_BETWEEN_LOOKS: Duration = Duration::from_secs(30);
 
 pub(super) struct RegisterState {
@@ -80,11 +86,13 @@ impl Net {
         Ok(())
     }
 
-    /// Puts a closed host into [`Net::roster`], by the collectors' word or else by any auditor's.
+    /// Puts a closed host into [`Net::roster`], by the word of the collectors and the elders, or else of any auditor.
     pub async fn recall_from_fleet(&self, name: &Name) {
         let Some(roster) = self.roster().filter(|it| it.fleet.node(name).is_none() && has_delegated(&it.fleet)) else {
             return;
         };
+        // They come first, so that a collector with the delegate's key cannot change the keys that they know.
+        self.recall_from_elders(name).await;
         let collectors = Vec::from_iter(roster.fleet.active_collectors().map(Peer::from));
         let auditors = Vec::from_iter(roster.fleet.active_nodes().filter(|it| it.role.audits()).map(Peer::from));
         for asked in [collectors.as_slice()].into_iter().chain(auditors.chunks(ASKED_AT_ONCE)) {
@@ -92,6 +100,24 @@ impl Net {
             if let Some(latest) = answers.into_iter().flatten().max_by_key(|pass| pass.unchecked().id()) {
                 return self.recall(latest).await;
             }
+            if self.roster().is_some_and(|roster| roster.fleet.node(name).is_some()) {
+                return;
+            }
+        }
+    }
+
+    /// The same by the word of the auditors that have been in the fleet for longest, and so have the most passes.
+    pub async fn recall_from_elders(&self, name: &Name) {
+        let Some(roster) = self.roster().filter(|it| it.fleet.node(name).is_none()) else { return };
+        let mut elders = Vec::from_iter(roster.fleet.active_nodes().filter(|node| node.role.audits()));
+        elders.sort_by_key(|node| node.generations.last().map(|keys| keys.enrolled));
+        let ask = async |peer: Peer<'_>| self.try_to_ask_for_pass(peer, name).await.ok();
+        let answers = FuturesUnordered::from_iter(elders.into_iter().take(ELDERS_ASKED).map(|node| ask(node.into())));
+        let answers =
+            answers.filter_map(std::future::ready).take(ELDERS_HEARD).take_until(tokio::time::sleep(WAIT_FOR_ELDERS));
+        let passes = answers.collect::<Vec<_>>().await.into_iter().flatten().filter(|it| it.unchecked().is_ephemeral());
+        if let Some(latest) = passes.max_by_key(|pass| pass.unchecked().id()) {
+            self.recall(latest).await;
         }
     }
 
@@ -198,15 +224,31 @@ impl Net {
     }
 
     async fn ask_for_pass(&self, peer: Peer<'_>, name: &Name) -> Option<Signed<Pass>> {
+        self.try_to_ask_for_pass(peer, name).await.ok()?
+    }
+
+    async fn try_to_ask_for_pass(&self, peer: Peer<'_>, name: &Name) -> Result<Option<Signed<Pass>>> {
         let request = Request::Pass { name: name.clone() };
-        let pass = self.ask::<Option<Signed<Pass>>>(peer, &request, MAX_MESSAGE_BYTES, PULL_WAIT).await.ok()?.0?;
-        self.roster()?.fleet.verify_pass(&pass).is_ok_and(|it| it.name == *name).then_some(pass)
+        let (pass, _) = self.ask::<Option<Signed<Pass>>>(peer, &request, MAX_MESSAGE_BYTES, PULL_WAIT).await?;
+        let roster = self.roster().context("there is no roster")?;
+        Ok(pass.filter(|pass| roster.fleet.verify_pass(pass).is_ok_and(|it| it.name == *name)))
+    }
+
+    fn contradicts_the_disk(&self, pass: &Signed<Pass>, fleet: &Fleet) -> bool {
+        let passes = self.membership.archive_dir(fleet).map(|dir| Passes::of(dir));
+        passes.is_some_and(|passes| passes.contradict(pass.unchecked(), fleet).unwrap_or_default())
     }
 
     /// `pass` is verified.
     async fn recall(&self, pass: Signed<Pass>) {
         let net = self.clone();
         let recall = move || {
+            if net.roster().is_some_and(|roster| net.contradicts_the_disk(&pass, &roster.fleet)) {
+                return tracing::warn!(
+                    "the delegate has changed the keys of {}; its key may be stolen",
+                    pass.unchecked().name
+                );
+            }
             if let Err(error) = net.keep_pass(&pass) {
                 tracing::warn!("a host's pass is in use but not saved: {error:#}");
             }
@@ -225,7 +267,11 @@ impl Net {
         next.set_register(encoded)?;
         let edition = next.fleet.register_edition();
         ensure!(edition > current.fleet.register_edition(), "it is no later than the one here");
-        ensure!(next.fleet.continues_hosts_of(&current.fleet), "its delegate has changed a host's keys");
+        let is_changed = |host: &Host| {
+            current.fleet.host(&host.node.name).is_none() && self.contradicts_the_disk(&host.pass, &next.fleet)
+        };
+        let keeps_all_keys = next.fleet.continues_hosts_of(&current.fleet) && !next.fleet.hosts().any(is_changed);
+        ensure!(keeps_all_keys, "its delegate has changed a host's keys");
         match self.save_register(&current.fleet, &next) {
             Err(error) if must_save => return Err(error),
             Err(error) => tracing::warn!("the new register is in use but not saved: {error:#}"),

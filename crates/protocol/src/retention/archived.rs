@@ -55,6 +55,10 @@ pub(crate) fn take_archived(cx: &mut Context<'_>, from: Name) -> Step {
 impl Restraint {
     /// `None` if nothing may expire, because the fleet's archiver has not spoken.
     pub(super) fn of(fleet: &Fleet, word: Option<&ArchiversWord>) -> Option<Self> {
+        // The terms that name an archiver may come later than the roster that shortens the retention.
+        if fleet.terms().is_some() && !fleet.has_terms_of_its_version() {
+            return None;
+        }
         let Some(archiver) = fleet.archiver() else { return Some(Self::None) };
         word.filter(|word| word.from == *archiver).map(|word| Self::UntilArchived(Arc::clone(&word.archived)))
     }

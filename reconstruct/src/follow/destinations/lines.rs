@@ -30,7 +30,7 @@ impl Lines {
         let file = if path_if_regular.is_some() {
             open_for_appending(path)
         } else {
-            Ok(OpenOptions::new().append(true).open(path)?)
+            OpenOptions::new().append(true).open(path).map_err(Into::into)
         };
         Ok(Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path: path_if_regular })
     }

@@ -22,6 +22,8 @@ pub(crate) struct OpenSearch {
     index: String,
     /// Those that it has tried to make.
     prepared: BTreeSet<String>,
+    /// Earlier indexes that take no more. Their documents go to today's, or one late record would hold up all others.
+    retired: BTreeSet<String>,
 }
 
 #[derive(Deserialize)]
@@ -57,7 +59,7 @@ impl OpenSearch {
             && example.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
         ensure!(is_valid, "--index takes letters, digits, . _ - {{date}} and {{month}}, with a letter or digit first");
         let bulk = custos_web::with_path(&endpoint.base, "/_bulk?filter_path=items.*.status,items.*.error")?;
-        Ok(Self { endpoint, bulk, index, prepared: BTreeSet::new() })
+        Ok(Self { endpoint, bulk, index, prepared: BTreeSet::new(), retired: BTreeSet::new() })
     }
 
     /// Left to itself, OpenSearch would type each field by its first value, and one line that looks like a date would
@@ -82,7 +84,8 @@ impl OpenSearch {
         let (mut body, mut dated) = (Vec::new(), None);
         for Document { id, json, label } in documents {
             if dated.as_ref().is_none_or(|(time, _)| *time != label.time) {
-                let index = index_for(&self.index, label.time);
+                let own = Some(index_for(&self.index, label.time)).filter(|index| !self.retired.contains(index));
+                let index = own.unwrap_or_else(|| index_for(&self.index, custos_host::now()));
                 self.prepare(&index)?;
                 dated = Some((label.time, index));
             }
@@ -99,7 +102,7 @@ impl OpenSearch {
         }
         let items =
             serde_json::from_slice::<BulkAnswer>(&answer.body).ok().filter(|it| it.items.len() == documents.len());
-        let items = items.context("that is no answer to a bulk request; is --opensearch right?")?.items;
+        let items = items.context("that is no answer to a bulk request; check --opensearch")?.items;
         let (mut again, mut first_reason) = (Vec::new(), None);
         for (place, (document, BulkItem { create })) in documents.iter().zip(items).enumerate() {
             let ItemResult { status, error } = create;
@@ -112,6 +115,12 @@ impl OpenSearch {
                     refused.push(Refused { document: document.json.into(), reason: reason() })
                 }
                 _ => {
+                    let index = index_for(&self.index, document.label.time);
+                    let takes_no_more = error.kind == "index_closed_exception"
+                        || (status == 403 && error.kind == "cluster_block_exception");
+                    if takes_no_more && index != index_for(&self.index, custos_host::now()) {
+                        self.retired.insert(index);
+                    }
                     again.push(place);
                     first_reason.get_or_insert_with(reason);
                 }
@@ -145,7 +154,7 @@ impl ItemError {
 fn index_for(pattern: &str, when: Timestamp) -> String {
     const DAY: std::time::Duration = std::time::Duration::from_secs(86_400);
     let now = custos_host::now();
-    let is_likely = (now.minus(DAY * 366 * 10)..now.plus(DAY * 366)).contains(&when);
+    let is_likely = (now.minus(DAY * 366 * 10)..now.plus(DAY)).contains(&when);
     let date = time(if is_likely { when } else { Timestamp::default() }).replace('-', ".");
     pattern.replace("{date}", &date[..10]).replace("{month}", &date[..7])
 }

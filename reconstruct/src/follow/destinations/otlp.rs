@@ -24,6 +24,10 @@ impl Otlp {
         let answer = self.export(documents)?;
         match answer.status {
             status if status.is_success() => {
+                // A web page or a login form answers 200 too.
+                let is_otlp = answer.body.trim_ascii().is_empty()
+                    || serde_json::from_slice::<Value>(&answer.body).is_ok_and(|it| it.is_object());
+                anyhow::ensure!(is_otlp, "that is no answer of an OTLP receiver; check --otlp");
                 // It does not say which it has rejected, so the halves are sent again to find them.
                 Ok(rejection(&answer.body)
                     .map_or(Fate::Answered { again: Vec::new(), reason: String::new() }, Fate::Refused))

@@ -95,7 +95,7 @@ impl Syslog {
             rest = after;
         }
         for (piece, number) in pieces.iter().zip(1u32..) {
-            let part = json!({"id": id, "type": "part", "part": number, "parts": pieces.len(), "piece": piece});
+            let part = json!({"id": format!("{id}#{number}"), "type": "part", "part": number, "parts": pieces.len(), "piece": piece});
             add(&serde_json::to_vec(&part)?)?;
         }
         Ok(())

@@ -27,6 +27,8 @@ impl Admission {
         let (_, grant) = self.grant_of(token)?;
         let purpose = grant.purpose.filter(|_| grant.scope.names.matches(name)).context("the token is not for that")?;
         ensure!(!grant.is_used_up(), "the token is used up; get another");
+        // This folder may have been restored, and lack the passes of hosts that are gone.
+        tokio::runtime::Handle::current().block_on(self.net.recall_from_elders(name));
         let fleet = &self.newest_roster()?.fleet;
         Ok(fleet.next_generation(name, self.last_pass(name, fleet)?.as_ref().map(Signed::unchecked), purpose)?)
     }
@@ -119,8 +121,12 @@ impl Admission {
     }
 }
 
+/// That of a revoked node stays too, since only the register has its last keys.
 fn open_passes(fleet: &Fleet) -> impl Iterator<Item = Signed<Pass>> {
-    fleet.hosts().filter(|host| host.node.is_active()).map(|host| host.pass.clone())
+    fleet
+        .hosts()
+        .filter(|host| host.node.is_active() || !host.pass.unchecked().is_ephemeral())
+        .map(|host| host.pass.clone())
 }
 
 /// A member of release 0.1 would not let such a host connect. The members that draw lots are known to be later.

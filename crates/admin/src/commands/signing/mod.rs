@@ -17,6 +17,7 @@ use custos_host::READER_KEY_FILE;
 use custos_host::cli::terminal::{count, list, note};
 use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile, ROSTER_FILE, TERMS_FILE};
 use custos_host::fleet::key_file::read_key;
+use custos_host::fleet::passes::{Passes, file_of};
 use custos_host::os::{control, files};
 use custos_net::Net;
 
@@ -110,6 +111,11 @@ pub(crate) fn sign_next(
     let mut terms = current.fleet.terms().cloned();
     terms.iter_mut().for_each(|terms| terms.delegated.taken_over.extend(names.iter().copied().cloned()));
     let unchanged_terms = terms.clone();
+    if joined == Joined::Drop {
+        terms.iter_mut().for_each(|terms| terms.delegated.register = None);
+    } else {
+        ensure_no_name_is_reused(folder, &current.fleet)?;
+    }
     let fleet_file = folder.fleet_file()?;
     ensure_keyring_is_whole(&fleet_file, &current.fleet)?;
     let fleet_key = || read_fleet_key(&key_path, offline_key.as_ref(), current.fleet.roster());
@@ -131,6 +137,7 @@ pub(crate) fn sign_next(
         }
         let register = Some(&current.encoded_register).filter(|it| !it.is_empty() && joined == Joined::TakeOver);
         terms.iter_mut().for_each(|terms| terms.delegated.register = register.map(|it| register_digest(it)));
+        terms.iter_mut().for_each(|terms| _ = terms.recorded_since.get_or_insert(roster.version));
         let key = successor.unwrap_or(key);
         let signed = next.insert(sign(roster, terms, &key)?);
         register.map(|register| signed.set_register(register.clone())).transpose()?;
@@ -156,6 +163,20 @@ pub(crate) fn sign_next(
         reloaded.context("the roster is saved, but the collector did not take it; restart the collector")?;
     }
     Ok(next)
+}
+
+/// An honest delegate never does that. The ephemeral host's log would no longer verify.
+fn ensure_no_name_is_reused(folder: &Folder, fleet: &Fleet) -> Result<()> {
+    for node in fleet.joined() {
+        let passes = Passes::of(&folder.0).in_file(file_of(&node.name))?;
+        ensure!(
+            !passes.iter().map(Signed::unchecked).any(|pass| pass.name == node.name && pass.is_ephemeral()),
+            "the delegate has enrolled {}, which was an ephemeral host's name, so its key may be stolen; run \
+             `custos-admin delegate --revoke --drop-joined`, and enrol the true hosts again",
+            node.name
+        );
+    }
+    Ok(())
 }
 
 fn read_fleet_key(path: &Path, read_earlier: Option<&Result<SecretKey>>, roster: &Roster) -> Result<SecretKey> {

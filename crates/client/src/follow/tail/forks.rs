@@ -8,8 +8,8 @@ use custos_evidence::header::{BlockId, Header, SignedHeader};
 use custos_evidence::reading::Reading;
 use custos_protocol::wire::Complaint;
 
-use super::Tail;
 use super::taking::signed_header;
+use super::{SHORTEST_PAUSE, Tail};
 use crate::reader::Reader;
 use crate::survey::Survey;
 
@@ -36,10 +36,21 @@ impl Tail {
 
     /// `block` is the highest that the collectors know.
     pub(super) fn confirm(&mut self, block: BlockId) {
-        if self.uncompared.contains(&mark_of(block)) {
+        let is_forgotten = self.uncompared.front().is_some_and(|(oldest, _)| block.number < *oldest)
+            && self.cursor.next.saturating_sub(self.cursor.compared) > MAX_UNCOMPARED as u64;
+        if is_forgotten {
+            // Or a node could hide its real log by running far ahead of it.
+            self.take_from_holders_too(self.cursor.compared + 1, block.number);
+        }
+        if is_forgotten || self.uncompared.contains(&mark_of(block)) {
             self.cursor.compared = self.cursor.compared.max(block.number);
             self.uncompared.retain(|(number, _)| *number > block.number);
         }
+    }
+
+    /// They may have other blocks under these numbers than the node has given.
+    pub(super) fn take_from_holders_too(&mut self, first: u64, last: u64) {
+        Span::new(first, last).into_iter().for_each(|blocks| self.cursor.gaps.open(blocks, Default::default()));
     }
 
     /// If the auditors have seen another branch, that is fetched from the holders too.
@@ -53,9 +64,7 @@ impl Tail {
             if let Some(ours) = self.cursor.last.clone() {
                 self.report_fork(&self.reader().await?, &ours, sighting.clone()).await?;
             }
-            if let Some(blocks) = Span::new(self.cursor.compared + 1, theirs.number) {
-                self.cursor.gaps.open(blocks, Default::default());
-            }
+            self.take_from_holders_too(self.cursor.compared + 1, theirs.number);
             self.cursor.compared = self.cursor.compared.max(theirs.number);
             self.uncompared.retain(|(number, _)| *number > theirs.number);
             self.send(None).await?;
@@ -63,12 +72,12 @@ impl Tail {
         Ok(())
     }
 
-    /// `head` is the node's word on its last block.
-    pub(super) async fn look_for_rollback(&mut self, reader: &Reader, head: u64) -> Result<()> {
+    /// `head` is the node's word on its last block. Says whether the cursor has gone back.
+    pub(super) async fn look_for_rollback(&mut self, reader: &Reader, head: u64) -> Result<bool> {
         // A node that has been out of sight may have come just as far on another branch.
         let is_new_here = std::mem::take(&mut self.origin.was_out_of_sight);
         if self.cursor.last.as_ref().is_none_or(|last| head > last.number || (head == last.number && !is_new_here)) {
-            return Ok(());
+            return Ok(false);
         }
         let has_rewound = match self.block_of_origin(reader, head).await? {
             Some(block) => self.rewind_if_forked(reader, &block).await?,
@@ -77,7 +86,7 @@ impl Tail {
         if !has_rewound && head + 1 < self.cursor.next {
             self.origin.handle_failure();
         }
-        Ok(())
+        Ok(has_rewound)
     }
 
     /// If the node's block does not fit the last one, the cursor goes back to where the node's new branch begins.
@@ -99,7 +108,13 @@ impl Tail {
         self.cursor.compared = self.cursor.compared.min(self.cursor.next - 1);
         self.cursor.last = None;
         self.uncompared.clear();
-        self.send(None).await.map(|()| true)
+        let told = self.tips.borrow().map_or(0, |tip| tip.highest.number);
+        self.take_from_holders_too(old.number + 1, told);
+        self.cursor.abandoned = self.cursor.abandoned.max(told).max(old.number);
+        self.send(None).await?;
+        // A taken node can fork as often as it likes.
+        tokio::time::sleep(SHORTEST_PAUSE).await;
+        Ok(true)
     }
 
     /// Gives the last header, if the block does not fit it.

@@ -9,10 +9,10 @@ use custos_evidence::reading::Reading;
 use tokio::time::Instant;
 
 use super::Tail;
-use super::taking::{Way, first_epoch};
+use super::taking::Way;
 use crate::download::{Form, Piece};
 use crate::follow::Item;
-use crate::ongoing::Haul;
+use crate::ongoing::{Absence, Haul};
 use crate::reader::Reader;
 
 /// After this long, another log gets its turn.
@@ -41,7 +41,7 @@ impl Tail {
             if !is_accepted && (is_explained || !asks_everyone) {
                 break;
             }
-            for absence in haul.explain(gap).await? {
+            for absence in self.explain(&mut haul, gap).await? {
                 self.cursor.next = absence.blocks.last() + 1;
                 if absence.may_fill() {
                     self.cursor.gaps.open(absence.blocks, custos_host::now());
@@ -59,19 +59,25 @@ impl Tail {
     /// Tries those that are due, or all.
     pub(super) async fn fill_gaps(&mut self, reader: &Reader, tries_all: bool) -> Result<()> {
         let now = custos_host::now();
-        if let Some((blocks, _)) = self.cursor.withheld.take_if(|(_, epoch)| first_epoch(reader) < *epoch) {
+        let can_read = self.cursor.can_read_withheld(reader.first_epoch());
+        if let Some((blocks, _)) = self.cursor.withheld.take_if(|_| can_read) {
             self.cursor.gaps.open(blocks, Default::default());
         }
         for open in self.cursor.gaps.take_turns(now, tries_all) {
             let shared = Arc::clone(&self.shared);
             let _place = shared.lanes.hauls.acquire().await?;
             let mut haul = Haul::begin(reader, &self.log, open.blocks, Form::Plain).await;
+            let turn_ends = Instant::now() + TURN;
             while let Some(piece) = haul.next().await? {
                 let Piece::Gap(gap) = piece else {
                     self.take_piece(reader, &haul, piece, Way::Late).await?;
+                    if Instant::now() >= turn_ends && !shared.is_once {
+                        self.cursor.gaps.hurry(open.blocks);
+                        break;
+                    }
                     continue;
                 };
-                for absence in haul.explain(gap).await? {
+                for absence in self.explain(&mut haul, gap).await? {
                     if !absence.may_fill() || (absence.has_everyone_answered && open.has_settled(now)) {
                         self.cursor.gaps.close(absence.blocks);
                         let (blocks, cause) = (absence.blocks, absence.cause);
@@ -83,6 +89,12 @@ impl Tail {
         Ok(())
     }
 
+    async fn explain(&mut self, haul: &mut Haul, gap: Span) -> Result<Vec<Absence>> {
+        let absences = haul.explain(gap).await?;
+        self.blindness = haul.is_cut_off().then_some("no node answers, so its blocks are gaps for now");
+        Ok(absences)
+    }
+
     async fn take_piece(&mut self, reader: &Reader, haul: &Haul, piece: Piece, way: Way) -> Result<()> {
         let witnessed = haul.download.witnessed(piece.last());
         haul.download.take_receipts(piece.last());
@@ -91,8 +103,10 @@ impl Tail {
             Piece::Unread(unread) => Reading::Unread(unread),
             Piece::Stored(_) | Piece::Gap(_) => return Ok(()),
         };
-        if way == Way::InOrder {
-            self.report_conflict(reader, &reading).await?;
+        if way == Way::InOrder
+            && let Some(last) = self.report_conflict(reader, &reading).await?
+        {
+            self.take_from_holders_too(self.cursor.compared + 1, last.number);
         }
         self.take(reader, reading, way, witnessed).await
     }

@@ -44,6 +44,8 @@ pub(super) struct Tail {
     /// Everyone is asked for the log's end no sooner, while neither its node nor a collector gives that.
     next_survey: Instant,
     complaints: usize,
+    /// Why it passes on nothing but gaps, if it does.
+    blindness: Option<&'static str>,
 }
 
 impl Tail {
@@ -61,6 +63,7 @@ impl Tail {
             awaited: None,
             next_survey: Instant::now() + LONGEST_PAUSE,
             complaints: 0,
+            blindness: None,
         };
         tail.show(|_| ());
         tail
@@ -80,7 +83,7 @@ impl Tail {
                 tokio::time::sleep(pause).await;
             }
             pause = if trouble.is_some() { LONGEST_PAUSE.min(pause * 2) } else { SHORTEST_PAUSE };
-            self.show(|status| status.trouble = trouble);
+            self.show(|status| status.trouble = trouble.or(self.blindness.map(Into::into)));
         }
         Ok(self.cursor)
     }
@@ -110,6 +113,7 @@ impl Tail {
             self.look_for_rollback(&reader, head).await?;
             while self.cursor.next <= head && self.take_from_origin(head).await? {}
         }
+        let end = if head.is_some() && end <= self.cursor.abandoned { 0 } else { end };
         while self.cursor.next <= end && self.take_from_holders(end, true).await? {}
         self.compare_with(&survey).await?;
         self.fill_gaps(&reader, false).await?;
@@ -133,7 +137,7 @@ impl Tail {
         }
 
         let told = tip.map_or(0, |tip| tip.highest.number);
-        let is_behind = told >= self.cursor.next || self.cursor.next == 0;
+        let is_behind = (told >= self.cursor.next && told > self.cursor.abandoned) || self.cursor.next == 0;
         let patience = if is_behind { Duration::ZERO } else { self.until_a_gap_is_due(PATIENCE) };
         let head = tokio::select! {
             biased;
@@ -142,7 +146,7 @@ impl Tail {
             Ok(()) = self.tips.changed(), if !is_behind => return Ok(()),
         };
         let reader = self.reader().await?;
-        let mut end = told;
+        let mut end = if head.is_some() && told <= self.cursor.abandoned { 0 } else { told };
         if head.is_none() && tip.is_none() && Instant::now() >= self.next_survey {
             let _place = self.shared.lanes.hauls.acquire().await?;
             let survey = reader.survey(&self.log, false).await?;
@@ -158,8 +162,12 @@ impl Tail {
             self.begin_at(known_end).await?;
         }
         if let Some(head) = head {
-            self.look_for_rollback(&reader, head).await?;
-            if self.cursor.next <= head && self.take_from_origin(head).await? {
+            if self.look_for_rollback(&reader, head).await? {
+                return Ok(());
+            }
+            // A node that owns to less than its tip is keeping blocks back, or has just been rolled back.
+            let has_given = self.cursor.next <= head && self.take_from_origin(head).await?;
+            if has_given && (head >= end || end <= self.cursor.abandoned) {
                 return Ok(());
             }
         }
@@ -197,6 +205,10 @@ impl Tail {
         if self.cursor.next > 0 {
             return Ok(());
         }
+        // The node's own word must not skip what it has yet to write.
+        let reader = self.reader().await?;
+        let survey = reader.survey_of_collectors(&self.log).await;
+        let last = if reader.has_collector(&survey) { last.min(survey.highest) } else { last };
         self.cursor.next = last.min(Span::MAX) + 1;
         self.cursor.compared = last;
         self.send(None).await

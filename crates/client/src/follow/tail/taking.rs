@@ -35,6 +35,7 @@ impl Tail {
     ) -> Result<()> {
         let header = signed_header(&reading).clone();
         let blocks = Span::single(header.unchecked().number).ok_or(custos_evidence::Error::Malformed)?;
+        self.blindness = None;
         let item = match reading {
             Reading::Block(block) => {
                 self.cursor.checked = self.cursor.checked.max(blocks.last());
@@ -92,11 +93,12 @@ impl Tail {
             unread::ensure_keyring_is_current(reader, &unread).await?;
         }
         let Some(complaint) = Complaint::about(&unread) else {
-            let newest = first_epoch(&self.reader().await?);
-            ensure!(newest == first_epoch(reader), "this reader has just been given other epochs");
+            let newest = self.reader().await?.first_epoch();
+            ensure!(newest == reader.first_epoch(), "this reader has just been given other epochs");
             if self.cursor.withheld.is_none() {
                 tracing::warn!("{}", unread::lack_of_key(reader, &unread));
             }
+            self.blindness = reader.fleet().active(&self.log).map(|_| "this reader has no key for its latest blocks");
             self.cursor.withheld = Some((self.cursor.withheld.map_or(blocks, |(known, _)| known.hull(blocks)), newest));
             return Ok(Item::Gap { blocks, cause: GapCause::Unreadable, may_fill: true });
         };
@@ -119,9 +121,4 @@ pub(super) fn signed_header(reading: &Reading) -> &SignedHeader {
         Reading::Block(block) => block.signed_header(),
         Reading::Unread(unread) => unread.header.signed(),
     }
-}
-
-/// The earliest that this reader can open. It is the highest number if it has none.
-pub(super) fn first_epoch(reader: &Reader) -> u32 {
-    reader.fleet().keyring().and_then(|keyring| keyring.first_of(&reader.key.public())).unwrap_or(u32::MAX)
 }

@@ -53,7 +53,7 @@ sleep 35
 equal "$(coverage_alerts)" ""
 
 blind "auditctl -e 0" "the kernel's auditing is off" "auditctl -e 1" "auditctl -e 1"
-blind "auditctl -D" "the audit rules have been emptied" "there are no audit rules" "augenrules --load"
+blind "auditctl -D" "there are no audit rules" "there are no audit rules" "augenrules --load"
 blind "systemctl stop auditd" "auditd or its plugin" "start auditd" "systemctl start auditd"
 equal "$(coverage_alerts | cut -d: -f1 | xargs)" "resolved resolved resolved"
 helper=$(pgrep --full '^/usr/bin/custos-node audit-watch')

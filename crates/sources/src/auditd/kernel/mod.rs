@@ -52,10 +52,15 @@ pub fn read_kernel_watch(spool: &Path) -> KernelWatch {
     decode::<(Version<1>, _)>(&bytes).map_or(KernelWatch::Unknown, |(_, audit)| KernelWatch::Says(audit))
 }
 
+/// For a helper that cannot do its job. An unlocked file reads as [`KernelWatch::Ended`], and so raises the alert.
+pub fn leave_kernel_unwatched(spool: &Path) {
+    let _ = files::create_private_dir(spool).map(|()| files::open_private(&spool.join(KERNEL_FILE)));
+}
+
 /// Runs until `plugin` becomes readable, which it does when the plugin ends. It fails if the kernel never answers.
 pub fn watch_kernel(spool: &Path, plugin: BorrowedFd<'_>) -> Result<()> {
     let path = spool.join(KERNEL_FILE);
-    let mut audit = Some(netlink::ask().inspect_err(|_| drop(std::fs::remove_file(&path)))?);
+    let mut audit = Some(netlink::ask()?);
     let mut published = None::<(File, KernelAudit)>;
     loop {
         let is_in_place = |file: &File| file.metadata().is_ok_and(|open| open.nlink() > 0);

@@ -84,6 +84,29 @@ fn a_host_that_leaves_raises_nothing_and_its_log_stays_for_anyone_to_verify() {
 }
 
 #[test]
+fn a_collector_that_has_lost_its_passes_gives_a_used_name_its_next_generation() {
+    let mut mesh = Mesh::for_ephemeral_hosts(3);
+    mesh.arrive("n11", "first life\n");
+    mesh.depart("n11");
+    mesh.wait_until_hosts_are_retired();
+    mesh.stop("admin");
+    ["n11", "admin/passes"].into_iter().for_each(|lost| fs::remove_dir_all(mesh.path(lost)).unwrap());
+    mesh.start("admin");
+    mesh.arrive("n11", "second life\n");
+    assert_eq!(mesh.fetch("n11", "app", 0).stdout, b"first life\nsecond life\n");
+}
+
+#[test]
+fn dropping_joined_hosts_works_after_the_delegation_has_ended() {
+    let mut mesh = Mesh::for_ephemeral_hosts(3);
+    mesh.arrive("n11", "a thief's\n");
+    mesh.ok("custos-admin delegate --dir admin --revoke --key offline.key");
+    assert_eq!(mesh.metric("ephemeral_hosts"), Some(1));
+    mesh.ok("custos-admin delegate --dir admin --revoke --drop-joined --key offline.key");
+    wait_until("it is out", || mesh.metric("ephemeral_hosts") == Some(0));
+}
+
+#[test]
 fn a_host_that_vanishes_raises_one_alert_and_is_closed() {
     let mut mesh = Mesh::for_ephemeral_hosts(3);
     mesh.ok("custos-admin set --dir admin --shutdown-grace 4s --key offline.key");

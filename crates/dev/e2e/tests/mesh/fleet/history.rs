@@ -48,6 +48,8 @@ fn every_signing_has_its_reason_on_record_and_the_fleet_keeps_what_an_intruder_e
     NODES[..3].iter().for_each(|node| mesh.stop(node));
     fs::remove_file(mesh.path("admin/changes/7")).unwrap();
     mesh.expect("custos-admin history --dir admin", 1, "NO RECORD of version 7");
+    fs::remove_dir_all(mesh.path("admin/changes")).unwrap();
+    mesh.expect("custos-admin history --dir admin", 1, "NO RECORD of version 2, 3");
 }
 
 #[test]

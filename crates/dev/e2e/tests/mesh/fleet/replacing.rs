@@ -31,6 +31,11 @@ fn a_token_takes_a_rebuilt_host_to_its_next_generation_and_the_fleet_key_makes_i
     // Others hold what the old host held.
     NODES[..3].iter().for_each(|node| drop(mesh.wait_until_settled(node)));
 
+    mesh.expect(
+        "custos-admin set --dir admin --node n* --replicas 3 --key offline.key",
+        2,
+        "only the delegate vouches",
+    );
     mesh.ok("custos-admin set --dir admin --node n4 --role peer --key offline.key");
     wait_until("it holds copies again", || {
         mesh.feed("n1", "app", b"more\n", "--wait replicated");
@@ -47,4 +52,10 @@ fn a_token_takes_a_rebuilt_host_to_its_next_generation_and_the_fleet_key_makes_i
     assert_eq!(mesh.status("n4")["generation"], 3);
     assert_eq!(mesh.fetch("n4", "app", 0).stdout, b"before\nafter\nas a peer\nthird\n");
     assert_eq!(mesh.lasting_alerts(), [""; 0]);
+
+    // The next register must still have its last keys.
+    mesh.ok("custos-admin revoke --dir admin n4 --keep-open --key offline.key");
+    mesh.issue("--names n* --ephemeral");
+    mesh.arrive("n11", "hello\n");
+    assert!(mesh.run("custos-reconstruct fetch --dir admin --node n4 --source app").stdout.ends_with(b"third\n"));
 }

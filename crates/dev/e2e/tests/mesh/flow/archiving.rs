@@ -7,6 +7,7 @@ use custos_host::cli::when::precise;
 
 use super::web_server;
 use crate::fleet::retention::noise;
+use crate::operation::monitoring::ask;
 use crate::support::harness::{Mesh, NODES, QUICK, files_under, json_lines, wait_until};
 
 const ARCHIVE: &str = "custos-reconstruct archive --dir admin --to vault";
@@ -123,6 +124,7 @@ fn holders_expire_nothing_that_is_not_archived_and_the_archive_fills_what_they_h
 
     mesh.ok("custos-reconstruct archive --dir vaulter --to vault --once");
     mesh.feed("n1", "app", &unarchived, "--wait replicated");
+    mesh.expect("custos-reconstruct archive --dir vaulter --to valut --once", 2, "is --to right?");
     wait_until("what is archived has expired", || held(&mesh) < 3 * MIB && mesh.expired_up_to("n1") > 0);
     mesh.wait_for_audits("n1", 10);
     assert!(held(&mesh) > 2 * MIB);
@@ -142,11 +144,29 @@ fn a_gap_in_the_archive_is_filled_when_its_holder_is_back() {
     mesh.feed("n1", "app", b"held by n2\n", "--wait replicated");
     mesh.wait_until_settled("n1");
     ["n1", "n2"].into_iter().for_each(|node| mesh.kill(node));
+    mesh.expect(&format!("{ARCHIVE} --once"), 2, "no node answers");
+    mesh.add_node("n3");
+    mesh.start_all(&["n3"]);
     mesh.expect(&format!("{ARCHIVE} --once"), 1, "These have gaps, which later runs try to fill: n1");
     mesh.start("n2");
     mesh.run(&format!("{ARCHIVE} --once"));
     let fetched = mesh.ok("custos-reconstruct fetch --dir admin --archive vault --offline --node n1 --source app");
     assert_eq!(fetched.stdout, b"held by n2\n");
+}
+
+#[test]
+fn a_running_archiver_does_not_go_on_in_an_archive_that_is_gone() {
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
+    mesh.ok(&format!("{ARCHIVE} --once"));
+    let http = mesh.address("n82");
+    mesh.spawn_as("archiver", &mut mesh.command(&format!("{ARCHIVE} --every 1s --http {http}")));
+    mesh.feed("n1", "app", b"line\n", "--wait replicated");
+    mesh.wait_for_audits("n1", 6);
+    wait_until("it has added a run", || mesh.said("archiver").contains("Archived"));
+    fs::rename(mesh.path("vault"), mesh.path("unmounted")).unwrap();
+    wait_until("it is not green", || ask(&http, "GET /health").contains("Is it mounted"));
+    fs::rename(mesh.path("unmounted"), mesh.path("vault")).unwrap();
+    wait_until("it is green", || ask(&http, "GET /health").ends_with("ok\n"));
 }
 
 pub(super) fn openssl(mesh: &Mesh, line: &str) {

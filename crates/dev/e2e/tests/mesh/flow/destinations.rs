@@ -82,8 +82,8 @@ fn otlp_waits_out_a_refusal_of_everything_and_finds_the_one_record_that_is_refus
     web_server::serve(&address, move |request| {
         assert_eq!(request.line, "POST /v1/logs");
         requests += 1;
-        if requests <= 3 {
-            return (if requests == 1 { 503 } else { 400 }, Vec::new());
+        if requests <= 4 {
+            return ([200, 503, 400, 400][requests - 1], b"<html>Please log in".into());
         }
         let body: Value = serde_json::from_slice(&request.body).unwrap();
         let records = body["resourceLogs"]

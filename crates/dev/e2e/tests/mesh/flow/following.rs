@@ -108,7 +108,8 @@ fn a_hung_node_holds_up_no_other_and_a_gap_that_fills_is_delivered_then() {
     mesh.wait_until_settled("n1");
     mesh.kill("n1");
     mesh.signal("n2", Signal::STOP);
-    mesh.start_follower("--output out --timeout 1s");
+    let http = mesh.address("n81");
+    mesh.start_follower(&format!("--output out --timeout 1s --http {http}"));
     mesh.feed("n3", "app", b"flows\n", "");
     mesh.wait_for_text("flows\n");
     let gap = mesh.wait_for_document("a gap", |it| it["type"] == "gap" && it["node"] == "n1");
@@ -116,6 +117,7 @@ fn a_hung_node_holds_up_no_other_and_a_gap_that_fills_is_delivered_then() {
         [&gap["cause"], &gap["first_block"], &gap["may_fill"]],
         [&json!("holder-offline"), &json!(1), &json!(true)]
     );
+    wait_until("it is not green", || ask(&http, "GET /health").contains("n1: no node answers"));
     mesh.stop("follower");
     mesh.signal("n2", Signal::CONT);
     mesh.start_follower("--output out");
@@ -166,6 +168,29 @@ fn after_a_rollback_both_branches_come_and_the_fork_is_reported() {
     let documents = mesh.follow_once("--node n1", 1);
     assert!(text_of(&documents, "n1", "app").starts_with("new 1\nnew 2\n"), "{documents:?}");
     assert!(notices(&documents).iter().any(|it| it.starts_with("finding fork")));
+}
+
+#[test]
+fn a_running_follower_settles_on_the_new_branch_of_a_restored_snapshot() {
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
+    mesh.stop("n1");
+    let roll_back = mesh.snapshot("n1");
+    mesh.start("n1");
+    (0..8).for_each(|_| mesh.feed("n1", "app", b"old\n", "--wait replicated"));
+    mesh.wait_until_settled("n1");
+    mesh.start_follower("--output out --node n1");
+    wait_until("the old branch has come", || text_of(&mesh.documents("out"), "n1", "app") == "old\n".repeat(8));
+    mesh.kill("n1");
+    roll_back();
+    mesh.start("n1");
+    mesh.feed("n1", "app", b"new\n", "");
+    mesh.wait_for_text("new\n");
+    mesh.wait_for_audits("n1", 8);
+    let repeats = fs::read_to_string(mesh.path("out")).unwrap().matches("\"text\":\"new").count();
+    assert!(repeats <= 2, "{repeats}");
+
+    mesh.wait_for_alert("fork", "n1");
+    mesh.expect("custos-reconstruct archive --dir admin --to vault --once", 1, "The log of n1 has forked");
 }
 
 #[test]
@@ -230,6 +255,7 @@ fn shards_share_the_fleet_and_a_reader_gets_earlier_epochs_when_it_is_given_them
     assert_eq!(text_of(&json_lines(&mesh.ok(follow).stdout), "n1", "audit"), "1\n");
     assert_eq!(mesh.lasting_alerts(), [""; 0]);
 
+    mesh.wait_until_settled("n1");
     assert_eq!(text_of(&mesh.follow_once("--skip-history", 0), "n1", "audit"), "");
     mesh.feed("n1", "audit", b"since\n", "");
     assert_eq!(text_of(&mesh.follow_once("--skip-history", 0), "n1", "audit"), "since\n");

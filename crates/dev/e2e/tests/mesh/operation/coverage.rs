@@ -73,6 +73,19 @@ fn a_source_that_is_removed_unreadable_or_without_its_plugin_alerts_until_it_is_
 }
 
 #[test]
+fn what_a_source_sealed_before_the_collector_knew_it_does_not_meet_a_requirement() {
+    let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
+    mesh.start("n1");
+    mesh.feed("n1", "app", b"long ago\n", "");
+    mesh.stop("n1");
+    mesh.start_all(&NODES[..3]);
+    mesh.ok("custos-admin set --dir admin --node n1 --require-source app");
+    mesh.wait_for_failure("n1", "app", "absent");
+    mesh.feed("n1", "app", b"by a command\n", "");
+    wait_for("it is resolved", || mesh.open_alerts("source-failing").is_empty().then_some(()));
+}
+
+#[test]
 fn a_required_source_that_is_absent_or_silent_alerts_until_it_speaks() {
     let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.append("app.log", "one\n");
