@@ -1,10 +1,11 @@
 //! The flags and the set-up of the commands that ask the fleet.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_archive::Store;
+use custos_archive::{Archive, Store};
 use custos_client::archived;
 use custos_client::reader::{Manner, Reader};
 use custos_evidence::{Name, NodeId, SecretKey};
@@ -21,15 +22,6 @@ pub(crate) struct ReaderOptions {
     /// How long to wait for a node before turning to another
     #[arg(long, default_value = "5s", value_parser = text::parse_duration)]
     timeout: Duration,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Access {
-    #[command(flatten)]
-    reader: ReaderOptions,
-    /// Whose log
-    #[arg(long)]
-    node: Name,
 }
 
 impl ReaderOptions {
@@ -53,45 +45,52 @@ impl ReaderOptions {
         reader.manner = Manner::Ongoing;
         reader.name().map(|_| reader)
     }
-}
 
-impl Access {
     /// Connects, and runs `work` until it is done or interrupted.
-    pub(crate) fn run<T>(&self, work: impl AsyncFnOnce(&Reader) -> Result<T>) -> Result<T> {
-        self.run_with(None, work)
-    }
-
-    /// The same, perhaps with an archive.
-    pub(crate) fn run_with<T>(
+    pub(crate) fn run<T>(
         &self,
         archive: Option<(Store, Manner)>,
-        work: impl AsyncFnOnce(&Reader) -> Result<T>,
+        work: impl AsyncFnOnce(&Access) -> Result<T>,
     ) -> Result<T> {
-        let (ReaderOptions { dir, timeout }, key) = (&self.reader, self.reader.key()?);
+        let (Self { dir, timeout }, key) = (self, self.key()?);
         let archive =
             archive.map(|(store, manner)| archived::open(store, dir, &key).map(|it| (it, manner))).transpose()?;
         custos_net::run(async {
-            let reader = match archive {
-                Some((archive, manner)) => archived::connect(archive, dir, key, *timeout, manner, &self.node).await?,
-                None => {
-                    let mut reader = Reader::connect(dir, key, *timeout).await?;
-                    reader.recall(&self.node).await.map(|()| reader)?
-                }
+            let (reader, archive) = match archive {
+                Some((archive, manner)) => archived::connect(archive, dir, key, *timeout, manner)
+                    .await
+                    .map(|(reader, it)| (reader, Some(it)))?,
+                None => (Reader::connect(dir, key, *timeout).await?, None),
             };
             let mut stop_signal = StopSignal::listen()?;
             reader.name()?;
+            let access = Access { reader, archive };
             tokio::select! {
-                outcome = work(&reader) => outcome,
-                () = stop_signal.wait() => bail!("interrupted; no file was written. The same command goes on from here"),
+                outcome = work(&access) => outcome,
+                () = stop_signal.wait() => bail!("interrupted; no unfinished file was written. The same command goes on from here"),
             }
         })
     }
+}
 
-    /// The node's latest generation.
-    pub(crate) fn node(&self, reader: &Reader) -> Result<NodeId> {
-        reader.fleet().node(&self.node).map(|node| node.id()).with_context(|| {
+/// The fleet, and perhaps an archive.
+pub(crate) struct Access {
+    pub(crate) reader: Reader,
+    archive: Option<Arc<Archive>>,
+}
+
+impl Access {
+    /// A reader that knows this node, even if it is a closed host, and the node's latest generation.
+    pub(crate) async fn to(&self, name: &Name) -> Result<(Reader, NodeId)> {
+        let mut reader = self.reader.clone();
+        reader.recall(name).await?;
+        if let Some(archive) = &self.archive {
+            archived::attach(&mut reader, Arc::clone(archive), name).await?;
+        }
+        let latest = reader.fleet().node(name).map(|node| node.id()).with_context(|| {
             let names = terminal::list(reader.fleet().nodes().map(|node| &node.name), 20);
-            format!("the roster has no node {}; it has {}", self.node, if names.is_empty() { "none" } else { &names })
-        })
+            format!("the roster has no node {name}; it has {}", if names.is_empty() { "none" } else { &names })
+        })?;
+        Ok((reader, latest))
     }
 }

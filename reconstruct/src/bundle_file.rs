@@ -139,7 +139,7 @@ fn read_entry(file: &mut impl Read) -> io::Result<Result<Option<Vec<u8>>, Error>
 
 pub(crate) fn open(path: &Path) -> Result<File> {
     if path.is_dir() {
-        bail!("{} is a folder; name a file", path.display());
+        bail!("{} is a folder; name a file, such as one of a case's bundles", path.display());
     }
     File::open(path).with_context(|| format!("cannot read {}", path.display()))
 }
@@ -162,10 +162,13 @@ pub(crate) fn as_finding(result: Result<Outcome>) -> Result<Outcome> {
 
 /// For commands that work on a bundle's records, whose user must not take those for all that there were.
 pub(crate) fn warn_if_lacking(account: &Account) {
-    if account.verdict().is_finding() || account.has_unknown_end() {
-        let gaps = if account.has_gaps() { " Records are absent, so this result may be incomplete." } else { "" };
-        terminal::note(format_args!("{}{gaps} `verify` has the details.", verdict::headline(account)));
-    }
+    warning(account).iter().for_each(terminal::note);
+}
+
+pub(crate) fn warning(account: &Account) -> Option<String> {
+    let gaps = if account.has_gaps() { " Records are absent, so this result may be incomplete." } else { "" };
+    (account.verdict().is_finding() || account.has_unknown_end())
+        .then(|| format!("{}{gaps} `verify` has the details.", verdict::headline(account)))
 }
 
 impl fmt::Display for Failed {

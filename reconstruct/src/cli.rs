@@ -8,7 +8,7 @@ use custos_host::cli::terminal::{self, Outcome};
 use custos_host::fleet::fleet_file::FleetFile;
 
 use crate::bundle_file::as_finding;
-use crate::{archive, diff, evidence, fetch, follow, init, prove, report, sql, verify};
+use crate::{archive, diff, evidence, export, fetch, follow, init, prove, report, sql, verify};
 
 /// Rebuilds a host's log from its peers, verifies it offline, and helps to read it.
 #[derive(Parser)]
@@ -30,13 +30,17 @@ enum Command {
     Archive(Box<archive::Options>),
     /// Export the proof behind a node's tampered, missing or fork alerts
     Evidence(evidence::Options),
-    /// Check a bundle or a proof with the fleet's public file alone, and say what it proves
+    /// Check a case, a bundle or a proof with the fleet's public file alone, and say what it proves
     Verify(verify::Options),
     /// Make a proof of one record that shows no other
     Prove(prove::Options),
     /// Compare a bundle with a host's own log files, or a backup of them
     Diff(diff::Options),
-    /// Run SQL on a bundle's records
+    /// Find an address, a name or a pattern in every source of a case or a bundle, in hex too
+    Search(sql::SearchOptions),
+    /// Write the records of a case or a bundle for Timesketch, or in the Elastic Common Schema
+    Export(export::Options),
+    /// Run SQL on the records of a case or a bundle
     Query(sql::QueryOptions),
     /// List the records that break a set of invariants
     Check(sql::CheckOptions),
@@ -64,6 +68,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Command::Verify(options) => verify::run(&options),
             Command::Prove(options) => prove::run(&options),
             Command::Diff(options) => diff::run(options),
+            Command::Search(options) => sql::search(&options),
+            Command::Export(options) => export::run(&options),
             Command::Query(options) => sql::query(&options),
             Command::Check(options) => sql::check(&options),
             Command::Report(options) => report::run(&options),

@@ -3,33 +3,36 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use custos_client::reader::Reader;
-use custos_evidence::NodeId;
 use custos_evidence::bundle::Inquiry;
+use custos_evidence::{Name, NodeId};
 use custos_host::cli::terminal::{self, Outcome};
 
-use crate::access::Access;
-use crate::case_file::CaseFile;
+use crate::access::{Access, ReaderOptions};
+use crate::bundle_writer::BundleWriter;
 use crate::output::Output;
 use crate::verdict;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     #[command(flatten)]
-    access: Access,
+    reader: ReaderOptions,
+    /// Whose log
+    #[arg(long)]
+    node: Name,
     /// Where to write it. `verify` checks it like any bundle
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
 }
 
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
-    options.access.run(async |reader| export(reader, options).await)
+    options.reader.run(None, async |access| export(access, options).await)
 }
 
-async fn export(reader: &Reader, Options { access, output }: &Options) -> Result<Outcome> {
-    let NodeId { name, generation: latest } = access.node(reader)?;
+async fn export(access: &Access, Options { node, output, .. }: &Options) -> Result<Outcome> {
+    let (reader, NodeId { name, generation: latest }) = access.to(node).await?;
+    let reader = &reader;
     reader.ensure_not_ours(output)?;
-    let mut case = CaseFile::create(
+    let mut bundle = BundleWriter::create(
         reader,
         &name,
         Some(Output::create(output)?),
@@ -45,11 +48,11 @@ async fn export(reader: &Reader, Options { access, output }: &Options) -> Result
         );
         survey.findings.retain(|(_, kind), _| kind.is_misconduct());
         if !survey.findings.is_empty() {
-            case.begin_log(&origin, 1)?;
-            survey.findings.into_values().try_for_each(|(_, finding)| case.add_finding(finding))?;
+            bundle.begin_log(&origin, 1)?;
+            survey.findings.into_values().try_for_each(|(_, finding)| bundle.add_finding(finding))?;
         }
     }
-    let (account, file) = case.seal()?;
+    let (account, file) = bundle.seal()?;
     if !account.has_misconduct() {
         terminal::note(format_args!(
             "Nobody who answered has proof that {name} altered, lost or forked blocks, so no file was written."

@@ -5,11 +5,13 @@
 mod access;
 mod archive;
 mod bundle_file;
-mod case_file;
+mod bundle_writer;
+mod case;
 mod cli;
 mod diff;
 mod ecs;
 mod evidence;
+mod export;
 mod fetch;
 mod follow;
 #[cfg(feature = "fuzzing")]
@@ -19,6 +21,7 @@ mod init;
 mod output;
 mod prechecks;
 mod prove;
+mod provenance;
 mod report;
 mod servers;
 mod sql;

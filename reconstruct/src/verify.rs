@@ -18,7 +18,7 @@ pub(crate) struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// A file that `fetch --bundle`, `evidence` or `prove` wrote
+    /// A file that `fetch --bundle`, `evidence` or `prove` wrote, or the folder of a case
     file: PathBuf,
 }
 
@@ -34,6 +34,9 @@ pub(crate) fn run(Options { trust, json, file }: &Options) -> Result<Outcome> {
 }
 
 fn check(path: &Path, fleet_id: Digest, as_json: bool) -> Result<(String, Outcome)> {
+    if path.is_dir() {
+        return crate::case::verification::verify(path, fleet_id, as_json);
+    }
     let (file, mut bytes) = (bundle_file::open(path)?, Vec::new());
     let read = |size: usize, bytes: &mut Vec<u8>| {
         (&file).take(size as u64).read_to_end(bytes).with_context(|| format!("cannot read {}", path.display()))

@@ -19,7 +19,7 @@ const RUNS_IN_MEMORY: usize = 4096;
 
 /// The archive, as far as it concerns one name. What it gives is not verified. What is lost, it names and passes over.
 pub struct NodeArchive {
-    archive: Archive,
+    archive: Arc<Archive>,
     name: Name,
     /// `None` for an index that is lost.
     runs: Mutex<BTreeMap<u64, Option<Arc<NodeRun>>>>,
@@ -52,7 +52,7 @@ pub struct WindowPlace {
 }
 
 impl NodeArchive {
-    pub fn new(archive: Archive, name: Name) -> Self {
+    pub fn new(archive: Arc<Archive>, name: Name) -> Self {
         Self { archive, name, runs: Mutex::default(), named_as_lost: Mutex::default() }
     }
 

@@ -60,15 +60,14 @@ pub fn open(store: Store, dir: &Path, key: &SecretKey) -> Result<Opened> {
     Ok(Opened { archive, roster, fleet_file, membership })
 }
 
-/// A reader that takes from the archive what no holder has of this node.
+/// A reader with the archive's roster and keyrings.
 pub async fn connect(
     Opened { archive, roster, fleet_file, membership }: Opened,
     dir: &Path,
     key: SecretKey,
     timeout: Duration,
     manner: Manner,
-    node: &Name,
-) -> Result<Reader> {
+) -> Result<(Reader, Arc<Archive>)> {
     if !archive.unusable.is_empty() {
         note("The archive's newest index is damaged, so its last blocks may be lacking; `archive --verify` says more.");
     }
@@ -79,7 +78,11 @@ pub async fn connect(
         Arc::make_mut(&mut reader.replaced_keyrings).extend(keyring);
     }
     reader.open_keyrings()?;
-    reader.recall(node).await?;
+    Ok((reader, Arc::new(archive)))
+}
+
+/// Has the reader take from the archive what no holder has of this node.
+pub async fn attach(reader: &mut Reader, archive: Arc<Archive>, node: &Name) -> Result<()> {
     let (archive, mut roster) = (Arc::new(NodeArchive::new(archive, node.clone())), Arc::clone(&reader.roster));
     reader.archive = Some(Arc::clone(&archive));
     let recall = move || {
@@ -93,7 +96,7 @@ pub async fn connect(
         anyhow::Ok(roster)
     };
     reader.roster = tokio::task::spawn_blocking(recall).await??;
-    Ok(reader)
+    Ok(())
 }
 
 /// Adds the archive's findings and its highest block. Says whether it has any block of that log.

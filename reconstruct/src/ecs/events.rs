@@ -6,6 +6,8 @@ use custos_audit_log::Record;
 use custos_evidence::{Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::provenance::Provenance;
+
 /// Of one log. Past either, its oldest event is passed on as it is.
 const MAX_OPEN_EVENTS: usize = 64;
 const MAX_OPEN_BYTES: usize = 256 << 10;
@@ -22,18 +24,6 @@ pub(crate) struct Event {
     pub(crate) first: Provenance,
     pub(super) records: Vec<Vec<u8>>,
     key: Option<Key>,
-}
-
-/// Where a record is in the sealed log.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Provenance {
-    pub(crate) id: String,
-    pub(crate) block: u64,
-    pub(crate) source: Name,
-    pub(crate) number: u64,
-    pub(crate) from: Option<String>,
-    pub(crate) time: Timestamp,
-    pub(crate) is_late: bool,
 }
 
 /// What the records of one event in one source share.

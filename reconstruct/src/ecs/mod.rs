@@ -6,8 +6,10 @@ mod events;
 use base64::Engine;
 use custos_evidence::{NodeId, Timestamp};
 use custos_host::cli::when::precise;
-pub(crate) use events::{Event, OpenEvents, Provenance};
+pub(crate) use events::{Event, OpenEvents};
 use serde_json::{Value, json};
+
+use crate::provenance::Provenance;
 
 const ECS_VERSION: &str = "8.11.0";
 

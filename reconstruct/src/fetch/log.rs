@@ -117,6 +117,9 @@ impl LogFetch<'_, '_> {
         let (first, located) = blocks.map_or((1, 0), |blocks| (blocks.first(), blocks.last()));
         let mut last = located;
         let progress = output::progress_bar(last + 1 - first, "{bar:40} {human_pos}/{human_len} blocks, {eta} left");
+        if self.sink.is_one_of_many {
+            progress.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+        }
         let mut last_before = None;
         // The last block before the window, while it is one that this reader has no key for.
         let mut withheld = None;
@@ -160,7 +163,7 @@ impl LogFetch<'_, '_> {
                 }
                 Taken::Unread(block, _) => {
                     // Past the beginning it is a gap, or a taken host could stop the fetch by naming an old epoch.
-                    let is_first = self.sink.case.account.logs.is_empty() && last_before.is_none();
+                    let is_first = self.sink.bundle.account.logs.is_empty() && last_before.is_none();
                     if is_first && matches!(block.cause, Cause::NoKey) {
                         return Err(unread::lack_of_key(self.reader, &block));
                     }
@@ -241,11 +244,11 @@ impl LogFetch<'_, '_> {
 
     fn add_unread(&mut self, Unread { header, cause, .. }: Unread) -> Result<()> {
         let blocks = Span::single(header.number).context("there is no such block")?;
-        let Cause::BadBody(finding) = cause else { return self.sink.case.add_gap(blocks, GapCause::Unreadable) };
+        let Cause::BadBody(finding) = cause else { return self.sink.bundle.add_gap(blocks, GapCause::Unreadable) };
         if !self.survey.findings.contains_key(&(blocks, Kind::Tampered)) {
-            self.sink.case.add_finding(*finding)?;
+            self.sink.bundle.add_finding(*finding)?;
         }
-        self.sink.case.add_gap(blocks, GapCause::Tampered)
+        self.sink.bundle.add_gap(blocks, GapCause::Tampered)
     }
 
     fn begin(&mut self, first: u64, last_before: Option<Fetched>) -> Result<()> {
@@ -253,17 +256,17 @@ impl LogFetch<'_, '_> {
             return Ok(());
         }
         let first = last_before.as_ref().map_or(first, |it| it.block.header().number);
-        self.sink.case.begin_log(&self.origin, first)?;
+        self.sink.bundle.begin_log(&self.origin, first)?;
         self.add_findings(&[])?;
         last_before.map_or(Ok(()), |fetched| self.add_block(fetched))
     }
 
     fn add_findings(&mut self, added_before: &[(Span, Kind)]) -> Result<()> {
         // Crashes and drops show in their own blocks, and are of no interest elsewhere.
-        let is_whole = !self.sink.case.is_partial();
+        let is_whole = !self.sink.bundle.is_partial();
         for (key, (proven, finding)) in &self.survey.findings {
             if (is_whole || proven.kind.is_misconduct()) && !added_before.contains(key) {
-                self.sink.case.add_finding(finding.clone())?;
+                self.sink.bundle.add_finding(finding.clone())?;
             }
         }
         Ok(())
@@ -276,35 +279,35 @@ impl LogFetch<'_, '_> {
         let mut rivals =
             self.survey.sightings.extract_if(.., |_, seen| seen.unchecked().conflicts_with(header.unchecked()));
         rivals.try_for_each(|(_, rival)| {
-            self.sink.case.add_finding(Finding::Conflict(rival, Sighting::Header(header.clone())))
+            self.sink.bundle.add_finding(Finding::Conflict(rival, Sighting::Header(header.clone())))
         })
     }
 
     async fn add_gap_up_to(&mut self, last: u64) -> Result<()> {
-        let Some(gap) = Span::new(self.sink.case.account.next_block()?.1, last) else { return Ok(()) };
+        let Some(gap) = Span::new(self.sink.bundle.account.next_block()?.1, last) else { return Ok(()) };
         if self.expired.is_none() {
             let expiry =
                 self.reader.expiry(&self.origin, &mut self.survey).await.filter(|it| it.last_block() >= gap.first());
             self.expired = Some(expiry.as_ref().map_or(0, |expiry| expiry.last_block()));
-            expiry.into_iter().try_for_each(|expiry| self.sink.case.add_expiry(expiry))?;
+            expiry.into_iter().try_for_each(|expiry| self.sink.bundle.add_expiry(expiry))?;
         }
         let is_anyone_offline = !self.survey.silent.is_empty() || self.download.has_lost_a_holder();
         let expired = self.expired.filter(|_| !self.follows_a_young_block()).unwrap_or(0);
         let parts = gaps::explain(gap, self.survey.findings.keys().copied(), expired, is_anyone_offline);
-        parts.into_iter().try_for_each(|(blocks, cause)| self.sink.case.add_gap(blocks, cause))
+        parts.into_iter().try_for_each(|(blocks, cause)| self.sink.bundle.add_gap(blocks, cause))
     }
 
     /// What follows a block that is still to be kept cannot have expired, whatever date a later block was given.
     fn follows_a_young_block(&self) -> bool {
         let (retention, now) = (&self.reader.fleet().roster().retention, custos_host::now());
-        let last = self.sink.case.account.logs.last().and_then(|log| log.last_header());
+        let last = self.sink.bundle.account.logs.last().and_then(|log| log.last_header());
         last.is_some_and(|last| retention.is_young(&self.origin.name, last.body.latest, now))
     }
 
     /// Adds the node's latest word that nothing follows, and says so if the window or the range reaches past that.
     fn close(self, asks_for_more: bool) -> Result<()> {
-        let case = &mut self.sink.case;
-        let (window, log) = (case.window(), case.account.logs.last().context("no log has begun")?);
+        let bundle = &mut self.sink.bundle;
+        let (window, log) = (bundle.window(), bundle.account.logs.last().context("no log has begun")?);
         let last = log.last_header().filter(|last| log.span().is_some_and(|span| span.last() == last.number)).cloned();
         let remembered =
             self.survey.sightings.into_values().filter(|_| window.is_some()).filter_map(|seen| match seen {
@@ -314,14 +317,14 @@ impl LogFetch<'_, '_> {
         let has_answered = self.survey.head.is_some();
         let head =
             self.survey.head.into_iter().chain(remembered).find(|head| Some(&head.unchecked().header) == last.as_ref());
-        head.into_iter().try_for_each(|head| case.add_head(head))?;
+        head.into_iter().try_for_each(|head| bundle.add_head(head))?;
 
-        let Some(log) = case.account.logs.last() else { return Ok(()) };
+        let Some(log) = bundle.account.logs.last() else { return Ok(()) };
         let has_ended = log.has_left() || (log.is_closed() && last.is_some_and(|last| last.flags.has(Flags::STOP)));
         let reaches_past =
             asks_for_more || window.is_some_and(|it| self.true_date.or(log.known_until()) < Some(it.until));
         let is_superseded =
             replaced_at(self.reader, &self.origin).zip(window).is_some_and(|(at, window)| at < window.since);
-        if reaches_past && !has_answered && !has_ended && !is_superseded { case.add_open_end() } else { Ok(()) }
+        if reaches_past && !has_answered && !has_ended && !is_superseded { bundle.add_open_end() } else { Ok(()) }
     }
 }

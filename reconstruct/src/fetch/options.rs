@@ -5,19 +5,32 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use custos_archive::Address;
 use custos_evidence::bundle::Inquiry;
+use custos_evidence::delegation::NamePattern;
 use custos_evidence::{Name, Span, Timestamp, Window};
 use custos_host::cli::terminal;
 use custos_host::cli::when::{Calendar, Edge};
 
 use super::records::Format;
-use crate::access::Access;
+use crate::access::ReaderOptions;
 use crate::servers::S3Options;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("what").args(["source", "bundle", "format"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("what").args(["source", "bundle", "format", "case"]).required(true).multiple(true))]
 pub(crate) struct Options {
     #[command(flatten)]
-    pub(super) access: Access,
+    pub(super) reader: ReaderOptions,
+    /// Whose log. With --case it may be a pattern such as 'web-*', and be repeated
+    #[arg(long = "node", value_name = "NODE", required_unless_present = "all")]
+    pub(super) nodes: Vec<NamePattern>,
+    /// With --case: every node
+    #[arg(long, requires = "case", conflicts_with = "nodes")]
+    pub(super) all: bool,
+    /// Put a bundle of each node into this folder, or add to the case that is there
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["source", "output", "format", "bundle", "summary", "blocks", "generation", "branch"])]
+    pub(super) case: Option<PathBuf>,
+    /// With --case: also fetch the nodes that it has already
+    #[arg(long, requires = "case")]
+    pub(super) again: bool,
     /// Whose records to write out, such as audit. With --format json, the default is all
     #[arg(long)]
     pub(super) source: Option<Name>,
@@ -68,6 +81,18 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    /// `--since '2h ago'` is another time at each run, so a case goes by the words.
+    pub(super) fn window_as_typed(&self) -> String {
+        let flags = [
+            ("since", &self.since),
+            ("until", &self.until),
+            ("compromised-at", &self.compromised_at),
+            ("zone", &self.zone),
+        ];
+        Vec::from_iter(flags.into_iter().filter_map(|(flag, typed)| Some(format!("--{flag} {}", typed.as_ref()?))))
+            .join(" ")
+    }
+
     /// Says how each time was understood.
     pub(super) fn inquiry(&self) -> Result<Inquiry> {
         let is_partial = self.blocks.is_some() || self.since.is_some() || self.until.is_some();

@@ -10,14 +10,14 @@ use custos_client::resume::Resume;
 use custos_evidence::audit::Receipt;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::body::Run;
-use custos_evidence::bundle::Inquiry;
+use custos_evidence::bundle::{Account, Inquiry};
 use custos_evidence::{Name, Signed, Timestamp};
-use custos_host::cli::terminal::{self, Outcome, count};
+use custos_host::cli::terminal::{self, count};
 
-use super::Options;
 use super::records::{Format, Records};
 use super::selection::{Place, Selection};
-use crate::case_file::CaseFile;
+use super::{Options, Target};
+use crate::bundle_writer::BundleWriter;
 use crate::output::{self, Output};
 use crate::{summary, verdict};
 
@@ -33,19 +33,25 @@ pub(super) struct Fetched {
 
 /// Takes verified blocks in order.
 pub(super) struct Sink<'a> {
-    pub(super) case: CaseFile<'a>,
+    pub(super) bundle: BundleWriter<'a>,
     pub(super) selection: Option<Selection>,
     pub(super) resume: Option<Arc<Resume>>,
     source: Option<&'a Name>,
     has_seen_source: bool,
+    pub(super) is_one_of_many: bool,
     misdated_blocks: u64,
     records: Option<Records<'a>>,
     summary: Option<Output<'a>>,
 }
 
 impl<'a> Sink<'a> {
-    pub(super) fn create(options: &'a Options, inquiry: Inquiry, reader: &'a Reader) -> Result<Self> {
-        let Options { source, output, bundle, summary, .. } = options;
+    pub(super) fn create(
+        options: &'a Options,
+        Target { name, bundle }: Target<'a>,
+        inquiry: Inquiry,
+        reader: &'a Reader,
+    ) -> Result<Self> {
+        let Options { source, output, summary, .. } = options;
         let (format, records) =
             (options.format.unwrap_or(Format::Raw), output.as_deref().or(bundle.is_none().then_some(Path::new("-"))));
         ensure!(
@@ -58,22 +64,23 @@ impl<'a> Sink<'a> {
             !is_raw_to_terminal,
             "raw log text could take over this terminal; use --output FILE or a pipe, or insist with --output -"
         );
-        let paths = [records, bundle.as_deref(), summary.as_deref()];
+        let paths = [records, bundle, summary.as_deref()];
         output::ensure_distinct(paths.into_iter().flatten())?;
         paths.into_iter().flatten().try_for_each(|path| reader.ensure_not_ours(path))?;
 
-        let resumable = [bundle.as_deref(), records].into_iter().flatten().find(|path| output::is_regular(path));
+        let resumable = [bundle, records].into_iter().flatten().find(|path| output::is_regular(path));
         let resume = resumable.map(Resume::open).transpose()?.map(Arc::new);
         let create = |path: Option<&'a Path>| {
             path.map(if resume.is_some() { Output::create_again } else { Output::create }).transpose()
         };
         Ok(Self {
-            case: CaseFile::create(reader, &options.access.node(reader)?.name, create(bundle.as_deref())?, inquiry)?,
+            bundle: BundleWriter::create(reader, name, create(bundle)?, inquiry)?,
             selection: inquiry
                 .window
                 .map(|window| Selection::new(window, reader.fleet().roster().parameters.timeout())),
             source: source.as_ref(),
             has_seen_source: false,
+            is_one_of_many: options.case.is_some(),
             misdated_blocks: 0,
             records: create(records)?.map(|output| Records {
                 output,
@@ -87,8 +94,8 @@ impl<'a> Sink<'a> {
     }
 
     pub(super) fn add_block(&mut self, Fetched { block, place, witnessed, receipts }: Fetched) -> Result<()> {
-        self.case.add_block(&block)?;
-        receipts.into_iter().try_for_each(|receipt| self.case.add_receipt(receipt))?;
+        self.bundle.add_block(&block)?;
+        receipts.into_iter().try_for_each(|receipt| self.bundle.add_receipt(receipt))?;
         self.misdated_blocks += u64::from(place == Place::WithinByWitness);
         let is_wanted = |name: &Name| self.source.is_none_or(|source| source == name);
         let is_looking = self.source.is_some() && !self.has_seen_source;
@@ -106,9 +113,9 @@ impl<'a> Sink<'a> {
         })
     }
 
-    pub(super) fn finish(self, reader: &Reader) -> Result<Outcome> {
+    pub(super) fn finish(self, reader: &Reader) -> Result<Account> {
         self.check_source().inspect_err(|_| self.resume.iter().for_each(|resume| resume.remove()))?;
-        let (mut account, bundle) = self.case.seal()?;
+        let (mut account, bundle) = self.bundle.seal()?;
         if let (Some(source), None) = (self.source, &bundle) {
             account.forget_drops_outside(source);
         }
@@ -116,7 +123,9 @@ impl<'a> Sink<'a> {
         summary.iter_mut().try_for_each(|file| {
             file.write((summary::of_bundle(&account, reader.fleet().id(), None)? + "\n").as_bytes())
         })?;
-        terminal::note(verdict::describe(&account));
+        if !self.is_one_of_many {
+            terminal::note(verdict::describe(&account));
+        }
         let is_finding = account.verdict().is_finding();
         let may_be_worse = is_finding || account.is_excerpt();
         let files =
@@ -133,18 +142,18 @@ impl<'a> Sink<'a> {
             ));
         }
         written.iter().for_each(|written| terminal::note(format_args!("Wrote {}.", count(*written, "record"))));
-        if self.selection.is_some() {
+        if self.selection.is_some() && !self.is_one_of_many {
             terminal::note(
                 "The window goes by when records reached the node, not by the dates in them. The counts above include \
                  the blocks at its edges.",
             );
         }
-        Ok(Outcome::finding_if(is_finding))
+        Ok(account)
     }
 
     /// An empty file for a mistyped source would read as "nothing happened".
     fn check_source(&self) -> Result<()> {
-        let account = &self.case.account;
+        let account = &self.bundle.account;
         let Some(source) = self.source.filter(|_| !account.is_empty() && !self.has_seen_source) else { return Ok(()) };
         let names = account.logs.iter().flat_map(|log| log.sources.keys()).filter(|name| !name.is_own_source());
         let names = Some(terminal::list(names, 20)).filter(|names| !names.is_empty()).unwrap_or("none".into());

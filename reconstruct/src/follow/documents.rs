@@ -1,7 +1,5 @@
 //! The documents for a block, a gap or a finding. `docs/following.md` describes their fields.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use custos_client::follow::Item;
 use custos_evidence::block::VerifiedBlock;
@@ -9,14 +7,14 @@ use custos_evidence::body::Run;
 use custos_evidence::bundle::GapCause;
 use custos_evidence::dropped::Dropped;
 use custos_evidence::header::Flags;
-use custos_evidence::{Name, NodeId, Statement, Timestamp};
+use custos_evidence::{NodeId, Timestamp};
 use custos_host::cli::when::precise;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::batch::Label;
 use super::pipeline::Outlet;
-use crate::ecs::{self, Event, OpenEvents, Provenance};
+use crate::ecs::{self, Event, OpenEvents};
+use crate::provenance::Tracker;
 use crate::summary::Bytes;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -27,24 +25,12 @@ pub(super) enum Format {
     Ecs,
 }
 
-/// The node's word on where a source's next records in the block are from.
-#[derive(Deserialize)]
-struct OriginEvent {
-    event: String,
-    source: Name,
-    from: Option<String>,
-}
-
 struct BlockWriter<'a> {
     log: &'a NodeId,
     block: &'a VerifiedBlock,
     witnessed: Option<Timestamp>,
     is_late: bool,
-    origins: BTreeMap<Name, String>,
-    /// That of the last record. It has the block's hash, so two branches of a fork never share one.
-    id: String,
-    id_prefix_length: usize,
-    records: u64,
+    tracker: Tracker,
 }
 
 pub(super) fn write(
@@ -57,18 +43,8 @@ pub(super) fn write(
     let (name, generation) = (&log.name, log.generation);
     match item {
         Item::Block { block, witnessed, is_late } => {
-            let header = block.header();
-            let id = format!("{name}/{generation}/{}-{}/", header.number, hex::encode(&header.digest().0[..12]));
-            let mut writer = BlockWriter {
-                log,
-                block,
-                witnessed: *witnessed,
-                is_late: *is_late,
-                origins: BTreeMap::new(),
-                id_prefix_length: id.len(),
-                id,
-                records: 0,
-            };
+            let tracker = Tracker::new(block.header());
+            let mut writer = BlockWriter { log, block, witnessed: *witnessed, is_late: *is_late, tracker };
             block.for_each_run(|run| writer.write_run(&run, format, events, out))
         }
         Item::Gap { blocks, cause, may_fill } => {
@@ -113,22 +89,23 @@ impl BlockWriter<'_> {
         let shared = if format == Format::Json { self.shared_fields(run)? } else { String::new() };
         let mut digits = itoa::Buffer::new();
         for (number, record) in (run.first_number..).zip(run.records()) {
-            self.records += 1;
-            self.id.truncate(self.id_prefix_length);
-            self.id.push_str(digits.format(self.records));
+            self.tracker.advance(&run.source, record);
             out.counts.records += 1;
             if format == Format::Ecs {
-                for event in events.add(record, || self.provenance(run, number), &run.source, run.time) {
+                for event in
+                    events.add(record, || self.tracker.provenance(run, number, self.is_late), &run.source, run.time)
+                {
                     write_event(self.log, &event, out)?;
                 }
             } else {
                 let label = Label { node: self.log.name.clone(), time: run.time, is_warning: false };
-                let beginning = ["{\"id\":\"", &self.id, "\",", &shared, ",\"number\":", digits.format(number)];
-                out.batch.add(&self.id, label, |line| write_record(line, &beginning, record))?;
+                let beginning =
+                    ["{\"id\":\"", self.tracker.id(), "\",", &shared, ",\"number\":", digits.format(number)];
+                out.batch.add(self.tracker.id(), label, |line| write_record(line, &beginning, record))?;
                 out.flush_if_full()?;
             }
             if run.source.is_own_source() {
-                self.handle_own_event(record, run.time, format, out)?;
+                self.write_drop(record, run.time, format, out)?;
             }
         }
         Ok(())
@@ -138,31 +115,13 @@ impl BlockWriter<'_> {
     fn shared_fields(&self, run: &Run<'_>) -> Result<String> {
         let (NodeId { name, generation }, block) = (self.log, self.block.header().number);
         let (source, time, witnessed) = (&run.source, precise(run.time), json!(self.witnessed.map(precise)));
-        let (from, late) = (json!(self.origins.get(source)), if self.is_late { ",\"late\":true" } else { "" });
+        let (from, late) = (json!(self.tracker.origin_of(source)), if self.is_late { ",\"late\":true" } else { "" });
         Ok(format!(
             r#""type":"record","node":"{name}","generation":{generation},"block":{block},"source":"{source}","from":{from},"time":"{time}","witnessed":{witnessed}{late}"#
         ))
     }
 
-    fn provenance(&self, run: &Run<'_>, number: u64) -> Provenance {
-        Provenance {
-            id: self.id.clone(),
-            block: self.block.header().number,
-            source: run.source.clone(),
-            number,
-            from: self.origins.get(&run.source).cloned(),
-            time: run.time,
-            is_late: self.is_late,
-        }
-    }
-
-    fn handle_own_event(&mut self, record: &[u8], time: Timestamp, format: Format, out: &mut Outlet) -> Result<()> {
-        if let Some(OriginEvent { source, from, .. }) =
-            serde_json::from_slice(record).ok().filter(|it: &OriginEvent| it.event == "origin")
-        {
-            self.origins.remove(&source);
-            self.origins.extend(from.map(|from| (source, from)));
-        }
+    fn write_drop(&mut self, record: &[u8], time: Timestamp, format: Format, out: &mut Outlet) -> Result<()> {
         let header = self.block.header();
         let Some(Dropped { source, records, cause, detail }) =
             header.flags.has(Flags::DROPPED).then(|| Dropped::parse(record)).flatten()
@@ -172,7 +131,8 @@ impl BlockWriter<'_> {
         out.counts.drops += 1;
         out.counts.has_bad_news = true;
         let fields = json!({"block": header.number, "source": source, "records": records, "cause": cause});
-        Notice { kind: "drop", id: format!("{}/drop", self.id), time, detail, fields }.write(self.log, format, out)
+        Notice { kind: "drop", id: format!("{}/drop", self.tracker.id()), time, detail, fields }
+            .write(self.log, format, out)
     }
 }
 

@@ -91,9 +91,10 @@ impl Figure {
     fn add_gaps(&mut self, chart: &Chart, account: &Account) {
         for (place, log) in account.logs.iter().enumerate() {
             let next_times = account.logs.get(place + 1).and_then(|next| next.times);
-            let next_begins = next_times.map_or(chart.span.until, |(earliest, _)| earliest);
+            // Not the chart's end, or a band that begins after a close-up would be turned round and reach into it.
+            let next_begins = next_times.map_or(Timestamp(u64::MAX), |(earliest, _)| earliest);
             for gap in log.gaps.iter().take(MAX_MARKS) {
-                let ends = [gap.after.unwrap_or(chart.span.since), gap.before.unwrap_or(next_begins)];
+                let ends = [gap.after.unwrap_or_default(), gap.before.unwrap_or(next_begins)];
                 self.add_band(chart, "gap", ends, verdict::describe_gap(gap));
             }
             if let Some(known) = log.known_until().filter(|_| log.has_open_end) {

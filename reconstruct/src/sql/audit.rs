@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use custos_audit_log::{Field, Record, Socket, looks_like_audit, program};
-use custos_evidence::{Name, Timestamp};
+use custos_evidence::{Name, NodeId, Timestamp};
 use custos_host::cli::when::precise;
 use rusqlite::{Connection, params};
 use serde_json::{Map, Value};
@@ -14,7 +14,7 @@ const MAX_FIELDS: usize = 1024;
 pub(super) struct Origin<'a> {
     /// Its `id` in `records`.
     pub(super) record: i64,
-    pub(super) generation: u32,
+    pub(super) log: &'a NodeId,
     pub(super) source: &'a Name,
 }
 
@@ -34,7 +34,7 @@ pub(super) fn add(database: &Connection, origin: Origin<'_>, line: &[u8]) -> Res
     let values = params![origin.record, event, record.kind, success, program, serde_json::to_string(&fields)?];
     database.prepare_cached("INSERT INTO _audit VALUES (?, ?, ?, ?, ?, ?)")?.execute(values)?;
     if let Some(Socket { family, address, port }) = Socket::read(&record) {
-        let mut insert = database.prepare_cached("INSERT INTO audit_sockets VALUES (?, ?, ?, ?, ?)")?;
+        let mut insert = database.prepare_cached("INSERT INTO _sockets VALUES (?, ?, ?, ?, ?)")?;
         insert.execute(params![origin.record, event, family, address, port])?;
     }
     Ok(())
@@ -43,12 +43,12 @@ pub(super) fn add(database: &Connection, origin: Origin<'_>, line: &[u8]) -> Res
 /// An event's main record is its SYSCALL, or else its first. A later line with the same stamp cannot displace that.
 fn join_event(database: &Connection, origin: Origin<'_>, record: &Record<'_>) -> Result<i64> {
     let mut upsert = database.prepare_cached(
-        "INSERT INTO _events VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?9) ON CONFLICT DO UPDATE \
+        "INSERT INTO _events VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?9, ?10) ON CONFLICT DO UPDATE \
          SET main = iif(?8 = 'SYSCALL' AND (SELECT a.type FROM _audit a WHERE a.record = main) <> 'SYSCALL', ?9, main) \
          RETURNING id",
     )?;
     let values = params![
-        origin.generation,
+        origin.log.generation,
         origin.source.as_str(),
         String::from_utf8_lossy(record.host()),
         record.carrier.name(),
@@ -56,7 +56,8 @@ fn join_event(database: &Connection, origin: Origin<'_>, record: &Record<'_>) ->
         precise(Timestamp(record.stamp.micros)),
         record.stamp.serial,
         record.kind,
-        origin.record
+        origin.record,
+        origin.log.name.as_str()
     ];
     Ok(upsert.query_one(values, |row| row.get(0))?)
 }

@@ -1,26 +1,37 @@
-//! `custos-reconstruct query` and `check`.
+//! `custos-reconstruct query`, `check` and `search`.
 
 mod audit;
+mod functions;
+mod index;
 pub(crate) mod literals;
 mod load;
 mod paths;
 mod rows;
+mod search;
+mod sigma;
 mod times;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use custos_host::cli::terminal::{self, Outcome, count};
 use custos_host::cli::text;
+use load::Columns;
 use rows::{Format, Printer};
 use rusqlite::fallible_iterator::FallibleIterator;
 use rusqlite::types::{Value, ValueRef};
 use rusqlite::{Batch, Connection, Statement};
+pub(crate) use search::{SearchOptions, search};
 
-use crate::bundle_file::{self, Trust};
+use crate::bundle_file::{BundleFile, Trust};
+use crate::case::Case;
 
 const DEFAULT_CHECKS: &str = include_str!("../../checks.sql");
-const TABLES: &str = "records, audit_events, audit_records, audit_fields, audit_arguments, audit_paths, \
+const TIME_LIMIT_FOR_A_CASE: Duration = Duration::from_secs(600);
+const MAX_WARNINGS: usize = 20;
+const TABLES: &str = "records, connections, files, audit_events, audit_records, audit_fields, audit_arguments, audit_paths, \
     audit_sockets, audit_decisions, audit_unparsed, node_events and receipts";
 
 #[derive(clap::Args)]
@@ -47,10 +58,21 @@ pub(crate) struct CheckOptions {
 struct Input {
     #[command(flatten)]
     trust: Trust,
-    /// A file that `fetch --bundle` wrote
-    bundle: PathBuf,
+    /// The folder of a case, or a file that `fetch --bundle` wrote
+    #[arg(value_name = "CASE")]
+    path: PathBuf,
+    /// Give up after this long, not counting the loading [default: 10m for a case, and never for a bundle]
+    #[arg(long, value_name = "TIME", value_parser = text::parse_duration)]
+    time_limit: Option<Duration>,
     #[command(flatten)]
     format: Format,
+}
+
+struct Loaded {
+    database: Connection,
+    /// Some bundle has a gap or a finding.
+    is_lacking: bool,
+    time_limit: Option<Duration>,
 }
 
 /// One SELECT, ready to run.
@@ -68,39 +90,40 @@ struct Needs {
 }
 
 pub(crate) fn query(QueryOptions { input, sql }: &QueryOptions) -> Result<Outcome> {
-    let (database, mut printer) = (load::empty()?, Printer::new(&input.format));
-    let mut statements = prepare(&database, sql)?;
-    ensure!(statements.len() == 1, "give one SELECT; `check` runs a file of several");
-    input.fill(&database, sql)?;
-    for Select { columns, statement, .. } in &mut statements {
+    let (sql, columns, statements) = input.vet(sql)?;
+    ensure!(statements == 1, "give one SELECT; `check` runs a file of several");
+    let (loaded, mut printer) = (input.load(columns, Needs::of(&sql))?, Printer::new(&input.format));
+    for Select { columns, statement, .. } in &mut prepare(&loaded.database, &sql)? {
         printer.begin(None, columns.clone())?;
-        for_each_row(statement, |values| printer.row(&values))?;
+        loaded.within_limit(|| for_each_row(statement, |values| printer.row(&values)))?;
     }
     printer.flush().map(|()| Outcome::AllIsWell)
 }
 
 pub(crate) fn check(CheckOptions { input, checks }: &CheckOptions) -> Result<Outcome> {
     let sql = checks.as_deref().map_or(Ok(DEFAULT_CHECKS.into()), text::read)?;
-    let (database, mut printer, mut broken) = (load::empty()?, Printer::new(&input.format), 0);
-    let mut statements = prepare(&database, &sql)?;
-    ensure!(!statements.is_empty(), "the file has no SELECT, so there is nothing to check");
-    let is_lacking = input.fill(&database, &sql)?;
+    let (sql, columns, statements) = input.vet(&sql)?;
+    ensure!(statements > 0, "the file has no SELECT, so there is nothing to check");
+    let (loaded, mut printer, mut broken) = (input.load(columns, Needs::of(&sql))?, Printer::new(&input.format), 0);
+    let mut statements = prepare(&loaded.database, &sql)?;
     let is_table = !input.format.json && !input.format.csv;
     for Select { name, columns, statement } in &mut statements {
         let mut heading = Some((!is_table).then(|| "check".into()).into_iter().chain(columns.clone()).collect());
-        let listed = for_each_row(statement, |values| {
-            if let Some(heading) = heading.take() {
-                broken += 1;
-                printer.begin(is_table.then_some(name), heading)?;
-            }
-            printer.row(&Vec::from_iter((!is_table).then(|| Value::Text(name.clone())).into_iter().chain(values)))
+        let listed = loaded.within_limit(|| {
+            for_each_row(statement, |values| {
+                if let Some(heading) = heading.take() {
+                    broken += 1;
+                    printer.begin(is_table.then_some(name), heading)?;
+                }
+                printer.row(&Vec::from_iter((!is_table).then(|| Value::Text(name.clone())).into_iter().chain(values)))
+            })
         });
         listed.with_context(|| format!("cannot check {name:?}"))?;
     }
     printer.flush()?;
-    let coverage = if Needs::of(&sql).audit { coverage(&database)? } else { ".".into() };
+    let coverage = if Needs::of(&sql).audit { coverage(&loaded.database)? } else { ".".into() };
     terminal::note(format_args!("{broken} of {} broken{coverage}", count(statements.len() as u64, "invariant")));
-    Ok(Outcome::finding_if(broken > 0 || is_lacking))
+    Ok(Outcome::finding_if(broken > 0 || loaded.is_lacking))
 }
 
 /// How much the checks have seen, and how much they may have missed.
@@ -120,24 +143,77 @@ fn coverage(database: &Connection) -> Result<String> {
 impl Needs {
     fn of(sql: &str) -> Self {
         let sql = sql.to_ascii_lowercase();
-        Self { audit: sql.contains("audit_"), paths: sql.contains("audit_paths") }
+        let paths = sql.contains("audit_paths") || sql.contains("files");
+        Self { audit: paths || sql.contains("audit_") || sql.contains("connections"), paths }
     }
 }
 
 impl Input {
-    /// Says whether the verdict on the bundle is a finding.
-    fn fill(&self, database: &Connection, sql: &str) -> Result<bool> {
-        load::fill(database, &self.bundle, self.trust.fleet_id()?, Needs::of(sql))
-            .inspect(bundle_file::warn_if_lacking)
-            .map(|account| account.verdict().is_finding())
+    /// It comes before the loading, so that a slip shows at once. Gives the SQL to run, and how many statements that has.
+    fn vet(&self, sql: &str) -> Result<(String, Columns, usize)> {
+        let empty = load::create(Path::new(""), Columns::All)?;
+        let sql = sigma::adapt(sql, &empty)?;
+        literals::doubts(&sql)?.iter().for_each(terminal::note);
+        let (columns, statements) = match prepare(&empty, &sql) {
+            // It was written when only `records` had that column.
+            Err(error) if !self.path.is_dir() && error.to_string().contains("ambiguous column name: node") => {
+                (Columns::Released, prepare(&load::create(Path::new(""), Columns::Released)?, &sql)?.len())
+            }
+            statements => (Columns::All, statements?.len()),
+        };
+        Ok((sql, columns, statements))
+    }
+
+    fn load(&self, columns: Columns, needs: Needs) -> Result<Loaded> {
+        let (fleet_id, is_a_case) = (self.trust.fleet_id()?, self.path.is_dir());
+        let (database, mut is_lacking) = match is_a_case.then(|| Case::open(&self.path, fleet_id)).transpose()? {
+            Some(case) => {
+                let lacking = terminal::list(&case.manifest.lacking, 20);
+                (!lacking.is_empty()).then(|| terminal::note(format_args!("The case still lacks {lacking}.")));
+                (index::open(&case, needs)?, !lacking.is_empty())
+            }
+            None => {
+                let (database, mut bundle) =
+                    (load::create(Path::new(""), columns)?, BundleFile::open(&self.path, Some(fleet_id))?);
+                load::add_bundle(&database, &mut bundle, needs)?;
+                load::add_verdict(&database, "", &bundle.finish()?.0)?;
+                load::finish(&database, needs)?;
+                (database, false)
+            }
+        };
+        let mut select = database.prepare("SELECT text, is_finding FROM _warnings ORDER BY is_finding DESC")?;
+        let warnings: Vec<(String, bool)> = select.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+        drop(select);
+        warnings.iter().take(MAX_WARNINGS).for_each(|(text, _)| terminal::note(text));
+        if warnings.len() > MAX_WARNINGS {
+            terminal::note(format_args!("`verify` has warnings on {} more.", warnings.len() - MAX_WARNINGS));
+        }
+        is_lacking |= warnings.iter().any(|(_, is_finding)| *is_finding);
+        Ok(Loaded { database, is_lacking, time_limit: self.time_limit.or(is_a_case.then_some(TIME_LIMIT_FOR_A_CASE)) })
     }
 }
 
-/// It comes before the loading, so that a slip shows at once.
+impl Loaded {
+    fn within_limit(&self, statement: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(limit) = self.time_limit else { return statement() };
+        let (interrupt, (is_running, ended)) = (self.database.get_interrupt_handle(), mpsc::channel::<()>());
+        let watch = std::thread::spawn(move || {
+            let is_over = ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout);
+            is_over.then(|| interrupt.interrupt()).is_some()
+        });
+        let result = statement();
+        drop(is_running);
+        let has_interrupted = watch.join().unwrap_or_default();
+        ensure!(
+            result.is_ok() || !has_interrupted,
+            "it has run for {}; narrow it, or raise --time-limit",
+            terminal::duration(limit)
+        );
+        result
+    }
+}
+
 fn prepare<'a>(database: &'a Connection, sql: &str) -> Result<Vec<Select<'a>>> {
-    // SQLite would take a mistyped "column" for a text, and the statement would find nothing.
-    database.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
-    literals::doubts(sql)?.iter().for_each(|doubt| terminal::note(format_args!("{doubt}")));
     let (mut batch, mut statements) = (Batch::new(database, sql), Vec::new());
     while let Some(statement) = batch.next().map_err(|error| explain(&error, statements.len() + 1))? {
         let text = statement.expanded_sql().unwrap_or_default();

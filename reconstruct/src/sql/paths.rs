@@ -52,7 +52,7 @@ fn for_each_event(database: &Connection, ids: &str, mut take: impl FnMut(&Event)
 impl Event {
     fn read(database: &Connection, id: i64) -> Result<Self> {
         let trail = database
-            .prepare_cached("SELECT json_array(generation, source, host, carrier) FROM _events WHERE id = ?")?
+            .prepare_cached("SELECT json_array(node, generation, source, host, carrier) FROM _events WHERE id = ?")?
             .query_one([id], |row| row.get(0))?;
         let mut select = database.prepare_cached(
             "SELECT r.id, r.bytes FROM _audit a JOIN _records r ON r.id = a.record WHERE a.event = ? ORDER BY a.record",
@@ -105,7 +105,7 @@ impl Event {
     }
 
     fn add_paths(&self, database: &Connection, item: &Item, paths: &[Resolved]) -> Result<()> {
-        let mut insert = database.prepare_cached("INSERT INTO audit_paths VALUES (?, ?, ?, ?, ?, ?)")?;
+        let mut insert = database.prepare_cached("INSERT INTO _paths VALUES (?, ?, ?, ?, ?, ?)")?;
         let mut add = |path: Option<&str>, basis: Option<&str>| {
             insert.execute(params![item.record, self.id, item.nametype, item.name, path, basis]).map(drop)
         };

@@ -29,7 +29,7 @@ impl HostSweep {
     }
 
     /// Every generation of the next hosts, each with its host's last enrolment. `None` if no collector answers.
-    pub(crate) async fn next_page(&mut self, reader: &Reader) -> Option<Vec<(NodeId, Timestamp)>> {
+    pub async fn next_page(&mut self, reader: &Reader) -> Option<Vec<(NodeId, Timestamp)>> {
         let Some(delegate) = reader.fleet().roster().delegates.last() else { return Some(Vec::new()) };
         // Only the collector that lets hosts in is sure to have heard of each.
         let collectors = || reader.fleet().active_collectors();
@@ -44,7 +44,7 @@ impl HostSweep {
         Some(page.hosts.into_iter().flat_map(generations).collect())
     }
 
-    pub(crate) fn is_under_way(&self) -> bool {
+    pub fn is_under_way(&self) -> bool {
         self.next_group > 0
     }
 

@@ -13,6 +13,8 @@ const DASHES: [&str; 4] = ["none", "7 3", "2 2", "8 3 2 3"];
 const MARKERS: [&str; 5] =
     ["m-3 0a3 3 0 1 0 6 0a3 3 0 1 0-6 0", "m-3-3h6v6h-6z", "m0-4l4 7h-8z", "m0-4l4 4-4 4-4-4z", "m-3-3l6 6m0-6l-6 6"];
 const BOUND_MARKER: &str = "m-4-3h8l-4 7z";
+/// So many letters of a caption fit under the axes.
+const CAPTION_LETTERS: usize = 76;
 const LEFT: f64 = 66.0;
 const RIGHT: f64 = 486.0;
 const TOP: f64 = 14.0;
@@ -67,7 +69,7 @@ impl Chart {
         let is_log = is_spread(&ys, 100.0) && !self.is_x_logarithmic;
         let y = Scale::new(&[&ys[..], &[0.0]].concat(), is_log, (BOTTOM, TOP));
 
-        let mut notes = Vec::from_iter(self.caption.split(", ").collect::<Vec<_>>().chunks(6).map(|it| it.join(", ")));
+        let mut notes = caption_lines(&self.caption);
         notes.extend(
             points().any(|it| it.is_bound).then(|| "▽ No trial succeeded: the odds are below this bound.".into()),
         );
@@ -189,8 +191,32 @@ impl Scale {
     }
 }
 
+/// A line ends only after one of the caption's commas.
+fn caption_lines(caption: &str) -> Vec<String> {
+    let mut lines = Vec::<String>::new();
+    for part in caption.split_inclusive(", ") {
+        match lines.last_mut().filter(|line| line.chars().chain(part.chars()).count() <= CAPTION_LETTERS) {
+            Some(line) => line.push_str(part),
+            None => lines.push(part.into()),
+        }
+    }
+    lines
+}
+
 /// To four digits, or to a whole number.
 pub fn rounded(number: f64) -> String {
     let short = if number.abs() < 1000.0 { format!("{number:.3e}").parse().unwrap_or(number) } else { number.round() };
     short.to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_caption_of_long_parts_is_wrapped_to_the_axes() {
+        let caption = ["a parameter with a long name = 1000"; 5].join(", ");
+        let lines = caption_lines(&caption);
+        assert!(lines.len() == 3 && lines.concat() == caption, "{lines:?}");
+    }
 }

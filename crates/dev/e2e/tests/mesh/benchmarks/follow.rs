@@ -17,6 +17,8 @@ use crate::support::harness::{Killed, Mesh, NODES, audit_log, wait_until};
 const COPIES_OF_THE_CAPTURE: usize = 200;
 const DELAYS: usize = 200;
 const LOGS: usize = 1000;
+/// Two cores cannot carry a thousand daemons, so the other nodes stop, and their logs come from their holders.
+const RUNNING_LOGGERS: usize = 350;
 
 #[test]
 #[ignore = "a benchmark"]
@@ -65,7 +67,7 @@ fn speed_and_delay() {
     println!("Records for each CPU-second from the holders, with their node dead: {}", rates(&mesh, "", 3));
 }
 
-/// Each has a backlog when the follower starts, and then a line more.
+/// Each has a backlog when the follower starts, and those that run then get a line more.
 fn a_thousand_logs() {
     let mut mesh = Mesh::enrolled("--period 60s --fanout 2 --timeout 30s --replicas 2", &[]);
     let names = Vec::from_iter((101..101 + LOGS).map(|number| format!("n{number}")));
@@ -77,8 +79,15 @@ fn a_thousand_logs() {
     let capture = audit_log();
     let records = capture.iter().filter(|byte| **byte == b'\n').count();
     let (peers, loggers): (Vec<_>, Vec<_>) = names.iter().enumerate().partition(|(place, _)| place % 20 == 0);
-    peers.iter().chain(&loggers).for_each(|(_, name)| mesh.start(name));
-    names.iter().for_each(|name| mesh.feed(name, "audit", &capture, ""));
+    for (started, (_, name)) in peers.iter().chain(&loggers).enumerate() {
+        mesh.start(name);
+        mesh.feed(name, "audit", &capture, "");
+        if let Some((_, oldest)) = started.checked_sub(peers.len() + RUNNING_LOGGERS).map(|place| loggers[place]) {
+            wait_until("it is replicated", || mesh.status(oldest)["unreplicated_blocks"] == 0);
+            mesh.stop(oldest);
+        }
+    }
+    let running = Vec::from_iter(peers.iter().chain(&loggers[loggers.len() - RUNNING_LOGGERS..]).map(|(_, name)| name));
 
     let (began, http) = (Instant::now(), mesh.address("n81"));
     mesh.spawn_as(
@@ -93,7 +102,9 @@ fn a_thousand_logs() {
             .find_map(|line| line.strip_prefix(&format!("custos_follow_{name} "))?.parse::<usize>().ok())
             .unwrap()
     };
-    wait_until("the backlogs have come", || metric("records_total") >= records * LOGS);
+    for tenths in 1..=10 {
+        wait_until("the backlogs come", || metric("records_total") >= records * LOGS * tenths / 10);
+    }
     println!(
         "{} records of {} logs in {:.0} s",
         metric("records_total"),
@@ -101,8 +112,8 @@ fn a_thousand_logs() {
         began.elapsed().as_secs_f64()
     );
     let before = metric("records_total");
-    names.iter().for_each(|name| mesh.feed(name, "audit", b"one more\n", ""));
-    wait_until("those have come", || metric("records_total") >= before + LOGS);
+    running.iter().for_each(|name| mesh.feed(name, "audit", b"one more\n", ""));
+    wait_until("those have come", || metric("records_total") >= before + running.len());
     let (follower, idle) = (mesh.process("follower"), Duration::from_secs(40));
     let used = cpu_seconds(follower);
     std::thread::sleep(idle);

@@ -4,6 +4,7 @@ mod audit_records;
 mod ausearch;
 mod checks;
 mod comparisons;
+mod interpreted;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -2,6 +2,7 @@
 
 pub(crate) mod analysis;
 pub(crate) mod case;
+mod many_hosts;
 mod named_holders;
 pub(crate) mod second_verifier;
 pub(crate) mod verdicts;

@@ -130,7 +130,7 @@ impl Mesh {
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(BINARIES.join(words.next().unwrap()));
-        command.args(words).current_dir(self.dir.path()).stdin(Stdio::null());
+        command.args(words).current_dir(self.dir.path()).env("XDG_CACHE_HOME", self.path("cache")).stdin(Stdio::null());
         command
     }
 

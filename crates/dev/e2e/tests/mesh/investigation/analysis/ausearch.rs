@@ -81,7 +81,7 @@ fn compare(logs: &[(String, Vec<u8>)]) -> BTreeSet<String> {
 }
 
 /// The lines of each `TYPE SERIAL`, without their beginning.
-fn interpreted(mesh: &Mesh, log: &[u8]) -> HashMap<String, Vec<String>> {
+pub(super) fn interpreted(mesh: &Mesh, log: &[u8]) -> HashMap<String, Vec<String>> {
     fs::write(mesh.path("audit.log"), [log.trim_ascii_end(), b"\n"].concat()).unwrap();
     let mut lines = HashMap::<_, Vec<_>>::new();
     for line in mesh.audit_tool("ausearch --interpret").lines() {

@@ -18,14 +18,14 @@ use custos_host::os::files;
 use crate::output::Output;
 
 /// Blocks, receipts, heads and expiries must have been verified.
-pub(crate) struct CaseFile<'a> {
+pub(crate) struct BundleWriter<'a> {
     pub(crate) account: Account,
     reader: &'a Reader,
     bundle: Option<(Output<'a>, Encoder)>,
     is_of_version_2: bool,
 }
 
-impl<'a> CaseFile<'a> {
+impl<'a> BundleWriter<'a> {
     pub(crate) fn create(
         reader: &'a Reader,
         node: &Name,
@@ -36,18 +36,18 @@ impl<'a> CaseFile<'a> {
             let (encoder, preamble) = Encoder::begin();
             file.write(&preamble).map(|()| (file, encoder))
         };
-        let mut case = Self {
+        let mut writer = Self {
             account: Account::default(),
             reader,
             bundle: bundle.map(begin).transpose()?,
             is_of_version_2: false,
         };
-        case.write(&Entry::Roster(&reader.roster.evidence_for(node)))?;
+        writer.write(&Entry::Roster(&reader.roster.evidence_for(node)))?;
         if inquiry != Inquiry::default() {
-            case.account.set_inquiry(inquiry)?;
-            case.write(&Entry::Inquiry(inquiry))?;
+            writer.account.set_inquiry(inquiry)?;
+            writer.write(&Entry::Inquiry(inquiry))?;
         }
-        Ok(case)
+        Ok(writer)
     }
 
     pub(crate) fn is_partial(&self) -> bool {
