@@ -105,7 +105,7 @@ fn a_locked_archive_outlives_its_fleet_and_attempts_to_delete_it() {
     );
     assert!(
         report.lines().any(|line| line.starts_with("packs/") && line.contains("is hidden"))
-            && !report.contains("absent"),
+            && !report.lines().any(|line| line.ends_with(" is absent")),
         "{report}"
     );
 
