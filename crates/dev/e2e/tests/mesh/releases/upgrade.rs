@@ -138,6 +138,7 @@ fn upgrade_in_this_order(order: [&str; 5]) {
     wait_until("all encrypt", || HOSTS.iter().all(|host| mesh.status(host)["epoch"] == 1));
     load.wait_for_more();
     feed_each_host(&mesh, order.len() + 2);
+    assert_no_alert(&mesh);
     let lines = load.finish();
     for host in HOSTS {
         for source in ["app", "audit"] {
@@ -152,7 +153,10 @@ fn upgrade_in_this_order(order: [&str; 5]) {
     let told =
         Build::Released.run(&mesh, "custos-reconstruct fetch --dir admin --node n1 --bundle old", 1, "upgrade Custos");
     assert!(!told.text().contains("FINDINGS"), "{}", told.text());
-    assert_no_alert(&mesh);
+    // The plugins have ended with the load, which is worth an alert by now.
+    let is_of_a_plugin =
+        |alert: &serde_json::Value| alert["detail"].as_str().unwrap().contains("its plugin is not running");
+    assert!(mesh.alerts().iter().all(is_of_a_plugin), "{:?}", mesh.alerts());
 
     // With the origin gone, the copies that either build has stored must do.
     mesh.stop("n1");
