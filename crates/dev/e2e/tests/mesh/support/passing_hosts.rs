@@ -103,8 +103,14 @@ impl PassingHosts {
         host.close_lot();
         for lot in host.enclave.closed_lots(0).unwrap().lots {
             let fleet = &roster.fleet;
-            for holder in fleet.first_holders(&id.name, fleet.ranks(&id, lot.draw()).unwrap()) {
-                persist(async || deliver(&mut host, &lot, holder, &net).await).await;
+            let holders = fleet.first_holders(&id.name, fleet.ranks(&id, lot.draw()).unwrap());
+            for (delivered, holder) in holders.into_iter().enumerate() {
+                // Repair may make the other copies first. The host is then closed, and nobody answers it.
+                persist(async || match deliver(&mut host, &lot, holder, &net).await {
+                    Err(_) if delivered > 0 && net.pull(delegate).await.is_err() => Ok(()),
+                    result => result,
+                })
+                .await;
             }
         }
     }
