@@ -4,13 +4,13 @@
 systemctl --quiet stop custos-node.socket custos-node.service
 custos-admin revoke web-1 --key /root/offline.key --reason wiped
 custos-admin delegate --names 'cloud-*' --until 1d --key /root/offline.key
-custos-admin token --names 'cloud-*' --ephemeral >token
+custos-admin token --names 'cloud-*' --ephemeral >cloud.token
 sed -i 's/^q_depth.*/q_depth = 60000/' /etc/audit/auditd.conf
 systemctl restart auditd
 rm -f /etc/credstore.encrypted/custos-sealing-key
 find /var/lib/custos -mindepth 1 -maxdepth 1 -not -name spool -not -name lost+found -exec rm -r {} +
 printf '[sources.added]\nkind = "file"\npaths = ["/etc/hostname"]\n' >/etc/custos/conf.d/added.toml
-custos-node init --fleet /root/fleet.toml --token token --name cloud-1
+custos-node init --fleet /root/fleet.toml --token cloud.token --name cloud-1
 systemctl start custos-node
 eventually status_is '.sources.added == 1'
 augenrules --load >/dev/null
