@@ -5,7 +5,7 @@ install -m 644 /var/lib/custos-admin/fleet.toml /tmp/fleet.toml
 runuser -u custos-reader -- custos-reconstruct init --dir /var/lib/custos-reader --name outlet --fleet /tmp/fleet.toml
 cp /var/lib/custos-reader/enrol.json /tmp/outlet.json
 chmod 644 /tmp/outlet.json
-custos-admin enrol /tmp/outlet.json
+custos-admin enrol /tmp/outlet.json --key /root/offline.key
 echo 'OPTIONS=--skip-history --timeout 30s --output /var/log/custos-follow/all.jsonl' >/etc/custos/follow-siem.env
 echo 'OPTIONS=--to /var/lib/custos-archive --timeout 30s --every 10s' >/etc/custos/archive.env
 systemctl start custos-follow@siem custos-archive
