@@ -1,6 +1,7 @@
 """Hashes, Merkle trees and signatures."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -69,6 +70,29 @@ def path_leads_to(root: bytes, leaf: bytes, index: int, size: int, path: list[by
     for sibling, is_right in zip(path, reversed(on_the_right), strict=True):
         digest = sha256(b"\1" + (sibling + digest if is_right else digest + sibling))
     return digest == root
+
+
+def root_from_leaves(leaves: list[tuple[int, bytes]], size: int, hidden: list[bytes]) -> bytes | None:
+    """`hidden` has the roots of the largest subtrees with none of these leaves, from left to right."""
+    indexes = [index for index, _ in leaves]
+    if not leaves or indexes != sorted(set(indexes)) or indexes[-1] >= size:
+        return None
+    unused = hidden[::-1]
+
+    def root(first: int, end: int) -> bytes:
+        place = bisect_left(indexes, first)
+        if place == len(indexes) or indexes[place] >= end:
+            return unused.pop()
+        if end - first == 1:
+            return sha256(b"\0" + leaves[place][1])
+        split = first + (1 << ((end - first - 1).bit_length() - 1))
+        return sha256(b"\1" + root(first, split) + root(split, end))
+
+    try:
+        digest = root(0, size)
+    except IndexError:
+        return None
+    return None if unused else digest
 
 
 def has_small_order(point: bytes) -> bool:

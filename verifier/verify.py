@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from crypto import path_leads_to, read_signed, tagged
 from encoding import KIB, MAX_NUMBER, MIB, Invalid, NodeId, Reader, Span, decode, require
+from excerpt import EXCERPT_VERSION, MAX_EXCERPT, read_excerpt
 from roster import check_roster_file, read_proof_keys
 from statements import (
     CLOSED,
@@ -299,7 +300,10 @@ def check_file(file: BinaryIO, fleet: bytes) -> str:
     if magic == BUNDLE_MAGIC:
         return check_bundle(file, fleet)
     require(magic == PROOF_MAGIC, "the file is neither a bundle nor a proof")
-    proof = file.read(MAX_PROOF)
+    proof = file.read(MAX_EXCERPT)
+    if proof.startswith(EXCERPT_VERSION):
+        require(len(magic) + len(proof) <= MAX_EXCERPT, "the proof is too large")
+        return decode(proof, lambda r: read_excerpt(r, fleet))
     require(len(magic) + len(proof) <= MAX_PROOF, "the proof is too large")
     return decode(proof, lambda r: read_proof(r, fleet))
 

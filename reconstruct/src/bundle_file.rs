@@ -46,6 +46,10 @@ pub(crate) struct BundleFile {
 }
 
 impl Trust {
+    pub(crate) fn in_fleet(fleet_id: Digest) -> Self {
+        Self { fleet: PathBuf::new(), fingerprint: Some(fleet_id) }
+    }
+
     pub(crate) fn fleet_id(&self) -> Result<Digest> {
         let from_file =
             || Ok(FleetFile::read(&self.fleet).context("give the fleet's file with --fleet, or --fingerprint")?.id());
@@ -66,7 +70,7 @@ impl BundleFile {
         file.by_ref().take(rest).read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(
             !bytes.starts_with(custos_evidence::proof::MAGIC),
-            "{} is a proof of one record; give a bundle",
+            "{} is a proof of some records; give a bundle",
             path.display()
         );
         let at_byte = if bytes.starts_with(MAGIC) { MAGIC.len() as u64 } else { 0 };

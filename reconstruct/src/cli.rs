@@ -8,7 +8,7 @@ use custos_host::cli::terminal::{self, Outcome};
 use custos_host::fleet::fleet_file::FleetFile;
 
 use crate::bundle_file::as_finding;
-use crate::{archive, diff, evidence, export, fetch, follow, init, prove, report, sql, verify};
+use crate::{archive, diff, evidence, export, fetch, follow, init, prove, report, sql, trace, verify};
 
 /// Rebuilds a host's log from its peers, verifies it offline, and helps to read it.
 #[derive(Parser)]
@@ -32,20 +32,24 @@ enum Command {
     Evidence(evidence::Options),
     /// Check a case, a bundle or a proof with the fleet's public file alone, and say what it proves
     Verify(verify::Options),
-    /// Make a proof of one record that shows no other
+    /// Make a proof of a record, an event, a range or what SQL selects, that shows no other record
     Prove(prove::Options),
     /// Compare a bundle with a host's own log files, or a backup of them
     Diff(diff::Options),
     /// Find an address, a name or a pattern in every source of a case or a bundle, in hex too
     Search(sql::SearchOptions),
+    /// Show a process's ancestors and descendants
+    Tree(trace::TreeOptions),
+    /// Follow a record back to its causes and on to its effects, through processes, files and logins on other hosts
+    Trace(trace::TraceOptions),
     /// Write the records of a case or a bundle for Timesketch, or in the Elastic Common Schema
     Export(export::Options),
     /// Run SQL on the records of a case or a bundle
     Query(sql::QueryOptions),
     /// List the records that break a set of invariants
     Check(sql::CheckOptions),
-    /// Write a case report: one HTML file with the timeline, the gaps and the findings
-    Report(report::Options),
+    /// Write one HTML file on a bundle, or on a whole case for counsel: summary, timeline, trace and exhibits
+    Report(Box<report::Options>),
     /// Print a fleet's fingerprint, which stands for its public file
     Fingerprint {
         /// The fleet's public file
@@ -69,6 +73,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Command::Prove(options) => prove::run(&options),
             Command::Diff(options) => diff::run(options),
             Command::Search(options) => sql::search(&options),
+            Command::Tree(options) => trace::tree(&options),
+            Command::Trace(options) => trace::trace(&options),
             Command::Export(options) => export::run(&options),
             Command::Query(options) => sql::query(&options),
             Command::Check(options) => sql::check(&options),

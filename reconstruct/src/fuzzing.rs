@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::hint::black_box;
 
+use custos_audit_log::event::Event;
 use custos_audit_log::paths::Files;
+use custos_audit_log::processes::{Changes, Tracker};
 use custos_audit_log::{Glance, Record, Socket, SystemCall, looks_like_audit, program};
 use custos_evidence::Timestamp;
 use custos_host::cli::when::{Calendar, Edge, precise};
@@ -14,9 +16,12 @@ pub fn audit_line(input: &[u8]) -> bool {
     if let Glance::SystemCall(call) = Glance::at(input) {
         black_box(call.sets_user_ids());
     }
-    let mut files = Files::default();
+    let (mut files, mut tracker, mut changes) = (Files::default(), Tracker::default(), Changes::default());
     for (number, record) in (0..).zip(input.split(|byte| *byte == b'\n').filter_map(Record::find)) {
         files.add(number, &record);
+        let mut event = Event::default();
+        event.add(number, &record);
+        black_box((event.command(), tracker.take(record.kind, record.stamp, &event, &mut changes)));
     }
     let folders = HashMap::from_iter(files.folders_sought().take(1).map(|folder| (folder, "/known".to_owned())));
     for resolved in files.items.iter().flat_map(|item| files.resolve(item, &folders)) {
@@ -47,5 +52,6 @@ pub fn typed_time(input: &str) -> bool {
 }
 
 pub fn syslog_line(input: &[u8]) {
+    black_box(crate::database::Speech::read(input).map(|speech| speech.pid));
     assert!(crate::diff::syslog::Message::parse(input).is_none_or(|message| input.get(message.text).is_some()));
 }

@@ -8,6 +8,7 @@ mod bundle_file;
 mod bundle_writer;
 mod case;
 mod cli;
+mod database;
 mod diff;
 mod ecs;
 mod evidence;
@@ -26,6 +27,7 @@ mod report;
 mod servers;
 mod sql;
 mod summary;
+mod trace;
 mod verdict;
 mod verify;
 

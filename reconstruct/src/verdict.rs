@@ -11,7 +11,7 @@ use custos_evidence::roster::Backend;
 use custos_evidence::{Digest, Timestamp};
 use custos_host::cli::terminal::{count, list, one_line, time};
 
-const BY_DELEGATE: &str = "with a join token: the fleet key has signed the delegate, and not yet this node";
+pub(crate) const BY_DELEGATE: &str = "with a join token: the fleet key has signed the delegate, and not yet this node";
 const RECOVERED: &str = "holds records found unsigned after a crash; they rest on the host's word only";
 /// Far longer than a block waits for its first audit at the default parameters.
 const LATE_WITNESS: Duration = Duration::from_secs(600);
@@ -240,7 +240,7 @@ fn describe_end(log: &LogAccount, last: u64, end: End) -> String {
     }
 }
 
-fn describe_backend(backend: Backend, attested: Option<&Attested>) -> String {
+pub(crate) fn describe_backend(backend: Backend, attested: Option<&Attested>) -> String {
     const AS_SOFTWARE: &str = "root on the host could alter a record until its block was committed, and not after";
     match (backend, attested) {
         (Backend::Software, _) => format!("software: {AS_SOFTWARE}"),

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use custos_evidence::Digest;
+use custos_evidence::excerpt::{self, Excerpt, MAX_EXCERPT_BYTES};
 use custos_evidence::proof::{self, MAX_PROOF_BYTES, Proof};
 use custos_host::cli::terminal::{self, Outcome};
 
 use crate::bundle_file::{self, BundleFile, Failed, Trust};
+use crate::prove::describe;
 use crate::{summary, verdict};
 
 #[derive(clap::Args)]
@@ -33,7 +35,7 @@ pub(crate) fn run(Options { trust, json, file }: &Options) -> Result<Outcome> {
     terminal::print(text).map(|()| outcome)
 }
 
-fn check(path: &Path, fleet_id: Digest, as_json: bool) -> Result<(String, Outcome)> {
+pub(crate) fn check(path: &Path, fleet_id: Digest, as_json: bool) -> Result<(String, Outcome)> {
     if path.is_dir() {
         return crate::case::verification::verify(path, fleet_id, as_json);
     }
@@ -43,6 +45,15 @@ fn check(path: &Path, fleet_id: Digest, as_json: bool) -> Result<(String, Outcom
     };
     read(proof::MAGIC.len(), &mut bytes)?;
     if bytes == proof::MAGIC {
+        read(1, &mut bytes)?;
+        // The excerpt's decoder names the newest version that this release knows.
+        if bytes.last().is_some_and(|version| bytes.len() > proof::MAGIC.len() && *version >= excerpt::VERSION) {
+            read(MAX_EXCERPT_BYTES, &mut bytes)?;
+            let (excerpt, sequences) =
+                Excerpt::open(&bytes, &fleet_id).map_err(|error| bundle_file::failure(path, None, error))?;
+            let describe = if as_json { describe::as_json } else { describe::in_full };
+            return Ok((describe(&excerpt, &sequences, &fleet_id), Outcome::AllIsWell));
+        }
         read(MAX_PROOF_BYTES, &mut bytes)?;
         let (proof, provenance) =
             Proof::open(&bytes, &fleet_id).map_err(|error| bundle_file::failure(path, None, error))?;

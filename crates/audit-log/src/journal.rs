@@ -2,7 +2,7 @@
 
 use crate::{Carrier, Record, Stamp, split_at_byte, types};
 
-pub(crate) fn is_entry(bytes: &[u8]) -> bool {
+pub fn is_entry(bytes: &[u8]) -> bool {
     bytes.starts_with(b"__CURSOR=") || bytes.starts_with(b"__REALTIME_TIMESTAMP=")
 }
 
@@ -24,7 +24,7 @@ pub(crate) fn record_of_kernel(entry: &[u8]) -> Option<Record<'_>> {
 }
 
 /// It steps over binary fields by their length, since a program's message may have lines that imitate any field.
-pub(crate) fn field<'a>(mut entry: &'a [u8], wanted: &str) -> Option<&'a [u8]> {
+pub fn field<'a>(mut entry: &'a [u8], wanted: &str) -> Option<&'a [u8]> {
     loop {
         let (line, rest) = split_at_byte(entry, b'\n').filter(|(line, _)| !line.is_empty())?;
         let (name, value, rest) = match split_at_byte(line, b'=') {

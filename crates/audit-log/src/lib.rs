@@ -3,12 +3,18 @@
 //! [`Record::parse`] reads a line of auditd's as far as its node, type and stamp. [`Record::find`] also takes a record
 //! out of a line of syslog, of the kernel's log or of the journal. [`Record::fields`] then reads the rest. None of them
 //! copies the record, and only a value in hex is allocated when it is asked for.
+//!
+//! [`event`], [`paths`], [`processes`] and [`logins`] say what the records mean together.
 
+pub mod calls;
 mod carriers;
+pub mod event;
 mod field;
 mod fields;
-mod journal;
+pub mod journal;
+pub mod logins;
 pub mod paths;
+pub mod processes;
 mod programs;
 mod record;
 mod sockets;

@@ -1,8 +1,8 @@
 #!/bin/bash
 # Boots a throw-away copy of the guest, runs JOBDIR/job.sh in it as root, and exits with that script's status, or with
-# 125 if it never ended. The guest has no network device, an emulated TPM, and a small empty disk as /dev/vdd.
+# 125 if it never ended. The guest has an emulated TPM, a small empty disk as /dev/vdd, and no network unless given one.
 # MEMORY names a file of 16 MiB that it shares as an ivshmem device.
-# usage: [LIMIT=seconds] [MEMORY=file] run-guest.sh GUESTDIR JOBDIR OUTDIR
+# usage: [LIMIT=seconds] [MEMORY=file] run-guest.sh GUESTDIR JOBDIR OUTDIR [QEMU-ARGUMENT...]
 set -euo pipefail
 guest=$1 job=$2 out=$3
 scratch=$(mktemp -d)
@@ -32,7 +32,7 @@ timeout --foreground "${LIMIT:-1500}" qemu-system-x86_64 -accel tcg -cpu qemu64 
     -kernel "$guest/vmlinuz" -initrd "$guest/initrd.img" \
     -append "root=/dev/vda rw console=ttyS0 quiet audit=1 audit_backlog_limit=8192 systemd.unit=multi-user.target $faster" \
     -chardev "socket,id=tpm,path=$scratch/tpm" -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis,tpmdev=tpm \
-    -device virtio-rng-pci "${disks[@]}" "${shared[@]}" </dev/null | sed --unbuffered 's/\r$//' || echo "qemu failed, or ran out of time" >&2
+    -device virtio-rng-pci "${disks[@]}" "${shared[@]}" "${@:4}" </dev/null | sed --unbuffered 's/\r$//' || echo "qemu failed, or ran out of time" >&2
 
 tar xf "$scratch/out.tar" --no-same-owner -C "$out"
 if [ ! -f "$out/status" ]; then

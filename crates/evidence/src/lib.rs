@@ -12,6 +12,8 @@ extern crate alloc;
 pub mod bundle;
 pub mod encoding;
 #[cfg(feature = "verifier")]
+pub mod excerpt;
+#[cfg(feature = "verifier")]
 pub mod proof;
 
 mod encryption;

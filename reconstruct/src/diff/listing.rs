@@ -1,7 +1,7 @@
 //! What `diff` prints, for people or as JSON lines.
 
 use std::collections::VecDeque;
-use std::io::{self, BufWriter, Stdout, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::Result;
@@ -17,7 +17,7 @@ const DELETED_SHOWN: usize = 3;
 const OUTSIDE_SHOWN: usize = 10;
 
 pub(super) struct Listing<'a> {
-    out: BufWriter<Stdout>,
+    out: BufWriter<&'a mut dyn Write>,
     as_json: bool,
     range: Option<LineRange<'a>>,
     pub(super) tally: Tally,
@@ -59,8 +59,8 @@ pub(super) struct Spot<'a> {
 }
 
 impl<'a> Listing<'a> {
-    pub(super) fn new(as_json: bool) -> Self {
-        Self { out: BufWriter::new(io::stdout()), as_json, range: None, tally: Tally::default() }
+    pub(super) fn new(out: &'a mut dyn Write, as_json: bool) -> Self {
+        Self { out: BufWriter::new(out), as_json, range: None, tally: Tally::default() }
     }
 
     pub(super) fn add(&mut self, spot: Spot<'a>, sealed: Option<&Line>, found: Option<&Line>) -> Result<()> {

@@ -19,6 +19,7 @@ mod utf16;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -64,6 +65,13 @@ pub(crate) struct Options {
     /// Print one JSON object for each difference, a line each
     #[arg(long)]
     json: bool,
+}
+
+pub(crate) struct Comparison {
+    /// The sum comes first.
+    pub(crate) notes: Vec<String>,
+    pub(crate) differs: bool,
+    pub(crate) is_in_doubt: bool,
 }
 
 /// The two sides, and how they are read.
@@ -114,10 +122,25 @@ pub(crate) fn run(mut options: Options) -> Result<Outcome> {
     // A pattern for a linked log matches the link and its target.
     let mut seen = BTreeSet::new();
     options.files.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
-    compare(&options)
+    let Comparison { notes, differs, is_in_doubt } = compare(&options, &mut io::stdout())?;
+    notes.iter().for_each(terminal::note);
+    Ok(Outcome::finding_if(differs || is_in_doubt))
 }
 
-fn compare(options: &Options) -> Result<Outcome> {
+/// For a report. `files` are a syslog daemon's if `is_syslog`.
+pub(crate) fn compare_files(
+    fleet_id: Digest,
+    bundle: PathBuf,
+    source: Name,
+    files: Vec<PathBuf>,
+    is_syslog: bool,
+    out: &mut dyn Write,
+) -> Result<Comparison> {
+    let syslog = is_syslog.then(|| "all".parse()).transpose()?;
+    compare(&Options { trust: Trust::in_fleet(fleet_id), bundle, source, files, syslog, json: false }, out)
+}
+
+fn compare(options: &Options, out: &mut dyn Write) -> Result<Comparison> {
     let Options { bundle, source, files: paths, syslog, json, .. } = options;
     let sides = Sides::open(options)?;
     let mut sealed = sides.hash_sealed()?;
@@ -143,7 +166,7 @@ fn compare(options: &Options) -> Result<Outcome> {
     let runs = align::align(&mut sealed_first, &mut found.hashes, &found.places)?;
     let stretches = plan::plan(sealed_first.len(), &gaps, &found.places, &runs);
 
-    let mut listing = Listing::new(*json);
+    let mut listing = Listing::new(out, *json);
     listing.tally.same = runs.iter().flatten().map(|run| run.length).sum();
     let mut texts = Texts::new(&sides, &sealed.programs, &rewrites, found.began);
     let is_any_left = stretches.iter().any(|it| matches!(it, Stretch::RotatedAway(_) | Stretch::InNoFile { .. }));
@@ -166,49 +189,53 @@ fn compare(options: &Options) -> Result<Outcome> {
         || (!rewrites.originals.is_empty() && has_loose_ends)
         || sealed.announced.len() == MAX_REWRITES;
     let (sum, differs) = listing.finish()?;
-    terminal::note(sum);
-    note_rewrites(&sealed, &rewrites);
+    let mut notes = vec![sum];
+    note_rewrites(&mut notes, &sealed, &rewrites);
     if begins_with_replacement {
-        terminal::note(
-            "The oldest file took the place of the lines that seem rotated away, and no copy of those was made. That is \
-             a rotation which keeps none, or an edit of every line; compare them with `fetch`.",
-        );
+        notes.push("The oldest file took the place of the lines that seem rotated away, and no copy of those was made. That is \
+             a rotation which keeps none, or an edit of every line; compare them with `fetch`.".into());
     }
-    note_what_was_not_compared(options, &found, runs.iter().all(Vec::is_empty));
-    bundle_file::warn_if_lacking(&sealed.account);
-    Ok(Outcome::finding_if(differs || is_in_doubt || sealed.account.verdict().is_finding()))
+    note_what_was_not_compared(&mut notes, options, &found, runs.iter().all(Vec::is_empty));
+    notes.extend(bundle_file::warning(&sealed.account));
+    Ok(Comparison { notes, differs, is_in_doubt: is_in_doubt || sealed.account.verdict().is_finding() })
 }
 
-fn note_rewrites(sealed: &Sealed, rewrites: &Rewrites) {
+fn note_rewrites(notes: &mut Vec<String>, sealed: &Sealed, rewrites: &Rewrites) {
     let rewritten =
         BTreeSet::from_iter(sealed.announced.iter().filter(|it| it.event.rewritten).map(|it| &it.event.file));
     if !rewritten.is_empty() {
-        terminal::note(terminal::one_line(&format!(
+        notes.push(terminal::one_line(&format!(
             "Rewritten on the host: {}. The files were compared with what was sealed first.",
             terminal::list(rewritten, 5)
         )));
     }
     if rewrites.unannounced > 0 {
-        terminal::note(
+        notes.push(
             "A file was sealed again from its beginning, so it was replaced on the host. The files were compared with \
-             what was sealed first.",
+             what was sealed first."
+                .into(),
         );
     }
     if rewrites.lacks_an_original {
-        terminal::note("The bundle lacks some of what a rewritten file held before; fetch from an earlier time.");
+        notes.push("The bundle lacks some of what a rewritten file held before; fetch from an earlier time.".into());
     }
     if sealed.other_replacements > 0 {
-        terminal::note(format_args!(
+        notes.push(format!(
             "The node saw a file replaced {} with no sign of an edit; the `replaced` events of the source custos say when.",
             terminal::count(sealed.other_replacements, "time")
         ));
     }
 }
 
-fn note_what_was_not_compared(Options { source, syslog, .. }: &Options, found: &Found, has_nothing_in_common: bool) {
+fn note_what_was_not_compared(
+    notes: &mut Vec<String>,
+    Options { source, syslog, .. }: &Options,
+    found: &Found,
+    has_nothing_in_common: bool,
+) {
     if !found.of_others.is_empty() {
         let programs = found.of_others.iter().map(|(program, lines)| format!("{program} ({lines})"));
-        terminal::note(terminal::one_line(&format!(
+        notes.push(terminal::one_line(&format!(
             "Not compared, since {source} has no message of theirs: the lines of {}.",
             terminal::list(programs, 100)
         )));
@@ -219,7 +246,7 @@ fn note_what_was_not_compared(Options { source, syslog, .. }: &Options, found: &
         } else {
             " Is each line TIME HOST PROGRAM: TEXT, and are those their facilities?"
         };
-        terminal::note(format_args!(
+        notes.push(format!(
             "No line is in both. Are these the files of this source, from the time of this bundle?{hint}"
         ));
     }

@@ -160,29 +160,37 @@ impl Figure {
     }
 
     fn add_axis(&mut self, chart: &Chart) {
-        let first = chart.span.since.0.div_ceil(1_000_000);
-        let last = chart.span.until.0 / 1_000_000;
-        let least = last.saturating_sub(first).div_ceil(8);
-        let step = TICK_SECONDS.into_iter().find(|step| *step >= least).unwrap_or(least);
-        let mut day = String::new();
-        for second in (first.next_multiple_of(step)..=last).step_by(step as usize) {
-            let at = Timestamp(second * 1_000_000);
-            let x = x_of(chart, at);
-            let text = time(at);
-            let (date, clock) = text.trim_end_matches('Z').split_once('T').unwrap_or_default();
-            self.ticks.push(x);
-            self.labels.push(Label { text: clock.into(), x, y: AXIS_Y + 18.0, anchor: "middle" });
-            if std::mem::replace(&mut day, date.into()) != date {
-                self.labels.push(Label { text: format!("{date} UTC"), x, y: AXIS_Y + 32.0, anchor: "middle" });
-            }
-        }
+        let (ticks, labels) = axis(chart, AXIS_Y);
+        self.ticks = ticks;
+        self.labels.extend(labels);
     }
 }
 
-fn x_of(chart: &Chart, time: Timestamp) -> f64 {
+/// Where the ticks of a time axis at height `y` go, and their labels.
+pub(super) fn axis(chart: &Chart, y: f64) -> (Vec<f64>, Vec<Label>) {
+    let first = chart.span.since.0.div_ceil(1_000_000);
+    let last = chart.span.until.0 / 1_000_000;
+    let least = last.saturating_sub(first).div_ceil(8);
+    let step = TICK_SECONDS.into_iter().find(|step| *step >= least).unwrap_or(least);
+    let (mut day, mut ticks, mut labels) = (String::new(), Vec::new(), Vec::new());
+    for second in (first.next_multiple_of(step)..=last).step_by(step as usize) {
+        let at = Timestamp(second * 1_000_000);
+        let x = x_of(chart, at);
+        let text = time(at);
+        let (date, clock) = text.trim_end_matches('Z').split_once('T').unwrap_or_default();
+        ticks.push(x);
+        labels.push(Label { text: clock.into(), x, y: y + 18.0, anchor: "middle" });
+        if std::mem::replace(&mut day, date.into()) != date {
+            labels.push(Label { text: format!("{date} UTC"), x, y: y + 32.0, anchor: "middle" });
+        }
+    }
+    (ticks, labels)
+}
+
+pub(super) fn x_of(chart: &Chart, time: Timestamp) -> f64 {
     tenths(LEFT + chart.share(time) * WIDTH)
 }
 
-fn tenths(length: f64) -> f64 {
+pub(super) fn tenths(length: f64) -> f64 {
     (length * 10.0).round() / 10.0
 }

@@ -1,72 +1,77 @@
-//! `custos-reconstruct report`: a case as one HTML file, with no script and nothing to load.
+//! `custos-reconstruct report`: a bundle or a case as one HTML file, with no script and nothing to load.
 
+mod bundle;
+mod case;
 mod figure;
 mod gather;
+mod time_stamp;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use askama::Template;
-use custos_evidence::Digest;
-use custos_evidence::bundle::{Account, Seal};
-use custos_host::cli::terminal::{self, Outcome, time};
-use figure::Figure;
-use gather::{Excerpt, Gathered};
+use anyhow::{Context, Result, ensure};
+use custos_host::cli::terminal::{self, Outcome};
+use ureq::http::Uri;
 
-use crate::bundle_file::{BundleFile, Trust};
+use crate::bundle_file::Trust;
 use crate::output::{self, Output};
-use crate::verdict;
+use crate::servers::TlsOptions;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     #[command(flatten)]
     trust: Trust,
-    /// A file that `fetch --bundle` wrote
-    bundle: PathBuf,
+    /// A file that `fetch --bundle` wrote, or the folder of a case
+    #[arg(value_name = "BUNDLE")]
+    input: PathBuf,
     /// Where to write the page
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
-    /// Leave out the last records before each gap and before the end, so that the page holds no log text
-    #[arg(long)]
+    /// Leave out every record, so that the page holds no log text
+    #[arg(long, conflicts_with_all = ["trace", "diff", "diff_syslog", "exhibit"])]
     no_records: bool,
+    /// Have this RFC 3161 service sign the page's SHA-256 and the time, and save that beside the page as FILE.tsr
+    #[arg(long, value_name = "URL", value_parser = custos_web::parse_url)]
+    time_stamp: Option<Uri>,
+    #[command(flatten)]
+    tls: TlsOptions,
+    #[command(flatten, next_help_heading = "For a case")]
+    contents: case::Contents,
 }
 
-pub(crate) fn run(Options { trust, bundle, output, no_records }: &Options) -> Result<Outcome> {
-    output::ensure_distinct([bundle.as_path(), output])?;
-    let (fleet_id, mut file) = (trust.fleet_id()?, Output::create(output)?);
-    let (account, seal) = BundleFile::open(bundle, Some(fleet_id))?.finish()?;
-    let mut gathered = gather::gather(BundleFile::open(bundle, Some(fleet_id))?, &account)?;
-    gathered.excerpts.retain(|_| !no_records);
-    let name = bundle.file_name().unwrap_or_default().to_string_lossy();
-    file.write(render(&account, &seal, &fleet_id, &gathered, &name)?.as_bytes()).and_then(|()| file.finish(false))?;
-    terminal::note(verdict::headline(&account));
-    Ok(Outcome::finding_if(account.verdict().is_finding()))
-}
-
-#[derive(Template)]
-#[template(path = "report.html")]
-struct Page<'a> {
-    account: &'a Account,
-    seal: &'a Seal,
-    fleet_id: &'a Digest,
-    bundle: &'a str,
-    node: &'a str,
-    /// The verdict, and what it means.
-    word: &'a str,
-    meaning: &'a str,
-    figures: Vec<Figure>,
-    excerpts: &'a [Excerpt],
-}
-
-fn render(account: &Account, seal: &Seal, fleet_id: &Digest, gathered: &Gathered, bundle: &str) -> Result<String> {
-    let node = account.logs.first().map_or("no node", |log| log.node.name.as_str());
-    let headline = verdict::headline(account);
-    let (word, meaning) = headline.split_once(": ").unwrap_or_default();
-    let charts = &gathered.charts;
-    let figures = charts.iter().enumerate().map(|(place, it)| Figure::of(it, account, charts.get(place + 1))).collect();
-    Ok(Page { account, seal, fleet_id, bundle, node, word, meaning, figures, excerpts: &gathered.excerpts }.render()?)
-}
-
-fn is_bad(label: &str) -> bool {
-    matches!(label, "Gap" | "Finding" | "Dropped" | "Absent")
+pub(crate) fn run(
+    Options { trust, input, output, no_records, time_stamp, tls, contents }: &Options,
+) -> Result<Outcome> {
+    let stamp_path = output.with_added_extension("tsr");
+    for read in contents.files().chain([input.as_path()]) {
+        output::ensure_distinct([read, output, &stamp_path])?;
+    }
+    ensure!(time_stamp.is_none() || output::is_regular(output), "a time stamp needs a file as --output");
+    ensure!(
+        input.is_dir() || contents.is_empty(),
+        "the flags under \"For a case\" need a folder that `fetch --case` made, and {} is a file",
+        input.display()
+    );
+    let (fleet_id, tls, mut file) =
+        (trust.fleet_id()?, time_stamp.as_ref().map(|_| tls.read()).transpose()?, Output::create(output)?);
+    let (page, outcome) = match input.is_dir() {
+        true => case::write(input, fleet_id, contents, *no_records, time_stamp.as_ref().map(|_| output.as_path()))?,
+        false => bundle::write(input, fleet_id, *no_records)?,
+    };
+    let Some((url, tls)) = time_stamp.as_ref().zip(tls) else {
+        return file.write(page.as_bytes()).and_then(|()| file.finish(false)).map(|()| outcome);
+    };
+    // The page says that it has a stamp, so it is not written without one.
+    let stamp =
+        time_stamp::ask(url, &tls, page.as_bytes()).context("the report got no time stamp, and was not written")?;
+    let mut stamp_file = Output::create(&stamp_path)?;
+    file.write(page.as_bytes())?;
+    stamp_file.write(&stamp.reply)?;
+    output::finish_together(vec![(file, false), (stamp_file, false)])?;
+    terminal::note(format_args!(
+        "The service's stamp says {}. Its signature is not checked here: run `openssl ts -verify -data {} -in {} -CAfile ITS-CA.pem`.",
+        stamp.time,
+        output.display(),
+        stamp_path.display()
+    ));
+    Ok(outcome)
 }

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 
-use super::times::{self, COLLATION, Reader};
+use crate::database::times::{self, COLLATION, Reader};
 
 const EQUAL: &[&str] = &["=", "=="];
 const UNEQUAL: &[&str] = &["<>", "!="];

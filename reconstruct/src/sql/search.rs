@@ -1,7 +1,7 @@
 //! `custos-reconstruct search`.
 
 use std::net::IpAddr;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, mpsc};
 
 use anyhow::{Context, Result, ensure};
 use custos_audit_log::{Record, Socket};
@@ -9,10 +9,14 @@ use custos_host::cli::terminal::{Outcome, count, note};
 use regex::bytes::{Regex, RegexBuilder};
 use rusqlite::types::Value;
 
+use super::Input;
 use super::rows::Printer;
-use super::{Input, Needs};
+use crate::database::{Columns, Depth, Loaded};
 
 const MAX_TEXT_BYTES: usize = 4096;
+/// Threads take turns at stretches of so many records, and the results are printed in order.
+const STRETCH: i64 = 50_000;
+const MAX_THREADS: usize = 8;
 const COLUMNS: [&str; 6] = ["node", "generation", "source", "number", "time", "text"];
 
 /// A field's value as the kernel writes it in hex.
@@ -30,6 +34,7 @@ pub(crate) struct SearchOptions {
     regex: bool,
 }
 
+#[derive(Clone)]
 struct Matcher {
     text: Regex,
     /// A record that lacks this has the text neither in plain nor in hex. `None` for a regular expression.
@@ -39,22 +44,42 @@ struct Matcher {
 
 pub(crate) fn search(SearchOptions { input, text, regex }: &SearchOptions) -> Result<Outcome> {
     let (matcher, mut printer, mut found) = (Matcher::new(text, *regex)?, Printer::new(&input.format), 0);
-    let loaded = input.load(super::load::Columns::All, Needs { audit: false, paths: false })?;
+    let loaded = input.source.load(Columns::All, Depth::Records)?;
+    let last: i64 = loaded.database.query_one("SELECT coalesce(max(id), 0) FROM _records", [], |row| row.get(0))?;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let helpers = (0..cores).map_while(|_| loaded.share().transpose()).collect::<Result<Vec<_>>>()?;
+    let (stretches, threads) = ((1..=last).step_by(STRETCH as usize), helpers.len());
     printer.begin(None, COLUMNS.map(Into::into).into())?;
-    let mut all = loaded.database.prepare("SELECT bytes, node, generation, source, number, time FROM _records")?;
-    loaded.within_limit(|| {
-        let mut rows = all.raw_query();
-        while let Some(row) = rows.next()? {
-            let bytes = row.get_ref(0)?.as_bytes()?;
-            if matcher.matches(bytes) {
-                let mut values: Vec<Value> =
-                    (1..COLUMNS.len()).map(|column| row.get(column)).collect::<Result<_, _>>()?;
-                values.push(Value::Text(String::from_utf8_lossy(bytes.trim_ascii_end()).into()));
-                printer.row(&values)?;
-                found += 1;
+    std::thread::scope(|scope| {
+        let start = |(turn, helper): (usize, Loaded)| {
+            let (results, inbox) = mpsc::sync_channel(1);
+            let (matcher, mut firsts) = (matcher.clone(), stretches.clone().skip(turn).step_by(threads));
+            scope.spawn(move || firsts.try_for_each(|first| results.send(matcher.find_in(&helper, first))).is_ok());
+            inbox
+        };
+        let inboxes = Vec::from_iter(helpers.into_iter().enumerate().map(start));
+        let mut select = loaded
+            .database
+            .prepare("SELECT node, generation, source, number, time, CAST(bytes AS TEXT) FROM _records WHERE id = ?")?;
+        loaded.within_limit(|| {
+            for (turn, first) in stretches.clone().enumerate() {
+                let ids =
+                    if threads == 0 { matcher.find_in(&loaded, first)? } else { inboxes[turn % threads].recv()?? };
+                for id in ids {
+                    select.raw_bind_parameter(1, id)?;
+                    super::for_each_row(&mut select, |mut values| {
+                        if let Some(Value::Text(text)) = values.last_mut() {
+                            text.truncate(text.trim_ascii_end().len());
+                        }
+                        printer.row(&values)
+                    })?;
+                    found += 1;
+                }
+                // This is where the time limit takes hold if nothing is found.
+                ensure!(!loaded.database.is_interrupted(), "interrupted");
             }
-        }
-        printer.flush()
+            printer.flush()
+        })
     })?;
     note(format_args!("Found in {}.", count(found, "record")));
     Ok(Outcome::AllIsWell)
@@ -86,6 +111,18 @@ impl Matcher {
             None => plain,
         };
         Ok(Self { text: compile(&bounded)?, sieve: Some(compile(&forms.join("|"))?), address })
+    }
+
+    /// The ids of the records that match, in the stretch that begins at `first`.
+    fn find_in(&self, loaded: &Loaded, first: i64) -> Result<Vec<i64>> {
+        let mut select = loaded.database.prepare_cached("SELECT id, bytes FROM _records WHERE id BETWEEN ? AND ?")?;
+        let (mut rows, mut ids) = (select.query([first, first + STRETCH - 1])?, Vec::new());
+        while let Some(row) = rows.next()? {
+            if self.matches(row.get_ref(1)?.as_bytes()?) {
+                ids.push(row.get(0)?);
+            }
+        }
+        Ok(ids)
     }
 
     fn matches(&self, record: &[u8]) -> bool {

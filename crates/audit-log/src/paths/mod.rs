@@ -25,10 +25,10 @@ const FOLDER_TYPE: u64 = 0o040_000;
 #[derive(Default)]
 pub struct Files {
     pub items: Vec<Item>,
-    cwd: Option<String>,
+    pub cwd: Option<String>,
     descriptors: Descriptors,
-    /// The words of the command line that may name files.
-    operands: Vec<String>,
+    /// The beginning of the command line, with a NUL between its words.
+    pub title: Option<String>,
 }
 
 /// One PATH record.
@@ -77,7 +77,7 @@ impl Files {
         match record.kind {
             "SYSCALL" => self.descriptors = Descriptors::read(record),
             "CWD" if self.cwd.is_none() => self.cwd = record.field("cwd").and_then(text).filter(|it| is_absolute(it)),
-            "PROCTITLE" => self.operands = operands(&record.field("proctitle").and_then(text).unwrap_or_default()),
+            "PROCTITLE" => self.title = record.field("proctitle").and_then(text),
             "PATH" if self.items.len() < MAX_ITEMS => self.items.push(Item::read(number, record)),
             _ => {}
         }
@@ -128,9 +128,13 @@ impl Files {
         found
     }
 
+    /// A rename deletes its old name first, and then whatever had the new one.
+    pub(crate) fn is_first_name(&self, item: &Item) -> bool {
+        self.items.iter().find(|it| !it.is("PARENT")).is_some_and(|it| it.record == item.record)
+    }
+
     fn has_descriptor(&self, item: &Item) -> bool {
-        // A rename deletes its old name first, and then whatever had the new one.
-        let is_old_name = self.items.iter().find(|it| !it.is("PARENT")).is_some_and(|it| it.record == item.record);
+        let is_old_name = self.is_first_name(item);
         match item.is("PARENT") {
             true => self.descriptors.any(),
             false if is_old_name && !item.is("CREATE") => self.descriptors.for_old_name,
@@ -160,12 +164,13 @@ impl Files {
         let cwd = self.cwd.as_deref();
         let in_full =
             |operand: &String| Some(join(if is_absolute(operand) { "/" } else { cwd? }, operand, Basis::Guess));
-        let named = Vec::from_iter(self.operands.iter().filter(|it| last(it) == name).filter_map(in_full));
+        let operands = operands(self.title.as_deref().unwrap_or_default());
+        let named = Vec::from_iter(operands.iter().filter(|it| last(it) == name).filter_map(in_full));
         if !named.is_empty() {
             return named;
         }
         // A program that walks a tree gives one name at a time.
-        let trees = if name.contains('/') { &[] } else { &self.operands[..] };
+        let trees = if name.contains('/') { &[] } else { &operands[..] };
         // A service works in `/` whatever it does.
         let is_service = cwd == Some("/") && !name.contains('/');
         let may_be_in_cwd = !is_service && (trees.is_empty() || !trees.iter().all(|tree| is_absolute(tree)));
@@ -202,7 +207,7 @@ fn text(field: Field<'_>) -> Option<String> {
     field.text().filter(|text| text.len() <= MAX_PATH_BYTES).map(|text| String::from_utf8_lossy(&text).into())
 }
 
-/// The first words that are no options. What follows a later option is its value, as in `find /tmp -name x`.
+/// The words that may name files: the first that are no options. What follows a later option is its value, as in `find /tmp -name x`.
 fn operands(title: &str) -> Vec<String> {
     let is_option = |word: &&str| word.starts_with('-');
     let words = title.split('\0').skip(1).filter(|word| !word.is_empty()).skip_while(is_option);

@@ -8,6 +8,7 @@ use custos_evidence::body::{self, MAX_BODY_BYTES, Summarizer};
 use custos_evidence::bundle::{Encoder, Entry, GapCause, Verifier};
 use custos_evidence::delegation::{Addendum, Delegate, Scope};
 use custos_evidence::encoding::{decode, encode};
+use custos_evidence::excerpt::{Excerpt, Link, Opened, Part, Stretch};
 use custos_evidence::finding::Finding;
 use custos_evidence::header::{Flags, Header, SignedHeader};
 use custos_evidence::key_list::Keys;
@@ -245,6 +246,29 @@ pub(crate) fn proof(input: &[u8]) -> bool {
         let record = (inclusion.source.as_str(), inclusion.number, inclusion.record.as_slice());
         assert_eq!(record, ("audit", 1, &b"a\n"[..]), "a record is proven without its salt");
         true
+    })
+}
+
+pub(crate) fn excerpt(input: &[u8]) -> bool {
+    MESH.with_borrow(|mesh| {
+        let Ok((excerpt, _)) = Excerpt::open(input, mesh.fleet.id()) else { return false };
+        for it in excerpt.links().flat_map(Link::records) {
+            let record = (it.source.as_str(), it.number, it.record.as_slice());
+            assert_eq!(record, ("audit", 1, &b"a\n"[..]), "a record is proven without its salt");
+        }
+        true
+    })
+}
+
+pub(crate) fn excerpts() -> Vec<Vec<u8>> {
+    MESH.with_borrow_mut(|mesh| {
+        let (receipt, node) = (mesh.receipt(1, 0, span(1, 3)), &mesh.nodes[0]);
+        let block = VerifiedBlock::verify(node.block(2), &node.id, 2, &mesh.fleet, &mut Default::default()).unwrap();
+        let opened =
+            Opened::choose(&block, |source, number| (source.as_str(), number) == ("audit", 1)).unwrap().unwrap();
+        let links = vec![Link::Opened(opened.into()), Link::Passed(node.header(3).unchecked().clone())];
+        let keys = Keys::select(&mesh.fleet, &mesh.roster, &[&name("n0"), &name("n1")]).unwrap();
+        vec![Excerpt::new(vec![Part { keys, stretches: vec![Stretch { links, receipts: vec![receipt] }] }]).encode()]
     })
 }
 

@@ -31,6 +31,7 @@ targets! {
     evidence::encrypted, encrypted_blocks;
     evidence::bundle, bundles;
     evidence::proof, proofs;
+    evidence::excerpt, excerpts;
     hosts::pass, passes;
     hosts::change, changes;
     messages::wire, messages;

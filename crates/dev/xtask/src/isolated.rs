@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 19] = [
+const BENCHMARKS: [(&str, &str); 20] = [
     ("audit-time", "fleet::audit_time"),
+    ("case", "case::case"),
     ("churn", "churn::churn"),
     ("enclave", "speed::enclave"),
     ("encryption", "speed::encryption"),

@@ -5,6 +5,7 @@ mod enclave;
 mod enclave_test;
 mod fuzz;
 mod instructions;
+mod intrusion;
 mod isolated;
 mod package;
 mod peers;
@@ -30,7 +31,8 @@ Usage: cargo xtask <task>
   release-check [PART...]
                         Run the long checks, or those named: upgrade (a running fleet, from the released commit),
                         index (damage to each of its pages), erasure (old keys in a release build's memory),
-                        long (a gigabyte of log, and the paper's figures) and system (the whole system test)
+                        long (a gigabyte of log, and the paper's figures), servers (rsyslog, OpenSearch and MinIO),
+                        intrusion (an intruder's way through three guests) and system (the whole system test)
   chaos [SECONDS [SEED [lot|first-come|changing]]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600, lot]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes

@@ -39,6 +39,7 @@ const PACKAGES: [Package; 4] = [
             ("audit/baseline.rules", "usr/share/custos/audit/baseline.rules"),
             ("audit/full.rules", "usr/share/custos/audit/full.rules"),
             ("audit/paper.rules", "usr/share/custos/audit/paper.rules"),
+            ("audit/trace.rules", "usr/share/custos/audit/trace.rules"),
             ("audit/own-writes.rules", "usr/share/custos/audit/own-writes.rules"),
         ],
     },

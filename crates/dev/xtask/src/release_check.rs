@@ -24,6 +24,7 @@ const PARTS: &[Part] = &[
     Part { name: "erasure", run: erasure },
     Part { name: "long", run: long },
     Part { name: "servers", run: crate::servers::run },
+    Part { name: "intrusion", run: crate::intrusion::run },
     Part { name: "system", run: crate::system_test::run },
 ];
 

@@ -62,16 +62,19 @@ fn prepare_job(name: &str, source: &str) -> Result<PathBuf> {
 
 /// Gives the folder with what the job left in `/out`.
 fn boot(job: &Path, memory: Option<&Path>) -> Result<PathBuf> {
-    let (scripts, guest, out) =
-        (tools::root().join("crates/dev/system-test"), work_dir().join("guest"), work_dir().join("out"));
-    eprintln!("Building the guest, unless it is there");
-    tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest))?;
-    let mut run = Command::new(scripts.join("run-guest.sh"));
+    let (guest, out) = (build_guest()?, work_dir().join("out"));
+    let mut run = Command::new(tools::root().join("crates/dev/system-test/run-guest.sh"));
     tools::run(run.arg(guest).arg(job).arg(&out).envs(memory.map(|memory| ("MEMORY", memory))))
         .with_context(|| format!("the guest's job failed; its console and journal are in {}", out.display()))?;
     Ok(out)
 }
 
-fn work_dir() -> PathBuf {
+pub(crate) fn build_guest() -> Result<PathBuf> {
+    eprintln!("Building the guest, unless it is there");
+    let guest = work_dir().join("guest");
+    tools::output(Command::new(tools::root().join("crates/dev/system-test/build-guest.sh")).arg(&guest)).map(|_| guest)
+}
+
+pub(crate) fn work_dir() -> PathBuf {
     tools::target().join("system-test")
 }

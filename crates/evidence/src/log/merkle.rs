@@ -121,6 +121,44 @@ pub fn root_from_path(leaf_hash: Digest, index: u64, size: u64, path: &[Digest])
     })
 }
 
+/// The roots of the largest subtrees that have none of the leaves at `indexes`, from left to right. Those must rise.
+pub fn hidden_subtrees(leaf_hashes: &[Digest], indexes: &[u64]) -> Vec<Digest> {
+    let (mut roots, mut pending) = (Vec::new(), Vec::from([(0, leaf_hashes, indexes)]));
+    while let Some((first, leaves, indexes)) = pending.pop() {
+        if indexes.is_empty() {
+            roots.push(leaves.iter().copied().collect::<Tree>().root());
+        } else if leaves.len() > 1 {
+            let middle = left_size(leaves.len() as u64);
+            let (left, right) = leaves.split_at(middle as usize);
+            let (in_left, in_right) = indexes.split_at(indexes.partition_point(|index| *index < first + middle));
+            pending.extend([(first + middle, right, in_right), (first, left, in_left)]);
+        }
+    }
+    roots
+}
+
+/// The root of a tree of `size` leaves, from some with their indexes, and the [`hidden_subtrees`]. `None` unless the
+/// indexes rise and lie in the tree, and each hash is needed.
+pub fn root_from_leaves(leaves: &[(u64, Digest)], size: u64, hidden: &[Digest]) -> Option<Digest> {
+    fn root(first: u64, size: u64, leaves: &[(u64, Digest)], hidden: &mut &[Digest]) -> Option<Digest> {
+        match leaves {
+            [] => hidden.split_off_first().copied(),
+            [(_, hash), ..] if size == 1 => Some(*hash),
+            _ => {
+                let middle = left_size(size);
+                let (left, right) = leaves.split_at(leaves.partition_point(|(index, _)| *index < first + middle));
+                Some(node_hash(
+                    &root(first, middle, left, hidden)?,
+                    &root(first + middle, size - middle, right, hidden)?,
+                ))
+            }
+        }
+    }
+    let (mut hidden, is_inside) = (hidden, leaves.last().is_some_and(|(index, _)| *index < size));
+    let is_sound = is_inside && leaves.is_sorted_by(|one, next| one.0 < next.0);
+    is_sound.then(|| root(0, size, leaves, &mut hidden))?.filter(|_| hidden.is_empty())
+}
+
 /// Whether `proof` shows that the tree `old` (size, root) is a prefix of the tree `new`.
 pub fn is_consistent(old: (u64, Digest), new: (u64, Digest), proof: &[Digest]) -> bool {
     (1..=new.0).contains(&old.0) && both_roots(old.0, new.0, Some(old.1), proof) == Some((old.1, new.1))

@@ -2,7 +2,9 @@ use std::path::{Path, PathBuf};
 
 use base64::prelude::*;
 use custos_evidence::Digest;
-use custos_evidence::merkle::{Tree, inclusion_path, is_consistent, leaf_hash, root_from_path};
+use custos_evidence::merkle::{
+    Tree, hidden_subtrees, inclusion_path, is_consistent, leaf_hash, root_from_leaves, root_from_path,
+};
 use custos_testkit::seeded;
 use proptest::prelude::*;
 use serde_json::Value;
@@ -29,6 +31,20 @@ fn hashes(leaves: &[Vec<u8>]) -> Vec<Digest> {
 
 proptest! {
     #![proptest_config(seeded(256))]
+
+    #[test]
+    fn any_leaves_and_the_subtrees_between_them_give_the_root_in_one_way_only(leaves in leaves(), choice: u128) {
+        let (hashes, size, root) = (hashes(&leaves), leaves.len() as u64, Some(reference_root(&leaves)));
+        let indexes = Vec::from_iter((0..size).filter(|index| choice >> index & 1 == 1 || *index == choice as u64 % size));
+        let (shown, hidden) = (Vec::from_iter(indexes.iter().map(|at| (*at, hashes[*at as usize]))), hidden_subtrees(&hashes, &indexes));
+        prop_assert_eq!(root_from_leaves(&shown, size, &hidden), root);
+        prop_assert_eq!(root_from_leaves(&shown, size, &[&hidden[..], &hashes[..1]].concat()), None);
+        prop_assert_eq!(root_from_leaves(&[], size, &[reference_root(&leaves)]), None);
+        // A leaf that the root does not cover must not ride along.
+        for stowaway in [shown[shown.len() - 1].0, size] {
+            prop_assert_eq!(root_from_leaves(&[&shown[..], &[(stowaway, leaf_hash(b"x"))]].concat(), size, &hidden), None);
+        }
+    }
 
     #[test]
     fn the_root_matches_the_definition_at_every_size(leaves in leaves()) {

@@ -65,12 +65,12 @@ impl<'a> Message<'a> {
     }
 
     /// `None` for a time with no year and zone.
-    pub(in crate::diff) fn time(&self) -> Option<jiff::Timestamp> {
+    pub(crate) fn time(&self) -> Option<jiff::Timestamp> {
         str::from_utf8(self.stamp).ok()?.parse().ok()
     }
 
     /// The tag and the text, as rsyslog writes them after the host.
-    pub(super) fn body(&self) -> Vec<u8> {
+    pub(crate) fn body(&self) -> Vec<u8> {
         let text = self.line[self.text.clone()].trim_ascii_start();
         match self.fields {
             Some(Fields { program, process: b"-" }) => [program, b" ", text].concat(),

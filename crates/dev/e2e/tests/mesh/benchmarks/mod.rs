@@ -1,5 +1,6 @@
 //! The measurements that the docs quote. `cargo xtask measure NAME` runs one on release binaries.
 
+mod case;
 mod churn;
 mod collector;
 mod fleet;

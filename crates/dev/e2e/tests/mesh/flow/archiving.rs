@@ -5,10 +5,10 @@ use std::process::Command;
 
 use custos_host::cli::when::precise;
 
-use super::web_server;
 use crate::fleet::retention::noise;
 use crate::operation::monitoring::ask;
 use crate::support::harness::{Mesh, NODES, QUICK, files_under, json_lines, wait_until};
+use crate::support::web_server;
 
 const ARCHIVE: &str = "custos-reconstruct archive --dir admin --to vault";
 

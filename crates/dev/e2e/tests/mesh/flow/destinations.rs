@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
-use super::{FOLLOW, text_of, web_server, without_repeats};
+use super::{FOLLOW, text_of, without_repeats};
 use crate::ingest::sources::numbered;
 use crate::operation::monitoring::ask;
 use crate::support::harness::{Mesh, NODES, QUICK, json_lines, wait_until};
+use crate::support::web_server;
 
 type Received = Arc<Mutex<Vec<Value>>>;
 

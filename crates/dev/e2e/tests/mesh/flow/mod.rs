@@ -4,7 +4,6 @@ mod archiving;
 mod destinations;
 mod following;
 mod servers;
-mod web_server;
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -1,10 +1,10 @@
 //! `query`, `check` and `report` on real and on hostile logs.
 
 mod audit_records;
-mod ausearch;
+pub(super) mod ausearch;
 mod checks;
 mod comparisons;
-mod interpreted;
+pub(super) mod interpreted;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -2,6 +2,8 @@
 
 pub(crate) mod analysis;
 pub(crate) mod case;
+mod excerpts;
+pub(crate) mod intrusion;
 mod many_hosts;
 mod named_holders;
 pub(crate) mod second_verifier;

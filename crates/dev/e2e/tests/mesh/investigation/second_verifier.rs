@@ -14,7 +14,7 @@ use crate::support::intruder::rewrite;
 const VERIFIER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../verifier/verify.py");
 
 /// The first word of each file's verdict, by the Python that `CUSTOS_PYTHON` names.
-fn verdicts(mesh: &Mesh, files: &[String]) -> Vec<String> {
+pub(super) fn verdicts(mesh: &Mesh, files: &[String]) -> Vec<String> {
     let fingerprint = mesh.ok("custos-reconstruct fingerprint admin/fleet.toml").text();
     let mut python = Command::new(std::env::var_os("CUSTOS_PYTHON").unwrap_or("python3".into()));
     let output =
@@ -24,7 +24,7 @@ fn verdicts(mesh: &Mesh, files: &[String]) -> Vec<String> {
     verdicts
 }
 
-fn first_word(verdict: &str) -> String {
+pub(super) fn first_word(verdict: &str) -> String {
     verdict.split(':').next().unwrap().into()
 }
 

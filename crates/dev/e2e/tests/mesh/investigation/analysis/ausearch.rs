@@ -40,7 +40,7 @@ fn public_audit_logs_are_interpreted_as_ausearch_does() {
 }
 
 /// Gives the names of the fields that were compared.
-fn compare(logs: &[(String, Vec<u8>)]) -> BTreeSet<String> {
+pub(crate) fn compare(logs: &[(String, Vec<u8>)]) -> BTreeSet<String> {
     let mesh = bundled(&Vec::from_iter(logs.iter().map(|(name, log)| (name.as_str(), log.as_slice()))));
     let theirs: HashMap<&str, _> = logs.iter().map(|(name, log)| (name.as_str(), interpreted(&mesh, log))).collect();
     let names =

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{FLEET, bundled, public_logs};
-use crate::support::harness::{audit_log, json_lines};
+use crate::support::harness::{Mesh, audit_log, json_lines};
 
 /// `call` has the SYSCALL record's first fields, and `others` are the event's further records.
 fn event(serial: u32, call: &str, others: &[&str]) -> String {
@@ -50,6 +50,26 @@ fn files_and_connections_read_alike_on_three_architectures() {
     );
 }
 
+#[test]
+fn an_event_whose_records_lie_far_apart_is_one_and_a_rename_names_what_it_replaces() {
+    let path = |name: &str, kind: &str| format!("PATH item=0 name=\"{name}\" nametype={kind}");
+    let files = [path("new", "DELETE"), path("/b", "DELETE"), path("/b", "CREATE")];
+    let whole =
+        event(1, "arch=c000003e syscall=82 success=yes", &[&files[0], &files[1], &files[2], "CWD cwd=\"/etc\""]);
+    let (call, rest) = whole.split_at(whole.find("type=PATH").unwrap());
+    let (first_path, rest) = rest.split_at(rest.find('\n').unwrap() + 1);
+    let between = String::from_iter((2..3000).map(|serial| event(serial, "arch=c000003e syscall=0", &[])));
+    let mesh = bundled(&[("audit", [first_path, &between, call, rest].concat().as_bytes())]);
+    assert_eq!(
+        mesh.column("SELECT concat_ws(' ', type, number, pid) FROM audit_events WHERE serial = 1"),
+        json!(["PATH 1 50"])
+    );
+    assert_eq!(
+        mesh.column("SELECT concat_ws(' ', syscall, action, path) FROM files ORDER BY action"),
+        json!(["rename delete /b", "rename rename-from /etc/new", "rename rename-to /b"])
+    );
+}
+
 /// The statements are as pySigma 2.0.1 wrote them, with its SQLite back end 2.1.1, for three rules of ours.
 #[test]
 fn check_runs_what_pysigma_writes() {
@@ -74,20 +94,22 @@ SELECT * FROM logs WHERE type='PATH' AND name='/etc/gshadow'
 #[test]
 #[ignore = "needs ausearch; .ci/run runs it"]
 fn system_tools_name_each_call_alike() {
-    assert!(compare_calls(&[("capture".into(), audit_log())]) > 1000);
+    let logs = [("capture".into(), audit_log())];
+    assert!(compare_calls(&logs) > 1000);
+    assert!(compare_processes(&logs) > 20);
 }
 
 #[test]
 #[ignore = "needs CUSTOS_PUBLIC_DATA and ausearch; .ci/run runs it"]
 fn public_audit_logs_have_the_calls_that_ausearch_names() {
     assert!(compare_calls(&public_logs()) > 10);
+    assert!(compare_processes(&public_logs()) > 3);
+    assert!(compare_logins(&public_logs()) > 3);
 }
 
 /// Gives how many rows of `files` and `connections` were compared.
-fn compare_calls(logs: &[(String, Vec<u8>)]) -> usize {
-    let mesh = bundled(&Vec::from_iter(logs.iter().map(|(name, log)| (name.as_str(), log.as_slice()))));
-    let theirs: HashMap<_, _> =
-        logs.iter().map(|(name, log)| (name.as_str(), super::ausearch::interpreted(&mesh, log))).collect();
+pub(crate) fn compare_calls(logs: &[(String, Vec<u8>)]) -> usize {
+    let (mesh, theirs) = side_by_side(logs);
     let ours = mesh.rows(
         "SELECT e.source, e.serial, t.syscall, t.action FROM (SELECT event, syscall, action FROM files UNION ALL
         SELECT event, syscall, NULL FROM connections) t JOIN audit_events e ON e.id = t.event WHERE e.syscall NOT NULL",
@@ -109,5 +131,74 @@ fn compare_calls(logs: &[(String, Vec<u8>)]) -> usize {
         compared += 1;
     }
     println!("{compared} of {} rows were compared", ours.len());
+    compared
+}
+
+fn side_by_side(logs: &[(String, Vec<u8>)]) -> (Mesh, HashMap<&str, HashMap<String, Vec<String>>>) {
+    let mesh = bundled(&Vec::from_iter(logs.iter().map(|(name, log)| (name.as_str(), log.as_slice()))));
+    let theirs = logs.iter().map(|(name, log)| (name.as_str(), super::ausearch::interpreted(&mesh, log))).collect();
+    (mesh, theirs)
+}
+
+/// Each program that ausearch shows to have been run must be one row of `processes`. Gives how many there are.
+pub(crate) fn compare_processes(logs: &[(String, Vec<u8>)]) -> usize {
+    let ((mesh, theirs), mut compared) = (side_by_side(logs), 0);
+    let ours = mesh.rows(
+        "SELECT e.source, e.serial, p.pid, p.ppid, p.exe, p.command FROM processes p JOIN audit_events e ON e.id = p.event
+        WHERE p.basis = 'exec'",
+    );
+    for (source, records) in &theirs {
+        for (serial, calls) in records.iter().filter_map(|(key, lines)| Some((key.strip_prefix("SYSCALL ")?, lines))) {
+            for call in calls.iter().filter(|line| line.contains(" syscall=execve success=yes ")) {
+                let is_it = |row: &&Value| row["source"] == *source && row["serial"] == serial.parse::<u32>().unwrap();
+                let row = ours.iter().find(is_it).unwrap_or_else(|| panic!("{source} {serial} {call}"));
+                let exe = format!(" exe={} ", row["exe"].as_str().unwrap());
+                // An orphan's row keeps the parent that it had.
+                let has_parent = call.contains(&format!(" ppid={} ", row["ppid"])) || call.contains(" ppid=1 ");
+                assert!(
+                    has_parent && call.contains(&format!(" pid={} ", row["pid"])) && call.contains(&exe),
+                    "{row} {call}"
+                );
+                let program = row["command"].as_str().and_then(|it| it.split(' ').next());
+                let arguments = records.get(&format!("EXECVE {serial}")).map(|lines| lines.join(" "));
+                assert!(program.zip(arguments).is_none_or(|(it, all)| all.contains(&format!("a0={it}"))), "{row}");
+                compared += 1;
+            }
+        }
+    }
+    println!("{compared} of {} programs were compared", ours.len());
+    compared
+}
+
+/// Each row of `logins` must be as ausearch has it, and each of its USER_LOGINs must have a row. Gives how many.
+pub(crate) fn compare_logins(logs: &[(String, Vec<u8>)]) -> usize {
+    let ((mesh, theirs), mut compared) = (side_by_side(logs), 0);
+    let ours = mesh.rows("SELECT e.serial, e.type, l.* FROM logins l JOIN audit_events e ON e.id = l.event");
+    for row in &ours {
+        let key = format!("{} {}", row["type"].as_str().unwrap(), row["serial"]);
+        let Some(lines) = theirs[row["source"].as_str().unwrap()].get(&key) else { continue };
+        let outcome = if row["success"] == 1 { "res=success" } else { "res=failed" };
+        let named = [("acct", "user"), ("addr", "address"), ("terminal", "terminal")];
+        let is_alike = |line: &String| {
+            let shows = |(field, column): &(&str, &str)| {
+                !line.contains(&format!("{field}="))
+                    || line.contains(&format!("{field}={}", row[column].as_str().unwrap_or("?")))
+            };
+            line.contains(outcome) && line.contains(&format!("pid={} ", row["pid"])) && named.iter().all(shows)
+        };
+        assert!(lines.iter().any(is_alike), "{row} {lines:?}");
+        compared += 1;
+    }
+    for (source, records) in &theirs {
+        for line in records.iter().filter(|(key, _)| key.starts_with("USER_LOGIN ")).flat_map(|(_, lines)| lines) {
+            let is_it = |row: &Value| {
+                row["source"] == *source
+                    && line.contains(&format!("pid={} ", row["pid"]))
+                    && line.contains("res=success") == (row["success"] == 1)
+            };
+            assert!(ours.iter().any(is_it), "{source} {line}");
+        }
+    }
+    println!("{compared} of {} logins were compared", ours.len());
     compared
 }

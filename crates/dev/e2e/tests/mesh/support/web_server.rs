@@ -4,15 +4,15 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
-pub(super) struct Request {
+pub(crate) struct Request {
     /// Such as `POST /v1/logs`.
-    pub(super) line: String,
-    pub(super) authorization: Option<String>,
-    pub(super) body: Vec<u8>,
+    pub(crate) line: String,
+    pub(crate) authorization: Option<String>,
+    pub(crate) body: Vec<u8>,
 }
 
 /// It serves until the test's process ends. `answer` gives the status and the body.
-pub(super) fn serve(address: &str, answer: impl FnMut(Request) -> (u16, Vec<u8>) + Send + 'static) {
+pub(crate) fn serve(address: &str, answer: impl FnMut(Request) -> (u16, Vec<u8>) + Send + 'static) {
     let (listener, answer) = (TcpListener::bind(address).unwrap(), Arc::new(Mutex::new(answer)));
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {

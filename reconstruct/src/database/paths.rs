@@ -1,24 +1,25 @@
-//! Fills `audit_paths`, once every record is loaded.
+//! Fills `audit_paths`.
 //!
 //! A folder that a program has open is known only by its inode, and the event that names it may come before or after:
-//! `mkdir -p` makes a folder before what is in it, and `rm -r` removes it last. So the events are read forwards, and
-//! those that needed a folder are then read backwards, each adding the folders that it names.
+//! `mkdir -p` makes a folder before what is in it, and `rm -r` removes it last. So the events that need a folder wait
+//! until all is loaded. They are then read forwards and backwards, each adding the folders that it names.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
 use custos_audit_log::Record;
-use custos_audit_log::paths::{Basis, Files, Item, Resolved};
+use custos_audit_log::event::Event;
+use custos_audit_log::paths::{Basis, Item, Resolved};
 use rusqlite::{Connection, OptionalExtension, params};
 
 /// The kernel's `PATH_MAX`. Without a limit, the paths of a deep tree would grow with the square of its depth.
 const MAX_FOLDER_BYTES: usize = 4096;
 
-struct Event {
+struct Placed<'a> {
     id: i64,
     /// Inodes of one host say nothing of another's, nor a forged line's of the kernel's.
-    trail: String,
-    files: Files,
+    trail: i64,
+    event: &'a Event,
 }
 
 /// A record that gives a folder's path.
@@ -28,53 +29,61 @@ struct Naming {
     path: String,
 }
 
-pub(super) fn resolve_all(database: &Connection) -> Result<()> {
-    let all = "SELECT DISTINCT event FROM _audit WHERE type = 'PATH' ORDER BY event";
-    for_each_event(database, all, |event| {
-        if event.files.folders_sought().next().is_none() {
-            return event.resolve(database, |item, paths| event.add_paths(database, item, paths));
-        }
-        database.prepare_cached("INSERT INTO _doubtful VALUES (?)")?.execute([event.id])?;
-        event.resolve(database, |_, _| Ok(()))
-    })?;
-    for_each_event(database, "SELECT event FROM _doubtful ORDER BY event DESC", |event| {
-        event.resolve(database, |item, paths| event.add_paths(database, item, paths))
+pub(super) fn add(database: &Connection, trail: i64, id: i64, event: &Event) -> Result<()> {
+    if event.files.folders_sought().next().is_some() {
+        return defer(database, id);
+    }
+    let placed = Placed { id, trail, event };
+    placed.resolve(database, |item, paths| placed.add_paths(database, item, paths))
+}
+
+pub(super) fn defer(database: &Connection, event: i64) -> Result<()> {
+    Ok(database.prepare_cached("INSERT OR IGNORE INTO _doubtful VALUES (?)")?.execute([event]).map(drop)?)
+}
+
+pub(super) fn resolve_doubtful(database: &Connection) -> Result<()> {
+    // An event that came in parts has rows for its first.
+    database.execute("DELETE FROM _paths WHERE event IN (SELECT event FROM _doubtful)", [])?;
+    for_each_doubtful(database, "ASC", |placed| placed.resolve(database, |_, _| Ok(())))?;
+    for_each_doubtful(database, "DESC", |placed| {
+        placed.resolve(database, |item, paths| placed.add_paths(database, item, paths))
     })
 }
 
-fn for_each_event(database: &Connection, ids: &str, mut take: impl FnMut(&Event) -> Result<()>) -> Result<()> {
-    for id in database.prepare(ids)?.query_map([], |row| row.get(0))? {
-        take(&Event::read(database, id?)?)?;
+fn for_each_doubtful(
+    database: &Connection,
+    order: &str,
+    mut take: impl FnMut(&Placed<'_>) -> Result<()>,
+) -> Result<()> {
+    let mut events = database.prepare(&format!(
+        "SELECT event, trail FROM _doubtful CROSS JOIN _events ON id = event ORDER BY event {order}"
+    ))?;
+    let mut records = database.prepare(
+        "SELECT r.id, r.bytes FROM _parts a JOIN _records r ON r.id = a.record \
+         WHERE a.event = ? AND a.type IN ('SYSCALL', 'CWD', 'PATH', 'PROCTITLE') ORDER BY a.record",
+    )?;
+    for ids in events.query_map([], |row| row.try_into())? {
+        let ((id, trail), mut event): ((i64, i64), _) = (ids?, Event::default());
+        let mut rows = records.query([id])?;
+        while let Some(row) = rows.next()? {
+            if let Some(record) = Record::find(row.get_ref(1)?.as_bytes()?) {
+                event.add(row.get(0)?, &record);
+            }
+        }
+        take(&Placed { id, trail, event: &event })?;
     }
     Ok(())
 }
 
-impl Event {
-    fn read(database: &Connection, id: i64) -> Result<Self> {
-        let trail = database
-            .prepare_cached("SELECT json_array(node, generation, source, host, carrier) FROM _events WHERE id = ?")?
-            .query_one([id], |row| row.get(0))?;
-        let mut select = database.prepare_cached(
-            "SELECT r.id, r.bytes FROM _audit a JOIN _records r ON r.id = a.record WHERE a.event = ? ORDER BY a.record",
-        )?;
-        let mut rows = select.query([id])?;
-        let mut files = Files::default();
-        while let Some(row) = rows.next()? {
-            if let Some(record) = Record::find(row.get_ref(1)?.as_bytes()?) {
-                files.add(row.get(0)?, &record);
-            }
-        }
-        Ok(Self { id, trail, files })
-    }
-
+impl Placed<'_> {
     /// Gives each item's paths to `take`, and remembers those of folders.
     fn resolve(&self, database: &Connection, mut take: impl FnMut(&Item, &[Resolved]) -> Result<()>) -> Result<()> {
         let mut folders = HashMap::new();
-        for folder in self.files.folders_sought() {
+        for folder in self.event.files.folders_sought() {
             folders.extend(self.nearest_path(database, folder)?.map(|path| (folder, path)));
         }
-        for item in &self.files.items {
-            let paths = self.files.resolve(item, &folders);
+        for item in &self.event.files.items {
+            let paths = self.event.files.resolve(item, &folders);
             take(item, &paths)?;
             if let (Some(folder), [Resolved { path, basis }]) = (&item.folder, &paths[..])
                 && is_worth_remembering(item, path, *basis)
@@ -88,7 +97,9 @@ impl Event {
 
     /// Inodes are used again, so a folder that was deleted before this event, or made after it, is another one.
     fn nearest_path(&self, database: &Connection, folder: &str) -> Result<Option<String>> {
-        let (Some(first), Some(last)) = (self.files.items.first(), self.files.items.last()) else { return Ok(None) };
+        let (Some(first), Some(last)) = (self.event.files.items.first(), self.event.files.items.last()) else {
+            return Ok(None);
+        };
         let nearest = |side: &str, record: i64| {
             let sql = format!(
                 "SELECT record, nametype, path FROM _folders WHERE trail = ? AND folder = ? AND {side} LIMIT 1"
@@ -105,9 +116,20 @@ impl Event {
     }
 
     fn add_paths(&self, database: &Connection, item: &Item, paths: &[Resolved]) -> Result<()> {
-        let mut insert = database.prepare_cached("INSERT INTO _paths VALUES (?, ?, ?, ?, ?, ?)")?;
+        let mut insert = database.prepare_cached("INSERT INTO _paths VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
         let mut add = |path: Option<&str>, basis: Option<&str>| {
-            insert.execute(params![item.record, self.id, item.nametype, item.name, path, basis]).map(drop)
+            insert
+                .execute(params![
+                    item.record,
+                    self.id,
+                    item.nametype,
+                    item.name,
+                    path,
+                    basis,
+                    self.trail,
+                    self.event.action(item)
+                ])
+                .map(drop)
         };
         if paths.is_empty() {
             add(None, None)?;

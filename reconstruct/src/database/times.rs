@@ -7,7 +7,7 @@ use custos_evidence::Timestamp;
 use custos_host::cli::when::{Calendar, Edge, precise};
 use rusqlite::Connection;
 
-pub(super) const COLLATION: &str = "moment";
+pub(crate) const COLLATION: &str = "moment";
 /// How the tables hold a time, with a 0 for each digit.
 const STORED_SHAPE: &[u8] = b"0000-00-00T00:00:00.000000Z";
 const MAX_TYPED_BYTES: usize = 64;
@@ -15,7 +15,7 @@ const MAX_TYPED_BYTES: usize = 64;
 const UNIX_TIMES: std::ops::Range<f64> = 1e8..1e10;
 
 /// Reads a time with no zone as UTC, like those in the tables.
-pub(super) struct Reader(Calendar);
+pub(crate) struct Reader(Calendar);
 
 pub(super) fn teach(database: &Connection) -> Result<()> {
     let reader = Reader::new()?;
@@ -29,18 +29,18 @@ pub(super) fn teach(database: &Connection) -> Result<()> {
 }
 
 /// Whether it is the beginning of a time as the tables hold them, or all of one.
-pub(super) fn begins_as_stored(text: &str) -> bool {
+pub(crate) fn begins_as_stored(text: &str) -> bool {
     let fits = |(byte, shape): (u8, &u8)| if *shape == b'0' { byte.is_ascii_digit() } else { byte == *shape };
     text.len() <= STORED_SHAPE.len() && text.bytes().zip(STORED_SHAPE).all(fits)
 }
 
 impl Reader {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Calendar::new(Some("UTC")).map(Self)
     }
 
     /// A beginning has to end with a whole field, since '2026-12-8' would sort after every day of that month.
-    pub(super) fn is_time_or_its_beginning(&self, text: &str) -> bool {
+    pub(crate) fn is_time_or_its_beginning(&self, text: &str) -> bool {
         let rest = match text.len() {
             4 => "-01-01",
             7 => "-01",
@@ -50,7 +50,7 @@ impl Reader {
         self.as_stored(text).is_some() || (begins_as_stored(text) && self.as_stored(&format!("{text}{rest}")).is_some())
     }
 
-    pub(super) fn as_stored<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
+    pub(crate) fn as_stored<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
         if text.len() == STORED_SHAPE.len() && begins_as_stored(text) {
             return Some(text.into());
         }

@@ -1,6 +1,6 @@
-//! `custos-reconstruct prove`.
+//! The proof of one record, in version 1, which every release can verify.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
@@ -8,44 +8,21 @@ use custos_evidence::bundle::{Checked, LogAccount};
 use custos_evidence::header::Header;
 use custos_evidence::key_list::Keys;
 use custos_evidence::proof::{Inclusion, Proof};
-use custos_evidence::{Name, NodeId, Signed, Statement, Timestamp};
+use custos_evidence::{Digest, Name, NodeId, Signed, Statement, Timestamp};
 use custos_host::cli::terminal::{self, Outcome, count, list, time};
-use custos_host::cli::when::{Calendar, Edge};
-use custos_host::fleet::fleet_file::FleetFile;
 
 use crate::bundle_file::BundleFile;
-use crate::output::{self, Output};
+use crate::output::Output;
 use crate::verdict;
 
 /// Each witness and each header on the way to its receipt adds some hundred bytes.
-const MAX_WITNESSES: usize = 3;
-const MAX_LATER_HEADERS: usize = 16;
+pub(super) const MAX_WITNESSES: usize = 3;
+pub(super) const MAX_LATER_HEADERS: usize = 16;
 
-#[derive(clap::Args)]
-pub(crate) struct Options {
-    /// A file that `fetch --bundle` wrote
-    bundle: PathBuf,
-    /// The record's source, such as audit
-    #[arg(long)]
-    source: Name,
-    /// Its number in that source, from 1, as `query`, `check` and `diff` show it
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    record: u64,
-    /// Its key generation, if several have a record with that number
-    #[arg(long, value_name = "N")]
-    generation: Option<u32>,
-    /// The fleet's public file. Without it, the bundle's word is taken for its fleet
-    #[arg(long, value_name = "FILE")]
-    fleet: Option<PathBuf>,
-    /// Say whether a peer had signed for the record before this time [default: the one that `fetch` was given]
-    #[arg(long, value_name = "TIME")]
-    compromised_at: Option<String>,
-    /// The zone of that time if it names none, such as Europe/Berlin or UTC [default: this machine's]
-    #[arg(long, requires = "compromised_at")]
-    zone: Option<String>,
-    /// Where to write the proof
-    #[arg(long, value_name = "FILE")]
-    output: PathBuf,
+pub(super) struct Wanted<'a> {
+    pub(super) source: &'a Name,
+    pub(super) record: u64,
+    pub(super) generation: Option<u32>,
 }
 
 struct Found {
@@ -65,13 +42,16 @@ struct Surroundings {
     reused_in: Option<u64>,
 }
 
-pub(crate) fn run(options: &Options) -> Result<Outcome> {
-    let Options { bundle: path, source, record, fleet, output, .. } = options;
-    output::ensure_distinct([path.as_path(), output])?;
-    let compromised_at = options.compromised_at()?;
-    let fleet_id = fleet.as_deref().map(FleetFile::read).transpose()?.map(|file| file.id());
+pub(super) fn prove(
+    path: &Path,
+    fleet_id: Option<Digest>,
+    wanted: &Wanted<'_>,
+    compromised_at: Option<Timestamp>,
+    output: &Path,
+) -> Result<Outcome> {
+    let Wanted { source, record, .. } = wanted;
     let (mut bundle, mut file) = (BundleFile::open(path, fleet_id)?, Output::create(output)?);
-    let found = find(&mut bundle, options)?;
+    let found = find(&mut bundle, wanted)?;
     let Surroundings { first_receipt, reused_in } = found.as_ref().map(|it| it.around.clone()).unwrap_or_default();
     let made = found.zip(bundle.verifier.roster()).map(|(found, (fleet, roster_file))| {
         let Found { inclusion, mut later, receipts, .. } = found;
@@ -128,18 +108,8 @@ fn describe_takeover(at: Timestamp, first_receipt: Option<&Receipt>) -> String {
     }
 }
 
-impl Options {
-    fn compromised_at(&self) -> Result<Option<Timestamp>> {
-        let Some(typed) = &self.compromised_at else { return Ok(None) };
-        let (time, _) = Calendar::new(self.zone.as_deref())?
-            .read(typed, Edge::Beginning)
-            .with_context(|| format!("cannot use {typed:?} as --compromised-at"))?;
-        Ok(Some(time))
-    }
-}
-
 /// Reads to the end of the bundle. A number counts only where the log first passes it.
-fn find(bundle: &mut BundleFile, Options { source, record, generation, .. }: &Options) -> Result<Option<Found>> {
+fn find(bundle: &mut BundleFile, Wanted { source, record, generation }: &Wanted<'_>) -> Result<Option<Found>> {
     let mut found = None::<Found>;
     // The generation and the source's highest number in it so far.
     let mut reached = None::<(u32, u64)>;
@@ -147,7 +117,7 @@ fn find(bundle: &mut BundleFile, Options { source, record, generation, .. }: &Op
         found.iter_mut().for_each(|found| found.follow(&checked));
         let Checked::Block(block) = &checked else { continue };
         let (header, its_generation) = (block.header(), block.header().node.generation);
-        let numbers = block.sources().iter().find(|(name, _)| name == source).map(|(_, numbers)| numbers);
+        let numbers = block.sources().iter().find(|(name, _)| name == *source).map(|(_, numbers)| numbers);
         let Some(numbers) = numbers else { continue };
         let before = reached.filter(|(generation, _)| *generation == its_generation).map(|(_, highest)| highest);
         reached = Some((its_generation, before.unwrap_or(0).max(numbers.last())));

@@ -15,41 +15,45 @@ use custos_host::cli::terminal::note;
 use custos_host::os::files::{self, Lock};
 use rusqlite::{Connection, OpenFlags};
 
-use super::Needs;
-use super::load::{self, Columns, SCHEMA};
+use super::load::Loader;
+use super::{Columns, Depth, SCHEMA};
 use crate::case::Case;
 
 const INDEX_FILE: &str = "index.sqlite";
 
-/// `needs` counts only if the database cannot be kept.
-pub(super) fn open(case: &Case, needs: Needs) -> Result<Connection> {
+/// Gives the file too, unless the database cannot be kept. Only then does `depth` count.
+pub(super) fn open(case: &Case, depth: Depth) -> Result<(Connection, Option<PathBuf>)> {
     let path = case.dir.join(INDEX_FILE);
     let place = || Some((note_path(&path)?, Lock::wait_for(&case.dir.join(".indexing")).ok()?));
     let Some((note_path, _only_builder)) = place() else {
         note("The index cannot be kept, since the case's folder or this user's cache cannot be written.");
-        return build(case, Path::new(""), needs);
+        return Ok((build(case, Path::new(""), depth)?, None));
     };
     if fs::read(&note_path).ok().is_none_or(|noted| fingerprint(case, &path) != Some(noted)) {
         note(format_args!("Building {}, which later commands use again.", path.display()));
         let _ = fs::remove_file(&path);
         files::open_private(&path)?;
-        drop(build(case, &path, Needs { audit: true, paths: true })?);
+        drop(build(case, &path, Depth::Meanings)?);
         fs::File::open(&path)?.sync_all()?;
         files::replace(&note_path, &fingerprint(case, &path).unwrap_or_default(), files::PRIVATE)?;
     }
-    // As immutable, SQLite takes no notice of a journal that somebody has laid beside it.
-    let escaped = path.canonicalize()?.to_string_lossy().replace('%', "%25").replace('?', "%3f").replace('#', "%23");
-    let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
-    load::equip(Connection::open_with_flags(format!("file:{escaped}?immutable=1"), flags)?)
+    Ok((connect(&path)?, Some(path)))
 }
 
-fn build(case: &Case, path: &Path, needs: Needs) -> Result<Connection> {
-    let database = load::create(path, Columns::All)?;
+pub(super) fn connect(path: &Path) -> Result<Connection> {
+    // As immutable, SQLite takes no notice of a journal that somebody has laid beside it.
+    let escaped = path.canonicalize()?.to_string_lossy().replace('%', "%25").replace('?', "%3f").replace('#', "%23");
+    let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    super::equip(Connection::open_with_flags(format!("file:{escaped}?immutable=1"), flags)?)
+}
+
+fn build(case: &Case, path: &Path, depth: Depth) -> Result<Connection> {
+    let mut loader = Loader::new(path, Columns::All, depth)?;
     for (node, _) in case.bundles() {
-        let (account, _) = case.read(node, |bundle| load::add_bundle(&database, bundle, needs))?;
-        load::add_verdict(&database, &format!("{node}: "), &account)?;
+        let (account, _) = case.read(node, |bundle| loader.add_bundle(bundle))?;
+        loader.add_verdict(&format!("{node}: "), &account)?;
     }
-    load::finish(&database, needs).map(|()| database)
+    loader.finish()
 }
 
 fn note_path(index: &Path) -> Option<PathBuf> {

@@ -1,0 +1,152 @@
+//! The first page: what the case shows, in words that need no manual.
+
+use custos_evidence::bundle::Verdict;
+use custos_host::cli::terminal::{count, list, time};
+
+use super::examinations::{Checks, Compared};
+use super::hosts::Host;
+use crate::case::manifest::Manifest;
+use crate::trace::graph::{Basis, Step, Trace, What};
+use crate::trace::shortened;
+
+/// Of hosts with trouble, and of logins.
+const MAX_TOLD: usize = 10;
+
+/// Also says whether the case is whole, as `verify` does.
+pub(super) fn verdict(manifest: &Manifest, hosts: &[Host]) -> (bool, String) {
+    let lacking =
+        Vec::from_iter(hosts.iter().filter(|host| host.account.verdict().is_finding()).map(|host| &host.name));
+    let is_whole = lacking.is_empty() && manifest.lacking.is_empty() && !hosts.is_empty();
+    let mut text = String::from("Every record here is as its host sealed it.");
+    if !lacking.is_empty() {
+        text += &format!(" Some records of {} are absent, or were interfered with.", list(lacking, MAX_TOLD));
+    }
+    if !manifest.lacking.is_empty() {
+        text += &format!(" No log could be had of {}.", list(&manifest.lacking, MAX_TOLD));
+    }
+    let open = Vec::from_iter(hosts.iter().filter(|host| host.account.has_unknown_end()).map(|host| &host.name));
+    if !open.is_empty() {
+        text += &format!(" Whether {} logged more after the last record here is unknown.", list(open, MAX_TOLD));
+    }
+    (is_whole, format!("{}: {text}", if is_whole { "VERIFIED" } else { "INCOMPLETE" }))
+}
+
+pub(super) fn paragraphs(
+    hosts: &[Host],
+    trace: Option<&Trace>,
+    checks: &Checks,
+    comparisons: &[Compared],
+) -> Vec<String> {
+    let mut paragraphs = vec![scope(hosts)];
+    paragraphs.extend(trace.into_iter().flat_map(story));
+    let troubled = Vec::from_iter(hosts.iter().filter(|host| host.has_trouble()));
+    paragraphs.extend(troubled.iter().take(MAX_TOLD).map(|host| trouble(host)));
+    if troubled.len() > MAX_TOLD {
+        paragraphs.push(format!("The section on the hosts has the like for {} more.", troubled.len() - MAX_TOLD));
+    }
+    paragraphs.extend(comparisons.iter().map(|Compared { node, files, comparison, .. }| {
+        let result = match (comparison.differs, comparison.is_in_doubt) {
+            (true, _) => "differs from",
+            (false, true) => "agrees, as far as it can be compared, with",
+            (false, false) => "agrees with",
+        };
+        format!("The copy of {files} from {node} {result} what that host had sealed: {}", comparison.notes[0])
+    }));
+    let (rules, broken) =
+        (count(checks.results.len() as u64, "rule"), Vec::from_iter(checks.broken().map(|it| &it.name)));
+    paragraphs.push(match broken.len() {
+        0 => format!("The records were searched with {rules} for signs of misuse, and none applies."),
+        found => format!(
+            "The records were searched with {rules} for signs of misuse, and {found} of them found something: {}.",
+            list(broken, MAX_TOLD)
+        ),
+    });
+    paragraphs
+}
+
+fn scope(hosts: &[Host]) -> String {
+    let (records, names) =
+        (count(hosts.iter().map(Host::records).sum(), "log record"), list(hosts.iter().map(|it| &it.name), MAX_TOLD));
+    let times = || hosts.iter().flat_map(Host::times);
+    let period =
+        times().min().zip(times().max()).map(|(first, last)| format!(", from {} to {}", time(first), time(last)));
+    format!(
+        "This report covers {records} of {} ({names}){}. All times are in UTC.",
+        count(hosts.len() as u64, "computer"),
+        period.unwrap_or_default()
+    )
+}
+
+fn story(trace: &Trace) -> Vec<String> {
+    let on_the_way =
+        || (1..).zip(&trace.steps).zip(trace.leads_to_start()).filter_map(|(step, leads)| leads.then_some(step));
+    let mut sentences =
+        Vec::from_iter(on_the_way().filter_map(|(number, step)| milestone(trace, number, step)).take(MAX_TOLD));
+    let start = &trace.steps[trace.start];
+    let lead = if sentences.is_empty() {
+        "No recorded login leads to the record that was traced:"
+    } else {
+        "This led to the record that was traced:"
+    };
+    sentences.push(format!(
+        "{lead} on {} at {}, {} (step {}).",
+        start.node(),
+        time(start.time),
+        shortened(&start.text, 160),
+        trace.start + 1
+    ));
+    let links = Vec::from_iter(on_the_way().flat_map(|(_, step): (usize, _)| &step.causes));
+    let inferred = links.iter().filter(|cause| cause.link.basis == Basis::Inferred).count();
+    let certainty = format!(
+        "That chain has {}. The records state {} of them, and {inferred} had to be inferred, for reasons that the trace gives. \
+         A login shows which account was used, and not which person used it.",
+        count(links.len() as u64, "link"),
+        links.len() - inferred
+    );
+    vec![sentences.join(" "), certainty]
+}
+
+fn milestone(trace: &Trace, number: usize, step: &Step) -> Option<String> {
+    let (node, at) = (step.node(), time(step.time));
+    match &step.what {
+        What::Login { user, address, .. } => {
+            let from = step.causes.first().map(|cause| trace.steps[cause.step].node()).or(address.as_deref());
+            let from = from.map_or(String::new(), |from| format!(" from {}", shortened(from, 60)));
+            let account =
+                user.as_deref().map_or("an account".into(), |user| format!("the account \"{}\"", shortened(user, 60)));
+            Some(format!("At {at}, {account} logged in to {node}{from} (step {number})."))
+        }
+        What::File { path, .. } => {
+            let causes = trace.steps.iter().flat_map(|it| &it.causes);
+            let was_run =
+                causes.filter(|cause| cause.step + 1 == number).any(|cause| cause.link.relation == crate::trace::RAN);
+            was_run.then(|| {
+                format!(
+                    "At {at}, the file {} on {node} was changed, and it was later run (step {number}).",
+                    shortened(path, 120)
+                )
+            })
+        }
+        _ => None,
+    }
+}
+
+fn trouble(host: &Host) -> String {
+    let Host { name, account, rewrites, .. } = host;
+    let mut sentences = Vec::new();
+    match account.verdict() {
+        Verdict::Findings => sentences.push(format!(
+            "The signatures of {name} itself show that a part of its log was altered, lost or written twice."
+        )),
+        Verdict::Empty => sentences.push(format!("No record of {name} could be had.")),
+        verdict if verdict.is_finding() => sentences.push(format!("Some records of {name} are absent.")),
+        _ => {}
+    }
+    if let Some((at, file)) = rewrites.first() {
+        sentences.push(format!("At {}, {name} noticed that its log file {file} had been edited. The lines that it had sealed before are here.", time(*at)));
+    }
+    if let Some(last) = host.times().max().filter(|_| account.has_unknown_end()) {
+        sentences.push(format!("The last record of {name} is from {}. The host did not confirm that its log ends there, so it may have logged more.", time(last)));
+    }
+    sentences.join(" ")
+}
