@@ -37,10 +37,14 @@ WITH logins AS MATERIALIZED (
     WHERE success AND type IN ('USER_START', 'USER_CMD', 'CRED_ACQ', 'CRED_REFR')
         AND system_program IN ('sudo', 'su', 'doas', 'pkexec')
     GROUP BY login
+), opened AS MATERIALIZED (
+    -- Before it opens a session, PAM may run scripts as root, such as those for the message of the day.
+    SELECT login, min(id) AS opening FROM logins JOIN audit_events USING (id)
+    WHERE success AND type = 'USER_START' AND system_program IN ('sshd', 'login') GROUP BY login
 )
 SELECT min(time) AS time, source, number AS record, auid, exe, command AS detail, node
-FROM root LEFT JOIN granted USING (login)
-WHERE NOT is_meant AND (since IS NULL OR id < since)
+FROM root LEFT JOIN granted USING (login) LEFT JOIN opened USING (login)
+WHERE NOT is_meant AND (since IS NULL OR id < since) AND (opening IS NULL OR id > opening)
 GROUP BY login, pid, exe ORDER BY time;
 
 -- a login user loaded a kernel module

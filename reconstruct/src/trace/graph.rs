@@ -1,5 +1,6 @@
 //! A trace: steps, and what led to each.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fmt;
 
@@ -107,7 +108,14 @@ impl Trace {
     /// Clocks differ between hosts, so time alone could put an effect before its cause.
     pub(super) fn sorted(mut self) -> Self {
         let mut pending = Vec::from_iter(0..self.steps.len());
-        pending.sort_by_key(|place| std::cmp::Reverse((self.steps[*place].time, self.steps[*place].records[0].id)));
+        // A daemon that was running long before the first login is told of only where the story needs it.
+        let first_login = self.steps.iter().filter(|it| matches!(it.what, What::Login { .. })).map(|it| it.time).min();
+        pending.sort_by_key(|place| {
+            let step = &self.steps[*place];
+            let waits = first_login.is_some_and(|first| step.time < first)
+                && matches!(step.what, What::Process { session: None, .. });
+            Reverse((waits, step.time, step.records[0].id))
+        });
         let (mut is_opened, mut new_places, mut count) = (vec![false; pending.len()], vec![None; pending.len()], 0);
         while let Some(place) = pending.pop() {
             if !std::mem::replace(&mut is_opened[place], true) {

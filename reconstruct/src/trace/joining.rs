@@ -11,7 +11,9 @@ use super::routes::{Route, Routes};
 use super::ssh::Request;
 
 /// How long sshd waits for a login unless it is told otherwise.
-const GRACE_MICROS: i64 = 120_000_000;
+pub(super) const GRACE_MICROS: i64 = 120_000_000;
+/// How long a busy host may take from a connection to the process for it.
+const LAG_MICROS: i64 = 3_000_000;
 /// Connections that are closer than this may overtake each other.
 const LEAST_GAP_MICROS: i64 = 50_000;
 /// Of connections and logins that could be each other's. Past it, none is chosen.
@@ -90,8 +92,9 @@ impl<'a> Joiner<'a> {
 
     /// sshd makes a process for each connection at once, while the login may wait for a password.
     fn when_dialled(&self, login: &Login) -> (i64, i64) {
-        let (earliest, latest) =
-            login.began.map_or((login.micros.saturating_sub(GRACE_MICROS), login.micros), |at| (at, at));
+        let (earliest, latest) = login.began.map_or((login.micros.saturating_sub(GRACE_MICROS), login.micros), |at| {
+            (at.saturating_sub(LAG_MICROS), at)
+        });
         (earliest.saturating_sub(self.skew), latest.saturating_add(self.skew))
     }
 

@@ -12,6 +12,7 @@ use custos_evidence::Name;
 use rusqlite::params;
 
 use super::facts::{Client, Facts, Login};
+use super::joining::GRACE_MICROS;
 
 /// So many connections and logins are compared, and nearly all must have their counterpart within this time.
 const SAMPLE: usize = 20;
@@ -94,13 +95,16 @@ impl<'a> Routes<'a> {
     fn go_together(&self, [caller, dialled, host, from]: &[String; 4], near: i64) -> Result<bool> {
         let connections = "FROM _ssh s CROSS JOIN _events e ON e.id = s.event CROSS JOIN _trails t ON t.id = e.trail \
             WHERE s.address = ?2 AND t.node = ?1";
-        let logins = "FROM _logins l WHERE l.node = ?3 AND l.address = ?4";
+        let logins = "FROM _logins l LEFT JOIN _processes p ON p.id = l.process WHERE l.node = ?3 AND l.address = ?4";
+        // The beginning of sshd's process is nearer to the connection than the login is.
+        let arrival = "coalesce(p.forked, iif(p.basis = 'exec', p.micros, l.micros))";
         let sql = format!(
             "SELECT min(
-                (SELECT avg(EXISTS (SELECT 1 {logins} AND l.micros BETWEEN at - ?7 AND at + ?8))
+                (SELECT avg(EXISTS (SELECT 1 {logins} AND l.micros BETWEEN at - ?7 AND at + ?7 + {GRACE_MICROS}
+                        AND {arrival} BETWEEN at - ?7 AND at + ?8))
                     FROM (SELECT s.micros AS at {connections} AND s.micros BETWEEN ?5 AND ?6 LIMIT {SAMPLE})),
                 (SELECT avg(EXISTS (SELECT 1 {connections} AND s.micros BETWEEN at - ?8 AND at + ?7))
-                    FROM (SELECT l.micros AS at {logins} AND l.micros BETWEEN ?5 AND ?6 LIMIT {SAMPLE})))"
+                    FROM (SELECT {arrival} AS at {logins} AND l.micros BETWEEN ?5 AND ?6 LIMIT {SAMPLE})))"
         );
         let (since, until) = (near.saturating_sub(SAMPLE_MICROS), near.saturating_add(SAMPLE_MICROS));
         let values = params![caller, dialled, host, from, since, until, self.skew, self.skew + USUAL_LOGIN_MICROS];

@@ -1,7 +1,8 @@
 //! The first page: what the case shows, in words that need no manual.
 
+use custos_evidence::Timestamp;
 use custos_evidence::bundle::Verdict;
-use custos_host::cli::terminal::{count, list, time};
+use custos_host::cli::terminal::{self, count, list};
 
 use super::examinations::{Checks, Compared};
 use super::hosts::Host;
@@ -149,4 +150,9 @@ fn trouble(host: &Host) -> String {
         sentences.push(format!("The last record of {name} is from {}. The host did not confirm that its log ends there, so it may have logged more.", time(last)));
     }
     sentences.join(" ")
+}
+
+/// The summary says once that all times are in UTC.
+fn time(time: Timestamp) -> String {
+    terminal::time(time).trim_end_matches('Z').replace('T', " ")
 }

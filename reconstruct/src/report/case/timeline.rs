@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use custos_evidence::finding::Kind;
 use custos_evidence::{Timestamp, Window};
 use custos_host::cli::terminal::{count, time};
 
@@ -138,7 +139,7 @@ fn of_host(host: &Host) -> Vec<Moment> {
         host.rewrites.iter().map(|(at, file)| moment(*at, "caveat", format!("the log file {file} was found edited"))),
     );
     for log in &host.account.logs {
-        moments.extend(log.findings.values().take(MAX_EACH).map(|it| {
+        moments.extend(log.findings.values().filter(|it| it.kind != Kind::SourceRewritten).take(MAX_EACH).map(|it| {
             moment(
                 it.time,
                 if it.kind.is_misconduct() { "finding" } else { "caveat" },
@@ -170,16 +171,18 @@ fn of_trace(trace: &Trace) -> impl Iterator<Item = Moment> {
     })
 }
 
-/// The rows that have a time and a node.
+/// The first row for each check and host, of those that have a time and a node.
 fn of_checks(checks: &Checks) -> impl Iterator<Item = Moment> {
     checks.broken().flat_map(|check| {
-        check.rows.iter().take(MAX_EACH).filter_map(|row| {
+        let mut told = BTreeSet::new();
+        check.rows.iter().filter_map(move |row| {
+            let node = check.cell(row, "node").filter(|node| told.insert(*node))?.into();
             let time =
                 Timestamp(check.cell(row, "time")?.parse::<jiff::Timestamp>().ok()?.as_microsecond().try_into().ok()?);
             let detail =
                 check.cell(row, "detail").filter(|it| !it.is_empty()).map(|it| format!(": {}", shortened(it, 120)));
             let text = format!("{}{}", check.name, detail.unwrap_or_default());
-            Some(Moment { time, node: check.cell(row, "node")?.into(), class: "hit", text, reference: "Checks".into() })
+            Some(Moment { time, node, class: "hit", text, reference: "Checks".into() })
         })
     })
 }

@@ -123,7 +123,7 @@ fn every_log_tells_of_the_same_logins() {
     // app-1's journal is only in a fresh capture.
     let unmatched = capture.rows(
         "SELECT * FROM logins a WHERE told_by = 'audit' AND success AND service = 'sshd'
-            AND node IN (SELECT node FROM logins WHERE told_by <> 'audit')
+            AND time > (SELECT min(time) FROM logins WHERE told_by <> 'audit' AND node = a.node)
             AND NOT EXISTS (SELECT 1 FROM logins b WHERE b.told_by <> 'audit' AND b.success AND b.port > 0
                 AND (b.node, b.pid, b.user, b.address) = (a.node, a.pid, a.user, a.address))",
     );
@@ -138,4 +138,14 @@ fn every_log_tells_of_the_same_logins() {
     let ended = capture
         .rows("SELECT ended > time AS it FROM logins WHERE address = '203.0.113.7' AND told_by = 'audit' AND success");
     assert_eq!(Vec::from_iter(ended.iter().map(|row| &row["it"])), [1]);
+}
+
+#[test]
+fn the_checks_find_the_deleted_logs_and_nothing_in_an_ordinary_login() {
+    let Capture { mesh, nodes: [web, _, db], .. } = Capture::open();
+    let found = json_lines(&mesh.expect(&format!("custos-reconstruct check {FLEET} --json case"), 1, "1 of 8").stdout);
+    let mut nodes = Vec::from_iter(found.iter().map(|row| row["node"].as_str().unwrap()));
+    nodes.sort_unstable();
+    nodes.dedup();
+    assert!(nodes.len() == 2 && nodes.contains(&web) && nodes.contains(&db), "{found:?}");
 }
