@@ -7,7 +7,7 @@ from itertools import pairwise
 from crypto import root_from_leaves
 from encoding import MAX_NUMBER, MIB, Reader, require
 from roster import Keys, read_proof_keys
-from statements import DROPPED, RECOVERED, Header, leaf, parse_header, read_header, read_receipt
+from statements import DROPPED, RECOVERED, UNCLEAN, Header, leaf, parse_header, read_header, read_receipt
 
 EXCERPT_VERSION = b"\2"
 MAX_EXCERPT = 64 * MIB
@@ -110,6 +110,7 @@ def read_excerpt(r: Reader, fleet: bytes) -> str:
                 print(f"{node} sealed as record {it.number} of {it.source}: {it.record!r}", file=sys.stderr)
         for span in ranges(links):
             has_caveats |= any(link.header.flags & DROPPED for link in links[span.first_link : span.last_link + 1])
+            has_caveats |= any(link.header.flags & UNCLEAN for link in links[span.first_link + 1 : span.last_link + 1])
             first, last = span.first, span.last
             times = f"from {first.time} to {last.time} µs since 1970"
             print(f"{node}, {first.source}: {first.number}-{last.number} are complete, {times}.", file=sys.stderr)

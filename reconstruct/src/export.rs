@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use crate::bundle_file::{self, BundleFile, Trust};
 use crate::case::Case;
 use crate::ecs::{Event, OpenEvents};
-use crate::output::{self, Output};
+use crate::output::Output;
 use crate::provenance::Tracker;
 
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ struct Exporter<'a> {
 
 pub(crate) fn run(Options { trust, input, format, output }: &Options) -> Result<Outcome> {
     let (fleet_id, path) = (trust.fleet_id()?, output.as_deref().unwrap_or(Path::new("-")));
-    output::ensure_distinct([input.as_path(), path])?;
+    crate::case::ensure_spared(input, path)?;
     let (mut exporter, mut has_finding) =
         (Exporter { format: *format, output: Output::create(path)?, written: 0 }, false);
     let mut judge = |account: &Account| {

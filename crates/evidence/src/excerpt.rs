@@ -82,6 +82,8 @@ pub struct Sequence {
     pub is_recovered: bool,
     /// The node says that some source lost records meanwhile, which have no numbers.
     pub has_drops: bool,
+    /// The node started again meanwhile, after it had not stopped cleanly.
+    pub has_crash: bool,
 }
 
 impl Opened {
@@ -192,7 +194,7 @@ impl Stretch {
         };
         let follows = |[before, after]: [&Header; 2]| {
             after.previous == before.digest()
-                && after.node == before.node
+                && (after.fleet, &after.node) == (before.fleet, &before.node)
                 && before.number.checked_add(1) == Some(after.number)
         };
         if !self.links.windows(2).all(|two| follows([two[0].header(), two[1].header()])) {
@@ -222,10 +224,11 @@ impl Stretch {
 
     fn sequences(&self, provenance: Provenance) -> Vec<Sequence> {
         let (mut sequences, mut latest) = (Vec::<Sequence>::new(), BTreeMap::<&Name, (usize, u64)>::new());
-        let (witnesses, mut last_drop) = (self.earliest_witnesses(), 0);
+        let (witnesses, mut last_drop, mut last_crash) = (self.earliest_witnesses(), 0, 0);
         for (link, witness) in self.links.iter().zip(witnesses) {
             let header = link.header();
             last_drop = if header.flags.has(Flags::DROPPED) { header.number } else { last_drop };
+            last_crash = if header.flags.has(Flags::UNCLEAN) { header.number } else { last_crash };
             for Shown { source, number, time, .. } in link.records() {
                 let goes_on =
                     |(place, _): &(usize, u64)| sequences[*place].numbers.last().checked_add(1) == Some(*number);
@@ -241,6 +244,7 @@ impl Stretch {
                         witness: None,
                         is_recovered: false,
                         has_drops: false,
+                        has_crash: false,
                     });
                     (sequences.len() - 1, header.number)
                 });
@@ -251,6 +255,7 @@ impl Stretch {
                 sequence.witness = witness.map(|receipt| (receipt.auditor.name.clone(), receipt.time));
                 sequence.is_recovered |= header.flags.has(Flags::RECOVERED);
                 sequence.has_drops = last_drop >= first_block;
+                sequence.has_crash = last_crash > first_block;
             }
         }
         sequences
@@ -274,6 +279,6 @@ impl Stretch {
 
 impl Sequence {
     pub fn has_caveats(&self) -> bool {
-        self.witness.is_none() || self.is_recovered || self.has_drops
+        self.witness.is_none() || self.is_recovered || self.has_drops || self.has_crash
     }
 }

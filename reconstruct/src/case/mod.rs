@@ -5,10 +5,10 @@ pub(crate) mod verification;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use custos_evidence::bundle::{Account, Seal};
 use custos_evidence::{Digest, Error, Name};
-use manifest::{Listed, Manifest};
+use manifest::{Listed, MANIFEST_FILE, Manifest};
 
 use crate::bundle_file::{BundleFile, failure};
 
@@ -49,6 +49,19 @@ impl Case {
         }
         Ok((account, seal))
     }
+}
+
+/// Refuses an output that would replace `input`, or one of the files that make it a case.
+pub(crate) fn ensure_spared(input: &Path, output: &Path) -> Result<()> {
+    crate::output::ensure_distinct([input, output])?;
+    let (Ok(dir), Ok(file)) = (input.canonicalize(), output.canonicalize()) else { return Ok(()) };
+    let is_its_own = file.ends_with(MANIFEST_FILE) || file.extension().is_some_and(|kind| kind == "custos");
+    ensure!(
+        !is_its_own || file.parent() != Some(&dir),
+        "{} belongs to the case; choose another name",
+        output.display()
+    );
+    Ok(())
 }
 
 pub(crate) fn bundle_path(dir: &Path, node: &Name) -> PathBuf {

@@ -66,7 +66,8 @@ CREATE TABLE _paths (
     record INTEGER, event INTEGER, nametype TEXT, name TEXT, path TEXT, basis TEXT, trail INTEGER, action TEXT
 );
 CREATE INDEX _paths_by_event ON _paths (event);
-CREATE INDEX _paths_changed ON _paths (trail, path, event) WHERE action IN ('create', 'write', 'rename-to');
+CREATE INDEX _paths_changed ON _paths (trail, path, event)
+WHERE action IN ('create', 'write', 'rename-to', 'rename-from', 'delete');
 CREATE INDEX _paths_used ON _paths (trail, path, event) WHERE action IN ('execute', 'read', 'rename-from');
 CREATE TABLE _sockets (record INTEGER PRIMARY KEY, event INTEGER, family TEXT, address TEXT, port INTEGER);
 CREATE INDEX _sockets_by_event ON _sockets (event);
@@ -169,6 +170,7 @@ CREATE TABLE _logins (
 CREATE INDEX _logins_by_process ON _logins (process) WHERE success;
 CREATE INDEX _logins_by_session ON _logins (trail, boot, session) WHERE success;
 CREATE INDEX _logins_by_time ON _logins (micros) WHERE success;
+CREATE INDEX _logins_by_pid ON _logins (node, pid, rank, micros) WHERE success;
 CREATE INDEX _logins_by_address ON _logins (node, address, micros);
 CREATE VIEW logins AS
 SELECT l.node, r.generation, r.source, r.number, CAST(_time(l.micros) AS TEXT) COLLATE moment AS time, l.told_by, l.success,
@@ -177,8 +179,7 @@ SELECT l.node, r.generation, r.source, r.number, CAST(_time(l.micros) AS TEXT) C
 FROM _logins l JOIN _records r ON r.id = l.record LEFT JOIN _events e ON e.id = l.event;
 
 -- The connections that may have ended in a login.
-CREATE TABLE _ssh (
-    process INTEGER, address TEXT, port INTEGER, micros INTEGER, event INTEGER, PRIMARY KEY (process, address)
-) WITHOUT ROWID;
+CREATE TABLE _ssh (event INTEGER PRIMARY KEY, process INTEGER, address TEXT, port INTEGER, micros INTEGER);
+CREATE INDEX _ssh_by_process ON _ssh (process, address, port, micros);
 CREATE INDEX _ssh_by_time ON _ssh (micros);
 CREATE INDEX _ssh_by_address ON _ssh (address, micros);

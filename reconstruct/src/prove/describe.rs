@@ -67,6 +67,11 @@ fn of_sequence(sequence: &Sequence, compromised_at: Option<Timestamp>) -> String
             .has_drops
             .then(|| "The node says that a source lost records meanwhile, before it could seal them.".into()),
     );
+    sentences.extend(
+        sequence
+            .has_crash
+            .then(|| "The node crashed or was killed meanwhile, and sealed nothing while it was down.".into()),
+    );
     sentences.join(" ")
 }
 
@@ -77,7 +82,7 @@ pub(crate) fn as_json(excerpt: &Excerpt, sequences: &[Sequence], fleet: &Digest)
             "by_delegate": it.provenance.is_by_delegate, "source": it.source, "first": it.numbers.first(),
             "last": it.numbers.last(), "first_time": precise(it.times[0]), "last_time": precise(it.times[1]),
             "witness": it.witness.as_ref().map(|(name, time)| json!({"name": name, "time": precise(*time)})),
-            "recovered": it.is_recovered, "dropped": it.has_drops,
+            "recovered": it.is_recovered, "dropped": it.has_drops, "crashed": it.has_crash,
         })
     };
     let records = excerpt.links().flat_map(|link| {

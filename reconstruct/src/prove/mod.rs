@@ -17,8 +17,8 @@ use custos_host::cli::when::{Calendar, Edge};
 use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile};
 
 use crate::bundle_file::{self, BundleFile};
-use crate::case::{Case, bundle_path};
-use crate::output::{self, Output};
+use crate::case::{self, Case, bundle_path};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 #[command(
@@ -77,7 +77,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<Outcome> {
     let Options { input, output, .. } = options;
-    output::ensure_distinct([input.as_path(), output])?;
+    case::ensure_spared(input, output)?;
     let compromised_at = options.time("--compromised-at", &options.compromised_at, Edge::Beginning)?;
     let usual_file = input.is_dir().then(|| Path::new(custos_host::DEFAULT_ADMIN_DIR).join(FLEET_FILE));
     let fleet_id = match (&options.fleet, usual_file) {
@@ -94,7 +94,14 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         _ => None,
     };
     let bundle = node.as_ref().map_or(input.clone(), bundle_of);
-    output::ensure_distinct([bundle.as_path(), output])?;
+    if let (Some(named), None) = (&options.node, &case) {
+        let (account, _) = BundleFile::open(input, fleet_id)?.finish()?;
+        ensure!(
+            account.logs.iter().all(|log| log.node.name == *named),
+            "{} is not the bundle of {named}",
+            input.display()
+        );
+    }
     if let (Some(source), Some(record)) = (&options.source, options.record) {
         let wanted = record::Wanted { source, record, generation: options.generation };
         return record::prove(&bundle, fleet_id, &wanted, compromised_at, output);

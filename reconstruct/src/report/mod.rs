@@ -42,6 +42,7 @@ pub(crate) fn run(
     Options { trust, input, output, no_records, time_stamp, tls, contents }: &Options,
 ) -> Result<Outcome> {
     let stamp_path = output.with_added_extension("tsr");
+    crate::case::ensure_spared(input, output)?;
     for read in contents.files().chain([input.as_path()]) {
         output::ensure_distinct([read, output, &stamp_path])?;
     }

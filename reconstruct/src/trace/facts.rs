@@ -12,6 +12,8 @@ const SAME_LOGIN_MICROS: i64 = 60_000_000;
 const MAX_ROWS: usize = 50_000;
 /// Their files are no place to leave something for another process.
 const REAL_FILES: &str = "p.path NOT GLOB '/dev/[^s]*' AND p.path NOT GLOB '/proc/*' AND p.path NOT GLOB '/sys/*'";
+/// The same event puts another file in its place.
+const IS_REPLACED: &str = "(p.action = 'delete' AND coalesce(e.call, '') GLOB 'rename*')";
 
 const PROCESS: &str = "SELECT p.id, p.trail, p.boot, p.event, p.micros, p.basis, p.pid, p.parent, p.session, p.exe, p.uid, \
     p.command, e.first, p.ended FROM _processes p CROSS JOIN _events e ON e.id = p.event";
@@ -203,9 +205,9 @@ impl Facts<'_> {
     pub(super) fn logins_between(self, since: i64, until: i64) -> Result<Vec<Login>> {
         let sql = format!(
             "{LOGIN} WHERE l.success AND l.micros BETWEEN ? AND ? AND l.address NOT NULL AND NOT EXISTS (
-                SELECT 1 FROM _logins o INDEXED BY _logins_by_address WHERE o.node = l.node AND o.address = l.address
+                SELECT 1 FROM _logins o INDEXED BY _logins_by_pid WHERE o.node = l.node AND o.address = l.address
                     AND o.micros BETWEEN l.micros - {SAME_LOGIN_MICROS} AND l.micros + {SAME_LOGIN_MICROS}
-                    AND o.pid = l.pid AND o.success AND o.rank < l.rank
+                    AND o.pid = l.pid AND o.success AND o.rank IN (SELECT column1 FROM (VALUES (0), (1), (2), (5)) WHERE column1 < l.rank)
             ) LIMIT {MAX_ROWS}"
         );
         self.all(&sql, [since, until], Login::read)
@@ -250,7 +252,7 @@ impl Facts<'_> {
             "{TOUCH}, min(p.record) FROM _events e CROSS JOIN _paths p ON p.event = e.id
             WHERE e.process = ? AND e.id >= ? AND e.success AND {REAL_FILES}
                 AND p.action IN ('create', 'write', 'delete', 'rename-to', 'attributes')
-                AND NOT (p.action = 'delete' AND e.call IN ('rename', 'renameat', 'renameat2'))
+                AND NOT {IS_REPLACED}
             GROUP BY p.path, p.action ORDER BY p.record LIMIT ?"
         );
         self.all(&sql, [process.id, since, limit as i64], Touch::read)
@@ -267,17 +269,19 @@ impl Facts<'_> {
         self.all(&sql, [process.id, until], Touch::read)
     }
 
+    /// `None` also if the file was deleted or moved away since, for then it is another by now.
     pub(super) fn change_before(self, used: &Touch) -> Result<Option<Touch>> {
-        self.nearest_change(used, "p.event < ?3 ORDER BY p.event DESC")
+        Ok(self.nearest_change(used, "p.event < ?3 ORDER BY p.event DESC")?.filter(Touch::leaves_content))
     }
 
-    /// Up to the next change by another process.
+    /// Up to its end, or the next change by another process.
     pub(super) fn uses_after(self, change: &Touch, limit: usize) -> Result<Vec<Touch>> {
-        let by_another = "e.process <> (SELECT process FROM _events WHERE id = ?3) AND p.event > ?3 ORDER BY p.event";
+        let by_another = "(p.action IN ('rename-from', 'delete') OR e.process <> (SELECT process FROM _events WHERE id = ?3)) \
+ AND p.event > ?3 ORDER BY p.event";
         let until = self.nearest_change(change, by_another)?.map_or(i64::MAX, |next| next.event);
         let sql = format!(
             "{TOUCH} FROM _paths p CROSS JOIN _events e ON e.id = p.event
-            WHERE p.action IN ('execute', 'read', 'rename-from') AND p.trail = ? AND p.path = ? AND p.event > ? AND p.event < ?
+            WHERE p.action IN ('execute', 'read', 'rename-from') AND p.trail = ? AND p.path = ? AND p.event > ? AND p.event <= ?
                 AND e.success AND e.process NOT NULL AND p.basis <> 'guess'
             ORDER BY p.event LIMIT ?"
         );
@@ -287,7 +291,8 @@ impl Facts<'_> {
     fn nearest_change(self, touch: &Touch, side: &str) -> Result<Option<Touch>> {
         let sql = format!(
             "{TOUCH} FROM _paths p CROSS JOIN _events e ON e.id = p.event
-            WHERE p.action IN ('create', 'write', 'rename-to') AND p.trail = ?1 AND p.path = ?2
+            WHERE p.action IN ('create', 'write', 'rename-to', 'rename-from', 'delete') AND p.trail = ?1 AND p.path = ?2
+                AND NOT {IS_REPLACED}
                 AND e.success AND e.process NOT NULL AND p.basis <> 'guess' AND {side} LIMIT 1"
         );
         self.first(&sql, params![touch.trail, touch.path, touch.event], Touch::read)
@@ -351,6 +356,10 @@ impl Client {
 }
 
 impl Touch {
+    pub(super) fn leaves_content(&self) -> bool {
+        matches!(self.action.as_str(), "create" | "write" | "rename-to")
+    }
+
     fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
         let (record, event, process, micros, trail, path, action, is_guess) = row.try_into()?;
         Ok(Self { record, event, process, micros, trail, path, action, is_guess })

@@ -35,6 +35,8 @@ pub(crate) struct Step {
     /// What happened, in words.
     pub(crate) text: String,
     pub(crate) what: What,
+    /// Any user of the host could have written its record.
+    pub(crate) is_hearsay: bool,
     /// The first is the step's own, and names its node.
     pub(crate) records: Vec<Citation>,
     pub(crate) causes: Vec<Cause>,

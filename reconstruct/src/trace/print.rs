@@ -97,6 +97,7 @@ fn as_json(trace: &Trace) -> serde_json::Value {
         object["node"] = json!(step.node());
         object["time"] = json!(precise(step.time));
         object["text"] = json!(step.text);
+        object["forgeable"] = json!(step.is_hearsay);
         object["records"] = json!(step.records);
         object["causes"] = step.causes.iter().map(cause).collect();
         object

@@ -16,6 +16,8 @@ use super::joining::GRACE_MICROS;
 
 /// So many connections and logins are compared, and nearly all must have their counterpart within this time.
 const SAMPLE: usize = 20;
+/// Fewer may be chance.
+const LEAST_PAIRS: usize = 3;
 const SAMPLE_MICROS: i64 = 86_400_000_000;
 const USUAL_LOGIN_MICROS: i64 = 10_000_000;
 const LEAST_AGREEMENT: f64 = 0.9;
@@ -100,10 +102,10 @@ impl<'a> Routes<'a> {
         let arrival = "coalesce(p.forked, iif(p.basis = 'exec', p.micros, l.micros))";
         let sql = format!(
             "SELECT min(
-                (SELECT avg(EXISTS (SELECT 1 {logins} AND l.micros BETWEEN at - ?7 AND at + ?7 + {GRACE_MICROS}
+                (SELECT (count(*) >= {LEAST_PAIRS}) * avg(EXISTS (SELECT 1 {logins} AND l.micros BETWEEN at - ?7 AND at + ?7 + {GRACE_MICROS}
                         AND {arrival} BETWEEN at - ?7 AND at + ?8))
                     FROM (SELECT s.micros AS at {connections} AND s.micros BETWEEN ?5 AND ?6 LIMIT {SAMPLE})),
-                (SELECT avg(EXISTS (SELECT 1 {connections} AND s.micros BETWEEN at - ?8 AND at + ?7))
+                (SELECT (count(*) >= {LEAST_PAIRS}) * avg(EXISTS (SELECT 1 {connections} AND s.micros BETWEEN at - ?8 AND at + ?7))
                     FROM (SELECT {arrival} AS at {logins} AND l.micros BETWEEN ?5 AND ?6 LIMIT {SAMPLE})))"
         );
         let (since, until) = (near.saturating_sub(SAMPLE_MICROS), near.saturating_add(SAMPLE_MICROS));

@@ -37,6 +37,9 @@ impl Request {
                 }
             }
         }
+        // Ansible writes `User="deploy"`. What is still no plain name rules out no login.
+        let is_plain = |user: &String| user.chars().all(|it| it.is_alphanumeric() || "._-@$".contains(it));
+        request.user = request.user.map(|user| user.trim_matches(['"', '\'']).into()).filter(is_plain);
         if is_through_another_host { Self::default() } else { request }
     }
 }
@@ -53,6 +56,7 @@ mod tests {
         };
         assert_eq!(read("ssh -tti key@home a@db-1 -p 22 ls  -l x"), "a|ls  -l x");
         assert_eq!(read("/usr/bin/ssh -x -oForwardAgent=no -l b -s -- db-1 sftp"), "b|sftp");
+        assert_eq!([read("ssh -o User=\"c\" db-1"), read("ssh -o User=${WHO} db-1")], ["c|", "|"]);
         assert_eq!(read("ssh -oUser=c d@db-1"), "c|");
         assert_eq!([read("ssh db-1"), read("ssh -J gate a@db-1 id"), read("ssh -é -o ééé")], ["|"; 3]);
     }

@@ -21,7 +21,7 @@ pub(super) fn of_process(facts: Facts<'_>, process: &Process) -> Result<Step> {
         _ => format!("process {pid} was running, and no record says what"),
     };
     let what = What::Process { pid, uid, session: process.session.filter(|it| *it != UNSET), exe, command };
-    step(facts, process.record, process.micros, text + if facts.is_hearsay(process)? { HEARSAY } else { "" }, what)
+    Ok(step(facts, process.record, process.micros, text, what)?.by_hearsay(facts.is_hearsay(process)?))
 }
 
 pub(super) fn of_login(facts: Facts<'_>, login: &Login) -> Result<Step> {
@@ -34,8 +34,9 @@ pub(super) fn of_login(facts: Facts<'_>, login: &Login) -> Result<Step> {
         told().find_map(|it| it.port).map(|port| format!("port {port}")),
         told().find_map(|it| it.method.as_ref()).map(|method| format!("({method})")),
     ];
-    let text = Vec::from_iter(parts.into_iter().flatten()).join(" ") + if login.is_hearsay { HEARSAY } else { "" };
-    let mut step = step(facts, login.record, login.micros, text, What::Login { user, address, service, session })?;
+    let text = Vec::from_iter(parts.into_iter().flatten()).join(" ");
+    let mut step = step(facts, login.record, login.micros, text, What::Login { user, address, service, session })?
+        .by_hearsay(login.is_hearsay);
     for other in &others {
         step.records.push(facts.cite(other.record)?);
     }
@@ -68,6 +69,13 @@ fn step(facts: Facts<'_>, record: i64, micros: i64, text: String, what: What) ->
         text,
         what,
         records: vec![facts.cite(record)?],
+        is_hearsay: false,
         causes: Vec::new(),
     })
+}
+
+impl Step {
+    fn by_hearsay(self, is_hearsay: bool) -> Self {
+        Self { text: self.text + if is_hearsay { HEARSAY } else { "" }, is_hearsay, ..self }
+    }
 }

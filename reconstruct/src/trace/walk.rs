@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::Result;
 use custos_audit_log::event::UNSET;
+use custos_audit_log::program;
 use custos_host::cli::terminal::list;
 
 use super::builder::{Builder, MAX_EACH};
@@ -17,6 +18,7 @@ use super::routes::Routes;
 use super::start::Start;
 use super::{Direction, Settings};
 
+const PACKAGE_MANAGERS: [&str; 9] = ["dpkg", "rpm", "dnf", "dnf5", "microdnf", "yum", "zypper", "apk", "pacman"];
 const MAX_SKEW_MICROS: u128 = 86_400_000_000;
 
 pub(super) struct Walk<'a> {
@@ -201,6 +203,14 @@ impl<'a> Walk<'a> {
                 facts.change_before(used)?.filter(|it| it.process != process.id && self.graph.has_room())
             {
                 let writer = facts.process(change.process)?;
+                if is_package_manager(&writer) {
+                    let (path, record) = (&change.path, self.graph.name_all([change.record])?);
+                    let text = format!(
+                        "A package manager installed {path} ({record}). If you doubt that package, trace that record."
+                    );
+                    self.graph.trace.leave_open(text);
+                    continue;
+                }
                 self.graph.handover(&writer, &change, process, used)?;
                 self.pending.push_back(Task::Causes { of: writer, until: change.event });
             }
@@ -228,7 +238,7 @@ impl<'a> Walk<'a> {
                 break;
             }
             self.graph.change(process, change)?;
-            let leaves_content = matches!(change.action.as_str(), "create" | "write" | "rename-to") && !change.is_guess;
+            let leaves_content = change.leaves_content() && !change.is_guess && !is_package_manager(process);
             let uses = if leaves_content { facts.uses_after(change, MAX_EACH + 1)? } else { Vec::new() };
             self.graph.note_if_cut(uses.len(), process, "changed a file that had more uses")?;
             for used in uses.iter().take(MAX_EACH).filter(|used| used.process != process.id) {
@@ -281,4 +291,12 @@ fn is_input(process: &Process, used: &Touch) -> bool {
     let name = used.path.rsplit('/').next().unwrap_or_default();
     let names_it = |command: &String| command.split([' ', '/', '=', '<']).any(|word| word == name);
     used.action != "read" || process.command.as_ref().is_some_and(names_it)
+}
+
+/// Whoever upgrades a host is not behind all that its programs do afterwards.
+fn is_package_manager(process: &Process) -> bool {
+    let Some(name) = process.exe.as_deref().and_then(|exe| program(exe.as_bytes())) else { return false };
+    // dnf and yum are scripts.
+    let script = process.command.as_deref().filter(|_| name.contains("python")).and_then(|it| it.split(' ').nth(1));
+    PACKAGE_MANAGERS.contains(&script.and_then(|script| program(script.as_bytes())).unwrap_or(name))
 }

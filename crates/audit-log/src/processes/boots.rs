@@ -4,8 +4,10 @@
 
 use crate::Stamp;
 
-/// Events of one boot are out of order by less than these.
+/// Events of one boot may be out of order in their times or their serials, but not by these in both.
 const DISORDER_MICROS: u64 = 1_000_000;
+const SWAPPED_SERIALS: u32 = 16;
+/// Nor ever by this.
 const DISORDER_SERIALS: u32 = 1000;
 
 #[derive(Default)]
@@ -24,7 +26,8 @@ impl Boots {
         let is_later = stamp.micros > latest.micros.saturating_add(DISORDER_MICROS);
         // A host without a clock of its own boots into the past.
         let is_from_the_start = stamp.serial < DISORDER_SERIALS && behind > DISORDER_SERIALS;
-        let is_new = (behind > 0 && is_later) || is_from_the_start || (is_boot_record && self.has_boot_record);
+        let is_new =
+            (behind > SWAPPED_SERIALS && is_later) || is_from_the_start || (is_boot_record && self.has_boot_record);
         if is_new {
             *latest = stamp;
         } else {

@@ -19,6 +19,9 @@ const SHORTEST_ROUND: u64 = 300;
 const FIRST_AFTER_WRAP: u32 = 300;
 /// A shell opens the files for `a >b` between its fork and its exec. An exec so soon goes on with the same run.
 const PREPARATION_MICROS: u64 = 2_000_000;
+const RECENT_MICROS: u64 = 10_000_000;
+/// Of a path, enough is kept to tell programs apart.
+const MAX_EXE_BYTES: usize = 256;
 const INIT: u32 = 1;
 
 /// How a run came to be known.
@@ -120,6 +123,12 @@ struct Sighting<'a> {
     begins_session: bool,
 }
 
+impl Fork {
+    fn is_recent(&self, seen: &Sighting<'_>) -> bool {
+        seen.at.saturating_sub(self.at) < RECENT_MICROS
+    }
+}
+
 impl Basis {
     pub fn name(self) -> &'static str {
         match self {
@@ -147,7 +156,7 @@ impl Tracker {
             pid: main.pid.id()?,
             ppid: main.ppid.id().filter(|_| main.is_system_call),
             session: main.session.id(),
-            exe: main.exe.text(),
+            exe: main.exe.text().map(|exe| &exe[..exe.floor_char_boundary(MAX_EXE_BYTES)]),
             at: stamp.micros,
             is_exec: event.is_exec(),
             begins_session: event.begins_session,
@@ -208,7 +217,11 @@ impl Tracker {
     /// In a container, a fork gives an id that means another process out here. So the child has to fit.
     fn fork_of(&mut self, seen: &Sighting<'_>) -> Option<Fork> {
         let fork = self.forks.get(&seen.pid)?;
-        let is_alike = seen.session == fork.parent.session && (seen.is_exec || seen.exe == fork.parent.exe.as_deref());
+        // A thread's id stays here too, until some process gets it.
+        let may_be_orphan = seen.ppid.is_none_or(|ppid| ppid == INIT) && fork.is_recent(seen);
+        let is_alike = may_be_orphan
+            && seen.session == fork.parent.session
+            && (seen.is_exec || seen.exe == fork.parent.exe.as_deref());
         let is_other = self.running.get(&seen.pid).is_some_and(|known| self.is_same_process(known, seen));
         let fits = seen.ppid == Some(fork.parent_pid) || (is_alike && !is_other);
         fits.then(|| self.forks.remove(&seen.pid))?
@@ -278,7 +291,7 @@ impl Tracker {
         let running = Running {
             ppid: fork.as_ref().map(|fork| fork.parent_pid),
             exe: seen.exe.map(Into::into).or_else(|| fork.as_ref()?.parent.exe.clone()),
-            forked_at: fork.map(|fork| fork.at),
+            forked_at: fork.filter(|fork| fork.is_recent(seen)).map(|fork| fork.at),
             ..self.new_running(basis, seen, changes)
         };
         announce(running, parent, seen, changes)
@@ -291,7 +304,10 @@ impl Tracker {
             self.running.entry(pid).and_modify(|known| known.has_children = true);
             return Some(id);
         }
-        let fork = self.forks.remove(&pid).filter(|fork| self.may_be_parent(&fork.parent, child));
+        let fork = self.forks.remove(&pid).filter(|fork| {
+            let is_in_a_session = child.session.is_some_and(|session| session != UNSET);
+            self.may_be_parent(&fork.parent, child) && (is_in_a_session || fork.is_recent(child))
+        });
         let running = Running {
             ppid: fork.as_ref().map(|fork| fork.parent_pid),
             exe: fork.as_ref().and_then(|fork| fork.parent.exe.clone()),

@@ -111,3 +111,22 @@ fn a_boot_ends_every_process_and_a_wrapped_serial_does_not() {
     assert_eq!(host.call(EXEC, 10, 11, 1, "id"), "id < ?");
     assert_eq!(host.tracker.boot, 1);
 }
+
+#[test]
+fn two_swapped_serials_are_no_boot() {
+    let mut host = Host { serial: 5100, ..Host::default() };
+    host.call(EXEC, 0, 10, 1, "bash");
+    (host.serial, host.millis) = (5099, 3000);
+    assert_eq!(host.call(EXEC, 10, 11, 1, "ls"), "ls < bash");
+}
+
+#[test]
+fn a_thread_s_id_does_not_make_a_later_process_its_owner_s_child() {
+    let mut host = Host::default();
+    host.call(EXEC, 0, 310, 1, "make");
+    host.fork(0, 300, "java", 7000);
+    assert_eq!(host.call(EXEC, 310, 7000, 1, "cc"), "cc < make");
+    host.fork(0, 300, "java", 7001);
+    host.millis += 86_400_000;
+    assert_eq!(host.call(EXEC, 1, 7001, 1, "job"), "job < ?");
+}

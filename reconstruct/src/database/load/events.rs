@@ -170,9 +170,13 @@ fn add_ssh_connections(database: &Connection, occasion: &Occasion<'_>, process: 
         let (Some(process), Some(address), Some(port)) = (process, &socket.address, socket.port) else { continue };
         let is_client = event.main.exe.text().and_then(|exe| program(exe.as_bytes())) == Some("ssh");
         if port == SSH_PORT || (is_client && port != DNS_PORT) {
-            // A program that looks a name up may try an address before it connects, so its last call counts.
-            let mut insert = database.prepare_cached("INSERT OR REPLACE INTO _ssh VALUES (?, ?, ?, ?, ?)")?;
-            insert.execute(params![process, usual_address(address), port, occasion.micros, occasion.id])?;
+            // A program that looks a name up may try an address just before it connects, so the later call counts.
+            let address = usual_address(address);
+            let values = params![occasion.id, process, address, port, occasion.micros];
+            let earlier =
+                "DELETE FROM _ssh WHERE (process, address, port) = (?2, ?3, ?4) AND micros BETWEEN ?5 - 100000 AND ?5";
+            database.prepare_cached(earlier)?.execute(values)?;
+            database.prepare_cached("INSERT OR IGNORE INTO _ssh VALUES (?, ?, ?, ?, ?)")?.execute(values)?;
         }
     }
     Ok(())

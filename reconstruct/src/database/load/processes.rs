@@ -52,7 +52,7 @@ fn add(database: &Connection, occasion: &Occasion<'_>, run: &Run) -> Result<()> 
         run.ppid,
         run.parent,
         run.session,
-        run.exe,
+        own.and_then(|it| it.main.exe.text()).or(run.exe.as_deref()),
         auid,
         uid,
         euid,

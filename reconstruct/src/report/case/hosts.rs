@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use custos_evidence::bundle::{Account, Checked};
+use custos_evidence::finding::Kind;
 use custos_evidence::{Name, Timestamp};
 
 use crate::case::Case;
@@ -70,8 +71,15 @@ impl Host {
         self.account.logs.iter().flat_map(|log| log.times).flat_map(<[Timestamp; 2]>::from)
     }
 
+    pub(super) fn has_crashed(&self) -> bool {
+        self.account.logs.iter().flat_map(|log| log.findings.values()).any(|it| it.kind == Kind::UncleanRestart)
+    }
+
     pub(super) fn has_trouble(&self) -> bool {
-        self.account.verdict().is_finding() || self.account.has_unknown_end() || self.account.has_rewritten_source()
+        self.has_crashed()
+            || self.account.verdict().is_finding()
+            || self.account.has_unknown_end()
+            || self.account.has_rewritten_source()
     }
 }
 

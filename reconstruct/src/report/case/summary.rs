@@ -111,8 +111,13 @@ fn milestone(trace: &Trace, number: usize, step: &Step) -> Option<String> {
     let (node, at) = (step.node(), time(step.time));
     match &step.what {
         What::Login { user, address, .. } => {
-            let from = step.causes.first().map(|cause| trace.steps[cause.step].node()).or(address.as_deref());
-            let from = from.map_or(String::new(), |from| format!(" from {}", shortened(from, 60)));
+            let caller = step
+                .causes
+                .first()
+                .map(|cause| format!(", inferred to be a connection from {}", trace.steps[cause.step].node()));
+            let from = address.as_deref().map(|address| format!(" from {}", shortened(address, 60)));
+            let hearsay = step.is_hearsay.then(|| ", by a line that any user of that host could have written".into());
+            let from = String::from_iter(from.into_iter().chain(caller).chain(hearsay));
             let account =
                 user.as_deref().map_or("an account".into(), |user| format!("the account \"{}\"", shortened(user, 60)));
             Some(format!("At {at}, {account} logged in to {node}{from} (step {number})."))
@@ -123,7 +128,7 @@ fn milestone(trace: &Trace, number: usize, step: &Step) -> Option<String> {
                 causes.filter(|cause| cause.step + 1 == number).any(|cause| cause.link.relation == crate::trace::RAN);
             was_run.then(|| {
                 format!(
-                    "At {at}, the file {} on {node} was changed, and it was later run (step {number}).",
+                    "At {at}, the file {} on {node} was changed, and a file of that name was later run (step {number}).",
                     shortened(path, 120)
                 )
             })
@@ -142,6 +147,11 @@ fn trouble(host: &Host) -> String {
         Verdict::Empty => sentences.push(format!("No record of {name} could be had.")),
         verdict if verdict.is_finding() => sentences.push(format!("Some records of {name} are absent.")),
         _ => {}
+    }
+    if host.has_crashed() {
+        sentences.push(format!(
+            "The sealing on {name} crashed or was killed at least once, and nothing was sealed while it was down."
+        ));
     }
     if let Some((at, file)) = rewrites.first() {
         sentences.push(format!("At {}, {name} noticed that its log file {file} had been edited. The lines that it had sealed before are here.", time(*at)));

@@ -32,11 +32,16 @@ fn log_of(node: usize) -> String {
     text
 }
 
+/// n80's port would be that of the collector's page.
+fn name_of(node: usize) -> String {
+    format!("n{}", 101 + node)
+}
+
 #[test]
 #[ignore = "a benchmark"]
 fn case() {
     crate::chaos::site::build(&[]);
-    let names = Vec::from_iter((1..=NODES).map(|number| format!("n{number}")));
+    let names = Vec::from_iter((0..NODES).map(name_of));
     let mut mesh = Mesh::enrolled("--placement first-come", &Vec::from_iter(names.iter().map(String::as_str)));
     mesh.start("admin");
     for (node, name) in names.iter().enumerate() {
@@ -67,16 +72,17 @@ fn case() {
     println!("{counts}; the index has {} MiB", fs::metadata(mesh.path("case/index.sqlite")).unwrap().len() >> 20);
 
     let wipe =
-        &rows("SELECT number FROM processes WHERE node = 'n51' AND command LIKE 'rm -rf /var/log/%' LIMIT 1 OFFSET 5")
+        &rows("SELECT number FROM processes WHERE node = 'n151' AND command LIKE 'rm -rf /var/log/%' LIMIT 1 OFFSET 5")
             [0];
-    let start = format!("case --node n51 --record {}", wipe["number"]);
-    let addresses =
-        String::from_iter((0..NODES).map(|it| format!(" --address n{}=10.{}.0.{}", it + 1, it / 3 + 1, 11 + it % 3)));
+    let start = format!("case --node n151 --record {}", wipe["number"]);
+    let addresses = String::from_iter(
+        (0..NODES).map(|it| format!(" --address {}=10.{}.0.{}", name_of(it), it / 3 + 1, 11 + it % 3)),
+    );
     let trace = format!("trace {start} --direction whole {addresses}");
     let traced: Value =
         serde_json::from_slice(&mesh.ok(&format!("custos-reconstruct {trace} {FLEET} --format json")).stdout).unwrap();
     let logins = traced["steps"].as_array().unwrap().iter().filter(|step| step["kind"] == "login");
-    assert_eq!(Vec::from_iter(logins.map(|step| &step["node"])), ["n49", "n50", "n51"]);
+    assert_eq!(Vec::from_iter(logins.map(|step| &step["node"])), ["n149", "n150", "n151"]);
 
     row("Loading", &rates, "records/s", 0, [200_000.0, 400_000.0]);
     row("Its memory", &peaks, "MiB", 0, [512.0, 256.0]);

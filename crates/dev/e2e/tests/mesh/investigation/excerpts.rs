@@ -66,6 +66,7 @@ fn a_proof_shows_what_was_chosen_and_that_a_range_is_whole() {
     let bundle = "custos-reconstruct prove case/n1.custos --source app --output other";
     mesh.expect(&format!("{bundle} --records 2-3"), 0, "gives away the headers");
     mesh.expect(&format!("{bundle} --records 29-31"), 2, "has only record 1-30");
+    mesh.expect(&format!("{bundle} --node n2 --record 2"), 2, "not the bundle of n2");
     mesh.expect(&format!("{bundle} --event 2"), 2, "no part of an audit event");
     mesh.expect(&format!("{bundle} --until 2020-01-01"), 2, "no record of app reached the node");
     mesh.expect(&format!("{bundle} --record 2 --records 2-3"), 2, "cannot be used with");
@@ -126,4 +127,22 @@ fn system_tools_verify_excerpts_in_python_and_nothing_altered() {
     let said = mesh.expect(&format!("custos-reconstruct verify {FLEET} hiding"), 0, "record 8-10: all").text();
     assert!(said.contains("record 21-23: all") && first_word(&said) == "VERIFIED WITH CAVEATS");
     assert_eq!(verdicts(&mesh, &["hiding".into()]), ["VERIFIED WITH CAVEATS"]);
+}
+
+#[test]
+#[ignore = "needs Python with verifier/requirements.txt; .ci/run runs it"]
+fn system_tools_see_a_crash_inside_a_range() {
+    let mut mesh = Mesh::running(QUICK, &NODES[..3]);
+    mesh.feed("n1", "app", b"one\n", "");
+    mesh.kill("n1");
+    mesh.start("n1");
+    mesh.feed("n1", "app", b"two\n", "--wait replicated");
+    mesh.ok("custos-reconstruct fetch --dir admin --node n1 --bundle n1.custos");
+    mesh.expect(
+        "custos-reconstruct prove n1.custos --source app --records 1-2 --output both",
+        0,
+        "crashed or was killed",
+    );
+    mesh.expect("custos-reconstruct prove n1.custos --source app --records 2-2 --output last", 0, "VERIFIED:");
+    assert_eq!(verdicts(&mesh, &["both".into(), "last".into()]), ["VERIFIED WITH CAVEATS", "VERIFIED"]);
 }

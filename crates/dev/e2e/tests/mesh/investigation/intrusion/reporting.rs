@@ -31,7 +31,7 @@ fn the_report_tells_the_story_and_lists_what_it_rests_on() {
     let page = fs::read_to_string(mesh.path("report.html")).unwrap();
     for words in [
         &format!("logged in to {web} from 203.0.113.7"),
-        &format!("logged in to {db} from {app}"),
+        &format!("logged in to {db} from 10.0.0.12, inferred to be a connection from {app}"),
         "the file /srv/app/backup.sh on",
         "differs from what that host had sealed",
         "Accepted password for deploy from 203.0.113.7",
@@ -45,6 +45,15 @@ fn the_report_tells_the_story_and_lists_what_it_rests_on() {
         assert!(page.contains(&tool(&mesh, &format!("sha256sum {file}")).1[..64]), "{file}");
     }
 
+    for command in ["report", "export --format ecs", "prove --where 1"] {
+        for file in ["manifest", &format!("{db}.custos")] {
+            mesh.expect(
+                &format!("custos-reconstruct {command} {FLEET} case --output case/{file}"),
+                2,
+                "belongs to the case",
+            );
+        }
+    }
     mesh.ok(&format!("{report} --no-records"));
     assert!(!fs::read_to_string(mesh.path("report.html")).unwrap().contains("rm -rf"));
     let mut proof = fs::read(mesh.path("some.proof")).unwrap();

@@ -31,13 +31,26 @@ impl Log {
 
     /// To n2, from a session of its own.
     pub(super) fn dial(self, millis: u64, pid: u32, words: &[&str]) -> Self {
-        let mut log = self.run(millis, [pid - 1, pid, pid], "/usr/bin/ssh", words);
+        self.run(millis, [pid - 1, pid, pid], "/usr/bin/ssh", words).connect(millis, pid)
+    }
+
+    /// `nametype` says what it does to the file.
+    fn touch(mut self, millis: u64, pid: u32, exe: &str, path: &str, nametype: &str) -> Self {
+        let call = format!(
+            "SYSCALL arch=c000003e syscall={} success=yes ppid=1 pid={pid} ses={pid} exe=\"{exe}\"",
+            if nametype == "NORMAL" { 59 } else { 83 }
+        );
+        self.event(millis, &[&call, &format!("PATH item=0 name=\"{path}\" nametype={nametype}")]);
+        self
+    }
+
+    fn connect(mut self, millis: u64, pid: u32) -> Self {
         let call = format!(
             "SYSCALL arch=c000003e syscall=42 success=yes ppid={} pid={pid} ses={pid} exe=\"/usr/bin/ssh\"",
             pid - 1
         );
-        log.event(millis, &[&call, "SOCKADDR saddr=020000160A00000C0000000000000000"]);
-        log
+        self.event(millis, &[&call, "SOCKADDR saddr=020000160A00000C0000000000000000"]);
+        self
     }
 
     /// The last record is that of a shell which is given `command`.
@@ -70,7 +83,9 @@ fn a_login_is_joined_only_to_a_connection_that_alone_fits() {
         .dial(minute(4) + 500, 420, &ssh)
         .dial(minute(5), 510, &ssh)
         .dial(minute(6), 610, &ssh)
-        .dial(minute(7), 710, &ssh);
+        .dial(minute(7), 710, &ssh)
+        .dial(minute(8), 810, &ssh)
+        .connect(minute(9), 810);
     // This clock is 0.9 s ahead.
     let called = Log::default()
         .admit(minute(1) + 900, 110, "eve", from, "")
@@ -84,7 +99,8 @@ fn a_login_is_joined_only_to_a_connection_that_alone_fits() {
         .admit(minute(5) + 900, 520, "eve", "203.0.113.7", "")
         .admit(minute(6) + 900, 610, "eve", from, "")
         .admit(minute(6) + 950, 620, "eve", from, "")
-        .admit(minute(7) + 9000, 710, "eve", from, "");
+        .admit(minute(7) + 9000, 710, "eve", from, "")
+        .admit(minute(8) + 900, 810, "eve", from, "");
     let capture = two_hosts(caller, called);
     let shell = |login: u32| {
         capture.rows(&format!("SELECT number FROM processes WHERE node = 'n2' AND pid = {login} + 1"))[0]["number"]
@@ -98,7 +114,7 @@ fn a_login_is_joined_only_to_a_connection_that_alone_fits() {
             .map(|step| step["pid"].to_string());
         client.unwrap_or_else(|| trace["open_ends"].to_string())
     };
-    for login in [210, 220, 310, 320, 410, 420] {
+    for login in [210, 220, 310, 320, 410, 420, 810] {
         assert_eq!(caller_of(login, ""), login.to_string());
     }
     for (login, words) in
@@ -114,4 +130,36 @@ fn a_login_is_joined_only_to_a_connection_that_alone_fits() {
     };
     assert_eq!(forward(210), ["n2 bob 10.0.0.11"]);
     assert!([110, 510, 610].iter().all(|client| forward(*client).is_empty()));
+}
+
+#[test]
+fn one_coincidence_does_not_tie_an_unknown_address_to_a_host() {
+    let called = Log::default().admit(500, 110, "root", "203.0.113.7", "");
+    let capture = Capture { addresses: "", ..two_hosts(Log::default().dial(0, 110, &["ssh", "n2"]), called) };
+    assert!(super::steps(&capture.trace("--node n2"), "connection").next().is_none());
+}
+
+#[test]
+fn a_file_leads_to_its_writer_unless_it_was_deleted_since_or_came_in_a_package() {
+    let log = Log::default()
+        .touch(0, 10, "/usr/bin/dpkg", "/usr/bin/a", "CREATE")
+        .touch(1, 20, "/usr/bin/cp", "/b", "CREATE")
+        .touch(2, 20, "/usr/bin/cp", "/b", "DELETE")
+        .touch(3, 30, "/usr/bin/cp", "/c", "CREATE")
+        .touch(4, 40, "/usr/bin/a", "/usr/bin/a", "NORMAL")
+        .touch(5, 50, "/b", "/b", "NORMAL")
+        .touch(6, 60, "/c", "/c", "NORMAL");
+    let capture = two_hosts(log, Log::default().dial(0, 110, &["ssh"]));
+    let reached = |record: u32| {
+        let trace = capture.trace(&format!("--node n1 --record {record}"));
+        (
+            Vec::from_iter(
+                super::steps(&trace, "process").filter_map(|step| step["pid"].as_u64()).filter(|pid| *pid > 1),
+            ),
+            trace,
+        )
+    };
+    assert_eq!([1, 3, 7].map(|record| reached(record).0), [vec![10], vec![20], vec![30, 60]]);
+    assert_eq!([9, 11, 13].map(|record| reached(record).0), [vec![40], vec![50], vec![30, 60]]);
+    assert!(reached(9).1["open_ends"].to_string().contains("A package manager installed /usr/bin/a"));
 }
