@@ -15,8 +15,8 @@ use custos_host::cli::terminal::note;
 use custos_host::os::files::{self, Lock};
 use rusqlite::{Connection, OpenFlags};
 
-use super::load::Loader;
-use super::{Columns, Depth, SCHEMA};
+use super::load::load;
+use super::{Columns, Depth, INDEXES, SCHEMA};
 use crate::case::Case;
 
 const INDEX_FILE: &str = "index.sqlite";
@@ -37,7 +37,9 @@ pub(super) fn open(case: &Case, depth: Depth) -> Result<(Connection, Option<Path
         fs::File::open(&path)?.sync_all()?;
         files::replace(&note_path, &fingerprint(case, &path).unwrap_or_default(), files::PRIVATE)?;
     }
-    Ok((connect(&path)?, Some(path)))
+    let database = connect(&path)?;
+    database.execute_batch("PRAGMA cache_size = -65536")?;
+    Ok((database, Some(path)))
 }
 
 pub(super) fn connect(path: &Path) -> Result<Connection> {
@@ -48,12 +50,12 @@ pub(super) fn connect(path: &Path) -> Result<Connection> {
 }
 
 fn build(case: &Case, path: &Path, depth: Depth) -> Result<Connection> {
-    let mut loader = Loader::new(path, Columns::All, depth)?;
-    for (node, _) in case.bundles() {
-        let (account, _) = case.read(node, |bundle| loader.add_bundle(bundle))?;
-        loader.add_verdict(&format!("{node}: "), &account)?;
-    }
-    loader.finish()
+    load(path, Columns::All, depth, |loader| {
+        case.bundles().try_for_each(|(node, _)| {
+            let (account, _) = case.read(node, |bundle| loader.add_bundle(bundle))?;
+            loader.add_verdict(&format!("{node}: "), &account)
+        })
+    })
 }
 
 fn note_path(index: &Path) -> Option<PathBuf> {
@@ -68,5 +70,9 @@ fn fingerprint(case: &Case, index: &Path) -> Option<Vec<u8>> {
     let file = index.symlink_metadata().ok().filter(|file| file.is_file())?;
     let bundles = Vec::from_iter(case.bundles().map(|(node, listed)| (node, listed.sha256)));
     let state = (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-    Some(Digest::of(&[&encode(&(env!("CARGO_PKG_VERSION"), SCHEMA, case.manifest.fleet, bundles, state))]).0.into())
+    Some(
+        Digest::of(&[&encode(&(env!("CARGO_PKG_VERSION"), SCHEMA, INDEXES, case.manifest.fleet, bundles, state))])
+            .0
+            .into(),
+    )
 }

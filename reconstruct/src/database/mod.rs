@@ -14,7 +14,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use custos_evidence::Digest;
 use custos_host::cli::terminal;
-use load::Loader;
 pub(crate) use load::speech::Speech;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
@@ -24,8 +23,10 @@ use crate::bundle_file::{BundleFile, Trust};
 use crate::case::Case;
 
 const SCHEMA: &str = include_str!("schema.sql");
-const SETTINGS: &str = "PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; \
-    PRAGMA cache_size = -65536; BEGIN;";
+const INDEXES: &str = include_str!("indexes.sql");
+/// With larger pages, each of SQLite's temporary tables would take its memory from the kernel.
+const SETTINGS: &str = "PRAGMA page_size = 8192; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; \
+    PRAGMA cache_size = -65536; PRAGMA threads = 2; BEGIN;";
 const NO_ROOM: &str =
     "cannot fill the database, which is larger than the log; it needs room in the case's folder, or else in TMPDIR";
 const TIME_LIMIT_FOR_A_CASE: Duration = Duration::from_secs(600);
@@ -80,11 +81,12 @@ impl Loaded {
         if path.is_dir() {
             return Self::of_case(&Case::open(path, fleet_id)?, depth);
         }
-        let (mut loader, mut bundle) =
-            (Loader::new(Path::new(""), columns, depth)?, BundleFile::open(path, Some(fleet_id))?);
-        loader.add_bundle(&mut bundle)?;
-        loader.add_verdict("", &bundle.finish()?.0)?;
-        Self { database: loader.finish()?, is_lacking: false, time_limit: None, index: None }.warn()
+        let mut bundle = BundleFile::open(path, Some(fleet_id))?;
+        let database = load::load(Path::new(""), columns, depth, |loader| {
+            loader.add_bundle(&mut bundle)?;
+            loader.add_verdict("", &bundle.finish()?.0)
+        })?;
+        Self { database, is_lacking: false, time_limit: None, index: None }.warn()
     }
 
     pub(crate) fn of_case(case: &Case, depth: Depth) -> Result<Self> {

@@ -60,7 +60,7 @@ fn for_each_doubtful(
     ))?;
     let mut records = database.prepare(
         "SELECT r.id, r.bytes FROM _parts a JOIN _records r ON r.id = a.record \
-         WHERE a.event = ? AND a.type IN ('SYSCALL', 'CWD', 'PATH', 'PROCTITLE') ORDER BY a.record",
+         WHERE a.event = ? ORDER BY a.record",
     )?;
     for ids in events.query_map([], |row| row.try_into())? {
         let ((id, trail), mut event): ((i64, i64), _) = (ids?, Event::default());
@@ -116,7 +116,10 @@ impl Placed<'_> {
     }
 
     fn add_paths(&self, database: &Connection, item: &Item, paths: &[Resolved]) -> Result<()> {
-        let mut insert = database.prepare_cached("INSERT INTO _paths VALUES (?, ?, ?, ?, ?, ?, ?, ?)")?;
+        let mut insert = database.prepare_cached("INSERT INTO _paths VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+        let action = self.event.action(item);
+        let changes = matches!(action, Some("create" | "write" | "rename-to" | "rename-from" | "delete"));
+        let uses = matches!(action, Some("execute" | "read" | "rename-from"));
         let mut add = |path: Option<&str>, basis: Option<&str>| {
             insert
                 .execute(params![
@@ -127,7 +130,9 @@ impl Placed<'_> {
                     path,
                     basis,
                     self.trail,
-                    self.event.action(item)
+                    action,
+                    changes,
+                    uses
                 ])
                 .map(drop)
         };

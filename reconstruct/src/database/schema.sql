@@ -42,15 +42,13 @@ CREATE TABLE _trails (
 CREATE TABLE _events (
     id INTEGER PRIMARY KEY, trail INTEGER, micros INTEGER, time TEXT COLLATE moment, serial INTEGER, type TEXT, first INTEGER,
     main INTEGER, process INTEGER, call TEXT, syscall INTEGER, success INTEGER, exit INTEGER, pid INTEGER, ppid INTEGER,
-    auid INTEGER, uid INTEGER, euid INTEGER, session INTEGER, exe
+    auid INTEGER, uid INTEGER, euid INTEGER, session INTEGER, exe, has_system_call INTEGER
 );
 CREATE INDEX _events_by_stamp ON _events (trail, micros, serial);
-CREATE INDEX _events_by_process ON _events (process);
 CREATE VIEW _placed_events AS
 SELECT e.*, t.node, t.generation, t.source, t.host, t.carrier FROM _events e JOIN _trails t ON t.id = e.trail;
 -- The records of each event.
 CREATE TABLE _parts (record INTEGER PRIMARY KEY, event INTEGER, type TEXT);
-CREATE INDEX _parts_by_event ON _parts (event);
 CREATE VIEW _audit AS SELECT *, _fields((SELECT bytes FROM _records WHERE id = record)) AS fields FROM _parts;
 CREATE TABLE _pieces (
     event INTEGER, position INTEGER, piece INTEGER, bytes BLOB, PRIMARY KEY (event, position, piece)
@@ -63,14 +61,12 @@ CREATE TABLE _folders (
 ) WITHOUT ROWID;
 
 CREATE TABLE _paths (
-    record INTEGER, event INTEGER, nametype TEXT, name TEXT, path TEXT, basis TEXT, trail INTEGER, action TEXT
+    record INTEGER, event INTEGER, nametype TEXT, name TEXT, path TEXT, basis TEXT, trail INTEGER, action TEXT,
+    -- Whether the action changes what is at the path, and whether it takes what is there. `action IN (…)` would do, but
+    -- SQLite builds a table for such a list each time that a row is added.
+    changes INTEGER, uses INTEGER
 );
-CREATE INDEX _paths_by_event ON _paths (event);
-CREATE INDEX _paths_changed ON _paths (trail, path, event)
-WHERE action IN ('create', 'write', 'rename-to', 'rename-from', 'delete');
-CREATE INDEX _paths_used ON _paths (trail, path, event) WHERE action IN ('execute', 'read', 'rename-from');
 CREATE TABLE _sockets (record INTEGER PRIMARY KEY, event INTEGER, family TEXT, address TEXT, port INTEGER);
-CREATE INDEX _sockets_by_event ON _sockets (event);
 CREATE VIEW audit_paths AS
 SELECT p.record, p.event, p.nametype, p.name, p.path, p.basis, /* new */ e.node FROM _paths p JOIN _trails e ON e.id = p.trail;
 CREATE VIEW audit_sockets AS SELECT s.*, /* new */ e.node FROM _sockets s JOIN _placed_events e ON e.id = s.event;
@@ -151,9 +147,6 @@ CREATE TABLE _processes (
     basis TEXT, pid INTEGER, ppid INTEGER, parent INTEGER, session INTEGER, exe TEXT, auid INTEGER, uid INTEGER,
     euid INTEGER, command TEXT, cwd TEXT
 );
-CREATE INDEX _processes_by_parent ON _processes (parent);
-CREATE INDEX _processes_by_pid ON _processes (trail, pid);
-CREATE INDEX _processes_by_session ON _processes (trail, boot, session);
 CREATE VIEW processes AS
 SELECT p.id, p.parent, e.node, e.generation, e.source, r.number, e.time, p.event, p.boot + 1 AS boot, p.pid, p.ppid, p.uid,
     p.euid, p.auid, p.session, p.exe, p.command, p.cwd, p.basis, CAST(_time(p.ended) AS TEXT) COLLATE moment AS ended, e.carrier
@@ -168,10 +161,6 @@ CREATE TABLE _logins (
     rank INTEGER AS (iif(carrier = 'text', 4, 0) + iif(told_by = 'audit', carrier <> 'none', 2))
 );
 CREATE INDEX _logins_by_process ON _logins (process) WHERE success;
-CREATE INDEX _logins_by_session ON _logins (trail, boot, session) WHERE success;
-CREATE INDEX _logins_by_time ON _logins (micros) WHERE success;
-CREATE INDEX _logins_by_pid ON _logins (node, pid, rank, micros) WHERE success;
-CREATE INDEX _logins_by_address ON _logins (node, address, micros);
 CREATE VIEW logins AS
 SELECT l.node, r.generation, r.source, r.number, CAST(_time(l.micros) AS TEXT) COLLATE moment AS time, l.told_by, l.success,
     l.service, l.user, l.address, l.port, l.method, l.terminal, l.pid, e.auid, l.session,
@@ -181,5 +170,3 @@ FROM _logins l JOIN _records r ON r.id = l.record LEFT JOIN _events e ON e.id = 
 -- The connections that may have ended in a login.
 CREATE TABLE _ssh (event INTEGER PRIMARY KEY, process INTEGER, address TEXT, port INTEGER, micros INTEGER);
 CREATE INDEX _ssh_by_process ON _ssh (process, address, port, micros);
-CREATE INDEX _ssh_by_time ON _ssh (micros);
-CREATE INDEX _ssh_by_address ON _ssh (address, micros);

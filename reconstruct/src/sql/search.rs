@@ -1,7 +1,7 @@
 //! `custos-reconstruct search`.
 
 use std::net::IpAddr;
-use std::sync::{LazyLock, mpsc};
+use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 use custos_audit_log::{Record, Socket};
@@ -19,8 +19,8 @@ const STRETCH: i64 = 50_000;
 const MAX_THREADS: usize = 8;
 const COLUMNS: [&str; 6] = ["node", "generation", "source", "number", "time", "text"];
 
-/// A field's value as the kernel writes it in hex.
-static HEX_VALUE: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new("=(?:[0-9A-F]{2}){2,}").ok());
+/// The ends of the names of fields that hold numbers, whose digits only look like hex.
+const NUMBERED: [&str; 7] = ["id", "ses", "inode", "exit", "syscall", "mode", "arch"];
 
 #[derive(clap::Args)]
 pub(crate) struct SearchOptions {
@@ -129,18 +129,28 @@ impl Matcher {
         if self.sieve.as_ref().is_some_and(|sieve| !sieve.is_match(record)) {
             return false;
         }
-        let decoded = HEX_VALUE
-            .iter()
-            .flat_map(|value| value.find_iter(record))
-            .filter_map(|it| hex::decode(&it.as_bytes()[1..]).ok());
-        // A NUL parts the words of a command line.
-        let mut decoded =
-            decoded.map(|bytes| Vec::from_iter(bytes.into_iter().map(|byte| if byte == 0 { b' ' } else { byte })));
+        let mut decoded = Vec::new();
+        let is_in_hex = |digits: &[u8]| {
+            decoded.resize(digits.len() / 2, 0);
+            let is_hex = hex::decode_to_slice(digits, &mut decoded).is_ok();
+            // A NUL parts the words of a command line.
+            decoded.iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');
+            is_hex && self.text.is_match(&decoded)
+        };
         let in_socket = || Some(Socket::read(&Record::find(record)?)?.address?.parse::<IpAddr>().ok()?.to_canonical());
         self.text.is_match(record)
-            || decoded.any(|text| self.text.is_match(&text))
+            || hex_values(record).any(is_in_hex)
             || (self.address.is_some() && in_socket() == self.address)
     }
+}
+
+/// The fields' values that the kernel may have written in hex.
+fn hex_values(record: &[u8]) -> impl Iterator<Item = &[u8]> {
+    memchr::memchr_iter(b'=', record).filter_map(|at| {
+        let (name, rest) = (&record[..at], &record[at + 1..]);
+        let length = rest.iter().take_while(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'F')).count() / 2 * 2;
+        (length >= 4 && !NUMBERED.iter().any(|end| name.ends_with(end.as_bytes()))).then(|| &rest[..length])
+    })
 }
 
 /// A pattern for the character's hex, in either case.
@@ -159,6 +169,7 @@ mod tests {
         let finds = |text: &str, record: &str| Matcher::new(text, false).unwrap().matches(record.as_bytes());
         let socket = |saddr: &str| format!("type=SOCKADDR msg=audit(1.000:1): saddr={saddr}");
         assert!(finds("RM -rf", "proctitle=726D002D7266002F") && !finds("rm -rf", "a=1726D002D72660"));
+        assert!(finds("a b", "name=612062") && !finds("a b", "pid=612062"));
         assert!(finds("10.0.0.1", "from 10.0.0.1.") && !finds("10.0.0.1", "from 10.0.0.12 or 110.0.0.1"));
         assert!(finds("10.0.0.1", &socket("020000160A000001")) && !finds("10.0.0.1", &socket("02000A0000010203")));
         assert!(finds("10.0.0.1", &socket("0A0000160000000000000000000000000000FFFF0A00000100000000")));

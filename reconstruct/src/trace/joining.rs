@@ -72,7 +72,10 @@ impl<'a> Joiner<'a> {
             if let Some(client) = crowd.clients.get(clients_asked).cloned() {
                 clients_asked += 1;
                 let until = client.micros.saturating_add(GRACE_MICROS + self.skew);
-                for login in self.facts.logins_between(client.micros.saturating_sub(self.skew), until)? {
+                let latest_beginning = client.micros.saturating_add(LAG_MICROS + self.skew);
+                for login in
+                    self.facts.logins_between(client.micros.saturating_sub(self.skew), until, latest_beginning)?
+                {
                     self.add_if_possible(&mut crowd, &client, &login)?;
                 }
             } else if let Some(login) = crowd.logins.get(logins_asked).cloned() {
@@ -110,6 +113,10 @@ impl<'a> Joiner<'a> {
             return Ok(());
         }
         let Some(route) = self.routes.between(client, login)? else { return Ok(()) };
+        let is_asked_for = crowd.logins.first().is_some_and(|first| first.record == login.record);
+        if !is_asked_for && self.facts.is_told_better(login)? {
+            return Ok(());
+        }
         // Two sources of a host may have the same event.
         let client_place = place_in(&mut crowd.clients, client, |it| (it.node.clone(), it.micros, Some(it.pid)));
         let login_place = place_in(&mut crowd.logins, login, |it| (it.node.clone(), it.micros, it.pid));

@@ -5,11 +5,13 @@
 //! a run and begins the next, whose parent it is.
 
 mod boots;
+mod changes;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use boots::Boots;
+pub use changes::{Basis, Change, Changes, Run};
 
 use crate::Stamp;
 use crate::event::{Event, UNSET};
@@ -23,57 +25,6 @@ const RECENT_MICROS: u64 = 10_000_000;
 /// Of a path, enough is kept to tell programs apart.
 const MAX_EXE_BYTES: usize = 256;
 const INIT: u32 = 1;
-
-/// How a run came to be known.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Basis {
-    Exec,
-    Fork,
-    /// It did something, and its beginning is not recorded.
-    Seen,
-    /// It is known only as another's `ppid`.
-    Named,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Run {
-    pub id: i64,
-    pub basis: Basis,
-    pub pid: u32,
-    pub ppid: Option<u32>,
-    pub parent: Option<i64>,
-    pub session: Option<u32>,
-    pub exe: Option<Arc<str>>,
-    /// When its process was made, if that is recorded.
-    pub forked_at: Option<u64>,
-    /// Whether the event at hand is its own, and so has its user and its command.
-    pub is_actor: bool,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Change {
-    /// A new run, or more about one that was known in part. That one keeps its parent if none is given.
-    Run(Run),
-    /// The fork's record has come after the child's first.
-    Forked {
-        id: i64,
-        at: u64,
-    },
-    Session {
-        id: i64,
-        session: u32,
-    },
-    Ended {
-        id: i64,
-    },
-}
-
-/// Where [`Tracker`] says what an event has shown. One serves all trackers, so that no two runs have one number.
-#[derive(Default)]
-pub struct Changes {
-    pub list: Vec<Change>,
-    last_id: i64,
-}
 
 #[derive(Default)]
 pub struct Tracker {
@@ -126,17 +77,6 @@ struct Sighting<'a> {
 impl Fork {
     fn is_recent(&self, seen: &Sighting<'_>) -> bool {
         seen.at.saturating_sub(self.at) < RECENT_MICROS
-    }
-}
-
-impl Basis {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Exec => "exec",
-            Self::Fork => "fork",
-            Self::Seen => "seen",
-            Self::Named => "named",
-        }
     }
 }
 
@@ -230,7 +170,9 @@ impl Tracker {
     fn is_same_process(&self, known: &Running, seen: &Sighting<'_>) -> bool {
         let is_same_program = !seen.is_exec && (seen.exe.is_none() || known.exe.is_none() || is_same_file(known, seen));
         let keeps_session = known.session.zip(seen.session).is_none_or(|(before, now)| before == now);
-        if !keeps_session && !seen.begins_session && !(known.session == Some(UNSET) && is_same_program) {
+        // The LOGIN record may be absent.
+        let gets_session = seen.begins_session || (known.session == Some(UNSET) && is_same_program);
+        if !keeps_session && !gets_session {
             return false;
         }
         // An orphan gets a new parent. But init also starts programs of its own, outside any session.

@@ -9,7 +9,6 @@ use custos_audit_log::logins::{Login, Notice, usual_address};
 use custos_audit_log::processes::{Changes, Tracker};
 use custos_audit_log::{Socket, program};
 use custos_evidence::Timestamp;
-use custos_host::cli::when::precise;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, params};
 
@@ -22,6 +21,7 @@ use crate::database::paths;
 const MAX_TRAILS: usize = 4096;
 const MAX_TRACKED: usize = 300_000;
 const EVENTS_BETWEEN_COUNTS: i64 = 4096;
+const PARTS_AT_ONCE: usize = 64;
 const SSH_PORT: u16 = 22;
 const DNS_PORT: u16 = 53;
 
@@ -35,6 +35,8 @@ pub(super) struct EventWriter {
 struct Followed {
     id: i64,
     tracker: Tracker,
+    /// No event of the trail has a higher time and serial, so one that does is new.
+    highest: (u64, u32),
 }
 
 /// An event that was written before this part of it came.
@@ -44,14 +46,26 @@ struct Earlier {
 }
 
 impl EventWriter {
-    pub(super) fn add(&mut self, database: &Connection, gathered: &Gathered) -> Result<()> {
+    pub(super) fn add_all(&mut self, database: &Connection, events: &[Gathered]) -> Result<()> {
+        let mut parts = Vec::new();
+        for gathered in events {
+            let id = self.add(database, gathered)?;
+            parts.extend(gathered.records.iter().map(|(record, kind)| (*record, id, &**kind)));
+        }
+        add_parts(database, &parts)
+    }
+
+    /// Gives the event's `id`.
+    fn add(&mut self, database: &Connection, gathered: &Gathered) -> Result<i64> {
         self.keep_within_limits();
         let Gathered { trail, stamp, records, event, .. } = gathered;
-        let Followed { id: trail_id, tracker } = match self.trails.get_mut(trail) {
+        let Followed { id: trail_id, tracker, highest } = match self.trails.get_mut(trail) {
             Some(followed) => followed,
             None => self.trails.entry(trail.clone()).or_insert(Followed::begin(database, trail)?),
         };
-        let earlier = find_earlier(database, *trail_id, gathered)?;
+        let place = (stamp.micros, stamp.serial);
+        let earlier = if place > *highest { None } else { find_earlier(database, *trail_id, gathered)? };
+        *highest = place.max(*highest);
         self.last_id += i64::from(earlier.is_none());
         let id = earlier.as_ref().map_or(self.last_id, |earlier| earlier.id);
         add_details(database, id, gathered)?;
@@ -61,7 +75,7 @@ impl EventWriter {
         }
         // A later line with the same stamp cannot displace the SYSCALL, or the first record if there is none.
         if earlier.is_some_and(|earlier| earlier.has_system_call || !event.main.is_system_call) {
-            return Ok(());
+            return Ok(id);
         }
 
         let process = tracker.take(&records[0].1, *stamp, event, &mut self.changes);
@@ -75,7 +89,8 @@ impl EventWriter {
             }
             Some(Notice::Logout) => process.map_or(Ok(()), |process| end_login(database, &occasion, process)),
             _ => Ok(()),
-        }
+        }?;
+        Ok(id)
     }
 
     /// No other bundle goes on with its trails.
@@ -101,24 +116,40 @@ impl Followed {
         )?;
         let values =
             params![log.name.as_str(), log.generation, source.as_str(), String::from_utf8_lossy(host), carrier.name()];
-        Ok(Self { id: upsert.query_one(values, |row| row.get(0))?, tracker: Tracker::default() })
+        let id = upsert.query_one(values, |row| row.get(0))?;
+        let is_known = database.prepare_cached("SELECT 1 FROM _events WHERE trail = ?")?.exists([id])?;
+        Ok(Self { id, tracker: Tracker::default(), highest: if is_known { (u64::MAX, u32::MAX) } else { (0, 0) } })
     }
 }
 
 fn find_earlier(database: &Connection, trail: i64, gathered: &Gathered) -> Result<Option<Earlier>> {
     let mut select = database.prepare_cached(
-        "SELECT id, (SELECT type = 'SYSCALL' FROM _parts WHERE record = main) FROM _events \
+        "SELECT id, has_system_call FROM _events \
          WHERE trail = ? AND micros = ? AND serial = ?",
     )?;
     let mut rows = select.query(params![trail, gathered.stamp.micros.cast_signed(), gathered.stamp.serial])?;
     rows.next()?.map(|row| Ok(Earlier { id: row.get(0)?, has_system_call: row.get(1)? })).transpose()
 }
 
-fn add_details(database: &Connection, id: i64, Gathered { records, event, .. }: &Gathered) -> Result<()> {
-    let mut insert = database.prepare_cached("INSERT INTO _parts VALUES (?, ?, ?)")?;
-    for (record, kind) in records {
-        insert.execute(params![record, id, kind])?;
+/// There is a row for nearly every record, and a statement for each would cost more than the row.
+fn add_parts(database: &Connection, parts: &[(i64, i64, &str)]) -> Result<()> {
+    let (whole, rest) = parts.split_at(parts.len() - parts.len() % PARTS_AT_ONCE);
+    for (parts, at_once) in [(whole, PARTS_AT_ONCE), (rest, 1)] {
+        let mut insert =
+            database.prepare_cached(&format!("INSERT INTO _parts VALUES {}", vec!["(?, ?, ?)"; at_once].join(", ")))?;
+        for rows in parts.chunks(at_once) {
+            for (first, (record, event, kind)) in (1..).step_by(3).zip(rows) {
+                insert.raw_bind_parameter(first, record)?;
+                insert.raw_bind_parameter(first + 1, event)?;
+                insert.raw_bind_parameter(first + 2, kind)?;
+            }
+            insert.raw_execute()?;
+        }
     }
+    Ok(())
+}
+
+fn add_details(database: &Connection, id: i64, Gathered { event, .. }: &Gathered) -> Result<()> {
     for Piece { position, piece, bytes } in &event.arguments {
         let mut insert = database.prepare_cached("INSERT OR IGNORE INTO _pieces VALUES (?, ?, ?, ?)")?;
         insert.execute(params![id, position, piece, bytes])?;
@@ -132,17 +163,16 @@ fn add_details(database: &Connection, id: i64, Gathered { records, event, .. }: 
 
 fn add_event(database: &Connection, occasion: &Occasion<'_>, gathered: &Gathered, process: Option<i64>) -> Result<()> {
     let mut upsert = database.prepare_cached(
-        "INSERT INTO _events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET \
-         (main, process, call, syscall, success, exit, pid, ppid, auid, uid, euid, session, exe) = (?8, ?9, ?10, ?11, \
-         ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20)",
+        "INSERT INTO _events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET \
+         (main, process, call, syscall, success, exit, pid, ppid, auid, uid, euid, session, exe, has_system_call) = (?8, ?9, ?10, ?11, \
+         ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21)",
     )?;
     let (main, (first, kind)) = (&gathered.event.main, &gathered.records[0]);
-    let time = precise(Timestamp(gathered.stamp.micros));
     upsert.execute(params![
         occasion.id,
         occasion.trail,
         occasion.micros,
-        time,
+        gathered.time,
         gathered.stamp.serial,
         kind,
         first,
@@ -159,6 +189,7 @@ fn add_event(database: &Connection, occasion: &Occasion<'_>, gathered: &Gathered
         bound(&main.euid),
         bound(&main.session),
         bound(&main.exe),
+        main.is_system_call,
     ])?;
     Ok(())
 }

@@ -5,11 +5,11 @@ mod parcels;
 mod processes;
 pub(super) mod speech;
 
+use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use anyhow::{Context, Result, anyhow};
-use custos_evidence::Name;
 use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
 use custos_evidence::body;
 use custos_evidence::bundle::{Account, Checked};
@@ -18,82 +18,101 @@ use events::EventWriter;
 use parcels::{Packer, Parcel, PlainBlock};
 use rusqlite::{Connection, params};
 
-use super::{Columns, Depth, NO_ROOM, paths};
+use super::{Columns, Depth, INDEXES, NO_ROOM, paths};
 use crate::bundle_file::{self, BundleFile};
 
+/// They keep the writer at work while the next bundle is opened.
+const PARCELS_AHEAD: usize = 3;
+
+/// The reading thread's end of a load.
 pub(super) struct Loader {
-    database: Connection,
+    packer: Packer,
+    parcels: SyncSender<Parcel>,
+    /// Freeing a parcel would be much of the writer's work, and it has no time to spare.
+    written: Receiver<Parcel>,
+}
+
+/// `add` gives the loader each bundle and its verdict.
+pub(super) fn load(
+    path: &Path,
+    columns: Columns,
     depth: Depth,
-    /// How many there are so far, which is the `id` of the last.
-    records: i64,
-    events: EventWriter,
+    add: impl FnOnce(&mut Loader) -> Result<()>,
+) -> Result<Connection> {
+    let database = super::create(path, columns)?;
+    let ((parcels, inbox), (outbox, written)) = (mpsc::sync_channel(PARCELS_AHEAD), mpsc::channel());
+    let writer = std::thread::spawn(move || {
+        let mut events = EventWriter::default();
+        for parcel in inbox {
+            write(&database, &mut events, &parcel)?;
+            let _ = outbox.send(parcel);
+        }
+        anyhow::Ok(database)
+    });
+    let added = add(&mut Loader { packer: Packer::new(depth), parcels, written });
+    // If the writer has failed, that is why the reading did.
+    let database = writer.join().map_err(|_| anyhow!("a thread has failed"))?.context(NO_ROOM)?;
+    added?;
+    database.execute_batch(INDEXES).context(NO_ROOM)?;
+    paths::resolve_doubtful(&database).context(NO_ROOM)?;
+    database.execute_batch("COMMIT; PRAGMA query_only = ON;").context(NO_ROOM)?;
+    Ok(database)
 }
 
 impl Loader {
-    pub(super) fn new(path: &Path, columns: Columns, depth: Depth) -> Result<Self> {
-        Ok(Self { database: super::create(path, columns)?, depth, records: 0, events: EventWriter::default() })
-    }
-
     pub(super) fn add_bundle(&mut self, bundle: &mut BundleFile) -> Result<()> {
-        let (mut packer, mut node) = (Packer::new(self.records, self.depth), None);
-        let (parcels, inbox) = mpsc::sync_channel::<Parcel>(1);
-        std::thread::scope(|threads| {
-            let writer = threads.spawn(|| inbox.into_iter().try_for_each(|parcel| self.write(parcel)));
-            let mut read = || {
-                while let Some(checked) = bundle.next()? {
-                    if let (None, Checked::Block(block)) = (&node, &checked) {
-                        node = Some(block.header().node.name.clone());
-                    }
-                    if packer.add(checked)?.is_some_and(|parcel| parcels.send(parcel).is_err()) {
-                        break;
-                    }
-                }
-                // If the writer has failed, it says why.
-                let _ = parcels.send(packer.finish());
-                anyhow::Ok(())
-            };
-            let result = read();
-            drop(parcels);
-            writer.join().map_err(|_| anyhow!("a thread has failed"))?.context(NO_ROOM).and(result)
-        })?;
-        self.records = packer.records;
-        self.events.end_bundle();
-        node.map_or(Ok(()), |node| self.add_addresses(&node, bundle))
+        let mut node = None;
+        while let Some(checked) = bundle.next()? {
+            if let (None, Checked::Block(block)) = (&node, &checked) {
+                node = Some(block.header().node.name.clone());
+            }
+            if let Some(parcel) = self.packer.add(checked)? {
+                self.send(parcel)?;
+            }
+        }
+        let listed = bundle.verifier.roster().zip(node).and_then(|((fleet, _), node)| fleet.node(&node));
+        let addresses = listed.into_iter().flat_map(|node| {
+            let literal = node.addresses.iter().filter_map(|address| address.as_str().parse::<SocketAddr>().ok());
+            literal.map(|it| it.ip().to_canonical()).filter(|it| !it.is_loopback()).map(|it| (node.name.clone(), it))
+        });
+        let mut last = self.packer.finish();
+        last.addresses.extend(addresses);
+        last.ends_bundle = true;
+        self.send(last)
     }
 
     /// `prefix` names the bundle, if it is one of several.
     pub(super) fn add_verdict(&self, prefix: &str, account: &Account) -> Result<()> {
         let Some(warning) = bundle_file::warning(account) else { return Ok(()) };
-        let values = params![format!("{prefix}{warning}"), account.verdict().is_finding()];
-        Ok(self.database.execute("INSERT INTO _warnings VALUES (?, ?)", values).map(drop)?)
+        let mut parcel = Parcel::default();
+        parcel.warning = Some((format!("{prefix}{warning}"), account.verdict().is_finding()));
+        self.send(parcel)
     }
 
-    pub(super) fn finish(self) -> Result<Connection> {
-        paths::resolve_doubtful(&self.database).context(NO_ROOM)?;
-        self.database.execute_batch("COMMIT; PRAGMA query_only = ON;").context(NO_ROOM)?;
-        Ok(self.database)
+    fn send(&self, parcel: Parcel) -> Result<()> {
+        self.written.try_iter().for_each(drop);
+        self.parcels.send(parcel).map_err(|_| anyhow!("the writer has stopped"))
     }
+}
 
-    fn write(&mut self, parcel: Parcel) -> Result<()> {
-        let database = &self.database;
-        parcel.blocks.iter().try_for_each(|block| add_block(database, block))?;
-        parcel.receipts.iter().try_for_each(|receipt| add_receipt(database, receipt))?;
-        for record in parcel.unparsed {
-            database.prepare_cached("INSERT INTO _unparsed VALUES (?)")?.execute([record])?;
-        }
-        parcel.logins.iter().try_for_each(|login| login.insert(database))?;
-        parcel.events.iter().try_for_each(|event| self.events.add(database, event))
+fn write(database: &Connection, events: &mut EventWriter, parcel: &Parcel) -> Result<()> {
+    parcel.blocks.iter().try_for_each(|block| add_block(database, block))?;
+    parcel.receipts.iter().try_for_each(|receipt| add_receipt(database, receipt))?;
+    for record in &parcel.unparsed {
+        database.prepare_cached("INSERT INTO _unparsed VALUES (?)")?.execute([record])?;
     }
-
-    /// Where the roster says that the node listens.
-    fn add_addresses(&self, node: &Name, bundle: &BundleFile) -> Result<()> {
-        let listed = bundle.verifier.roster().and_then(|(fleet, _)| fleet.node(node));
-        let addresses = listed.iter().flat_map(|it| &it.addresses).filter_map(|it| it.as_str().parse().ok());
-        for address in addresses.map(|it: std::net::SocketAddr| it.ip().to_canonical()).filter(|it| !it.is_loopback()) {
-            self.database.execute("INSERT INTO _addresses VALUES (?, ?)", [node.as_str(), &address.to_string()])?;
-        }
-        Ok(())
+    parcel.logins.iter().try_for_each(|login| login.insert(database))?;
+    events.add_all(database, &parcel.events)?;
+    for (node, address) in &parcel.addresses {
+        database.execute("INSERT INTO _addresses VALUES (?, ?)", [node.as_str(), &address.to_string()])?;
     }
+    if let Some((text, is_finding)) = &parcel.warning {
+        database.execute("INSERT INTO _warnings VALUES (?, ?)", params![text, is_finding])?;
+    }
+    if parcel.ends_bundle {
+        events.end_bundle();
+    }
+    Ok(())
 }
 
 fn add_block(database: &Connection, block: &PlainBlock) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The parsing half of a load. It gathers audit records into events, and hands all on in parcels.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,7 +11,8 @@ use custos_evidence::audit::Receipt;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::body::{self, Run};
 use custos_evidence::bundle::Checked;
-use custos_evidence::{Name, NodeId, Span};
+use custos_evidence::{Name, NodeId, Span, Timestamp};
+use custos_host::cli::when::precise;
 
 use super::speech::LoginRow;
 use crate::database::Depth;
@@ -29,6 +31,11 @@ pub(super) struct Parcel {
     pub(super) unparsed: Vec<i64>,
     pub(super) logins: Vec<LoginRow>,
     pub(super) events: Vec<Gathered>,
+    /// Where the roster says that the node listens.
+    pub(super) addresses: Vec<(Name, IpAddr)>,
+    /// With whether it is a finding.
+    pub(super) warning: Option<(String, bool)>,
+    pub(super) ends_bundle: bool,
     bytes: usize,
 }
 
@@ -53,6 +60,8 @@ pub(super) struct Trail {
 pub(super) struct Gathered {
     pub(super) trail: Arc<Trail>,
     pub(super) stamp: Stamp,
+    /// The stamp's, as the tables have it.
+    pub(super) time: String,
     /// Each one's `id` and type. There is at least one.
     pub(super) records: Vec<(i64, Box<str>)>,
     pub(super) event: Event,
@@ -60,7 +69,8 @@ pub(super) struct Gathered {
 }
 
 pub(super) struct Packer {
-    pub(super) records: i64,
+    /// How many there are so far, which is the `id` of the last.
+    records: i64,
     depth: Depth,
     parcel: Parcel,
     open: VecDeque<Gathered>,
@@ -71,10 +81,9 @@ pub(super) struct Packer {
 }
 
 impl Packer {
-    /// `records` is how many were loaded before.
-    pub(super) fn new(records: i64, depth: Depth) -> Self {
+    pub(super) fn new(depth: Depth) -> Self {
         let (parcel, open, places) = Default::default();
-        Self { records, depth, parcel, open, places, closed: 0, open_bytes: 0 }
+        Self { records: 0, depth, parcel, open, places, closed: 0, open_bytes: 0 }
     }
 
     /// Gives a parcel when one is full.
@@ -146,7 +155,14 @@ impl Packer {
             None => Arc::new(Trail { log: log.clone(), source: source.clone(), host: host.into(), carrier }),
         };
         let place = self.places.entry((stamp, trail.clone())).or_insert_with(|| {
-            self.open.push_back(Gathered { trail, stamp, records: Vec::new(), event: Event::default(), bytes: 0 });
+            self.open.push_back(Gathered {
+                trail,
+                stamp,
+                time: precise(Timestamp(stamp.micros)),
+                records: Vec::new(),
+                event: Event::default(),
+                bytes: 0,
+            });
             self.closed + self.open.len() - 1
         });
         *place - self.closed

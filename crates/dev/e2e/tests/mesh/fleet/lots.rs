@@ -58,7 +58,7 @@ fn under_first_come_a_node_that_gives_heads_and_no_blocks_is_reported() {
     mesh.start_all(&NODES[1..]);
     let taken = run_withholding(&mesh, "n1", BTreeSet::new());
     wait_until("its heads have come", || mesh.report("n1")["blocks"] == 4);
-    // Witnesses usually bear it out first. Where they do not, its blocks are found to lack their copies.
+    // To bear it out, a witness must be owed blocks twice in a row, and its own rounds use up most of that share.
     let tells_of_it =
         |alert: &Value| alert["reporters"].as_array().unwrap().len() >= 3 || alert["kind"] == "under-replicated";
     wait_until("it is reported", || mesh.alerts().iter().any(|alert| alert["node"] == "n1" && tells_of_it(alert)));

@@ -1,7 +1,11 @@
 //! What a trace asks of the database. Each question is answered from an index.
 
+mod rows;
+
 use anyhow::{Context, Result};
 use custos_audit_log::event::UNSET;
+use rows::{CLIENT, LOGIN, PROCESS, TOUCH};
+pub(super) use rows::{Client, Connect, Login, Process, Touch};
 use rusqlite::{Connection, Params, Row, params};
 
 use super::graph::Citation;
@@ -15,98 +19,8 @@ const REAL_FILES: &str = "p.path NOT GLOB '/dev/[^s]*' AND p.path NOT GLOB '/pro
 /// The same event puts another file in its place.
 const IS_REPLACED: &str = "(p.action = 'delete' AND coalesce(e.call, '') GLOB 'rename*')";
 
-const PROCESS: &str = "SELECT p.id, p.trail, p.boot, p.event, p.micros, p.basis, p.pid, p.parent, p.session, p.exe, p.uid, \
-    p.command, e.first, p.ended FROM _processes p CROSS JOIN _events e ON e.id = p.event";
-const LOGIN: &str = "SELECT l.record, l.node, l.micros, l.pid, l.service, l.user, l.address, l.port, l.method, l.process, \
-    coalesce(p.forked, iif(p.basis = 'exec', p.micros, NULL)), p.exe, l.trail, l.boot, l.session, l.carrier = 'text' \
-    FROM _logins l LEFT JOIN _processes p ON p.id = l.process";
-const CLIENT: &str = "SELECT s.event, e.first, t.node, s.micros, s.address, s.port, s.process, p.pid, p.command, p.ended, p.exe \
-    FROM _ssh s CROSS JOIN _events e ON e.id = s.event CROSS JOIN _trails t ON t.id = e.trail \
-    CROSS JOIN _processes p ON p.id = s.process";
-const TOUCH: &str = "SELECT p.record, p.event, e.process, e.micros, p.trail, p.path, p.action, p.basis = 'guess'";
-
 #[derive(Clone, Copy)]
 pub(crate) struct Facts<'a>(pub(crate) &'a Connection);
-
-/// One program in one process.
-#[derive(Clone)]
-pub(crate) struct Process {
-    pub(super) id: i64,
-    trail: i64,
-    boot: i64,
-    pub(super) event: i64,
-    pub(super) micros: i64,
-    /// `exec`, `fork`, `seen` or `named`.
-    pub(super) basis: String,
-    pub(super) pid: u32,
-    pub(super) parent: Option<i64>,
-    pub(super) session: Option<u32>,
-    pub(super) exe: Option<String>,
-    pub(super) uid: Option<u32>,
-    pub(super) command: Option<String>,
-    pub(super) record: i64,
-    pub(super) ended: Option<i64>,
-}
-
-/// One that succeeded.
-#[derive(Clone)]
-pub(super) struct Login {
-    pub(super) record: i64,
-    pub(super) node: String,
-    pub(super) micros: i64,
-    pub(super) pid: Option<u32>,
-    pub(super) service: Option<String>,
-    pub(super) user: Option<String>,
-    pub(super) address: Option<String>,
-    pub(super) port: Option<u16>,
-    pub(super) method: Option<String>,
-    /// The service's process, when that began, and its program.
-    pub(super) process: Option<i64>,
-    pub(super) began: Option<i64>,
-    pub(super) exe: Option<String>,
-    trail: Option<i64>,
-    boot: Option<i64>,
-    pub(super) session: Option<u32>,
-    pub(super) is_hearsay: bool,
-}
-
-/// A connection that may have ended in a login.
-#[derive(Clone)]
-pub(super) struct Client {
-    pub(super) event: i64,
-    pub(super) record: i64,
-    pub(super) node: String,
-    pub(super) micros: i64,
-    pub(super) address: String,
-    pub(super) port: u16,
-    pub(super) process: i64,
-    pub(super) pid: u32,
-    pub(super) command: Option<String>,
-    pub(super) ended: Option<i64>,
-    pub(super) exe: Option<String>,
-}
-
-/// A call that did something with a file.
-#[derive(Clone)]
-pub(super) struct Touch {
-    pub(super) record: i64,
-    pub(super) event: i64,
-    pub(super) process: i64,
-    pub(super) micros: i64,
-    trail: i64,
-    pub(super) path: String,
-    pub(super) action: String,
-    pub(super) is_guess: bool,
-}
-
-/// A process's first connection to an address and a port.
-pub(super) struct Connect {
-    pub(super) event: i64,
-    pub(super) record: i64,
-    pub(super) micros: i64,
-    pub(super) address: String,
-    pub(super) port: u16,
-}
 
 type Reader<T> = fn(&Row<'_>) -> rusqlite::Result<T>;
 
@@ -201,16 +115,23 @@ impl Facts<'_> {
         self.all(&sql, params![login.node, login.address, since, until, login.pid, login.record], Login::read)
     }
 
-    /// Those from an address on all hosts, each by the best log that tells of it.
-    pub(super) fn logins_between(self, since: i64, until: i64) -> Result<Vec<Login>> {
+    /// Those from an address on all hosts, whose process began by `latest_beginning` if that is recorded.
+    pub(super) fn logins_between(self, since: i64, until: i64, latest_beginning: i64) -> Result<Vec<Login>> {
         let sql = format!(
-            "{LOGIN} WHERE l.success AND l.micros BETWEEN ? AND ? AND l.address NOT NULL AND NOT EXISTS (
-                SELECT 1 FROM _logins o INDEXED BY _logins_by_pid WHERE o.node = l.node AND o.address = l.address
-                    AND o.micros BETWEEN l.micros - {SAME_LOGIN_MICROS} AND l.micros + {SAME_LOGIN_MICROS}
-                    AND o.pid = l.pid AND o.success AND o.rank IN (SELECT column1 FROM (VALUES (0), (1), (2), (5)) WHERE column1 < l.rank)
-            ) LIMIT {MAX_ROWS}"
+            "{LOGIN} WHERE l.success AND l.micros BETWEEN ?1 AND ?2 AND l.address NOT NULL
+                AND coalesce(p.forked, iif(p.basis = 'exec', p.micros, ?1)) BETWEEN ?1 AND ?3 LIMIT {MAX_ROWS}"
         );
-        self.all(&sql, [since, until], Login::read)
+        self.all(&sql, [since, until, latest_beginning], Login::read)
+    }
+
+    /// Whether a better log tells of the same login.
+    pub(super) fn is_told_better(self, login: &Login) -> Result<bool> {
+        let sql = format!(
+            "SELECT 1 FROM _logins l CROSS JOIN _logins o INDEXED BY _logins_by_pid ON o.node = l.node AND o.pid = l.pid
+            WHERE l.record = ? AND o.success AND o.rank < l.rank AND o.address = l.address
+                AND o.micros BETWEEN l.micros - {SAME_LOGIN_MICROS} AND l.micros + {SAME_LOGIN_MICROS}"
+        );
+        Ok(self.first(&sql, [login.record], |_| Ok(()))?.is_some())
     }
 
     /// Those of all hosts, each by the best way that its kernel's events came.
@@ -263,7 +184,7 @@ impl Facts<'_> {
         let sql = format!(
             "{TOUCH}, max(p.record) FROM _events e CROSS JOIN _paths p ON p.event = e.id
             WHERE e.process = ? AND e.id <= ? AND e.success AND {REAL_FILES} AND p.basis <> 'guess'
-                AND p.action IN ('execute', 'read', 'rename-from')
+                AND p.uses
             GROUP BY p.path ORDER BY p.record LIMIT {MAX_ROWS}"
         );
         self.all(&sql, [process.id, until], Touch::read)
@@ -281,7 +202,7 @@ impl Facts<'_> {
         let until = self.nearest_change(change, by_another)?.map_or(i64::MAX, |next| next.event);
         let sql = format!(
             "{TOUCH} FROM _paths p CROSS JOIN _events e ON e.id = p.event
-            WHERE p.action IN ('execute', 'read', 'rename-from') AND p.trail = ? AND p.path = ? AND p.event > ? AND p.event <= ?
+            WHERE p.uses AND p.trail = ? AND p.path = ? AND p.event > ? AND p.event <= ?
                 AND e.success AND e.process NOT NULL AND p.basis <> 'guess'
             ORDER BY p.event LIMIT ?"
         );
@@ -291,77 +212,10 @@ impl Facts<'_> {
     fn nearest_change(self, touch: &Touch, side: &str) -> Result<Option<Touch>> {
         let sql = format!(
             "{TOUCH} FROM _paths p CROSS JOIN _events e ON e.id = p.event
-            WHERE p.action IN ('create', 'write', 'rename-to', 'rename-from', 'delete') AND p.trail = ?1 AND p.path = ?2
+            WHERE p.changes AND p.trail = ?1 AND p.path = ?2
                 AND NOT {IS_REPLACED}
                 AND e.success AND e.process NOT NULL AND p.basis <> 'guess' AND {side} LIMIT 1"
         );
         self.first(&sql, params![touch.trail, touch.path, touch.event], Touch::read)
-    }
-}
-
-impl Process {
-    fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
-        let (id, trail, boot, event, micros, basis, pid, parent, session, exe, uid, command, record, ended) =
-            row.try_into()?;
-        Ok(Self { id, trail, boot, event, micros, basis, pid, parent, session, exe, uid, command, record, ended })
-    }
-}
-
-impl Login {
-    fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
-        let (
-            record,
-            node,
-            micros,
-            pid,
-            service,
-            user,
-            address,
-            port,
-            method,
-            process,
-            began,
-            exe,
-            trail,
-            boot,
-            session,
-            is_hearsay,
-        ) = row.try_into()?;
-        Ok(Self {
-            record,
-            node,
-            micros,
-            pid,
-            service,
-            user,
-            address,
-            port,
-            method,
-            process,
-            began,
-            exe,
-            trail,
-            boot,
-            session,
-            is_hearsay,
-        })
-    }
-}
-
-impl Client {
-    fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
-        let (event, record, node, micros, address, port, process, pid, command, ended, exe) = row.try_into()?;
-        Ok(Self { event, record, node, micros, address, port, process, pid, command, ended, exe })
-    }
-}
-
-impl Touch {
-    pub(super) fn leaves_content(&self) -> bool {
-        matches!(self.action.as_str(), "create" | "write" | "rename-to")
-    }
-
-    fn read(row: &Row<'_>) -> rusqlite::Result<Self> {
-        let (record, event, process, micros, trail, path, action, is_guess) = row.try_into()?;
-        Ok(Self { record, event, process, micros, trail, path, action, is_guess })
     }
 }
