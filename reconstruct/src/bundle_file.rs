@@ -12,6 +12,7 @@ use custos_host::cli::terminal::{self, Outcome};
 use custos_host::fleet::fleet_file::{FLEET_FILE, FleetFile};
 use indicatif::ProgressBarIter;
 
+use crate::case::manifest;
 use crate::prechecks::{PARCEL_BYTES, Prechecks};
 use crate::{output, verdict};
 
@@ -73,6 +74,7 @@ impl BundleFile {
             "{} is a proof of some records; give a bundle",
             path.display()
         );
+        ensure!(!bytes.starts_with(manifest::MAGIC), "{} is the manifest of a case; name its folder", path.display());
         let at_byte = if bytes.starts_with(MAGIC) { MAGIC.len() as u64 } else { 0 };
         let verifier = Verifier::begin(&bytes, fleet_id).map_err(|error| failure(path, Some(at_byte), error))?;
         Ok(Self {

@@ -49,7 +49,8 @@ pub(crate) fn run(Options { trust, input, format, output }: &Options) -> Result<
     let (mut exporter, mut has_finding) =
         (Exporter { format: *format, output: Output::create(path)?, written: 0 }, false);
     let mut judge = |account: &Account| {
-        bundle_file::warn_if_lacking(account);
+        let node = account.logs.first().map_or(String::new(), |log| format!("{}: ", log.node.name));
+        bundle_file::warning(account).iter().for_each(|warning| note(format_args!("{node}{warning}")));
         has_finding |= account.verdict().is_finding();
     };
     // Each bundle is read twice, so that nothing is written of one that fails at its end.

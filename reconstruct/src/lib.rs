@@ -19,6 +19,7 @@ mod follow;
 #[doc(hidden)]
 pub mod fuzzing;
 mod init;
+mod matcher;
 mod output;
 mod prechecks;
 mod prove;

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use custos_evidence::bundle::MAGIC;
+use custos_evidence::{bundle, proof};
 use custos_host::cli::terminal;
 use custos_host::os::files::{PRIVATE, Replacement};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -53,10 +53,10 @@ impl<'a> Output<'a> {
     }
 
     /// A file from an earlier fetch may be the last good copy, so one that `may_be_worse` moves it aside. So does
-    /// any that replaces a bundle.
+    /// any that replaces a bundle or a proof.
     pub(crate) fn finish(mut self, may_be_worse: bool) -> Result<()> {
         self.flush()?;
-        if (may_be_worse || is_bundle(self.path))
+        if (may_be_worse || is_evidence(self.path))
             && self.replacement.is_some()
             && self.path.metadata().is_ok_and(|earlier| earlier.len() > 0)
         {
@@ -76,10 +76,11 @@ pub(crate) fn finish_together(mut files: Vec<(Output<'_>, bool)>) -> Result<()> 
     files.into_iter().try_for_each(|(file, may_be_worse)| file.finish(may_be_worse))
 }
 
-/// After a wipe, a bundle may be the only copy of a log.
-fn is_bundle(path: &Path) -> bool {
-    let mut magic = [0; MAGIC.len()];
-    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *MAGIC
+/// After a wipe, a bundle may be the only copy of a log, and a report may list a proof by its hash.
+fn is_evidence(path: &Path) -> bool {
+    let mut magic = [0; bundle::MAGIC.len()];
+    let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok();
+    is_read && (magic == *bundle::MAGIC || magic.starts_with(proof::MAGIC))
 }
 
 /// Whether it is an ordinary file, or would be.

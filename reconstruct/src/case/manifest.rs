@@ -18,7 +18,7 @@ use crate::bundle_file::failure;
 
 pub(crate) const MANIFEST_FILE: &str = "manifest";
 pub(crate) const MAX_BUNDLES: usize = 20_000;
-const MAGIC: &[u8] = b"custos-case\n";
+pub(crate) const MAGIC: &[u8] = b"custos-case\n";
 const MAX_FILE_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use rusqlite::functions::{Context, FunctionFlags};
 use rusqlite::types::ValueRef;
 
 use super::fields;
+use crate::matcher::Matcher;
 
 pub(super) fn teach(database: &Connection) -> Result<()> {
     let flags = FunctionFlags::SQLITE_UTF8 | FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
@@ -25,6 +26,13 @@ pub(super) fn teach(database: &Connection) -> Result<()> {
             ValueRef::Integer(number) => Some(pattern.is_match(number.to_string().as_bytes())),
             ValueRef::Real(number) => Some(pattern.is_match(number.to_string().as_bytes())),
         })
+    })?;
+    database.create_scalar_function("mentions", 2, flags, |call| {
+        let compile = |text: ValueRef<'_>| -> Result<_, Box<dyn std::error::Error + Send + Sync>> {
+            Ok(Matcher::new(text.as_str()?, false)?)
+        };
+        let matcher = call.get_or_create_aux(1, compile)?;
+        Ok(call.get_raw(0).as_bytes().ok().map(|record| matcher.matches(record)))
     })?;
     database.create_scalar_function("syscall_name", 3, flags, |call| {
         let number = call.get_raw(1).as_i64().ok().and_then(|number| usize::try_from(number).ok());

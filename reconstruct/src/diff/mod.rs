@@ -72,6 +72,7 @@ pub(crate) struct Comparison {
     pub(crate) notes: Vec<String>,
     pub(crate) differs: bool,
     pub(crate) is_in_doubt: bool,
+    pub(crate) has_nothing_in_common: bool,
 }
 
 /// The two sides, and how they are read.
@@ -122,7 +123,7 @@ pub(crate) fn run(mut options: Options) -> Result<Outcome> {
     // A pattern for a linked log matches the link and its target.
     let mut seen = BTreeSet::new();
     options.files.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
-    let Comparison { notes, differs, is_in_doubt } = compare(&options, &mut io::stdout())?;
+    let Comparison { notes, differs, is_in_doubt, .. } = compare(&options, &mut io::stdout())?;
     notes.iter().for_each(terminal::note);
     Ok(Outcome::finding_if(differs || is_in_doubt))
 }
@@ -195,9 +196,15 @@ fn compare(options: &Options, out: &mut dyn Write) -> Result<Comparison> {
         notes.push("The oldest file took the place of the lines that seem rotated away, and no copy of those was made. That is \
              a rotation which keeps none, or an edit of every line; compare them with `fetch`.".into());
     }
-    note_what_was_not_compared(&mut notes, options, &found, runs.iter().all(Vec::is_empty));
+    let has_nothing_in_common = runs.iter().all(Vec::is_empty);
+    note_what_was_not_compared(&mut notes, options, &found, has_nothing_in_common);
     notes.extend(bundle_file::warning(&sealed.account));
-    Ok(Comparison { notes, differs, is_in_doubt: is_in_doubt || sealed.account.verdict().is_finding() })
+    Ok(Comparison {
+        notes,
+        differs,
+        has_nothing_in_common,
+        is_in_doubt: is_in_doubt || sealed.account.verdict().is_finding(),
+    })
 }
 
 fn note_rewrites(notes: &mut Vec<String>, sealed: &Sealed, rewrites: &Rewrites) {

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use custos_evidence::bundle::Checked;
 use custos_evidence::{Digest, Name, NodeId, Span, Timestamp, Window};
-use custos_host::cli::when::Edge;
+use custos_host::cli::terminal;
+use custos_host::cli::when::{Edge, precise};
 use rusqlite::types::Value;
 
 use super::Options;
@@ -140,10 +141,13 @@ impl Choice {
                 choice.add(log, source, first, last);
             }
         }
-        ensure!(
-            !choice.nodes.is_empty(),
-            "no record of {source} reached the node in that window. If records lie on both sides, --with-neighbours proves that"
-        );
+        let is_between = extents.values().any(|extent| extent.last_before.and(extent.first_after).is_some());
+        let cure =
+            if is_between { "--with-neighbours proves that" } else { "`verify` says which times the bundle has" };
+        let until = options.until.as_ref().map_or("the end".into(), |_| precise(window.until));
+        let since = options.since.as_ref().map_or("the beginning".into(), |_| precise(window.since));
+        terminal::note(format_args!("The window is from {since} to {until}."));
+        ensure!(!choice.nodes.is_empty(), "no record of {source} reached the node in that window; {cure}");
         choice.remarks.push(match options.with_neighbours {
             true => "It has the records just outside the window, where the bundle has those. Read them before you hand it on.",
             false => "It is complete from its first record to its last. Only --with-neighbours proves that for the window's edges too.",

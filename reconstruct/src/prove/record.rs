@@ -69,7 +69,7 @@ pub(super) fn prove(
         bail!("{} has no record {record} of {source}; outside its gaps it has {}", path.display(), list(sources, 20));
     };
     let (proof, provenance) = Proof::open(&bytes, &fleet_id).context("the proof would not verify")?;
-    file.write(&bytes).and_then(|()| file.finish(false))?;
+    file.write(&bytes)?;
     let compromised_at = compromised_at.or(account.inquiry.and_then(|inquiry| inquiry.compromised_at));
     let takeover = compromised_at.map(|at| describe_takeover(at, first_receipt.as_ref()));
     terminal::note(verdict::describe_proof(&proof, provenance, &fleet_id, takeover.as_deref()));
@@ -89,7 +89,8 @@ pub(super) fn prove(
     if account.has_misconduct() {
         terminal::note("The bundle has findings against the node; `verify` lists them.");
     }
-    Ok(Outcome::AllIsWell)
+    // It may have a word on an earlier proof, and the verdict has to be the first line.
+    file.finish(false).map(|()| Outcome::AllIsWell)
 }
 
 fn describe_takeover(at: Timestamp, first_receipt: Option<&Receipt>) -> String {

@@ -54,6 +54,9 @@ pub(crate) fn run(
     );
     let (fleet_id, tls, mut file) =
         (trust.fleet_id()?, time_stamp.as_ref().map(|_| tls.read()).transpose()?, Output::create(output)?);
+    if output.extension().is_some_and(|kind| kind.eq_ignore_ascii_case("pdf")) {
+        terminal::note("The report is HTML, whatever its name. For a PDF, print it from a browser.");
+    }
     let (page, outcome) = match input.is_dir() {
         true => case::write(input, fleet_id, contents, *no_records, time_stamp.as_ref().map(|_| output.as_path()))?,
         false => bundle::write(input, fleet_id, *no_records)?,

@@ -105,6 +105,8 @@ pub(super) fn write(
     let hosts = hosts::read(&case, &loaded)?;
     let (is_whole, verdict) = summary::verdict(&case.manifest, &hosts);
     terminal::note(&verdict);
+    comparisons.iter().map(summary::comparison).for_each(terminal::note);
+    trace.iter().flat_map(|trace| &trace.open_ends).map(|end| terminal::one_line(end)).for_each(terminal::note);
     let page = Page {
         title: harmless(&contents.title.clone().unwrap_or_else(|| name_of(&dir.canonicalize().unwrap_or(dir.into())))),
         made: time(custos_host::now()),
@@ -149,4 +151,12 @@ fn list_files(case: &Case, contents: &Contents) -> Result<Vec<(String, Digest)>>
 
 fn name_of(path: &Path) -> String {
     terminal::one_line(&path.file_name().unwrap_or_default().to_string_lossy())
+}
+
+/// The sentences that name a flag are for the investigator, who gets them on the terminal.
+fn without_advice(text: &str) -> String {
+    shortened(
+        String::from_iter(text.split_inclusive(". ").filter(|sentence| !sentence.contains(" --"))).trim_end(),
+        1000,
+    )
 }

@@ -1,5 +1,7 @@
 //! The first page: what the case shows, in words that need no manual.
 
+use std::collections::BTreeMap;
+
 use custos_evidence::Timestamp;
 use custos_evidence::bundle::Verdict;
 use custos_host::cli::terminal::{self, count, list};
@@ -12,6 +14,7 @@ use crate::trace::shortened;
 
 /// Of hosts with trouble, and of logins.
 const MAX_TOLD: usize = 10;
+const MAX_FILES: usize = 6;
 
 /// Also says whether the case is whole, as `verify` does.
 pub(super) fn verdict(manifest: &Manifest, hosts: &[Host]) -> (bool, String) {
@@ -45,14 +48,7 @@ pub(super) fn paragraphs(
     if troubled.len() > MAX_TOLD {
         paragraphs.push(format!("The section on the hosts has the like for {} more.", troubled.len() - MAX_TOLD));
     }
-    paragraphs.extend(comparisons.iter().map(|Compared { node, files, comparison, .. }| {
-        let result = match (comparison.differs, comparison.is_in_doubt) {
-            (true, _) => "differs from",
-            (false, true) => "agrees, as far as it can be compared, with",
-            (false, false) => "agrees with",
-        };
-        format!("The copy of {files} from {node} {result} what that host had sealed: {}", comparison.notes[0])
-    }));
+    paragraphs.extend(comparisons.iter().map(comparison));
     let (rules, broken) =
         (count(checks.results.len() as u64, "rule"), Vec::from_iter(checks.broken().map(|it| &it.name)));
     paragraphs.push(match broken.len() {
@@ -63,6 +59,20 @@ pub(super) fn paragraphs(
         ),
     });
     paragraphs
+}
+
+pub(super) fn comparison(Compared { node, files, comparison, .. }: &Compared) -> String {
+    if comparison.has_nothing_in_common {
+        return format!(
+            "The file {files} has no line that {node} sealed, so it may be from another host or another time."
+        );
+    }
+    let (result, caution) = match (comparison.differs, comparison.is_in_doubt) {
+        (true, _) => ("differs from", " Lines that were sealed after the copy's last line count as deleted too."),
+        (false, true) => ("agrees, as far as it can be compared, with", ""),
+        (false, false) => ("agrees with", ""),
+    };
+    format!("The copy of {files} from {node} {result} what that host had sealed: {}{caution}", comparison.notes[0])
 }
 
 fn scope(hosts: &[Host]) -> String {
@@ -93,7 +103,7 @@ fn story(trace: &Trace) -> Vec<String> {
         "{lead} on {} at {}, {} (step {}).",
         start.node(),
         time(start.time),
-        shortened(&start.text, 160),
+        in_short(start),
         trace.start + 1
     ));
     let links = Vec::from_iter(on_the_way().flat_map(|(_, step): (usize, _)| &step.causes));
@@ -104,7 +114,33 @@ fn story(trace: &Trace) -> Vec<String> {
         count(links.len() as u64, "link"),
         links.len() - inferred
     );
-    vec![sentences.join(" "), certainty]
+    [Some(sentences.join(" ")), deeds(trace), Some(certainty)].into_iter().flatten().collect()
+}
+
+/// A command line says little to this reader, and the trace has it.
+fn in_short(step: &Step) -> String {
+    match &step.what {
+        What::Process { exe: Some(exe), uid: Some(0), .. } => {
+            format!("the program {} ran with full rights", shortened(exe, 120))
+        }
+        What::Process { exe: Some(exe), .. } => format!("the program {} ran", shortened(exe, 120)),
+        _ => shortened(&step.text, 160),
+    }
+}
+
+/// The files that the whole trace touches, by host.
+fn deeds(trace: &Trace) -> Option<String> {
+    let mut files = BTreeMap::<_, Vec<_>>::new();
+    for step in &trace.steps {
+        if let What::File { path, action } = &step.what {
+            let (paths, path) = (files.entry((step.node(), action == "delete")).or_default(), shortened(path, 120));
+            paths.extend((!paths.contains(&path)).then_some(path));
+        }
+    }
+    let sentences = files.iter().take(2 * MAX_TOLD).map(|((node, is_deleted), paths)| {
+        format!(" {} on {node}: {}.", if *is_deleted { "Deleted" } else { "Made or changed" }, list(paths, MAX_FILES))
+    });
+    (!files.is_empty()).then(|| format!("The trace also shows what was done to files.{}", String::from_iter(sentences)))
 }
 
 fn milestone(trace: &Trace, number: usize, step: &Step) -> Option<String> {

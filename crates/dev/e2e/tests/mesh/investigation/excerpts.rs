@@ -65,6 +65,8 @@ fn a_proof_shows_what_was_chosen_and_that_a_range_is_whole() {
 
     let bundle = "custos-reconstruct prove case/n1.custos --source app --output other";
     mesh.expect(&format!("{bundle} --records 2-3"), 0, "gives away the headers");
+    mesh.expect(&format!("{bundle} --since 2020-01-01 --zone Asia/Tokyo"), 0, "window is from 2019-12-31T15:00");
+    assert!(mesh.path("other.earlier-1").exists());
     mesh.expect(&format!("{bundle} --records 29-31"), 2, "has only record 1-30");
     mesh.expect(&format!("{bundle} --node n2 --record 2"), 2, "not the bundle of n2");
     mesh.expect(&format!("{bundle} --event 2"), 2, "no part of an audit event");

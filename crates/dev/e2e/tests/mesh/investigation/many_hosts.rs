@@ -47,6 +47,9 @@ fn a_case_is_extended_verified_searched_and_exported() {
     let expected = json!(["n1 /bin/n1 out 10.0.0.1", "n2 /bin/n2 out 10.0.0.2", "n3 /bin/n3 out 10.0.0.12"]);
     assert_eq!(column(&mesh, "query", to_ssh, "it"), expected);
     assert_eq!(column(&mesh, "search", "10.0.0.1", "source"), json!(["audit", "auth"]));
+    assert_eq!(column(&mesh, "search", "10.0.0.1", "decoded"), json!(["10.0.0.1 port 22", null]));
+    let mentioning = "SELECT source FROM records WHERE mentions(text, '10.0.0.1')";
+    assert_eq!(column(&mesh, "query", mentioning, "source"), json!(["audit", "auth"]));
     assert_eq!(column(&mesh, "search", "SSH -i", "node"), json!(["n1", "n2", "n3"]));
     assert_eq!(column(&mesh, "search --regex", "bin/n[23]", "node"), json!(["n2", "n3"]));
     assert!(

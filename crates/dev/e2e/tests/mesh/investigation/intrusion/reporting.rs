@@ -33,6 +33,7 @@ fn the_report_tells_the_story_and_lists_what_it_rests_on() {
         &format!("logged in to {web} from 203.0.113.7"),
         &format!("logged in to {db} from 10.0.0.12, inferred to be a connection from {app}"),
         "the file /srv/app/backup.sh on",
+        &format!("Made or changed on {db}: /tmp/.loot"),
         "differs from what that host had sealed",
         "Accepted password for deploy from 203.0.113.7",
         "Found: a login user deleted or replaced a log",
@@ -54,6 +55,8 @@ fn the_report_tells_the_story_and_lists_what_it_rests_on() {
             );
         }
     }
+    assert!(!page.contains("--address"));
+    mesh.expect(&format!("{report} --diff {db}:auth:auth.log"), 0, "may be from another host");
     mesh.ok(&format!("{report} --no-records"));
     assert!(!fs::read_to_string(mesh.path("report.html")).unwrap().contains("rm -rf"));
     let mut proof = fs::read(mesh.path("some.proof")).unwrap();
