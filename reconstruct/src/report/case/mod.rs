@@ -114,7 +114,7 @@ pub(super) fn write(
         is_whole,
         verdict,
         summary: summary::paragraphs(&hosts, trace.as_ref(), &checks, &comparisons),
-        notes: notes.map(|notes| harmless(notes.replace("\r\n", "\n").trim())),
+        notes: notes.map(|notes| harmless(notes.replace("\r\n", "\n").trim())).filter(|notes| !notes.is_empty()),
         timeline: Timeline::of(&hosts, trace.as_ref(), &checks),
         traced: trace.as_ref().map(|trace| (trace, Picture::of(trace))),
         clock_skew: terminal::duration(contents.settings.clock_skew),

@@ -55,13 +55,22 @@ impl Picture {
         let to_box = |(row, place): (usize, &usize)| {
             let step = &trace.steps[*place];
             let lane = nodes.iter().position(|node| *node == step.node()).unwrap_or(0);
+            // In black and white, a short arrow's dashes hardly show.
+            let is_inferred = step.causes.iter().any(|cause| cause.link.basis == Basis::Inferred);
+            let basis = if is_inferred { " · by an inferred link" } else { "" };
             StepBox {
                 step: *place,
                 x: GUTTER + lane * stride,
                 y: 2 + row * ROW,
                 colour: lane % COLOURS,
                 stands_out: *place == trace.start || matches!(step.what, What::Login { .. }),
-                heading: format!("Step {} · {} · {} · {}", place + 1, step.node(), time(step.time), step.citations()),
+                heading: format!(
+                    "Step {} · {} · {} · {}{basis}",
+                    place + 1,
+                    step.node(),
+                    time(step.time),
+                    step.citations()
+                ),
                 text: shortened(&step.text, CHARACTERS),
             }
         };
