@@ -1,11 +1,12 @@
 #!/bin/sh
-# The maintainer scripts of the three commands: this one file is their postinst, prerm and postrm.
+# The maintainer scripts of the commands: this one file is their postinst, prerm and postrm.
 # It makes no key, so an image can be cloned after installing. It removes no data, not even at a purge.
 set -e
 
 package=$DPKG_MAINTSCRIPT_PACKAGE
 case $package in
 custos-node) enabled="custos-node.service custos-node.path" optional="custos-adaptive.service custos-node.socket" data=/var/lib/custos ;;
+custos-capture) enabled='' optional='custos-capture.service custos-capture-hooks.service' data='' ;;
 custos-reconstruct) enabled='' optional='' data=/var/lib/custos-reader ;;
 *) enabled=custos-collector.service optional='' data=/var/lib/custos-admin ;;
 esac
@@ -46,6 +47,7 @@ postinst:configure | postinst:abort-*)
             deb-systemd-invoke restart "$unit" || echo "$package: $unit did not start; see \`journalctl -u $unit\`" >&2
         done
         [ "$package" != custos-node ] || deb-systemd-invoke try-restart custos-adaptive.service || true
+        [ "$package" != custos-capture ] || deb-systemd-invoke try-restart custos-capture.service || true
         for_readers try-restart
     fi
     ;;
@@ -67,7 +69,7 @@ postrm:purge)
     for unit in $enabled; do
         deb-systemd-helper purge "$unit" >/dev/null || true
     done
-    if [ -d "$DPKG_ROOT$data" ]; then
+    if [ -n "$data" ] && [ -d "$DPKG_ROOT$data" ]; then
         echo "$package: $data is kept, since it holds keys and evidence. Remove it yourself if nobody needs them."
     fi
     ;;

@@ -19,7 +19,7 @@ mod programs;
 mod record;
 mod sockets;
 mod system_call;
-mod types;
+pub mod types;
 
 pub use carriers::{Carrier, RECORD_MARKS, looks_like_audit};
 pub use field::{Argument, Field};

@@ -1,5 +1,7 @@
 //! A record and its fixed beginning: `[node=NAME ]type=TYPE msg=audit(SECONDS.MILLIS:SERIAL): `.
 
+use std::borrow::Cow;
+
 use crate::fields::Fields;
 use crate::{Carrier, Field, split_at_byte, take_number, types};
 
@@ -61,6 +63,12 @@ impl<'a> Record<'a> {
     /// The first of that name, because the kernel's fields come before those that a user's program wrote.
     pub fn field(&self, name: &str) -> Option<Field<'a>> {
         self.fields().find(|field| field.name == name.as_bytes())
+    }
+
+    /// The text, if this is `custos-capture`'s record of a write to a log.
+    pub fn written_to_a_log(&self) -> Option<Cow<'a, [u8]>> {
+        let is_write = self.kind == "TRUSTED_APP" && self.field("op")?.value == b"log-write";
+        self.field("data").filter(|_| is_write)?.text()
     }
 
     /// Whether what it tells of succeeded, if it says so.

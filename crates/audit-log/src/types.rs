@@ -81,6 +81,7 @@ pub(crate) fn is_known(name: &[u8]) -> bool {
     RUNS.iter().flat_map(|(_, names)| *names).any(|known| known.as_bytes() == name)
 }
 
-fn by_number(number: usize) -> Option<&'static str> {
+/// The name of a type of record, if it is a known one.
+pub fn by_number(number: usize) -> Option<&'static str> {
     RUNS.iter().find_map(|(first, names)| names.get(number.checked_sub(*first)?).copied())
 }

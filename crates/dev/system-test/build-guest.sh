@@ -14,6 +14,7 @@ mkdir -p "$guest"
 
 packages=linux-image-cloud-amd64,systemd,systemd-sysv,udev,dbus,kmod,zstd,procps,auditd
 packages+=,iproute2,openssh-client,openssh-server,sudo
+packages+=,apache2-utils,nginx-light,redis-server
 packages+=,jq,logrotate,rsyslog,systemd-journal-remote,libtss2-esys-3.0.2-0,libtss2-mu0,libtss2-rc0,libtss2-tcti-device0
 unshare --mount --pid --kill-child --mount-proc mmdebstrap --mode=root --variant=apt --include=$packages bookworm "$tree"
 
@@ -25,8 +26,8 @@ sed -i 's/ root@.*//' "$tree"/etc/ssh/ssh_host_*.pub
 : >"$tree/etc/apt/sources.list"
 echo '/dev/vda / ext4 defaults 0 0' >"$tree/etc/fstab"
 
-# The jobs that need rsyslog or sshd start them.
-rm "$tree"/etc/systemd/system/multi-user.target.wants/{rsyslog,ssh}.service
+# The jobs that need these servers start them.
+rm "$tree"/etc/systemd/system/multi-user.target.wants/{nginx,redis-server,rsyslog,ssh}.service
 ln -s /dev/null "$tree/etc/systemd/system/syslog.socket"
 
 # At each boot this runs job.sh from the tar on /dev/vdb. Unless the job asks for a reboot with status 75, /out then

@@ -11,7 +11,7 @@ use crate::auditd::spool::{self, Frame, SegmentId, Tally};
 use crate::journald::cursor::Cursor;
 use crate::journald::export::Scanner;
 use crate::syslog::framing::Framer;
-use crate::vm::ring;
+use crate::vm::{layout, ring};
 use crate::{Batch, Closed, Lines, Pace, Positions, Reader, Sink};
 
 /// Gives the records, joined.
@@ -77,14 +77,14 @@ pub fn ring(entries: &[(u8, &[u8])], noise: &[(u16, &[u8])]) -> Vec<u8> {
     let mut write = |at: usize, bytes: &[u8]| memory.iter_mut().skip(at).zip(bytes).for_each(|(old, new)| *old = *new);
     for (gap, message) in entries {
         head += 16 * u64::from(*gap);
-        let sizes = [message.len() as u32, ring::fnv1a(message)].map(u32::to_le_bytes);
+        let sizes = [message.len() as u32, layout::fnv1a(message)].map(u32::to_le_bytes);
         write(
-            (ring::HEADER_BYTES + head) as usize,
-            &[&ring::stamp(head).to_le_bytes(), sizes.as_flattened(), message].concat(),
+            (layout::HEADER_BYTES + head) as usize,
+            &[&layout::stamp(head).to_le_bytes(), sizes.as_flattened(), message].concat(),
         );
         head += 16 + (message.len() as u64).next_multiple_of(16);
     }
-    write(ring::HEAD_AT, &head.to_le_bytes());
+    write(layout::HEAD_AT, &head.to_le_bytes());
     noise.iter().for_each(|(at, bytes)| write(usize::from(*at), bytes));
     let (mut reader, mut cursor, mut lines) =
         (ring::Ring::new(BYTES as u64), ring::Cursor::default(), Lines::default());

@@ -1,10 +1,11 @@
-//! Turns auditd, files, journald, syslog and a VM's shared memory into records.
+//! Turns auditd, files, journald, syslog, `custos-capture` and a VM's shared memory into records.
 //!
 //! A [`Reader`] hands [`Batch`]es to a [`Sink`]. A batch carries the position that its records bring the reader to,
 //! and the sink commits both or neither. So a reader that is opened at the committed positions neither loses nor
 //! repeats a record, and what it cannot get back it reports as a [`Loss`].
 
 pub mod auditd;
+pub mod capture;
 mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
@@ -30,6 +31,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use settings::{Endpoint, Input, Settings};
 pub use syslog::Inherited;
+pub use vm::layout as vm_layout;
 
 /// A reader hands over about this much at a time, so that others get their turn.
 const BATCH_BYTES: usize = 128 << 10;
@@ -68,6 +70,11 @@ pub trait Sink {
 
     /// Whether the records up to this ticket are committed.
     fn is_committed(&self, ticket: u64) -> bool;
+
+    /// Whether any source of this host has shown a sign for adaptive auditing, since the last call.
+    fn take_sign(&mut self) -> bool {
+        false
+    }
 }
 
 /// The sink takes nothing more, and did not take the last batch.
@@ -130,6 +137,7 @@ impl Input {
     pub fn open(&self, positions: &Positions, around: &Surroundings, sink: &mut dyn Sink) -> Result<Box<dyn Reader>> {
         Ok(match self {
             Self::Auditd => Box::new(auditd::SpoolReader::open(around.spool.clone(), positions)?),
+            Self::Capture { socket } => Box::new(capture::Capture::open(socket, positions)?),
             Self::Files(settings) => Box::new(files::Files::open(settings, positions, &around.private, sink)?),
             Self::Journald(settings) => Box::new(journald::Journal::open(settings, positions, sink)?),
             Self::Vm(settings) => Box::new(vm::Vm::open(settings, positions, &around.private)?),
@@ -141,6 +149,7 @@ impl Input {
     pub fn check(&self, around: &Surroundings) -> Result<Vec<Remark>> {
         match self {
             Self::Auditd => Ok(auditd::check(&around.spool)),
+            Self::Capture { socket } => capture::check(socket),
             Self::Files(settings) => Ok(files::check(settings, &around.private)),
             Self::Journald(settings) => journald::check(settings),
             Self::Vm(settings) => vm::check(settings, &around.private),

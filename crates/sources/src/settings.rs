@@ -11,6 +11,7 @@ use custos_host::cli::text;
 use serde::{Deserialize, Serialize};
 
 use crate::auditd::DEFAULT_SPOOL_BYTES;
+use crate::capture::wire::DEFAULT_SOCKET;
 
 const MAX_SOURCES: usize = 32;
 const MAX_PATTERNS: usize = 256;
@@ -31,6 +32,9 @@ pub struct Settings {
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Input {
     Auditd,
+    Capture {
+        socket: PathBuf,
+    },
     #[serde(rename = "file")]
     Files(FileSettings),
     Journald(JournalSettings),
@@ -43,6 +47,9 @@ pub struct VmSettings {
     pub(crate) memory: PathBuf,
     pub(crate) poll_us: u64,
     pub(crate) bytes_per_second: u64,
+    /// Whether `custos-capture` has to be running in the guest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) capture: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -95,6 +102,7 @@ impl Input {
             Self::Files(settings) => settings.paths.iter().map(Path::new).collect(),
             Self::Journald(settings) => settings.directory.as_deref().into_iter().collect(),
             Self::Syslog(Endpoint::Unix(path) | Endpoint::UnixStream(path)) => vec![path],
+            Self::Capture { socket } => vec![socket],
             Self::Vm(settings) => vec![&settings.memory],
             Self::Auditd | Self::Syslog(_) => Vec::new(),
         }
@@ -115,6 +123,7 @@ impl fmt::Display for Input {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Auditd => f.write_str("auditd"),
+            Self::Capture { socket } => write!(f, "custos-capture on {}", socket.display()),
             Self::Files(settings) => write!(f, "file {}", custos_host::cli::terminal::list(&settings.paths, 3)),
             Self::Journald(JournalSettings { directory: Some(dir), .. }) => write!(f, "journald in {}", dir.display()),
             Self::Journald(_) => f.write_str("journald"),
@@ -166,6 +175,8 @@ struct Table {
     memory: Option<String>,
     poll: Option<String>,
     rate: Option<String>,
+    capture: Option<bool>,
+    socket: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -213,6 +224,10 @@ impl Table {
                 spool_bytes = self.spool_limit.take().as_deref().map(parse_spool_limit).transpose()?;
                 vec![Input::Auditd]
             }
+            "capture" => {
+                let socket = self.socket.take().unwrap_or(DEFAULT_SOCKET.into());
+                vec![Input::Capture { socket: socket_path("socket", socket)? }]
+            }
             "file" => vec![Input::Files(self.take_files()?)],
             "journald" => {
                 let directory = self.directory.take().map(|dir| absolute("directory", &dir)).transpose()?;
@@ -220,7 +235,7 @@ impl Table {
             }
             "syslog" => self.take_endpoints()?.into_iter().map(Input::Syslog).collect(),
             "vm" => vec![Input::Vm(self.take_vm()?)],
-            _ => bail!("{:?} is no kind of source; write auditd, file, journald, syslog or vm", self.kind),
+            _ => bail!("{:?} is no kind of source; write auditd, capture, file, journald, syslog or vm", self.kind),
         };
         let unused = [
             ("spool-limit", self.spool_limit.is_some()),
@@ -236,6 +251,8 @@ impl Table {
             ("memory", self.memory.is_some()),
             ("poll", self.poll.is_some()),
             ("rate", self.rate.is_some()),
+            ("capture", self.capture.is_some()),
+            ("socket", self.socket.is_some()),
         ];
         match unused.iter().find(|(_, is_set)| *is_set) {
             Some((key, _)) => {
@@ -264,10 +281,11 @@ impl Table {
             self.memory.take().context("a vm source needs `memory`, the file behind the VM's ivshmem device")?;
         let poll_us = text::parse_duration(self.poll.take().as_deref().unwrap_or("1ms"))?.as_micros();
         ensure!((100..=1_000_000).contains(&poll_us), "`poll` is from 100us to 1s");
-        let rate = self.rate.take().unwrap_or("4MiB".into());
+        let capture = self.capture.take().unwrap_or(false);
+        let rate = self.rate.take().unwrap_or(if capture { "64MiB" } else { "4MiB" }.into());
         let rate = text::parse_size(rate.trim().trim_end_matches("/s")).filter(|rate| *rate >= 1 << 10);
         let bytes_per_second = rate.context("`rate` is the most in a second, from 1KiB, such as \"4MiB\"")?;
-        Ok(VmSettings { memory: absolute("memory", &memory)?, poll_us: poll_us as u64, bytes_per_second })
+        Ok(VmSettings { memory: absolute("memory", &memory)?, poll_us: poll_us as u64, bytes_per_second, capture })
     }
 
     fn take_start(&mut self) -> Result<Start> {
@@ -279,12 +297,6 @@ impl Table {
     }
 
     fn take_endpoints(&mut self) -> Result<Vec<Endpoint>> {
-        let socket_path = |key: &str, path: String| {
-            let path = absolute(key, &path)?;
-            let fits = path.as_os_str().len() <= MAX_SOCKET_PATH_BYTES;
-            ensure!(fits, "`{key}` is over the {MAX_SOCKET_PATH_BYTES} bytes that a socket's path may have");
-            Ok(path)
-        };
         let endpoints = [
             self.udp.take().map(|Listen::Text(address)| text::parse_listen(&address).map(Endpoint::Udp)),
             self.tcp.take().map(|Listen::Text(address)| text::parse_listen(&address).map(Endpoint::Tcp)),
@@ -349,4 +361,11 @@ fn absolute(key: &str, typed: &str) -> Result<PathBuf> {
     let is_plain = path.is_absolute() && path.components().all(|part| part != Component::ParentDir);
     ensure!(is_plain, "{typed:?} in `{key}` must be a full path, which begins with / and has no `..`");
     Ok(path.components().collect())
+}
+
+fn socket_path(key: &str, typed: String) -> Result<PathBuf> {
+    let path = absolute(key, &typed)?;
+    let fits = path.as_os_str().len() <= MAX_SOCKET_PATH_BYTES;
+    ensure!(fits, "`{key}` is over the {MAX_SOCKET_PATH_BYTES} bytes that a socket's path may have");
+    Ok(path)
 }

@@ -17,7 +17,7 @@ const VERSION: u8 = 1;
 pub(crate) const PREAMBLE_BYTES: u64 = MAGIC.len() as u64 + 1;
 const FULL_SEGMENT_BYTES: u64 = 32 << 20;
 /// sled keeps up to 350 bytes in memory for each key of the newest segment, so one with small items is closed sooner.
-const FULL_SEGMENT_KEYS: u64 = 8192;
+const FULL_SEGMENT_KEYS: u64 = 2048;
 /// To guess the keys of a segment that an earlier run has begun.
 const USUAL_BYTES_PER_KEY: u64 = 2048;
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -47,6 +48,8 @@ pub(crate) struct Link {
     /// The first that the helper has not been told of. It waits while the helper is away.
     sign: Mutex<Option<Sign>>,
     has_sign: Notify,
+    /// For `custos-capture`, whose own settings say whether it switches.
+    signs_seen: AtomicU64,
     status: Mutex<AdaptiveStatus>,
 }
 
@@ -69,10 +72,18 @@ impl Link {
 
     pub(crate) fn report(&self, sign: Sign) {
         let settings = self.settings.borrow();
-        if settings.enabled && settings.signs.contains(&sign) {
+        if !settings.signs.contains(&sign) {
+            return;
+        }
+        self.signs_seen.fetch_add(1, Ordering::Relaxed);
+        if settings.enabled {
             self.sign.lock().get_or_insert(sign);
             self.has_sign.notify_one();
         }
+    }
+
+    pub(crate) fn signs_seen(&self) -> u64 {
+        self.signs_seen.load(Ordering::Relaxed)
     }
 
     /// `None` while it is off.

@@ -64,6 +64,8 @@ struct Outlet {
     rewriting_warned_at: Option<Instant>,
     error_warned_at: Option<Instant>,
     warned_of: Option<String>,
+    /// The count of signs for adaptive auditing, when its reader last asked.
+    signs_taken: u64,
 }
 
 impl Worker {
@@ -87,6 +89,7 @@ impl Worker {
             rewriting_warned_at: None,
             error_warned_at: None,
             warned_of: None,
+            signs_taken: node.urgency.adaptive.signs_seen(),
         };
         let mut opened = Opened { outlet, around: Arc::clone(around), reader: None };
         if let Err(error) = opened.reader().map(drop) {
@@ -270,6 +273,11 @@ impl Sink for Outlet {
 
     fn is_committed(&self, block: u64) -> bool {
         self.recorder.node.logger.head() >= block
+    }
+
+    fn take_sign(&mut self) -> bool {
+        let seen = self.recorder.node.urgency.adaptive.signs_seen();
+        std::mem::replace(&mut self.signs_taken, seen) != seen
     }
 }
 

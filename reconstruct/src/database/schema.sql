@@ -77,6 +77,12 @@ CREATE VIEW audit_records AS
 SELECT a.record AS id, a.event, r.generation, r.source, r.number, e.time, e.serial, a.type, a.fields, r.text, /* new */ e.node
 FROM _audit a JOIN records r ON r.id = a.record JOIN _placed_events e ON e.id = a.event;
 
+-- What custos-capture has taken of writes to logs.
+CREATE VIEW log_writes AS
+SELECT node, generation, source, number, time, fields ->> 'pid' AS pid, fields ->> 'uid' AS uid, fields ->> 'auid' AS auid,
+    fields ->> 'exe' AS exe, fields ->> 'path' AS path, fields ->> 'data' AS text, ifnull(fields ->> 'unread', 0) AS unread
+FROM audit_records WHERE type = 'TRUSTED_APP' AND fields ->> 'op' = 'log-write';
+
 CREATE VIEW audit_fields AS
 SELECT a.record, a.event, a.type, f.key AS name, f.value, /* new */ e.node
 FROM _audit a JOIN _placed_events e ON e.id = a.event, json_each(a.fields) f;
@@ -127,8 +133,8 @@ FROM _audit_events;
 -- The interpreted tables. They are the same for raw and enriched logs.
 CREATE VIEW connections AS
 SELECT c.node, c.generation, c.source, c.number, c.time, c.id AS event, c.call AS syscall,
-    CASE WHEN c.call IN ('connect', 'sendto', 'sendmsg', 'sendmmsg') THEN 'out'
-        WHEN c.call IN ('accept', 'accept4', 'recvfrom', 'recvmsg', 'recvmmsg') THEN 'in'
+    CASE WHEN c.call IN ('connect', 'sendto', 'sendmsg', 'sendmmsg', 'write', 'writev') THEN 'out'
+        WHEN c.call IN ('accept', 'accept4', 'recvfrom', 'recvmsg', 'recvmmsg', 'read', 'readv') THEN 'in'
         WHEN c.call = 'bind' THEN 'listen' END AS direction,
     s.family, s.address, s.port,
     -- A connect that does not wait gives EINPROGRESS, and may well go on to succeed.

@@ -21,7 +21,7 @@ use crate::database::{self, Columns, Depth, Source};
 
 const DEFAULT_CHECKS: &str = include_str!("../../checks.sql");
 const TABLES: &str = "records, processes, connections, files, logins, audit_events, audit_records, audit_fields, \
-    audit_arguments, audit_paths, audit_sockets, audit_decisions, audit_unparsed, node_events and receipts";
+    audit_arguments, audit_paths, audit_sockets, audit_decisions, audit_unparsed, log_writes, node_events and receipts";
 
 #[derive(clap::Args)]
 #[command(after_help = format!("The tables are {TABLES}. `SELECT * FROM audit_events LIMIT 0` shows one's columns."))]
@@ -118,7 +118,7 @@ pub(crate) fn coverage(database: &Connection) -> Result<String> {
 /// Parsing takes much of the time, so it is left out for SQL that mentions none of its tables.
 pub(crate) fn depth_for(sql: &str) -> Depth {
     let sql = sql.to_ascii_lowercase();
-    let needs_parsing = ["audit_", "files", "connections", "processes", "logins"].iter().any(|name| sql.contains(name));
+    let needs_parsing = ["audit_", "files", "connections", "processes", "logins", "log_writes"].iter().any(|name| sql.contains(name));
     if needs_parsing { Depth::Meanings } else { Depth::Records }
 }
 

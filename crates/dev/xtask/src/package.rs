@@ -1,4 +1,4 @@
-//! `cargo xtask package`: Debian packages of the three commands, and of the library for VMs.
+//! `cargo xtask package`: Debian packages of the commands, and of the library for VMs.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -23,7 +23,7 @@ struct Package {
 
 const SHIM: &str = "usr/lib/custos/libcustos-syslog.so";
 
-const PACKAGES: [Package; 4] = [
+const PACKAGES: [Package; 5] = [
     Package {
         name: "custos-node",
         summary: "seals a host's logs and keeps copies of its peers'",
@@ -68,6 +68,18 @@ const PACKAGES: [Package; 4] = [
         ],
     },
     Package {
+        name: "custos-capture",
+        summary: "records system calls in the kernel, for a Custos node to seal",
+        recommends: Some("custos-node | custos-syslog"),
+        files: &[
+            ("capture.toml", "etc/custos/capture.toml"),
+            ("systemd/custos-capture.service", "lib/systemd/system/custos-capture.service"),
+            ("systemd/custos-capture-hooks.service", "lib/systemd/system/custos-capture-hooks.service"),
+            ("sysusers/custos-capture.conf", "usr/lib/sysusers.d/custos-capture.conf"),
+            ("tmpfiles/custos-capture.conf", "usr/lib/tmpfiles.d/custos-capture.conf"),
+        ],
+    },
+    Package {
         name: "custos-syslog",
         summary: "hands a VM's syslog messages to its host, past its kernel",
         recommends: None,
@@ -100,7 +112,7 @@ pub(crate) fn binaries() -> Result<PathBuf> {
         return Ok(std::path::absolute(dir)?);
     }
     let mut build = tools::cargo();
-    build.current_dir(tools::root()).args(["build", "--locked", "--release", "--bins"]);
+    build.current_dir(tools::root()).args(["build", "--locked", "--release", "--bins", "--features", "custos-capture/ebpf"]);
     tools::run(
         build
             .args(PACKAGES.iter().filter(|package| !package.is_shim()).flat_map(|package| ["--package", package.name])),
@@ -140,8 +152,10 @@ impl Package {
         fs::create_dir_all(tree.join("DEBIAN"))?;
         fs::write(tree.join("DEBIAN/control"), control)?;
         fs::write(tree.join("DEBIAN/md5sums"), sums)?;
-        if tree.join(PLUGIN_CONFIG).exists() {
-            fs::write(tree.join("DEBIAN/conffiles"), format!("/{PLUGIN_CONFIG}\n"))?;
+        let settings = self.files.iter().filter(|(_, to)| to.starts_with("etc/"));
+        let settings = String::from_iter(settings.map(|(_, to)| format!("/{to}\n")));
+        if !settings.is_empty() {
+            fs::write(tree.join("DEBIAN/conffiles"), settings)?;
         }
         // Whatever the builder's umask was.
         tools::output(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&tree))?;

@@ -25,6 +25,7 @@ const PARTS: &[Part] = &[
     Part { name: "long", run: long },
     Part { name: "servers", run: crate::servers::run },
     Part { name: "intrusion", run: crate::intrusion::run },
+    Part { name: "capture", run: crate::capture_test::run },
     Part { name: "system", run: crate::system_test::run },
 ];
 

@@ -23,12 +23,12 @@ const LONG_STEPS: [&str; 9] = [
 ];
 
 pub(crate) fn run() -> Result<()> {
-    run_job(&prepare_job("job", "syslog-shim/chatter.c")?)
+    run_job(&prepare_job("job")?)
 }
 
 /// Without the long steps.
 pub(crate) fn run_quickly() -> Result<()> {
-    let job = prepare_job("job", "syslog-shim/chatter.c")?;
+    let job = prepare_job("job")?;
     LONG_STEPS.iter().try_for_each(|step| fs::remove_file(job.join("steps").join(step)))?;
     run_job(&job)
 }
@@ -36,43 +36,57 @@ pub(crate) fn run_quickly() -> Result<()> {
 fn run_job(job: &Path) -> Result<()> {
     // The same build under a later version, to upgrade to.
     package::build("2", package::UNCOMPRESSED, &job.join("new"))?;
-    let host = VmHost::start(package::binaries()?)?;
+    add_program(job, &tools::root().join("syslog-shim/chatter.c"), &[])?;
+    let host = VmHost::start(package::binaries()?, "")?;
     let out = boot(job, Some(&host.memory()))?;
     host.check(&out)
 }
 
 pub(crate) fn measure_rules() -> Result<()> {
-    let job = prepare_job("overhead", "crates/dev/system-test/overhead/worker.c")?;
-    fs::copy(tools::root().join("crates/dev/system-test/job/helpers.sh"), job.join("helpers.sh"))?;
+    let job = prepare_job("overhead")?;
+    add_program(&job, &job.join("worker.c"), &[])?;
+    fs::copy(scripts().join("job/helpers.sh"), job.join("helpers.sh"))?;
     boot(&job, None).map(drop)
 }
 
-/// A copy of the scripts in `name`, with the packages and one program.
-fn prepare_job(name: &str, source: &str) -> Result<PathBuf> {
+/// A copy of the scripts in `name`, with the packages.
+pub(crate) fn prepare_job(name: &str) -> Result<PathBuf> {
     let job = work_dir().join(name);
     let _ = fs::remove_dir_all(&job);
     fs::create_dir_all(work_dir())?;
-    tools::run(Command::new("cp").arg("-r").arg(tools::root().join("crates/dev/system-test").join(name)).arg(&job))?;
-    package::build("1", package::UNCOMPRESSED, &job.join("old"))?;
-    let program = job.join(Path::new(source).file_stem().unwrap_or_default());
+    tools::run(Command::new("cp").arg("-r").arg(scripts().join(name)).arg(&job))?;
+    package::build("1", package::UNCOMPRESSED, &job.join("old")).map(|_| job)
+}
+
+pub(crate) fn add_program(job: &Path, source: &Path, flags: &[&str]) -> Result<()> {
     let mut compile = Command::new("cc");
-    compile.args(["-O2", "-D_FORTIFY_SOURCE=2", "-pthread", "-o"]).arg(program).arg(tools::root().join(source));
-    tools::run(&mut compile).map(|()| job)
+    compile.args(["-O2", "-D_FORTIFY_SOURCE=2", "-pthread"]).args(flags).arg(source);
+    tools::run(compile.arg("-o").arg(job.join(source.file_stem().unwrap_or_default())))
 }
 
 /// Gives the folder with what the job left in `/out`.
 fn boot(job: &Path, memory: Option<&Path>) -> Result<PathBuf> {
-    let (guest, out) = (build_guest()?, work_dir().join("out"));
-    let mut run = Command::new(tools::root().join("crates/dev/system-test/run-guest.sh"));
-    tools::run(run.arg(guest).arg(job).arg(&out).envs(memory.map(|memory| ("MEMORY", memory))))
+    let out = work_dir().join("out");
+    tools::run(&mut guest_command(job, memory)?)
         .with_context(|| format!("the guest's job failed; its console and journal are in {}", out.display()))?;
     Ok(out)
+}
+
+/// Further arguments go to QEMU.
+pub(crate) fn guest_command(job: &Path, memory: Option<&Path>) -> Result<Command> {
+    let mut run = Command::new(scripts().join("run-guest.sh"));
+    run.arg(build_guest()?).arg(job).arg(work_dir().join("out")).envs(memory.map(|memory| ("MEMORY", memory)));
+    Ok(run)
+}
+
+pub(crate) fn scripts() -> PathBuf {
+    tools::root().join("crates/dev/system-test")
 }
 
 pub(crate) fn build_guest() -> Result<PathBuf> {
     eprintln!("Building the guest, unless it is there");
     let guest = work_dir().join("guest");
-    tools::output(Command::new(tools::root().join("crates/dev/system-test/build-guest.sh")).arg(&guest)).map(|_| guest)
+    tools::output(Command::new(scripts().join("build-guest.sh")).arg(&guest)).map(|_| guest)
 }
 
 pub(crate) fn work_dir() -> PathBuf {

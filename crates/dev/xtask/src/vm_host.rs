@@ -1,4 +1,4 @@
-//! The system test's other half: a node on this machine that seals what the guest's programs give to `syslog()`.
+//! The system test's other half: a node on this machine that seals what the guest puts in their shared memory.
 
 use std::fs::{self, File};
 use std::net::TcpListener;
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::tools;
 
-/// As in `crates/dev/system-test/job/steps/14-vm-syslog.sh`: with the syslog daemon running, and again with it stopped.
+/// As in `crates/dev/system-test/job/steps/15-vm-syslog.sh`: with the syslog daemon running, and again with it stopped.
 const MESSAGES: usize = 10_000;
 const PATIENCE: Duration = Duration::from_secs(180);
 
@@ -23,7 +23,8 @@ pub(crate) struct VmHost {
 }
 
 impl VmHost {
-    pub(crate) fn start(binaries: PathBuf) -> Result<Self> {
+    /// `more_settings` are for the guest's source.
+    pub(crate) fn start(binaries: PathBuf, more_settings: &str) -> Result<Self> {
         let mut host = Self { binaries, dir: tempfile::tempdir()?, daemons: Vec::new() };
         let listeners = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
         let [admin, node] = [listeners[0].local_addr()?, listeners[1].local_addr()?];
@@ -32,7 +33,7 @@ impl VmHost {
         tools::output(&mut host.command(&init))?;
         tools::output(&mut host.command("custos-admin enrol --dir admin node"))?;
         File::create(host.memory())?.set_len(16 << 20)?;
-        let source = format!("[sources.guest]\nkind = 'vm'\nmemory = '{}'\n", host.memory().display());
+        let source = format!("[sources.guest]\nkind = 'vm'\nmemory = '{}'\n{more_settings}", host.memory().display());
         fs::write(host.dir.path().join("node/config.toml"), format!("version = 1\nlisten = '{node}'\n{source}"))?;
         fs::write(
             host.dir.path().join("admin/config.toml"),
@@ -53,9 +54,7 @@ impl VmHost {
     /// `out` has the syslog daemon's file, as the intruder left it.
     pub(crate) fn check(&self, out: &Path) -> Result<()> {
         self.wait_for_status(|status| status["sources"]["guest"].as_u64() >= Some(2 * MESSAGES as u64 + 1))?;
-        let fetch = "custos-reconstruct fetch --dir admin --node host --source guest --output guest.log --bundle case";
-        tools::output(&mut self.command(fetch))?;
-        let sealed = fs::read_to_string(self.dir.path().join("guest.log"))?;
+        let sealed = self.sealed()?;
         let texts =
             sealed.lines().filter(|line| line.contains(" web-1 chatter[")).filter_map(|line| line.split_once("]: "));
         let expected =
@@ -82,7 +81,14 @@ impl VmHost {
         Ok(())
     }
 
-    fn wait_for_status(&self, holds: impl Fn(&Value) -> bool) -> Result<()> {
+    /// The guest's records so far. They are in the bundle `case` too.
+    pub(crate) fn sealed(&self) -> Result<String> {
+        let fetch = "custos-reconstruct fetch --dir admin --node host --source guest --output guest.log --bundle case";
+        tools::output(&mut self.command(fetch))?;
+        Ok(fs::read_to_string(self.dir.path().join("guest.log"))?)
+    }
+
+    pub(crate) fn wait_for_status(&self, holds: impl Fn(&Value) -> bool) -> Result<()> {
         let began = Instant::now();
         loop {
             let status = tools::output(&mut self.command("custos-node status --dir node --json"))?;

@@ -80,8 +80,19 @@ impl Watcher {
         built_in.or_else(|| rules.matches(line).then_some(Verdict { sign: Sign::Pattern, is_suspect: true }))
     }
 
+    /// The record has the text in hex. An audit record inside it counts for nothing.
+    fn sign_in_log_text(&mut self, rules: &Rules, text: &[u8], now: Duration) -> Option<Verdict> {
+        text.split_inclusive(|byte| *byte == b'\n').find_map(|line| {
+            let built_in = rules.text_symptom(line).and_then(|symptom| self.plain.weigh(symptom, rules, now));
+            built_in.or_else(|| rules.matches(line).then_some(Verdict { sign: Sign::Pattern, is_suspect: true }))
+        })
+    }
+
     fn built_in_sign(&mut self, rules: &Rules, line: &[u8], now: Duration) -> Option<Verdict> {
         let Some(record) = Record::find(line) else { return self.plain.weigh(rules.text_symptom(line)?, rules, now) };
+        if let Some(text) = record.written_to_a_log().filter(|_| record.carrier == Carrier::None) {
+            return self.sign_in_log_text(rules, &text, now);
+        }
         let history = match record.carrier {
             Carrier::None => &mut self.plain,
             Carrier::Journal => &mut self.from_journal,

@@ -1,7 +1,8 @@
-//! Syslog from a VM, through a file that QEMU shares with it as an ivshmem device.
+//! Syslog and captured records from a VM, through a file that QEMU shares with it as an ivshmem device.
 //!
 //! The file is read and written, and never mapped. So nothing that is done to it can raise a signal here.
 
+pub mod layout;
 pub(crate) mod ring;
 
 use std::collections::VecDeque;
@@ -13,10 +14,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ring::{Cursor, Header, ID_AT, MAGIC, Memory, Ring, TAIL_AT};
+use layout::{HEAD_AT, ID_AT, MAGIC, TAIL_AT};
+use ring::{Cursor, Header, Memory, Ring};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::capture::Pulse;
 use crate::settings::VmSettings;
 use crate::{Batch, Lines, Pace, Positions, Reader, Remark, Sink, saved_position, waiting};
 
@@ -49,6 +52,9 @@ pub(crate) struct Vm {
     review_at: Instant,
     /// For the rate: when all that has been read would have been due.
     paid_until: Instant,
+    /// Of `custos-capture` in the guest, and the count of its beats when that was last looked at.
+    pulse: Pulse,
+    beats: Option<u64>,
 }
 
 struct Shared {
@@ -61,7 +67,18 @@ impl Vm {
     pub(crate) fn open(settings: &VmSettings, positions: &Positions, private: &[PathBuf]) -> Result<Self> {
         let (settings, private, now) = (settings.clone(), private.to_vec(), Instant::now());
         let (shared, position, freed) = (None, saved_position(positions, KEY)?, VecDeque::new());
-        Ok(Self { settings, private, shared, position, freed, began: now, review_at: now, paid_until: now })
+        Ok(Self {
+            settings,
+            private,
+            shared,
+            position,
+            freed,
+            began: now,
+            review_at: now,
+            paid_until: now,
+            pulse: Pulse::default(),
+            beats: None,
+        })
     }
 
     /// Goes on where it was if the memory is the same, and else begins with what waits in it.
@@ -114,6 +131,15 @@ impl Vm {
         Ok(if position.cursor.next < header.head { Pace::Busy } else { Pace::Idle })
     }
 
+    fn feel_pulse(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        let Some((shared, _)) = self.shared.as_ref().filter(|_| self.settings.capture) else { return Ok(()) };
+        let beats = Header::read(shared)?.pulse;
+        if self.beats.replace(beats).is_some_and(|before| before != beats) {
+            self.pulse.beat();
+        }
+        Ok(self.pulse.check(sink)?)
+    }
+
     fn report_losses(&mut self, sink: &mut dyn Sink) -> Result<()> {
         let (Some((shared, ring)), Some(position)) = (&self.shared, &mut self.position) else { return Ok(()) };
         let header = Header::read(shared)?;
@@ -149,6 +175,7 @@ impl Reader for Vm {
             if is_time {
                 self.review_at = Instant::now() + REVIEW_INTERVAL;
                 self.report_losses(sink)?;
+                self.feel_pulse(sink)?;
                 let is_replaced = |(shared, _): &mut (Shared, Ring)| {
                     !fs::metadata(&path)
                         .is_ok_and(|it| (it.dev(), it.ino(), it.len()) == (shared.name.1, shared.name.2, shared.bytes))
@@ -167,6 +194,11 @@ impl Reader for Vm {
 
     fn finish(&mut self, sink: &mut dyn Sink) -> Result<()> {
         self.report_losses(sink)
+    }
+
+    fn trouble(&self) -> Option<String> {
+        let is_missed = self.settings.capture && !self.pulse.is_alive() && self.began.elapsed() > 3 * REVIEW_INTERVAL;
+        is_missed.then(|| "custos-capture gives no sign of life; start the VM, and the helper in it".into())
     }
 }
 
@@ -216,7 +248,7 @@ impl Shared {
         // Far from every earlier position, so that no old entry passes for a new one.
         let anew = u64::from(u32::from_le_bytes(custos_host::random()?)) << 24;
         if waiting.is_none() {
-            self.write([anew, 0].map(u64::to_le_bytes).as_flattened(), ring::HEAD_AT as u64)?;
+            self.write([anew, 0].map(u64::to_le_bytes).as_flattened(), HEAD_AT as u64)?;
         }
         let cursor = waiting.unwrap_or(Cursor::at(anew));
         let id = u64::from_le_bytes(custos_host::random()?);

@@ -1,4 +1,4 @@
-//! The ring in which a VM's programs leave their messages. `docs/formats.md` has the layout.
+//! The ring in which a VM's programs leave their messages.
 //!
 //! The guest can change any byte at any moment. So bytes are copied out once, and only the copy is looked at; every
 //! number in it is checked against what the host remembers; and one call does a bounded amount of work.
@@ -8,17 +8,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::layout::{
+    ALIGNMENT, DROPPED_AT, HEAD_AT, HEADER_BYTES, ID_AT, MAGIC, MAX_MESSAGE_BYTES, PULSE_AT, TAIL_AT, fnv1a, stamp,
+};
 use crate::{BATCH_BYTES, Lines};
 
-pub(crate) const MAGIC: &[u8; 16] = b"custos-syslog\n\0\x01";
-pub(crate) const HEADER_BYTES: u64 = 4096;
-pub(crate) const ID_AT: u64 = 16;
-pub(crate) const TAIL_AT: u64 = 24;
-pub(crate) const HEAD_AT: usize = 64;
-const DROPPED_AT: usize = 72;
-/// Entries begin at multiples of this, which is also the size of their heads.
-const ALIGNMENT: u64 = 16;
-const MAX_MESSAGE_BYTES: u64 = 64 << 10;
 /// A program may be descheduled or stopped between taking its place and filling it.
 const WRITER_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_HOLES: usize = 64;
@@ -34,6 +28,7 @@ pub(crate) struct Header {
     pub(crate) tail: u64,
     pub(crate) head: u64,
     pub(crate) dropped: u64,
+    pub(crate) pulse: u64,
 }
 
 /// How far the ring has been read. Positions count bytes from its very first, and never wrap.
@@ -59,7 +54,7 @@ pub(crate) struct Ring {
 
 impl Header {
     pub(crate) fn read(memory: &impl Memory) -> io::Result<Self> {
-        let mut bytes = [0; DROPPED_AT + 8];
+        let mut bytes = [0; PULSE_AT + 8];
         memory.read(&mut bytes, 0)?;
         let word = |at: usize| word(&bytes[at..]);
         Ok(Self {
@@ -69,6 +64,7 @@ impl Header {
             tail: word(TAIL_AT as usize),
             head: word(HEAD_AT),
             dropped: word(DROPPED_AT),
+            pulse: word(PULSE_AT),
         })
     }
 }
@@ -182,16 +178,6 @@ fn claim(bytes: &[u8], position: u64) -> Option<(&[u8], u32)> {
     let (length, checksum) = (word(&head[8..]) as u32, (word(&head[8..]) >> 32) as u32);
     let is_head = word(head) == stamp(position) && u64::from(length) <= MAX_MESSAGE_BYTES;
     Some((rest.get(..length as usize).filter(|_| is_head)?, checksum))
-}
-
-/// Its first byte is zero, which no message has. So log text cannot imitate a head.
-pub(crate) fn stamp(position: u64) -> u64 {
-    (position / ALIGNMENT + 1) << 8
-}
-
-/// It only shows whether a copy was torn.
-pub(crate) fn fnv1a(bytes: &[u8]) -> u32 {
-    bytes.iter().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193))
 }
 
 fn word(bytes: &[u8]) -> u64 {

@@ -1,7 +1,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a failure here is a failed test")]
 
 mod auditd;
-
+mod capture;
 mod files;
 mod journald;
 mod rig;

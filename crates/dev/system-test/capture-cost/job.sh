@@ -1,0 +1,97 @@
+#!/bin/bash
+# What recording the paper's calls costs, in instructions of the whole guest, until all records are sealed.
+# shellcheck source=crates/dev/system-test/job/helpers.sh
+. /job/helpers.sh
+mkdir -p /var/tmp/work && cd /var/tmp/work
+FILES=4000 PAGES=1500 COMMANDS=5000
+
+systemctl --quiet mask --now systemd-journald-audit.socket
+systemctl restart systemd-journald
+sed -i 's/^q_depth.*/q_depth = 99999/; s/^max_log_file .*/max_log_file = 500/' /etc/audit/auditd.conf
+dpkg --install /job/old/custos-{node,admin,capture}_*.deb >/dev/null
+custos-admin init 2>/dev/null
+custos-node init --fleet /var/lib/custos-admin/fleet.toml 2>/dev/null
+systemctl start nginx
+redis-server --save '' --daemonize yes >/dev/null
+
+worker() { /job/worker $FILES; }
+nginx() { ab -q -n $PAGES http://127.0.0.1/; }
+redis() { redis-benchmark -q -c 1 -n $COMMANDS -t get; }
+
+# The guest's clock ticks a nanosecond for each instruction, so this is in millions of them, to the nearest ten.
+busy() {
+    local uptime idle waiting
+    read -r _ _ _ _ idle waiting _ </proc/stat
+    read -r uptime _ </proc/uptime
+    echo $(((10#${uptime/./} - idle - waiting) * 10))
+}
+
+sealed() {
+    if systemctl --quiet is-active custos-node; then custos-node status --json | jq .records; else echo 0; fi
+}
+
+declare -A cost
+measure() {
+    local work before records
+    for work in worker nginx redis; do
+        records=$(sealed)
+        # Idle time is skipped, so waiting costs nothing.
+        sleep 5
+        before=$(busy)
+        $work >/dev/null
+        sleep 10
+        cost[$1 $work]=$(($(busy) - before))
+        printf '%-20s %-7s %7d million instructions %7.2f times %8d records sealed\n' "$1" $work "${cost[$1 $work]}" \
+            "$(jq --null-input "${cost[$1 $work]} / ${cost[nothing $work]}")" $(($(sealed) - records))
+    done
+}
+
+without_auditing() {
+    auditctl -D >/dev/null
+    auditctl -e 0 >/dev/null
+}
+
+with_auditing() {
+    auditctl -e 1 -b 65536 >/dev/null
+    auditctl -R /usr/share/custos/audit/paper.rules >/dev/null
+}
+
+use_plugin() {
+    sed -i "s/^active.*/active = $1/" /etc/audit/plugins.d/custos.conf
+    systemctl restart auditd
+}
+
+systemctl --quiet stop custos-node.path custos-node.service
+use_plugin no
+without_auditing
+{ worker && nginx && redis; } >/dev/null
+measure nothing
+
+with_auditing
+measure auditd
+without_auditing
+
+use_plugin yes
+systemctl start custos-node
+with_auditing
+measure "auditd and sealing"
+without_auditing
+says 'lost 0' auditctl -s
+status_is 'all(.inputs[]; .drops == 0)'
+
+use_plugin no
+without_auditing
+printf '[sources.capture]\nkind = "capture"\n' >>/var/lib/custos/config.toml
+systemctl start custos-capture
+systemctl restart custos-node
+measure "capture and sealing"
+status_is 'all(.inputs[]; .drops == 0)'
+custos-node status --json | jq --compact-output '{from_the_kernels_event_to_the_enclave: .delays.enclave, late_records}'
+
+for work in worker nginx redis; do
+    ours=$((${cost[capture and sealing $work]} - ${cost[nothing $work]}))
+    theirs=$((${cost[auditd and sealing $work]} - ${cost[nothing $work]}))
+    printf '%-7s capture and sealing add %.3f of what auditd and sealing add\n' $work "$(jq --null-input "$ours / $theirs")"
+    ((ours * 5 <= theirs)) || is_short=1
+done
+[ -z "${is_short:-}" ]
