@@ -15,11 +15,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use commands::keys::{new_epoch, rotate_key};
+use commands::members::{delegate, enrol, revoke, sgx_policy, token};
 use commands::signing::KeyOption;
-use commands::{
-    alerts, configuration, delegate, enrol, init, new_epoch, report, restore, retention, revoke, rotate_key, set,
-    sgx_policy, silence, token,
-};
+use commands::terms::{retention, set};
+use commands::watching::{alerts, report, silence};
+use commands::{configuration, init, restore};
 use custos_evidence::Name;
 use custos_host::cli::manuals;
 use custos_host::cli::terminal::{self, Outcome};
@@ -131,7 +132,7 @@ fn admin_main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Report { node, json } => report::show(&folder, node, json),
         Command::Alerts { all, json } => alerts::show(&folder, all, json),
         Command::Ack(options) => alerts::acknowledge(&folder, options).map(done),
-        Command::History { json } => commands::history::show(&folder, json),
+        Command::History { json } => commands::watching::history::show(&folder, json),
         Command::Check { file } => configuration::check(&folder, file.as_deref()).map(done),
         Command::Reload => configuration::reload(&folder).map(done),
         Command::Notify(options) => configuration::notify(&folder, options),

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::collector::metrics;
 use crate::collector::running::RunningCollector;
-use crate::commands::{alerts, report};
+use crate::commands::watching::{alerts, report};
 use crate::folder::ControlRequest;
 use crate::history;
 use crate::page::{self, NodePage, Overview};

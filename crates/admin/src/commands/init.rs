@@ -18,8 +18,9 @@ use custos_host::fleet::{joining, key_file};
 use custos_host::os::control::LOCK_FILE;
 use custos_host::os::files;
 
-use crate::commands::set::millis;
-use crate::commands::{keyring, placement};
+use crate::commands::keys::keyring;
+use crate::commands::terms::placement;
+use crate::commands::terms::set::millis;
 use crate::config::{Config, usual_listen};
 use crate::folder::{COLLECTOR_KEY_FILE, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
 

@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use serde_json::json;
 
 use crate::collector::saved::Saved;
-use crate::commands::alerts::AlertJson;
+use crate::commands::watching::alerts::AlertJson;
 use crate::history;
 use crate::notify::destination::Destination;
 use crate::notify::notice::{Notice, headline};

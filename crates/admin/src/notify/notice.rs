@@ -8,7 +8,7 @@ use custos_report::{Alert, AlertState};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::commands::alerts::AlertJson;
+use crate::commands::watching::alerts::AlertJson;
 
 /// Alertmanager ends an alert at the time that it was given. So one does not end merely because the collector is down.
 const OPEN_ALERT_LASTS: Duration = Duration::from_secs(30 * 86_400);

@@ -7,8 +7,8 @@ use custos_host::cli::terminal::{count, list, rounded, time};
 use custos_report::{Alert, AlertKind, AlertState, NodeView, Now, Report, SourceView};
 
 use super::overview;
-use crate::commands::report::describe_source;
-use crate::commands::set;
+use crate::commands::terms::set;
+use crate::commands::watching::report::describe_source;
 
 const ALERTS_SHOWN: usize = 50;
 const EXACT_RANGES: usize = 8;

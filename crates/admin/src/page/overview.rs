@@ -8,7 +8,7 @@ use custos_evidence::{Fleet, Name, NodeId, Timestamp};
 use custos_host::cli::terminal::rounded;
 use custos_report::{Alert, AlertKind, AlertState, Glance, Now, Report, SourceView, timeline_span};
 
-use crate::commands::placement;
+use crate::commands::terms::placement;
 
 const SOURCES_SHOWN: usize = 3;
 
@@ -106,15 +106,15 @@ impl Overview {
             (!row.open.iter().any(|it| it.is_grave()), row.open.is_empty(), row.conditions.is_empty())
         });
         let (parameters, kept) = (
-            crate::commands::set::describe(&roster.parameters),
-            crate::commands::retention::describe(&roster.retention),
+            crate::commands::terms::set::describe(&roster.parameters),
+            crate::commands::terms::retention::describe(&roster.retention),
         );
         let placed = placement::describe_fleet(fleet);
         let settings = format!("Roster version {} · {parameters} · {placed} · blocks kept {kept}", roster.version);
         Self {
             now: now.wall,
             settings,
-            work: crate::commands::report::describe_work(
+            work: crate::commands::watching::report::describe_work(
                 report.repair_progress(now.monotonic),
                 report.nodes_still_to_read(),
             ),

@@ -20,7 +20,8 @@ use custos_report::Joiner;
 use serde_json::{Value, json};
 
 use self::tokens::Tokens;
-use crate::commands::{addresses, delegate, keyring};
+use crate::commands::keys::keyring;
+use crate::commands::members::{addresses, delegate};
 use crate::folder::{Folder, ROSTER_LOCK_FILE};
 use crate::grant::Grant;
 use crate::history;

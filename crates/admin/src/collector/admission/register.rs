@@ -15,7 +15,8 @@ use custos_report::{Joiner, Parting};
 use serde_json::json;
 
 use super::Admission;
-use crate::commands::{addresses, keyring};
+use crate::commands::keys::keyring;
+use crate::commands::members::addresses;
 use crate::folder::ROSTER_LOCK_FILE;
 use crate::history;
 

@@ -21,7 +21,7 @@ use custos_host::fleet::passes::{Passes, file_of};
 use custos_host::os::{control, files};
 use custos_net::Net;
 
-use crate::commands::keyring;
+use crate::commands::keys::keyring;
 use crate::folder::{COLLECTOR_KEY_FILE, ControlRequest, FLEET_KEY_FILE, Folder, ROSTER_LOCK_FILE};
 use crate::history;
 

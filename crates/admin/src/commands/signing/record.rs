@@ -12,7 +12,8 @@ use custos_host::cli::terminal::{duration, list};
 use custos_host::fleet::changes::Changes;
 use serde_json::json;
 
-use crate::commands::{delegate, required_sources, retention, set};
+use crate::commands::members::delegate;
+use crate::commands::terms::{required_sources, retention, set};
 use crate::folder::Folder;
 use crate::history;
 

@@ -10,9 +10,9 @@ use custos_host::cli::terminal::{self, time};
 use custos_host::cli::text;
 use custos_host::os::control;
 
-use crate::commands::placement;
-use crate::commands::set::millis;
 use crate::commands::signing::{KeyOption, change_roster_and_terms};
+use crate::commands::terms::placement;
+use crate::commands::terms::set::millis;
 use crate::folder::{ControlRequest, Folder};
 
 /// Below this, `30m` meant as months would erase a fleet's history.

@@ -12,7 +12,7 @@ use custos_host::cli::when::{Calendar, Edge};
 use custos_host::fleet::fleet_file::FLEET_FILE;
 use custos_report::Readiness;
 
-use crate::commands::placement;
+use crate::commands::terms::placement;
 
 /// From when on a new reader is to read.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use custos_evidence::delegation::NamePattern;
 use custos_host::cli::terminal::{self, note, table, time};
 use custos_report::{AlertKind, Silence};
 
-use crate::commands::alerts::parse_kind;
+use crate::commands::watching::alerts::parse_kind;
 use crate::folder::{ControlRequest, Folder};
 use crate::history;
 

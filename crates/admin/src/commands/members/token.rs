@@ -9,7 +9,7 @@ use custos_host::cli::terminal::{self, count, list, note, table, time};
 use custos_host::cli::text;
 use custos_host::fleet::token::Token;
 
-use crate::commands::delegate;
+use crate::commands::members::delegate;
 use crate::folder::{ControlRequest, Folder};
 use crate::grant::Grant;
 use crate::history;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::commands::keyring;
+use crate::commands::keys::keyring;
 use crate::commands::signing::{KeyOption, change_roster_and_terms};
 use crate::folder::Folder;
 

@@ -12,7 +12,7 @@ use custos_report::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::commands::placement;
+use crate::commands::terms::placement;
 use crate::folder::{ControlRequest, Folder};
 
 /// How many of a node's newest ranges are shown with their exact holders: in the whole report, and with `--node`.
@@ -240,7 +240,7 @@ fn describe_report(report: &ReportJson) -> String {
     let title = format!(
         "Roster version {}: {}, {}{readers}",
         report.roster_version,
-        crate::commands::set::describe(&report.parameters),
+        crate::commands::terms::set::describe(&report.parameters),
         placement::describe(report.placement, report.min_sites, has_sites, report.epoch)
     );
     if report.nodes.is_empty() {

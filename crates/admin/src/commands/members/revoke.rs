@@ -8,7 +8,7 @@ use custos_evidence::roster::{Party, Roster};
 use custos_evidence::{Name, NodeId};
 use custos_host::cli::terminal::{list, note};
 
-use crate::commands::keyring;
+use crate::commands::keys::keyring;
 use crate::commands::signing::closing::{self, Closing};
 use crate::commands::signing::{KeyOption, change_roster_and_terms, warn_of_shortfalls};
 use crate::folder::{ControlRequest, Folder};

@@ -14,10 +14,11 @@ use custos_host::fleet::enrol_file::{ENROL_FILE, EnrolFile, attestation_path};
 use custos_host::fleet::joining::{self, PartyFile};
 use custos_host::os::files;
 
-use crate::commands::keyring::{self, Since};
+use crate::commands::keys::keyring::{self, Since};
+use crate::commands::members::addresses;
 use crate::commands::signing::closing::{self, Closing};
 use crate::commands::signing::{KeyOption, change_with_key, warn_of_shortfalls};
-use crate::commands::{addresses, placement};
+use crate::commands::terms::placement;
 use crate::folder::Folder;
 
 #[derive(clap::Args)]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use custos_host::cli::terminal::note;
 use custos_host::fleet::key_file;
 
-use crate::commands::keyring;
+use crate::commands::keys::keyring;
 use crate::commands::signing::{Joined, KeyOption, sign_next};
 use crate::folder::Folder;
 

@@ -11,9 +11,11 @@ use custos_host::cli::terminal::{self, duration, note};
 use custos_host::cli::text;
 use custos_report::Readiness;
 
+use crate::commands::keys::keyring;
+use crate::commands::members::addresses;
 use crate::commands::signing::closing::{self, Closing};
 use crate::commands::signing::{KeyOption, change_roster_and_terms, warn_of_shortfalls};
-use crate::commands::{addresses, keyring, placement, required_sources};
+use crate::commands::terms::{placement, required_sources};
 use crate::folder::Folder;
 
 #[derive(clap::Args)]

@@ -9,7 +9,7 @@ use custos_evidence::terms::{RequiredSource, Terms};
 use custos_host::cli::terminal::{duration, list};
 use custos_host::cli::text;
 
-use crate::commands::set::millis;
+use crate::commands::terms::set::millis;
 
 const SHORTEST_SILENCE: Duration = Duration::from_secs(1);
 
