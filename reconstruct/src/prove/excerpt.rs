@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
+use custos_evidence::audit::Receipt;
 use custos_evidence::block::VerifiedBlock;
 use custos_evidence::bundle::{Account, Checked};
 use custos_evidence::encoding::encode;
@@ -12,7 +12,7 @@ use custos_evidence::key_list::Keys;
 use custos_evidence::{Name, Signed, Statement};
 
 use super::choice::Chosen;
-use super::record::{MAX_LATER_HEADERS, MAX_WITNESSES};
+use super::witnesses::{MAX_WITNESSES, reaches_further};
 use crate::bundle_file::BundleFile;
 
 pub(super) const TOO_LARGE: &str = "a proof has at most 64 MiB; choose fewer records, or make several proofs";
@@ -118,9 +118,7 @@ impl Taker<'_> {
 
 impl Open {
     fn wants_more(&self) -> bool {
-        // The first witness is worth a larger proof, and no receipt covers more than a page.
-        let reach = if self.witnesses.is_empty() { MAX_PAGE_BLOCKS } else { MAX_LATER_HEADERS };
-        self.awaits_more || (self.witnesses.len() < MAX_WITNESSES && self.passed < reach)
+        self.awaits_more || reaches_further(self.witnesses.len(), self.passed)
     }
 
     /// The bundle has checked that it ends with the last block.

@@ -4,6 +4,7 @@ mod choice;
 pub(crate) mod describe;
 mod excerpt;
 mod record;
+mod witnesses;
 
 use std::path::{Path, PathBuf};
 

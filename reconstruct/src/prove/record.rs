@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use custos_evidence::audit::{MAX_PAGE_BLOCKS, Receipt};
+use custos_evidence::audit::Receipt;
 use custos_evidence::bundle::{Checked, LogAccount};
 use custos_evidence::header::Header;
 use custos_evidence::key_list::Keys;
@@ -11,13 +11,10 @@ use custos_evidence::proof::{Inclusion, Proof};
 use custos_evidence::{Digest, Name, NodeId, Signed, Statement, Timestamp};
 use custos_host::cli::terminal::{self, Outcome, count, list, time};
 
+use super::witnesses::{MAX_WITNESSES, reaches_further};
 use crate::bundle_file::BundleFile;
 use crate::output::Output;
 use crate::verdict;
-
-/// Each witness and each header on the way to its receipt adds some hundred bytes.
-pub(super) const MAX_WITNESSES: usize = 3;
-pub(super) const MAX_LATER_HEADERS: usize = 16;
 
 pub(super) struct Wanted<'a> {
     pub(super) source: &'a Name,
@@ -163,11 +160,10 @@ impl Found {
         }
         let last = self.later.last().unwrap_or(self.inclusion.header.unchecked());
         self.is_chain_open &= self.receipts.len() < MAX_WITNESSES;
-        // The first witness is worth a larger proof, and no receipt covers more than a page.
-        let reach = if self.receipts.is_empty() { MAX_PAGE_BLOCKS } else { MAX_LATER_HEADERS };
+        let has_room = reaches_further(self.receipts.len(), self.later.len());
         match checked {
             _ if !self.is_chain_open => {}
-            Checked::Block(block) if block.header().previous == last.digest() && self.later.len() < reach => {
+            Checked::Block(block) if block.header().previous == last.digest() && has_room => {
                 self.later.push(block.header().clone());
             }
             Checked::Block(_) => self.is_chain_open = false,

@@ -4,12 +4,14 @@ mod bundle;
 mod case;
 mod figure;
 mod gather;
-mod time_stamp;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use custos_archive::time_stamp::{self, Authority};
+use custos_evidence::Digest;
 use custos_host::cli::terminal::{self, Outcome};
+use custos_web::Tls;
 use ureq::http::Uri;
 
 use crate::bundle_file::Trust;
@@ -65,17 +67,25 @@ pub(crate) fn run(
         return file.write(page.as_bytes()).and_then(|()| file.finish(false)).map(|()| outcome);
     };
     // The page says that it has a stamp, so it is not written without one.
-    let stamp =
-        time_stamp::ask(url, &tls, page.as_bytes()).context("the report got no time stamp, and was not written")?;
+    let (reply, time) = stamp(url, &tls, &page).context("the report got no time stamp, and was not written")?;
     let mut stamp_file = Output::create(&stamp_path)?;
     file.write(page.as_bytes())?;
-    stamp_file.write(&stamp.reply)?;
+    stamp_file.write(&reply)?;
     output::finish_together(vec![(file, false), (stamp_file, false)])?;
     terminal::note(format_args!(
         "The service's stamp says {}. Its signature is not checked here: run `openssl ts -verify -data {} -in {} -CAfile ITS-CA.pem`.",
-        stamp.time,
+        time,
         output.display(),
         stamp_path.display()
     ));
     Ok(outcome)
+}
+
+/// Gives the service's reply, and the time in it.
+fn stamp(url: &Uri, tls: &Tls, page: &str) -> Result<(Vec<u8>, String)> {
+    let reply = Authority::new(url.clone(), tls).stamp(&Digest::of(&[page.as_bytes()]))?;
+    let written = time_stamp::read(&reply)?.time;
+    // A fraction of a second may follow.
+    let seconds = written.get(.."YYYYMMDDhhmmss".len()).unwrap_or_default();
+    Ok((reply, format!("{}Z", jiff::civil::DateTime::strptime("%Y%m%d%H%M%S", seconds)?)))
 }

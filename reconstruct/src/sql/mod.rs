@@ -118,7 +118,8 @@ pub(crate) fn coverage(database: &Connection) -> Result<String> {
 /// Parsing takes much of the time, so it is left out for SQL that mentions none of its tables.
 pub(crate) fn depth_for(sql: &str) -> Depth {
     let sql = sql.to_ascii_lowercase();
-    let needs_parsing = ["audit_", "files", "connections", "processes", "logins", "log_writes"].iter().any(|name| sql.contains(name));
+    let needs_parsing =
+        ["audit_", "files", "connections", "processes", "logins", "log_writes"].iter().any(|name| sql.contains(name));
     if needs_parsing { Depth::Meanings } else { Depth::Records }
 }
 
