@@ -67,7 +67,7 @@ fn long_arguments_and_long_writes_come_back_whole_from_lines_that_ausearch_reads
     let arguments = [b"sh".to_vec(), Vec::new(), b"a b".repeat(5000), vec![b'x'; 2000], b"last".to_vec()];
     let (joined, count) = ([arguments.join(&0), vec![0]].concat(), 5u32.to_ne_bytes());
     let exec = text_of(&event(MARK_EXEC, 0, &[(Kind::ArgumentCount, &count), (Kind::Text, &joined)]));
-    let mut found = vec![Vec::new(); 5];
+    let mut found = vec![Vec::<u8>::new(); 5];
     for piece in records(&exec)[1..].iter().flat_map(Record::fields).filter_map(|field| field.argument()) {
         found[piece.position as usize].extend(&*piece.bytes);
     }

@@ -34,7 +34,9 @@ pub(crate) fn run() -> Result<()> {
     guest.wait()?;
     halted?;
     host.wait_for_status(|status| status["vital_signs"]["root-gain"]["records"].as_u64() >= Some(RUNS.into()))?;
-    host.wait_for_status(|status| status["inputs"][0]["error"].as_str().is_some_and(|it| it.contains("no sign of life")))?;
+    host.wait_for_status(|status| {
+        status["inputs"][0]["error"].as_str().is_some_and(|it| it.contains("no sign of life"))
+    })?;
     ensure!(host.sealed()?.contains("op=capture-silent"), "the host's node has not sealed the helper's silence");
     Ok(())
 }
@@ -93,7 +95,8 @@ fn wait_for_gain(memory: &File, run: u32, guest: &mut Child) -> Result<Instant> 
 }
 
 fn is_sealed_soon(host: &VmHost, run: u32) -> Result<bool> {
-    let (exec, new_user) = (format!(" a3=\"{run}\""), format!(" syscall=117 success=yes exit=0 a0=0 a1=0 a2=0 a3={run:x} "));
+    let (exec, new_user) =
+        (format!(" a3=\"{run}\""), format!(" syscall=117 success=yes exit=0 a0=0 a1=0 a2=0 a3={run:x} "));
     let began = Instant::now();
     while began.elapsed() < PATIENCE {
         let sealed = host.sealed()?;

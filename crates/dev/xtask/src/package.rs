@@ -112,7 +112,14 @@ pub(crate) fn binaries() -> Result<PathBuf> {
         return Ok(std::path::absolute(dir)?);
     }
     let mut build = tools::cargo();
-    build.current_dir(tools::root()).args(["build", "--locked", "--release", "--bins", "--features", "custos-capture/ebpf"]);
+    build.current_dir(tools::root()).args([
+        "build",
+        "--locked",
+        "--release",
+        "--bins",
+        "--features",
+        "custos-capture/ebpf",
+    ]);
     tools::run(
         build
             .args(PACKAGES.iter().filter(|package| !package.is_shim()).flat_map(|package| ["--package", package.name])),

@@ -13,7 +13,8 @@ const FIRST: Place = Place { buffer: 7, offset: 0, dropped: 0, gaps: 0 };
 struct Helper(Socket);
 
 fn listening() -> (Rig, Socket) {
-    let (rig, listener) = (Rig::new("kind = 'capture'\nsocket = 'DIR/s'"), Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap());
+    let (rig, listener) =
+        (Rig::new("kind = 'capture'\nsocket = 'DIR/s'"), Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap());
     listener.bind(&SockAddr::unix(rig.path("s")).unwrap()).and_then(|()| listener.listen(1)).unwrap();
     (rig, listener)
 }

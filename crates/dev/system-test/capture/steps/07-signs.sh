@@ -10,7 +10,7 @@ ssh-keygen -q -N '' -t ed25519 -f key
 install -D -o visitor key.pub /home/visitor/.ssh/authorized_keys
 systemctl start ssh
 last_switch_is() {
-    has_captured op=capture- && [[ $(grep op=capture- sealed.tmp | tail -n 1) == *"op=capture-$1 "* ]]
+    has_captured op=capture- && [[ $(grep ^type=CONFIG_CHANGE sealed.tmp | tail -n 1) == *"op=capture-$1 "* ]]
 }
 as_worker() { setpriv --reuid=2000 --regid=2000 --clear-groups "$@"; }
 as_worker nice >/dev/null
