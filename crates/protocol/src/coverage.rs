@@ -31,6 +31,8 @@ pub struct SourceState {
     pub fault: Option<SourceFault>,
     /// For auditd's source: whether the kernel has rules that record something, if that is known.
     pub has_rules: Option<bool>,
+    /// For a gateway's source: the last block in which it told of a broken invariant.
+    pub violation_in: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,8 +52,8 @@ pub(crate) struct Reported(Option<(SourcesReport, Duration)>);
 
 impl SourcesReport {
     /// All but the counts and times.
-    fn gist(&self) -> impl Iterator<Item = (&Name, bool, Option<SourceFault>, Option<bool>)> {
-        self.sources.iter().map(|it| (&it.name, it.is_configured, it.fault, it.has_rules))
+    fn gist(&self) -> impl Iterator<Item = (&Name, bool, Option<SourceFault>, Option<bool>, Option<u64>)> {
+        self.sources.iter().map(|it| (&it.name, it.is_configured, it.fault, it.has_rules, it.violation_in))
     }
 }
 

@@ -28,10 +28,11 @@ pub enum AlertKind {
     Unreachable,
     Unreadable,
     SourceFailing,
+    InvariantBroken,
 }
 
 impl AlertKind {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Tampered,
         Self::Missing,
         Self::Fork,
@@ -44,6 +45,7 @@ impl AlertKind {
         Self::Unreachable,
         Self::Unreadable,
         Self::SourceFailing,
+        Self::InvariantBroken,
     ];
 
     pub fn name(self) -> &'static str {
@@ -60,12 +62,13 @@ impl AlertKind {
             Self::Unreachable => "unreachable",
             Self::Unreadable => "unreadable",
             Self::SourceFailing => "source-failing",
+            Self::InvariantBroken => "invariant-broken",
         }
     }
 
-    /// Whether a log has been changed or has lost blocks, which may be an intruder's work.
+    /// Whether a log has been changed or has lost blocks, or a service its data, which may be an intruder's work.
     pub fn is_grave(self) -> bool {
-        matches!(self, Self::Tampered | Self::Missing | Self::Fork | Self::SourceRewritten | Self::Unreadable)
+        matches!(self, Self::Tampered | Self::Missing | Self::Fork | Self::SourceRewritten | Self::Unreadable | Self::InvariantBroken)
     }
 
     pub fn severity(self) -> &'static str {
@@ -115,6 +118,8 @@ pub(crate) enum Incident {
     Fork([[u8; 16]; 2]),
     /// By a reader's word.
     Unreadable(Span),
+    /// By a gateway's word, in this block.
+    Violation(u64),
 }
 
 impl Incident {
@@ -123,6 +128,7 @@ impl Incident {
             Self::Blocks(kind, _) => kind.into(),
             Self::Fork(_) => AlertKind::Fork,
             Self::Unreadable(_) => AlertKind::Unreadable,
+            Self::Violation(_) => AlertKind::InvariantBroken,
         }
     }
 }

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use custos_evidence::terms::RequiredSource;
-use custos_evidence::{Fleet, Name, NodeId, Timestamp};
+use custos_evidence::{Fleet, Name, NodeId, Span, Timestamp};
 use custos_protocol::coverage::{MAX_REPORTED_SOURCES, SourceFault, SourceState, SourcesReport};
 use serde::{Deserialize, Serialize};
 
+use crate::alerts::Incident;
 use crate::{AlertKind, AlertState, Now, Report};
 
 /// A boot, a restart of auditd and a reload of its rules are all over by then.
@@ -174,6 +175,11 @@ impl Report {
             states.contains_key(name) || source.was_configured || !required.is_empty()
         });
         self.alert_on_sources(sender, now.wall);
+        for (source, block) in states.iter().filter_map(|(name, state)| Some((name, state.violation_in?))) {
+            let Some(blocks) = Span::new(block, block) else { continue };
+            let detail = format!("its gateway has found that the service broke an invariant; fetch the log, and run `check --gateway {source}`");
+            self.alerts.raise_once(Incident::Violation(block), sender.clone(), blocks, detail, None, now.wall);
+        }
     }
 
     pub fn sources_of(&self, node: &NodeId, fleet: &Fleet) -> Option<Vec<SourceView>> {

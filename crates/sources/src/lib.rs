@@ -1,4 +1,4 @@
-//! Turns auditd, files, journald, syslog, `custos-capture` and a VM's shared memory into records.
+//! Turns auditd, files, journald, syslog, `custos-capture`, `custos-gateway` and a VM's shared memory into records.
 //!
 //! A [`Reader`] hands [`Batch`]es to a [`Sink`]. A batch carries the position that its records bring the reader to,
 //! and the sink commits both or neither. So a reader that is opened at the committed positions neither loses nor
@@ -9,6 +9,7 @@ pub mod capture;
 mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+pub mod gateway;
 mod journald;
 mod lines;
 mod settings;
@@ -70,6 +71,11 @@ pub trait Sink {
 
     /// Whether the records up to this ticket are committed.
     fn is_committed(&self, ticket: u64) -> bool;
+
+    /// Commits now, and waits until all so far is durable.
+    fn commit(&mut self) -> Result<gateway::Answer, Closed> {
+        Err(Closed)
+    }
 
     /// Whether any source of this host has shown a sign for adaptive auditing, since the last call.
     fn take_sign(&mut self) -> bool {
@@ -139,6 +145,7 @@ impl Input {
             Self::Auditd => Box::new(auditd::SpoolReader::open(around.spool.clone(), positions)?),
             Self::Capture { socket } => Box::new(capture::Capture::open(socket, positions)?),
             Self::Files(settings) => Box::new(files::Files::open(settings, positions, &around.private, sink)?),
+            Self::Gateway { socket, user } => Box::new(gateway::Gateway::open(socket, user, &around.inherited)?),
             Self::Journald(settings) => Box::new(journald::Journal::open(settings, positions, sink)?),
             Self::Vm(settings) => Box::new(vm::Vm::open(settings, positions, &around.private)?),
             Self::Syslog(endpoint) => syslog::open(endpoint, positions, &around.inherited)?,
@@ -151,6 +158,7 @@ impl Input {
             Self::Auditd => Ok(auditd::check(&around.spool)),
             Self::Capture { socket } => capture::check(socket),
             Self::Files(settings) => Ok(files::check(settings, &around.private)),
+            Self::Gateway { user, .. } => gateway::check(user),
             Self::Journald(settings) => journald::check(settings),
             Self::Vm(settings) => vm::check(settings, &around.private),
             Self::Syslog(endpoint) => syslog::check(endpoint),

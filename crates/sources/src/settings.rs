@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::auditd::DEFAULT_SPOOL_BYTES;
 use crate::capture::wire::DEFAULT_SOCKET;
+use crate::gateway;
 
 const MAX_SOURCES: usize = 32;
 const MAX_PATTERNS: usize = 256;
@@ -37,6 +38,7 @@ pub enum Input {
     },
     #[serde(rename = "file")]
     Files(FileSettings),
+    Gateway { socket: PathBuf, user: String },
     Journald(JournalSettings),
     Syslog(Endpoint),
     Vm(VmSettings),
@@ -102,7 +104,7 @@ impl Input {
             Self::Files(settings) => settings.paths.iter().map(Path::new).collect(),
             Self::Journald(settings) => settings.directory.as_deref().into_iter().collect(),
             Self::Syslog(Endpoint::Unix(path) | Endpoint::UnixStream(path)) => vec![path],
-            Self::Capture { socket } => vec![socket],
+            Self::Capture { socket } | Self::Gateway { socket, .. } => vec![socket],
             Self::Vm(settings) => vec![&settings.memory],
             Self::Auditd | Self::Syslog(_) => Vec::new(),
         }
@@ -110,12 +112,12 @@ impl Input {
 
     /// Whether its records tell of this host, and not of a VM or a sender on the network.
     pub fn is_of_this_host(&self) -> bool {
-        !matches!(self, Self::Vm(_) | Self::Syslog(Endpoint::Udp(_) | Endpoint::Tcp(_)))
+        !matches!(self, Self::Vm(_) | Self::Gateway { .. } | Self::Syslog(Endpoint::Udp(_) | Endpoint::Tcp(_)))
     }
 
     /// Whether what it gave can be read again after a crash.
     pub fn is_replayable(&self) -> bool {
-        !matches!(self, Self::Syslog(_))
+        !matches!(self, Self::Syslog(_) | Self::Gateway { .. })
     }
 }
 
@@ -125,6 +127,7 @@ impl fmt::Display for Input {
             Self::Auditd => f.write_str("auditd"),
             Self::Capture { socket } => write!(f, "custos-capture on {}", socket.display()),
             Self::Files(settings) => write!(f, "file {}", custos_host::cli::terminal::list(&settings.paths, 3)),
+            Self::Gateway { socket, .. } => write!(f, "custos-gateway on {}", socket.display()),
             Self::Journald(JournalSettings { directory: Some(dir), .. }) => write!(f, "journald in {}", dir.display()),
             Self::Journald(_) => f.write_str("journald"),
             Self::Vm(settings) => write!(f, "a VM through {}", settings.memory.display()),
@@ -177,6 +180,7 @@ struct Table {
     rate: Option<String>,
     capture: Option<bool>,
     socket: Option<String>,
+    user: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -229,13 +233,18 @@ impl Table {
                 vec![Input::Capture { socket: socket_path("socket", socket)? }]
             }
             "file" => vec![Input::Files(self.take_files()?)],
+            "gateway" => {
+                let socket = socket_path("socket", self.socket.take().unwrap_or(gateway::DEFAULT_SOCKET.into()))?;
+                let user = self.user.take().as_deref().unwrap_or(gateway::DEFAULT_USER).trim().into();
+                vec![Input::Gateway { socket, user }]
+            }
             "journald" => {
                 let directory = self.directory.take().map(|dir| absolute("directory", &dir)).transpose()?;
                 vec![Input::Journald(JournalSettings { directory, from: self.take_start()? })]
             }
             "syslog" => self.take_endpoints()?.into_iter().map(Input::Syslog).collect(),
             "vm" => vec![Input::Vm(self.take_vm()?)],
-            _ => bail!("{:?} is no kind of source; write auditd, capture, file, journald, syslog or vm", self.kind),
+            _ => bail!("{:?} is no kind of source; write auditd, capture, file, gateway, journald, syslog or vm", self.kind),
         };
         let unused = [
             ("spool-limit", self.spool_limit.is_some()),
@@ -253,6 +262,7 @@ impl Table {
             ("rate", self.rate.is_some()),
             ("capture", self.capture.is_some()),
             ("socket", self.socket.is_some()),
+            ("user", self.user.is_some()),
         ];
         match unused.iter().find(|(_, is_set)| *is_set) {
             Some((key, _)) => {
@@ -322,6 +332,7 @@ impl TryFrom<BTreeMap<String, Source>> for Settings {
                 let rival = taken.iter().find(|(_, other)| match (input, other) {
                     (Input::Syslog(one), Input::Syslog(other)) => one.collides_with(other),
                     (Input::Vm(one), Input::Vm(other)) => one.memory == other.memory,
+                    (Input::Gateway { socket: one, .. }, Input::Gateway { socket: other, .. }) => one == other,
                     _ => input == other,
                 });
                 if let Some((other, _)) = rival {

@@ -1,7 +1,7 @@
 //! HTTP and TLS towards other people's servers: webhooks, search engines, object stores and time-stamp authorities.
 
 mod proxy;
-mod tls;
+pub mod tls;
 
 use std::path::Path;
 use std::time::Duration;

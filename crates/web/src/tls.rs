@@ -81,7 +81,7 @@ impl Identity {
     }
 }
 
-fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text::read(path)?.as_bytes()).collect();
     let certificates = certificates.unwrap_or_default();
     ensure!(!certificates.is_empty(), "{} has no certificate; give a PEM file", path.display());
@@ -89,6 +89,6 @@ fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 #[allow(deprecated, reason = "the other provider adds a second, large C library for post-quantum key exchange")]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

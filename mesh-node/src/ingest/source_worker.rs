@@ -6,7 +6,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use custos_enclave::Gate;
 use custos_evidence::Name;
+use custos_sources::gateway::Answer;
 use custos_host::cli::terminal::count;
 use custos_host::os::priority;
 use custos_sources::{Batch, Closed, Input, Pace, Reader, Sink, Surroundings};
@@ -273,6 +275,19 @@ impl Sink for Outlet {
 
     fn is_committed(&self, block: u64) -> bool {
         self.recorder.node.logger.head() >= block
+    }
+
+    fn commit(&mut self) -> Result<Answer, Closed> {
+        let (node, source) = (&self.recorder.node, self.shared.source());
+        let block = node.logger.hurry();
+        while node.logger.wait_for(|state| state.head() >= block, ROOM_PATIENCE).head() < block {
+            if self.shared.stop_by.lock().is_some_and(|at| at <= Instant::now()) {
+                return Err(Closed);
+            }
+        }
+        let progress = node.logger.enclave().progress().map_err(|_| Closed)?;
+        let records = progress.sources.into_iter().find(|(name, _)| *name == source).map_or(0, |(_, records)| records);
+        Ok(Answer { log: format!("{}/{source}", node.id.name), records })
     }
 
     fn take_sign(&mut self) -> bool {

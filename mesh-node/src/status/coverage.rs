@@ -10,7 +10,7 @@ use custos_enclave::Gate;
 use custos_evidence::Name;
 use custos_protocol::coverage::{MAX_REPORTED_SOURCES, SourceFault, SourceState, SourcesReport};
 use custos_protocol::node::Local;
-use custos_sources::Input;
+use custos_sources::{Input, gateway};
 use custos_sources::auditd::{KernelWatch, is_plugin_running, read_kernel_watch};
 
 use crate::driver::running::RunningNode;
@@ -70,6 +70,7 @@ impl Watcher {
                 idle_seconds,
                 fault: None,
                 has_rules: None,
+                violation_in: None,
             }
         };
         let mut states = BTreeMap::from_iter(
@@ -80,6 +81,9 @@ impl Watcher {
             state.is_configured = true;
             if input == Input::Auditd {
                 (state.fault, state.has_rules) = look_at_auditing(self.sources.spool());
+            }
+            if matches!(input, Input::Gateway { .. }) {
+                state.violation_in = gateway::last_violation(&self.node.logger.positions(&status.source, &input));
             }
             state.fault = state.fault.or(status.error.map(|_| SourceFault::Unreadable));
         }

@@ -13,7 +13,8 @@ use rusqlite::types::Value;
 use super::Options;
 use crate::bundle_file::BundleFile;
 use crate::case::Case;
-use crate::database::{Depth, Loaded};
+use crate::database::{Columns, Depth, Loaded};
+use crate::sql::gateway::Replay;
 use crate::sql::{self, Vetted};
 
 /// No more fit in a proof.
@@ -51,6 +52,9 @@ impl Choice {
                 fleet_id,
             );
         };
+        if let Some(record) = options.violation {
+            return Self::by_violation(options, source, record, bundle, fleet_id);
+        }
         let Some(number) = options.event else { return Self::by_range(options, source, bundle, fleet_id) };
         let node = options.node.as_ref().map_or("node".into(), |node| format!("'{node}'"));
         let generation = options.generation.map_or("generation".into(), |generation| generation.to_string());
@@ -65,6 +69,18 @@ impl Choice {
         let logs = choice.nodes.values().map(|chosen| chosen.0.len()).sum::<usize>();
         ensure!(logs > 0, "record {number} of {source} is not here, or is no part of an audit event");
         ensure!(logs == 1, "several generations have a record {number} of {source}; choose one with --generation");
+        Ok(choice)
+    }
+
+    fn by_violation(options: &Options, source: &Name, record: u64, bundle: &Path, fleet_id: Digest) -> Result<Self> {
+        let mut found = Replay::of(&Loaded::from(bundle, fleet_id, Columns::All, Depth::Records)?, source)?.violations;
+        found.retain(|(log, it)| it.record == record && options.generation.is_none_or(|wanted| wanted == log.generation));
+        ensure!(!found.is_empty(), "record {record} of {source} breaks no invariant; `check --gateway {source}` lists those that do");
+        let mut choice = Self::default();
+        for (log, violation) in &found {
+            violation.evidence.iter().chain([&record]).for_each(|number| choice.add(log, source, *number, *number));
+        }
+        choice.remarks.push("To show too that no request in between explains it, prove the whole range with --records.");
         Ok(choice)
     }
 

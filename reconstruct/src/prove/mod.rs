@@ -23,8 +23,8 @@ use crate::output::Output;
 
 #[derive(clap::Args)]
 #[command(
-    group(ArgGroup::new("what").required(true).multiple(true).args(["record", "event", "records", "since", "until", "condition"])),
-    group(ArgGroup::new("one").args(["record", "event", "records", "condition"]).conflicts_with_all(["since", "until"])),
+    group(ArgGroup::new("what").required(true).multiple(true).args(["record", "event", "violation", "records", "since", "until", "condition"])),
+    group(ArgGroup::new("one").args(["record", "event", "violation", "records", "condition"]).conflicts_with_all(["since", "until"])),
     group(ArgGroup::new("window").multiple(true).args(["since", "until"])),
     group(ArgGroup::new("times").multiple(true).args(["since", "until", "compromised_at"])),
 )]
@@ -44,6 +44,9 @@ pub(crate) struct Options {
     /// All records of the audit event that has record N
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i64).range(1..))]
     event: Option<i64>,
+    /// A gateway's record N, at which `check --gateway` finds a violation, with the records that it contradicts
+    #[arg(long, value_name = "N")]
+    violation: Option<u64>,
     /// The records with these numbers, such as 100-250
     #[arg(long, value_name = "FIRST-LAST", value_parser = parse_numbers)]
     records: Option<Span>,
@@ -115,7 +118,7 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         let (part, account) =
             excerpt::take(BundleFile::open(&bundle_of(node), Some(fleet_id))?, chosen, choice.is_unbroken, &mut size)?;
         // A case's index has warned already.
-        (options.event.is_none() && options.condition.is_none()).then(|| bundle_file::warn_if_lacking(&account));
+        (options.event.or(options.violation.map(u64::cast_signed)).is_none() && options.condition.is_none()).then(|| bundle_file::warn_if_lacking(&account));
         compromised_at = compromised_at.or(account.inquiry.and_then(|inquiry| inquiry.compromised_at));
         parts.push(part);
     }

@@ -1,5 +1,6 @@
 //! `custos-reconstruct query`, `check` and `search`.
 
+pub(crate) mod gateway;
 pub(crate) mod literals;
 mod rows;
 mod search;
@@ -8,6 +9,7 @@ mod sigma;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use custos_evidence::Name;
 use custos_host::cli::terminal::{self, Outcome, count};
 use custos_host::cli::text;
 pub(crate) use rows::as_text;
@@ -41,6 +43,9 @@ pub(crate) struct CheckOptions {
     /// /usr/share/custos-reconstruct/checks.sql, which are built in]
     #[arg(value_name = "CHECKS")]
     checks: Option<PathBuf>,
+    /// Check the invariants of the gateway that sealed this source, and no others
+    #[arg(long, value_name = "SOURCE", conflicts_with = "checks")]
+    gateway: Option<Name>,
 }
 
 #[derive(clap::Args)]
@@ -76,7 +81,10 @@ pub(crate) fn query(QueryOptions { input, sql }: &QueryOptions) -> Result<Outcom
     printer.flush().map(|()| Outcome::AllIsWell)
 }
 
-pub(crate) fn check(CheckOptions { input, checks }: &CheckOptions) -> Result<Outcome> {
+pub(crate) fn check(CheckOptions { input, checks, gateway }: &CheckOptions) -> Result<Outcome> {
+    if let Some(source) = gateway {
+        return gateway::check(&input.source.load(Columns::All, Depth::Records)?, source, &input.format);
+    }
     let Vetted { sql, columns, .. } = read_checks(checks.as_deref(), &input.source.path)?;
     let (loaded, mut printer, mut broken) =
         (input.source.load(columns, depth_for(&sql))?, Printer::new(&input.format), 0);

@@ -131,6 +131,7 @@ impl Scene<'_> {
                 AlertKind::RecordsDropped
                 | AlertKind::SourceRewritten
                 | AlertKind::Unreadable
+                | AlertKind::InvariantBroken
                 | AlertKind::SourceFailing => false,
                 AlertKind::Unresponsive => index.is_some_and(|host| explains_silence(self.world, host, *at)),
                 AlertKind::UnderReplicated => index.is_some_and(|host| explains_too_few_copies(self.world, host, *at)),

@@ -176,7 +176,7 @@ mod tests {
             ("[only]\nusers = ['nobody-has-this-name']", "write the number"),
             ("[only]\npaths = ['/a']\n[ignore]\npaths = ['/a/']", "keep one"),
             ("[only]\nusers = [1]\n[ignore]\nusers = [2]", "not both"),
-            ("[only]\nlogs = ['/a']", "above the first [table]"),
+            ("version = 1\n[only]\nlogs = ['/a']", "above the first [table]"),
             ("vm-memory = '/a'\ncalls-after-a-sign = ['full']", "need a node here"),
         ] {
             let error = format!("{:#}", read(text).unwrap_err());

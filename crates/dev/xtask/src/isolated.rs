@@ -45,7 +45,7 @@ pub(crate) fn measure(name: &str) -> Result<()> {
     let (_, test) = BENCHMARKS
         .iter()
         .find(|it| it.0 == name)
-        .with_context(|| format!("there is no benchmark {name}; there are {names}, capture and rules"))?;
+        .with_context(|| format!("there is no benchmark {name}; there are {names}, capture, gateway and rules"))?;
     let peers = (name == "peers").then(crate::peers::unpack_peers).transpose()?;
     // The benchmark shares the cores with what it measures, so it is optimized too.
     let targets = ["--release", "--package", "custos-e2e", "--tests"];

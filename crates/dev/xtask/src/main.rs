@@ -5,6 +5,7 @@ mod capture_test;
 mod enclave;
 mod enclave_test;
 mod fuzz;
+mod gateway_test;
 mod instructions;
 mod intrusion;
 mod isolated;
@@ -30,12 +31,13 @@ Usage: cargo xtask <task>
   package [REVISION]    Build .deb packages in target/debian, from CUSTOS_BIN_DIR if that is set
   system-test [quick]   Install the packages in a Debian guest, and test them beside systemd and auditd
   capture-test          Test custos-capture in that guest's kernel, beside auditd and without it
+  gateway-test          Test custos-gateway with real Git and rclone, before nginx and rclone
   release-check [PART...]
                         Run the long checks, or those named: upgrade (a running fleet, from the released commit),
                         index (damage to each of its pages), erasure (old keys in a release build's memory),
                         long (a gigabyte of log, and the paper's figures), servers (rsyslog, OpenSearch and MinIO),
-                        intrusion (an intruder's way through three guests), capture (capture-test) and
-                        system (the whole system test)
+                        intrusion (an intruder's way through three guests), capture (capture-test),
+                        gateway (gateway-test) and system (the whole system test)
   chaos [SECONDS [SEED [lot|first-come|changing]]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600, lot]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes
@@ -86,6 +88,8 @@ fn run(arguments: &[OsString]) -> Result<()> {
         (Some("fuzz"), rest) if rest.len() <= 2 => fuzz::run(number(rest.first(), 180)?, rest.get(1)),
         (Some("measure"), [name]) if name == "rules" => system_test::measure_rules(),
         (Some("measure"), [name]) if name == "capture" => capture_test::measure(),
+        (Some("measure"), [name]) if name == "gateway" => gateway_test::measure(),
+        (Some("gateway-test"), []) => gateway_test::run(),
         (Some("capture-test"), []) => capture_test::run(),
         (Some("measure"), [name]) => isolated::measure(&name.to_string_lossy()),
         (Some("release-check"), parts) => release_check::run(parts),

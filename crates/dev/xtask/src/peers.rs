@@ -17,22 +17,24 @@ const PACKAGES: [&[&str]; 3] = [
 
 /// Installing them would start daemons, and two of them conflict. So they are unpacked, with what they need.
 pub(crate) fn unpack_peers() -> Result<PathBuf> {
-    let root = tools::target().join("peers");
-    let listed = PACKAGES.concat().join(" ");
+    ensure!(Path::new("/etc/machine-id").exists(), "journald's tools need a file /etc/machine-id; an empty one will do");
+    unpack("peers", &PACKAGES)
+}
+
+/// Gives the folder of that name in `target`.
+pub(crate) fn unpack(name: &str, packages: &[&[&str]]) -> Result<PathBuf> {
+    let root = tools::target().join(name);
+    let listed = packages.concat().join(" ");
     if fs::read_to_string(root.join("complete")).ok().as_ref() != Some(&listed) {
-        eprintln!("Downloading rsyslog, syslog-ng and journald's tools from Debian");
+        eprintln!("Downloading from Debian: {listed}");
         let downloads = tempfile::tempdir()?;
-        PACKAGES.iter().try_for_each(|packages| download(packages, downloads.path()))?;
+        packages.iter().try_for_each(|packages| download(packages, downloads.path()))?;
         fs::create_dir_all(&root)?;
         for package in fs::read_dir(downloads.path())? {
             tools::output(Command::new("dpkg-deb").arg("--extract").arg(package?.path()).arg(&root))?;
         }
         fs::write(root.join("complete"), listed)?;
     }
-    ensure!(
-        Path::new("/etc/machine-id").exists(),
-        "journald's tools need a file /etc/machine-id; an empty one will do"
-    );
     Ok(root)
 }
 

@@ -3,7 +3,7 @@
 mod count;
 mod datagrams;
 pub(crate) mod framing;
-mod sockets;
+pub(crate) mod sockets;
 mod streams;
 
 use std::io::{self, ErrorKind};

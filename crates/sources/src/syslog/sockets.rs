@@ -17,8 +17,8 @@ use crate::Endpoint;
 #[derive(Default)]
 pub struct Inherited(Vec<(Endpoint, OwnedFd)>);
 
-pub(super) struct Bound {
-    pub(super) socket: OwnedFd,
+pub(crate) struct Bound {
+    pub(crate) socket: OwnedFd,
     /// Whether what waits in it will still be there for the next run.
     pub(super) outlives_the_node: bool,
     file: Option<PathBuf>,
@@ -50,7 +50,7 @@ impl Inherited {
     }
 }
 
-pub(super) fn bind(endpoint: &Endpoint, inherited: &Inherited) -> Result<Bound> {
+pub(crate) fn bind(endpoint: &Endpoint, inherited: &Inherited) -> Result<Bound> {
     let open = || {
         let passed = inherited.0.iter().find(|(passed, _)| passed == endpoint);
         let (socket, file) = match (passed, endpoint) {

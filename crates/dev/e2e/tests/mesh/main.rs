@@ -4,6 +4,7 @@ mod benchmarks;
 mod chaos;
 mod fleet;
 mod flow;
+mod gateway;
 mod ingest;
 mod investigation;
 mod operation;

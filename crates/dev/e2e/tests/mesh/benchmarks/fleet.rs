@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::meter::{Spread, memory_mib, row};
 use crate::chaos::site;
+use crate::support::SetWhenDropped;
 use crate::support::harness::{Mesh, NODES, audit_log, wait_until};
 
 const RECORDS_PER_SECOND: u32 = 32;
@@ -139,15 +140,6 @@ fn enrolled_with_sockets(parameters: &str, nodes: &[&str]) -> Mesh {
         mesh.append(&format!("{node}/config.toml"), &source);
     }
     mesh
-}
-
-/// So that a failure ends the writer too.
-struct SetWhenDropped<'a>(&'a AtomicBool);
-
-impl Drop for SetWhenDropped<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
 }
 
 struct Traffic {

@@ -8,13 +8,13 @@ use nix::sys::time::TimeValLike;
 use nix::time::{clock_getcpuclockid, clock_gettime};
 
 /// User and system time of all of a running process's threads.
-pub(super) fn cpu_seconds(process: u32) -> f64 {
+pub(crate) fn cpu_seconds(process: u32) -> f64 {
     let clock = clock_getcpuclockid(nix::unistd::Pid::from_raw(process as i32)).unwrap();
     std::time::Duration::from(clock_gettime(clock).unwrap()).as_secs_f64()
 }
 
 /// Runs it to its end, and gives its CPU seconds, whether it succeeded, and all that it said.
-pub(super) fn run(command: &mut Command) -> (f64, bool, String) {
+pub(crate) fn run(command: &mut Command) -> (f64, bool, String) {
     let of_children = || {
         let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
         (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6
@@ -25,14 +25,14 @@ pub(super) fn run(command: &mut Command) -> (f64, bool, String) {
 }
 
 #[track_caller]
-pub(super) fn run_well(command: &mut Command) -> (f64, String) {
+pub(crate) fn run_well(command: &mut Command) -> (f64, String) {
     let (seconds, has_succeeded, said) = run(command);
     assert!(has_succeeded, "{command:?} failed: {said}");
     (seconds, said)
 }
 
 /// `field` is VmRSS or VmHWM.
-pub(super) fn memory_mib(process: u32, field: &str) -> f64 {
+pub(crate) fn memory_mib(process: u32, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
@@ -40,21 +40,21 @@ pub(super) fn memory_mib(process: u32, field: &str) -> f64 {
 
 /// Shown as its median and its range.
 #[derive(Clone, Default)]
-pub(super) struct Spread(pub(super) Vec<f64>);
+pub(crate) struct Spread(pub(crate) Vec<f64>);
 
 impl Spread {
-    pub(super) fn quantile(&self, share: f64) -> f64 {
+    pub(crate) fn quantile(&self, share: f64) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
         sorted[((sorted.len() - 1) as f64 * share).round() as usize]
     }
 
-    pub(super) fn median(&self) -> f64 {
+    pub(crate) fn median(&self) -> f64 {
         self.quantile(0.5)
     }
 
     /// Run by run.
-    pub(super) fn over(&self, other: &Self) -> Self {
+    pub(crate) fn over(&self, other: &Self) -> Self {
         Self(self.0.iter().zip(&other.0).map(|(one, other)| one / other).collect())
     }
 }
@@ -68,7 +68,7 @@ impl fmt::Display for Spread {
 }
 
 /// One line of the summary. `goals` are the figure to reach, and the one to aim for.
-pub(super) fn row(work: &str, measured: &Spread, unit: &str, digits: usize, [reach, aim]: [f64; 2]) {
+pub(crate) fn row(work: &str, measured: &Spread, unit: &str, digits: usize, [reach, aim]: [f64; 2]) {
     let meets = |goal: f64| if aim > reach { measured.median() >= goal } else { measured.median() <= goal };
     let verdict = if meets(aim) {
         "meets the aim"

@@ -6,7 +6,7 @@ mod collector;
 mod fleet;
 mod follow;
 mod growth;
-mod meter;
+pub(crate) mod meter;
 mod peers;
 mod speed;
 mod thin_link;
