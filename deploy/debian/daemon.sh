@@ -7,6 +7,7 @@ package=$DPKG_MAINTSCRIPT_PACKAGE
 case $package in
 custos-node) enabled="custos-node.service custos-node.path" optional="custos-adaptive.service custos-node.socket" data=/var/lib/custos ;;
 custos-capture) enabled='' optional='custos-capture.service custos-capture-hooks.service' data='' ;;
+custos-gateway) enabled='' optional=custos-gateway.service data=/var/lib/custos-gateway ;;
 custos-reconstruct) enabled='' optional='' data=/var/lib/custos-reader ;;
 *) enabled=custos-collector.service optional='' data=/var/lib/custos-admin ;;
 esac
@@ -47,7 +48,7 @@ postinst:configure | postinst:abort-*)
             deb-systemd-invoke restart "$unit" || echo "$package: $unit did not start; see \`journalctl -u $unit\`" >&2
         done
         [ "$package" != custos-node ] || deb-systemd-invoke try-restart custos-adaptive.service || true
-        [ "$package" != custos-capture ] || deb-systemd-invoke try-restart custos-capture.service || true
+        case $package in custos-capture | custos-gateway) deb-systemd-invoke try-restart "$package.service" || true ;; esac
         for_readers try-restart
     fi
     ;;

@@ -23,7 +23,7 @@ struct Package {
 
 const SHIM: &str = "usr/lib/custos/libcustos-syslog.so";
 
-const PACKAGES: [Package; 5] = [
+const PACKAGES: [Package; 6] = [
     Package {
         name: "custos-node",
         summary: "seals a host's logs and keeps copies of its peers'",
@@ -77,6 +77,21 @@ const PACKAGES: [Package; 5] = [
             ("systemd/custos-capture-hooks.service", "lib/systemd/system/custos-capture-hooks.service"),
             ("sysusers/custos-capture.conf", "usr/lib/sysusers.d/custos-capture.conf"),
             ("tmpfiles/custos-capture.conf", "usr/lib/tmpfiles.d/custos-capture.conf"),
+        ],
+    },
+    Package {
+        name: "custos-gateway",
+        summary: "ends TLS before a service, and seals what that tells its clients",
+        recommends: Some("custos-node"),
+        files: &[
+            ("gateway.toml", "etc/custos/gateway.toml"),
+            ("systemd/custos-gateway.service", "lib/systemd/system/custos-gateway.service"),
+            ("sysusers/custos-gateway.conf", "usr/lib/sysusers.d/custos-gateway.conf"),
+            ("tmpfiles/custos-gateway.conf", "usr/lib/tmpfiles.d/custos-gateway.conf"),
+            ("../crates/gateway/examples/dropbox.sql", "usr/share/custos-gateway/examples/dropbox.sql"),
+            ("../crates/gateway/examples/dropbox.toml", "usr/share/custos-gateway/examples/dropbox.toml"),
+            ("../crates/gateway/examples/owncloud.sql", "usr/share/custos-gateway/examples/owncloud.sql"),
+            ("../crates/gateway/examples/owncloud.toml", "usr/share/custos-gateway/examples/owncloud.toml"),
         ],
     },
     Package {
