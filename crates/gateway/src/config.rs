@@ -64,7 +64,10 @@ impl Table {
     fn into_config(mut self, dir: &Path) -> Result<Config> {
         let path = |typed: &str| -> PathBuf { dir.join(typed.trim()) };
         let module = self.take_module(dir)?;
-        ensure!(self.client_ca.is_some() || self.client_certificates.is_none(), "`client-certificates` needs `client-ca`");
+        ensure!(
+            self.client_ca.is_some() || self.client_certificates.is_none(),
+            "`client-certificates` needs `client-ca`"
+        );
         let tls = TlsFiles {
             certificate: path(&self.certificate),
             key: path(&self.key),
@@ -99,7 +102,8 @@ impl Table {
             "git" => Some(Box::new(Git::new(&self.hidden_refs.take().unwrap_or_default())?)),
             "webdav" => Some(Box::new(Webdav::new(self.folder.take().as_deref().unwrap_or("/"))?)),
             "json" => {
-                let sql = self.sql.take().context("the module json needs `sql`, a file with its schema and invariants")?;
+                let sql =
+                    self.sql.take().context("the module json needs `sql`, a file with its schema and invariants")?;
                 Some(Box::new(Json::new(&dir.join(sql.trim()), self.routes.take().unwrap_or_default())?))
             }
             "none" => None,
@@ -122,7 +126,9 @@ fn upstream(typed: &str) -> Result<Authority> {
     let url = custos_web::parse_url(typed).ok().filter(|url| url.scheme_str() == Some("http"));
     let is_bare = |url: &hyper::Uri| url.path() == "/" && url.query().is_none();
     let authority = url.filter(is_bare).and_then(|url| url.into_parts().authority);
-    authority.filter(|it| !it.as_str().contains('@')).context("`upstream` is plain HTTP with no path, such as \"http://127.0.0.1:8080\"")
+    authority
+        .filter(|it| !it.as_str().contains('@'))
+        .context("`upstream` is plain HTTP with no path, such as \"http://127.0.0.1:8080\"")
 }
 
 /// The first choice is the default.

@@ -65,7 +65,10 @@ fn main() -> ExitCode {
 
 fn check(config: &Config) -> Result<()> {
     config.tls.load()?;
-    terminal::print(format_args!("The settings are valid: https://{} leads to http://{}.", config.listen, config.upstream))?;
+    terminal::print(format_args!(
+        "The settings are valid: https://{} leads to http://{}.",
+        config.listen, config.upstream
+    ))?;
     let socket = config.sealing.socket.display();
     terminal::print(match &config.module {
         None => "Warning: the module is \"none\", so nothing is sealed.".into(),

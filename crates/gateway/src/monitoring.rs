@@ -15,7 +15,8 @@ pub(crate) struct Monitor(pub(crate) Arc<Proxy>);
 impl Monitored for Monitor {
     fn metrics(&self) -> Result<String> {
         let Proxy { sealer, requests, refusals, .. } = &*self.0;
-        let (status, mut metrics) = (sealer.as_ref().map(Sealer::status).unwrap_or_default(), Exposition::new("custos_gateway"));
+        let (status, mut metrics) =
+            (sealer.as_ref().map(Sealer::status).unwrap_or_default(), Exposition::new("custos_gateway"));
         for (name, help, value) in [
             ("requests", "Requests of clients", requests.load(Ordering::Relaxed)),
             ("refusals", "Requests that the gateway answered itself, with an error", refusals.load(Ordering::Relaxed)),
@@ -39,7 +40,9 @@ impl Monitored for Monitor {
         let troubles = [
             node_trouble,
             findings.lacks_records.then(|| LACKS_RECORDS.into()),
-            coverage.blind_since.map(|since| format!("nothing is judged until the requests before record {since} are over")),
+            coverage
+                .blind_since
+                .map(|since| format!("nothing is judged until the requests before record {since} are over")),
         ];
         Ok(troubles.into_iter().flatten().collect())
     }

@@ -40,7 +40,10 @@ pub(crate) fn run(config: &Config, records: &Path) -> Result<()> {
     let numbered = read(BufReader::new(input)).map(|record| {
         let Fetched { node, generation, source, number, text } = record?;
         let own = (node, generation, source);
-        ensure!(*log.get_or_insert_with(|| own.clone()) == own, "the records are of several logs; fetch one --source and one --generation");
+        ensure!(
+            *log.get_or_insert_with(|| own.clone()) == own,
+            "the records are of several logs; fetch one --source and one --generation"
+        );
         applied += 1;
         Ok((number, text))
     });
@@ -56,7 +59,11 @@ pub(crate) fn run(config: &Config, records: &Path) -> Result<()> {
         let _ = fs::remove_file(dir.join(format!("{DATABASE_FILE}{ending}")));
     }
     fs::rename(scratch.path().join(DATABASE_FILE), dir.join(DATABASE_FILE))?;
-    terminal::note(format_args!("Rebuilt from {}, up to record {last}. They show {}.", count(applied, "record"), count(violations, "violation")));
+    terminal::note(format_args!(
+        "Rebuilt from {}, up to record {last}. They show {}.",
+        count(applied, "record"),
+        count(violations, "violation")
+    ));
     Ok(())
 }
 

@@ -18,7 +18,8 @@ use crate::{Module, Record, Row, Rows, Stage, Violation};
 const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16384;
     CREATE TABLE IF NOT EXISTS _ledger (id INTEGER PRIMARY KEY, version INTEGER, module TEXT, coverage TEXT);";
 const VERSION: u32 = 1;
-const CLOCK: &str = "CREATE TABLE clock (now INTEGER, checked INTEGER, horizon INTEGER); INSERT INTO clock VALUES (0, 0, 0);";
+const CLOCK: &str =
+    "CREATE TABLE clock (now INTEGER, checked INTEGER, horizon INTEGER); INSERT INTO clock VALUES (0, 0, 0);";
 /// The SQL in a log may be anyone's.
 const TIME_FOR_A_RECORD: Duration = Duration::from_secs(300);
 const STEPS_BETWEEN_LOOKS: i32 = 100_000;
@@ -67,12 +68,14 @@ impl Ledger {
         database.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
         database.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_DQS_DML, false)?;
         database.set_prepared_statement_cache_capacity(64);
-        let saved = database.query_one("SELECT version, module, coverage FROM _ledger", [], |row| row.try_into()).optional()?;
+        let saved =
+            database.query_one("SELECT version, module, coverage FROM _ledger", [], |row| row.try_into()).optional()?;
         let mut ledger = Self { database, rules: None, coverage: Coverage::default() };
         if let Some((version, module, coverage)) = saved as Option<(u32, Option<String>, String)> {
             ensure!(version == VERSION, "it has version {version}; upgrade Custos");
             ledger.coverage = serde_json::from_str(&coverage)?;
-            ledger.rules = module.map(|module| Rules::read(serde_json::from_str(&module)?, &ledger.database)).transpose()?;
+            ledger.rules =
+                module.map(|module| Rules::read(serde_json::from_str(&module)?, &ledger.database)).transpose()?;
         }
         Ok(ledger)
     }
@@ -83,7 +86,10 @@ impl Ledger {
         ledger.define(module)?;
         let rules = ledger.rules.as_ref().context("it has no rules")?;
         ledger.database.execute_batch(&rules.sections.trimming).context("the trimming is not valid")?;
-        ledger.forget().context("what is to be done after a gap is not valid")?;
+        ledger
+            .database
+            .execute_batch(&rules.sections.after_a_gap)
+            .context("what is to be done after a gap is not valid")?;
         Ok(rules.tables.iter().map(|(name, table)| (name.clone(), table.columns.clone())).collect())
     }
 
@@ -116,6 +122,12 @@ impl Ledger {
     pub fn apply(&mut self, number: u64, line: &[u8]) -> Result<Vec<Violation>> {
         let deadline = Instant::now() + TIME_FOR_A_RECORD;
         self.database.progress_handler(STEPS_BETWEEN_LOOKS, Some(move || Instant::now() > deadline))?;
+        let found = self.apply_in_time(number, line);
+        self.database.progress_handler(0, None::<fn() -> bool>)?;
+        found
+    }
+
+    fn apply_in_time(&mut self, number: u64, line: &[u8]) -> Result<Vec<Violation>> {
         let mut found = if number == self.coverage.last + 1 { Vec::new() } else { self.lose_track(number)? };
         self.coverage.last = number;
         let record = Record::decode(line).ok();
@@ -125,7 +137,13 @@ impl Ledger {
             if self.rules.is_some() {
                 found.extend(self.lose_track(number)?);
             }
-            self.define(module).with_context(|| format!("the SQL of record {number} cannot be used"))?;
+            // Or SQL that is not valid would hide what was found before it.
+            match self.define(module) {
+                Err(error) if error.downcast_ref().is_none_or(is_fault_of_the_log) => {
+                    found.extend(self.lose_track(number)?)
+                }
+                defined => defined?,
+            }
         }
         match record {
             Some(Record::Rows { exchange, began, stage, client, rows }) => {
@@ -173,7 +191,15 @@ impl Ledger {
         self.coverage.horizon = horizon;
         let Some(rules) = &self.rules else { return Ok(found) };
         self.database.execute("UPDATE clock SET horizon = ?", [horizon.cast_signed()])?;
-        self.database.execute_batch(&rules.sections.trimming).context("cannot trim the working database")?;
+        match self.database.execute_batch(&rules.sections.trimming) {
+            // Some row has caused that, and would again.
+            Err(error) if is_fault_of_the_log(&error) => {
+                self.coverage.gaps += 1;
+                self.coverage.blind_since = Some(self.coverage.last);
+                self.empty_tables()?;
+            }
+            trimmed => trimmed.context("cannot trim the working database")?,
+        }
         if self.coverage.blind_since.take_if(|since| *since <= horizon).is_some() {
             self.coverage.resumed = self.coverage.last;
             self.forget()?;
@@ -189,9 +215,15 @@ impl Ledger {
 
     fn forget(&self) -> Result<()> {
         let Some(rules) = &self.rules else { return Ok(()) };
-        let everything = || String::from_iter(rules.tables.keys().map(|name| format!("DELETE FROM {};", quoted(name))));
-        let chosen = &rules.sections.after_a_gap;
-        Ok(self.database.execute_batch(&if chosen.trim().is_empty() { everything() } else { chosen.clone() })?)
+        match rules.sections.after_a_gap.trim() {
+            "" => self.empty_tables(),
+            chosen => self.database.execute_batch(chosen).or_else(|_| self.empty_tables()),
+        }
+    }
+
+    fn empty_tables(&self) -> Result<()> {
+        let mut names = self.rules.iter().flat_map(|rules| rules.tables.keys());
+        Ok(names.try_for_each(|name| self.database.execute_batch(&format!("DELETE FROM {}", quoted(name))))?)
     }
 
     fn define(&mut self, module: &Module) -> Result<()> {
@@ -214,7 +246,7 @@ impl Ledger {
             for row in rows {
                 let values = table.columns.iter().map(|column| to_sql(own.get(column).or_else(|| row.get(column))));
                 match insert.execute(params_from_iter(values)) {
-                    Err(error) if is_fault_of_the_row(&error) => return Ok(false),
+                    Err(error) if is_fault_of_the_log(&error) => return Ok(false),
                     inserted => inserted.map(drop)?,
                 }
             }
@@ -251,11 +283,17 @@ fn violations(database: &Connection, invariant: &str, select: &str, after: u64) 
     while let Some(row) = rows.next()?.filter(|_| found.len() < MAX_VIOLATIONS_AT_ONCE) {
         let values = (0..columns.len()).map(|index| row.get_ref(index).map_or(Value::Null, to_json));
         let mut details = Row::from_iter(columns.iter().cloned().zip(values));
-        let record = details.remove("time").and_then(|time| time.as_u64()).context("its `time` is no record's number")?;
-        let mut evidence = Vec::from_iter(match details.remove("evidence") {
-            Some(Value::String(list)) => serde_json::from_str::<Vec<Option<u64>>>(&list)?,
-            one => vec![one.and_then(|number| number.as_u64())],
-        }.into_iter().flatten().filter(|number| (1..record).contains(number)));
+        let record =
+            details.remove("time").and_then(|time| time.as_u64()).context("its `time` is no record's number")?;
+        let mut evidence = Vec::from_iter(
+            match details.remove("evidence") {
+                Some(Value::String(list)) => serde_json::from_str::<Vec<Option<u64>>>(&list)?,
+                one => vec![one.and_then(|number| number.as_u64())],
+            }
+            .into_iter()
+            .flatten()
+            .filter(|number| (1..record).contains(number)),
+        );
         evidence.sort_unstable();
         evidence.dedup();
         details.retain(|_, value| !value.is_null());
@@ -265,9 +303,9 @@ fn violations(database: &Connection, invariant: &str, select: &str, after: u64) 
 }
 
 /// And not of the disk, which would give another result the next time.
-fn is_fault_of_the_row(error: &rusqlite::Error) -> bool {
+fn is_fault_of_the_log(error: &rusqlite::Error) -> bool {
     use rusqlite::ErrorCode::{ConstraintViolation, TooBig, TypeMismatch, Unknown};
-    matches!(error.sqlite_error_code(), Some(ConstraintViolation | TooBig | TypeMismatch | Unknown))
+    matches!(error.sqlite_error_code(), None | Some(ConstraintViolation | TooBig | TypeMismatch | Unknown))
 }
 
 fn quoted(name: &str) -> String {

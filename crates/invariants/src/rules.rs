@@ -32,12 +32,14 @@ impl Sections {
         for file in files {
             let mut section = 0;
             for line in file.split_inclusive('\n') {
-                let Some(heading) = line.trim().strip_prefix("--").and_then(|rest| rest.trim().strip_prefix("== ")) else {
+                let Some(heading) = line.trim().strip_prefix("--").and_then(|rest| rest.trim().strip_prefix("== "))
+                else {
                     texts[section] += line;
                     continue;
                 };
                 let known = HEADINGS.iter().position(|it| it.eq_ignore_ascii_case(heading.trim_matches(['=', ' '])));
-                section = known.with_context(|| format!("{heading:?} is no section; there are: {}", HEADINGS.join(", ")))?;
+                section =
+                    known.with_context(|| format!("{heading:?} is no section; there are: {}", HEADINGS.join(", ")))?;
             }
         }
         let [schema, invariants, trimming, after_a_gap] = texts;

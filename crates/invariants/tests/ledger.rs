@@ -41,7 +41,13 @@ impl Log {
     }
 
     fn seal(&mut self, Exchange { id, began }: Exchange, stage: Stage, rows: Value) -> u64 {
-        self.add(&Record::Rows { exchange: id, began, stage, client: None, rows: serde_json::from_value(rows).unwrap() })
+        self.add(&Record::Rows {
+            exchange: id,
+            began,
+            stage,
+            client: None,
+            rows: serde_json::from_value(rows).unwrap(),
+        })
     }
 
     fn check_with(&mut self, horizon: u64) -> Vec<(String, u64, Vec<u64>)> {
@@ -73,7 +79,11 @@ impl Log {
     }
 
     fn show(&mut self, fetch: Exchange, refs: Value) -> u64 {
-        self.seal(fetch, Stage::Response, json!({"listings": [{"repo": "/r", "low": "", "high": "~", "closes": true, "refs": refs}]}))
+        self.seal(
+            fetch,
+            Stage::Response,
+            json!({"listings": [{"repo": "/r", "low": "", "high": "~", "closes": true, "refs": refs}]}),
+        )
     }
 
     fn list(&mut self, refs: Value) -> u64 {
@@ -88,7 +98,10 @@ fn each_attack_on_refs_is_named_once_with_its_evidence_whether_or_not_the_rows_w
         (json!({"main": "9", "old": "0"}), vec!["a ref was moved without a push"]),
         (json!({"old": "0"}), vec!["a ref was deleted without a push"]),
         (json!({}), vec!["a ref was deleted without a push"; 2]),
-        (json!({"invented": "2", "old": "0"}), vec!["a ref was deleted without a push", "a ref appeared without a push"]),
+        (
+            json!({"invented": "2", "old": "0"}),
+            vec!["a ref was deleted without a push", "a ref appeared without a push"],
+        ),
     ];
     for ((refs, expected), trims) in attacks.iter().flat_map(|attack| [(attack, false), (attack, true)]) {
         let mut log = Log::of(Module::Git);
@@ -174,9 +187,15 @@ fn honest_pushes_and_fetches_in_any_order_raise_nothing_and_leave_a_row_for_each
     for seed in 0..60 {
         let (mut log, refs) = interleave(&Module::Git, seed, |random| {
             if random.bool() {
-                return (None, Box::new(|refs| json!({"listings": [{"repo": "/r", "low": "", "high": "~", "closes": true, "refs": refs}]})));
+                return (
+                    None,
+                    Box::new(
+                        |refs| json!({"listings": [{"repo": "/r", "low": "", "high": "~", "closes": true, "refs": refs}]}),
+                    ),
+                );
             }
-            let (name, new, ok) = (random.char('a'..='c').to_string(), ["", "1", "2", "3"][random.usize(..4)], random.u8(..4) > 0);
+            let (name, new, ok) =
+                (random.char('a'..='c').to_string(), ["", "1", "2", "3"][random.usize(..4)], random.u8(..4) > 0);
             let update = json!({"updates": [{"repo": "/r", "ref": name, "new": new}]});
             let push = move |refs: &mut Data| {
                 ok.then(|| refs.insert(name.clone(), new.into()));
@@ -192,7 +211,9 @@ fn honest_pushes_and_fetches_in_any_order_raise_nothing_and_leave_a_row_for_each
 }
 
 fn listing(files: &Data, folder: &str) -> Value {
-    let entries = Data::from_iter(files.iter().filter_map(|(path, size)| Some((path.strip_prefix(folder)?.to_owned(), size.clone()))));
+    let entries = Data::from_iter(
+        files.iter().filter_map(|(path, size)| Some((path.strip_prefix(folder)?.to_owned(), size.clone()))),
+    );
     json!({"listings": [{"folder": folder, "low": "", "high": "~", "entries": entries}]})
 }
 
@@ -202,38 +223,58 @@ fn honest_uploads_moves_and_listings_in_any_order_raise_nothing_and_a_loss_after
         let (mut log, mut files) = interleave(&Module::Webdav, seed, |random| {
             let mut folders = ["p", "q", "r"];
             random.shuffle(&mut folders);
-            let ([from, to, _], name, size) = (folders, random.char('a'..='b').to_string(), random.u8(1..4).to_string());
+            let ([from, to, _], name, size) =
+                (folders, random.char('a'..='b').to_string(), random.u8(1..4).to_string());
             let (folder, path) = (format!("/{from}/"), format!("/{from}/{name}"));
             match random.u8(..12) {
-                0..3 => (Some(json!({"changes": [{"folder": folder, "name": name, "is_tree": false}]})), Box::new(move |files| {
-                    files.insert(path, size.clone());
-                    json!({"effects": [{"folder": folder, "name": name, "is_tree": false, "value": size, "hash": size}]})
-                })),
-                3 => (Some(json!({"changes": [{"folder": folder, "name": name, "is_tree": true}]})), Box::new(move |files| {
-                    match files.remove(&path) {
+                0..3 => (
+                    Some(json!({"changes": [{"folder": folder, "name": name, "is_tree": false}]})),
+                    Box::new(move |files| {
+                        files.insert(path, size.clone());
+                        json!({"effects": [{"folder": folder, "name": name, "is_tree": false, "value": size, "hash": size}]})
+                    }),
+                ),
+                3 => (
+                    Some(json!({"changes": [{"folder": folder, "name": name, "is_tree": true}]})),
+                    Box::new(move |files| match files.remove(&path) {
                         Some(_) => json!({"effects": [{"folder": folder, "name": name, "is_tree": true, "value": ""}]}),
                         None => json!({"refusals": [{"status": 404}]}),
-                    }
-                })),
-                4 => (Some(json!({"changes": [{"folder": "/", "name": to, "is_tree": true}, {"folder": "/", "name": from, "is_tree": true}]})), Box::new(move |files| {
-                    files.retain(|path, _| !path.starts_with(&format!("/{to}/")));
-                    *files = files.iter().map(|(path, size)| (path.replace(&folder, &format!("/{to}/")), size.clone())).collect();
-                    json!({"effects": [
-                        {"folder": "/", "name": to, "is_tree": true, "from_folder": "/", "from_name": from},
-                        {"folder": "/", "name": from, "is_tree": true, "value": ""},
-                    ]})
-                })),
+                    }),
+                ),
+                4 => (
+                    Some(
+                        json!({"changes": [{"folder": "/", "name": to, "is_tree": true}, {"folder": "/", "name": from, "is_tree": true}]}),
+                    ),
+                    Box::new(move |files| {
+                        files.retain(|path, _| !path.starts_with(&format!("/{to}/")));
+                        *files = files
+                            .iter()
+                            .map(|(path, size)| (path.replace(&folder, &format!("/{to}/")), size.clone()))
+                            .collect();
+                        json!({"effects": [
+                            {"folder": "/", "name": to, "is_tree": true, "from_folder": "/", "from_name": from},
+                            {"folder": "/", "name": from, "is_tree": true, "value": ""},
+                        ]})
+                    }),
+                ),
                 5..8 => (None, Box::new(move |files| listing(files, &folder))),
-                _ => (None, Box::new(move |files| {
-                    let size = files.get(&path);
-                    json!({"downloads": [{"folder": folder, "name": name, "value": size.map_or("", String::as_str), "hash": size, "is_page": false}]})
-                })),
+                _ => (
+                    None,
+                    Box::new(move |files| {
+                        let size = files.get(&path);
+                        json!({"downloads": [{"folder": folder, "name": name, "value": size.map_or("", String::as_str), "hash": size, "is_page": false}]})
+                    }),
+                ),
             }
         });
         files.insert("/p/known".into(), "1".into());
         let upload = log.begin();
         log.seal(upload, Stage::Request, json!({"changes": [{"folder": "/p/", "name": "known", "is_tree": false}]}));
-        log.seal(upload, Stage::Response, json!({"effects": [{"folder": "/p/", "name": "known", "is_tree": false, "value": "1"}]}));
+        log.seal(
+            upload,
+            Stage::Response,
+            json!({"effects": [{"folder": "/p/", "name": "known", "is_tree": false, "value": "1"}]}),
+        );
         log.seal(log.begin(), Stage::Response, listing(&files, "/p/"));
         assert!(log.broken().is_empty() && log.rows("windows") == 0, "seed {seed}");
         files.remove("/p/known");
@@ -257,4 +298,17 @@ fn sql_from_a_log_cannot_reach_files_and_a_slip_in_it_is_named() {
         let error = format!("{:#}", Ledger::try_out(&Module::Json { sql }).unwrap_err());
         assert!(error.contains(words) && !dir.exists(), "{error}");
     }
+}
+
+#[test]
+fn a_row_that_breaks_the_trimming_and_sql_that_is_not_valid_are_gaps_and_no_errors() {
+    let sql = "CREATE TABLE t (time, a);\n-- == invariants\n-- bad\nSELECT time FROM t WHERE a = 'bad';\n\
+               -- == trimming\nDELETE FROM t WHERE a ->> 'x';";
+    let mut log = Log::of(Module::Json { sql: sql.into() });
+    for _ in 0..2 {
+        log.seal(log.begin(), Stage::Response, json!({"t": [{"a": "bad"}]}));
+        assert_eq!([log.broken(), log.broken()].concat(), ["bad"]);
+    }
+    log.add(&Record::Start { module: Module::Json { sql: "nonsense".into() } });
+    assert_eq!((log.broken().len(), log.ledger.coverage().gaps), (0, 3));
 }

@@ -35,14 +35,18 @@ pub(crate) fn run() -> Result<()> {
     print(format_args!("Alice reads {:?}, and asks for a check: {result}", response.body_mut().read_to_string()?))?;
     ensure!(result.starts_with("violated"), "the gateway has not noticed");
 
-    let alerts = || site.run("custos-admin alerts --dir admin").ok().filter(|alerts| alerts.contains("invariant-broken"));
+    let alerts =
+        || site.run("custos-admin alerts --dir admin").ok().filter(|alerts| alerts.contains("invariant-broken"));
     print(format_args!("\nThe administrator has an alert:\n{}", wait_for("the alert", alerts)?))?;
     site.run("custos-reconstruct fetch --dir admin --node files --bundle files.custos")?;
     let number = record.rsplit('/').next().unwrap_or_default();
     let (offline, fleet) = ("custos-reconstruct", "--fleet admin/fleet.toml");
     for (says, line) in [
         ("The sealed log alone gives the same result", format!("{offline} check {fleet} files.custos --gateway dav")),
-        ("A proof has only the records behind it", format!("{offline} prove files.custos --source dav --violation {number} --output proof")),
+        (
+            "A proof has only the records behind it",
+            format!("{offline} prove files.custos --source dav --violation {number} --output proof"),
+        ),
         ("A stranger needs only the fleet's public file", format!("{offline} verify {fleet} proof")),
     ] {
         print(format_args!("{says}:\n$ {line}\n{}", site.run(&line)?))?;
@@ -51,7 +55,12 @@ pub(crate) fn run() -> Result<()> {
 }
 
 fn header<T>(response: &Response<T>, name: &str) -> Result<String> {
-    Ok(response.headers().get(name).with_context(|| format!("the gateway has answered {}, with no {name}", response.status()))?.to_str()?.into())
+    Ok(response
+        .headers()
+        .get(name)
+        .with_context(|| format!("the gateway has answered {}, with no {name}", response.status()))?
+        .to_str()?
+        .into())
 }
 
 fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> Result<T> {

@@ -33,7 +33,9 @@ impl Service {
             while let Ok((stream, _)) = listener.accept().await {
                 let files = Arc::clone(&served);
                 let service = service_fn(move |request| answer(request, Arc::clone(&files)));
-                tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+                tokio::spawn(
+                    hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service),
+                );
             }
         });
         Ok(Self { address, files, _runtime: runtime })

@@ -40,7 +40,9 @@ impl Site {
         ] {
             fs::write(site.path(name), text)?;
         }
-        for line in ["custos-admin run --dir admin", "custos-node run --dir node", "custos-gateway run --config gateway.toml"] {
+        for line in
+            ["custos-admin run --dir admin", "custos-node run --dir node", "custos-gateway run --config gateway.toml"]
+        {
             let daemon = site.command(line).stderr(Stdio::null()).spawn()?;
             site.daemons.push(daemon);
         }
@@ -55,7 +57,11 @@ impl Site {
     pub(super) fn run(&self, line: &str) -> Result<String> {
         let program = line.split(' ').next().unwrap_or_default();
         let output = self.command(line).output().with_context(|| format!("the demo needs {program}; install it"))?;
-        ensure!(matches!(output.status.code(), Some(0 | 1)), "`{line}` failed: {}", String::from_utf8_lossy(&output.stderr));
+        ensure!(
+            matches!(output.status.code(), Some(0 | 1)),
+            "`{line}` failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         Ok(String::from_utf8_lossy(&output.stdout).into())
     }
 

@@ -13,8 +13,12 @@ pub(crate) use git::Git;
 use hyper::StatusCode;
 use hyper::http::{request, response};
 pub(crate) use json::{Json, RouteTable};
+pub(crate) use paths::is_same_resource;
 use serde_json::Value;
 pub(crate) use webdav::Webdav;
+
+/// Of the rows of one request or response. Each row repeats some of it, so a small body could otherwise fill the memory.
+const MAX_BYTES_OF_ROWS: usize = 16 << 20;
 
 pub(crate) trait Module: Send + Sync {
     /// Its schema, invariants and trimming.
@@ -32,6 +36,11 @@ pub(crate) trait Watch: Send {
     }
 
     fn hashes_upload(&self) -> bool {
+        false
+    }
+
+    /// Whether the service may send the client elsewhere. What it shows there would be judged as something else.
+    fn allows_redirect(&self) -> bool {
         false
     }
 
@@ -79,6 +88,10 @@ impl Refusal {
 
     pub(crate) fn of_request(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, reason)
+    }
+
+    fn too_many_rows() -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "one request may make 16 MiB of rows; ask for less at once")
     }
 
     pub(crate) fn of_response(reason: impl Into<String>) -> Self {

@@ -1,5 +1,6 @@
 //! One spelling for each path, or a client could change under one name what is judged under another.
 
+use hyper::Uri;
 use percent_encoding::percent_decode_str;
 
 use super::Refusal;
@@ -25,4 +26,15 @@ pub(super) fn segments(path: &str) -> Result<Vec<String>, Refusal> {
 pub(super) fn text_of(bytes: &[u8]) -> String {
     let chunks = bytes.utf8_chunks();
     chunks.map(|chunk| format!("{}{}", chunk.valid().replace('\\', "\\\\"), chunk.invalid().escape_ascii())).collect()
+}
+
+/// Whether a redirect to `location` only adds a slash or `.git` to what was `asked` of `host`.
+pub(crate) fn is_same_resource(asked: &Uri, host: Option<&str>, location: &str) -> bool {
+    let names = |url: &Uri| {
+        Some(Vec::from_iter(segments(url.path()).ok()?.iter().map(|it| it.trim_end_matches(".git").to_owned())))
+    };
+    location.parse::<Uri>().is_ok_and(|to| {
+        let is_here = to.authority().map_or(!location.starts_with("//"), |authority| Some(authority.as_str()) == host);
+        is_here && to.query() == asked.query() && names(&to) == names(asked)
+    })
 }

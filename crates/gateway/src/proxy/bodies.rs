@@ -46,13 +46,16 @@ impl Reading {
     pub(super) async fn keep(&mut self, at_least: usize) -> Result<(), Refusal> {
         let status = self.status_if_broken;
         while self.kept.len() < at_least
-            && let Some(piece) = self.next_piece().await.map_err(|error| Refusal::new(status, format!("a body broke off: {error}")))?
+            && let Some(piece) =
+                self.next_piece().await.map_err(|error| Refusal::new(status, format!("a body broke off: {error}")))?
         {
             if self.kept.len() + piece.len() > MAX_KEPT_BYTES {
                 return Err(Refusal::new(status, "a body that has to be read before it is passed on may have 64 MiB"));
             }
             let more = ROOM.try_acquire_many(piece.len() as u32);
-            let mut room = more.map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is short of memory; try again"))?;
+            let mut room = more.map_err(|_| {
+                Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is short of memory; try again")
+            })?;
             self.room.take().into_iter().for_each(|earlier| room.merge(earlier));
             self.room = Some(room);
             self.kept.extend_from_slice(&piece);
@@ -106,7 +109,11 @@ impl Reading {
     ) -> io::Result<(Option<Content>, Bytes)> {
         let (mut kept, mut held, mut size) = (Bytes::from(std::mem::take(&mut self.kept)), Bytes::new(), 0);
         loop {
-            let piece = if kept.is_empty() { self.next_piece().await? } else { Some(kept.split_to(kept.len().min(PIECE_BYTES))) };
+            let piece = if kept.is_empty() {
+                self.next_piece().await?
+            } else {
+                Some(kept.split_to(kept.len().min(PIECE_BYTES)))
+            };
             let Some(mut piece) = piece else { break };
             if let Some(hash) = &mut hash {
                 hash.update(&piece);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use custos_invariants::Stage;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, HOST, LOCATION};
 use hyper::http::uri::Authority;
 use hyper::http::{request, response};
 use hyper::{Request, Response, StatusCode};
@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use super::bodies::{self, Body, PIECE_BYTES, Reading};
 use super::headers::{self, Client};
-use crate::modules::{Answer, Content, Module, Need, Refusal, Watch};
+use crate::modules::{Answer, Content, Module, Need, Refusal, Watch, is_same_resource};
 use crate::sealing::{Sealer, Ticket};
 
 pub(crate) struct Proxy {
@@ -52,7 +52,7 @@ impl Proxy {
             let (head, body) = self.ask_service(head, body.pass_on()).await?;
             return Ok(Response::from_parts(head, body.pass_on()));
         };
-        self.forward_sealed(head, body, watch, sealer.begin(client.certificate)?).await
+        self.forward_sealed(head, body, watch, sealer, client).await
     }
 
     async fn forward_sealed(
@@ -60,7 +60,8 @@ impl Proxy {
         mut head: request::Parts,
         mut body: Reading,
         mut watch: Box<dyn Watch>,
-        mut ticket: Ticket,
+        sealer: &Sealer,
+        client: Client,
     ) -> Result<Response<Body>, Refusal> {
         let rows = loop {
             match watch.on_request(&body.kept, body.is_whole())? {
@@ -70,6 +71,7 @@ impl Proxy {
                 None => body.keep(2 * body.kept.len() + 1).await?,
             }
         };
+        let mut ticket = sealer.begin(client.certificate)?;
         let intent = ticket.seal(Stage::Request, rows).await?;
 
         headers::set(&mut head.headers, ACCEPT_ENCODING, "identity");
@@ -80,15 +82,25 @@ impl Proxy {
                 body.pass_on()
             }
             true => body.pass_on_hashed(async move |content| {
- let _ = hashed.send(content);
- true }),
+                let _ = hashed.send(content);
+                true
+            }),
             false => body.pass_on(),
         };
+        let (asked, host) = (head.uri.clone(), head.headers.get(HOST).cloned());
         let (head, body) = self.ask_service(head, body).await?;
+        if let Some(location) =
+            head.headers.get(LOCATION).filter(|_| head.status.is_redirection() && !watch.allows_redirect())
+        {
+            let host = host.as_ref().and_then(|host| host.to_str().ok());
+            if !location.to_str().is_ok_and(|location| is_same_resource(&asked, host, location)) {
+                return Err(Refusal::of_response("the service redirects to where its answer would not be judged"));
+            }
+        }
         let (mut response, record) = seal_response(head, body, upload.try_recv().ok(), watch, ticket).await?;
         if let Some(record) = record.or(intent) {
- headers::set(response.headers_mut(), headers::RECORD, &record);
-}
+            headers::set(response.headers_mut(), headers::RECORD, &record);
+        }
         Ok(response)
     }
 
@@ -108,7 +120,9 @@ impl Proxy {
             response = self.pool.request(Request::from_parts(head, body.boxed())) => response,
             () = out_of_time => return Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, "the service does not answer")),
         };
-        let (mut head, body) = response.map_err(|error| Refusal::of_response(format!("the service has not answered: {error}")))?.into_parts();
+        let (mut head, body) = response
+            .map_err(|error| Refusal::of_response(format!("the service has not answered: {error}")))?
+            .into_parts();
         headers::remove_what_is_not_passed_on(&mut head.headers);
         head.version = hyper::Version::HTTP_11;
         Ok((head, Reading::new(body, self.timeout, StatusCode::BAD_GATEWAY)))
@@ -144,7 +158,10 @@ async fn seal_response(
     if need == Need::Hash && !body.is_whole() {
         let (record, seen) = (ticket.announce().await?, head.clone());
         let body = body.pass_on_hashed(async move |download| {
-            let Ok(rows) = watch.on_response(&Answer { head: &seen, body: &[], download: Some(download), upload }) else { return false };
+            let Ok(rows) = watch.on_response(&Answer { head: &seen, body: &[], download: Some(download), upload })
+            else {
+                return false;
+            };
             ticket.seal(Stage::Response, rows).await.is_ok()
         });
         return Ok((Response::from_parts(head, body), record));

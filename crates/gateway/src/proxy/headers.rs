@@ -23,7 +23,11 @@ pub(super) struct Client {
     pub(super) certificate: Option<String>,
 }
 
-pub(super) fn address_to_service(head: &mut request::Parts, upstream: &Authority, client: &Client) -> Result<(), Refusal> {
+pub(super) fn address_to_service(
+    head: &mut request::Parts,
+    upstream: &Authority,
+    client: &Client,
+) -> Result<(), Refusal> {
     let headers = &mut head.headers;
     remove_what_is_not_passed_on(headers);
     // HTTP/2 has the host in its URL, and may send each cookie by itself.
@@ -37,7 +41,8 @@ pub(super) fn address_to_service(head: &mut request::Parts, upstream: &Authority
     client.certificate.iter().for_each(|certificate| set(headers, CLIENT, certificate));
 
     let path = head.uri.path_and_query().filter(|path| path.as_str().starts_with('/')).cloned();
-    let url = path.map(|path| Uri::builder().scheme(Scheme::HTTP).authority(upstream.clone()).path_and_query(path).build());
+    let url =
+        path.map(|path| Uri::builder().scheme(Scheme::HTTP).authority(upstream.clone()).path_and_query(path).build());
     head.uri = url.and_then(Result::ok).ok_or_else(|| Refusal::of_request("the request has no path"))?;
     head.version = Version::HTTP_11;
     Ok(())
@@ -45,7 +50,8 @@ pub(super) fn address_to_service(head: &mut request::Parts, upstream: &Authority
 
 /// Neither a client nor the service may speak in the gateway's name.
 pub(super) fn remove_what_is_not_passed_on(headers: &mut HeaderMap) {
-    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok()).flat_map(|names| names.split(','));
+    let listed =
+        headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok()).flat_map(|names| names.split(','));
     let listed = Vec::from_iter(listed.map(|name| name.trim().to_owned()));
     listed.iter().map(String::as_str).chain(OF_ONE_HOP).for_each(|name| drop(headers.remove(name)));
     [CHECK, CHECK_RESULT, RECORD, CLIENT].into_iter().for_each(|name| drop(headers.remove(name)));

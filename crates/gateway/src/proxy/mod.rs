@@ -60,7 +60,8 @@ pub(crate) fn run(config: Config) -> Result<()> {
 
     listener.set_nonblocking(true)?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let served = runtime.block_on(async { serve(TcpListener::from_std(listener)?, &certificates, &proxy, max_connections).await });
+    let served = runtime
+        .block_on(async { serve(TcpListener::from_std(listener)?, &certificates, &proxy, max_connections).await });
     runtime.shutdown_background();
     served
 }
@@ -100,7 +101,13 @@ async fn serve(
     Ok(())
 }
 
-async fn converse(stream: TcpStream, address: SocketAddr, acceptor: TlsAcceptor, proxy: Arc<Proxy>, shutdown: Watcher) -> Result<()> {
+async fn converse(
+    stream: TcpStream,
+    address: SocketAddr,
+    acceptor: TlsAcceptor,
+    proxy: Arc<Proxy>,
+    shutdown: Watcher,
+) -> Result<()> {
     stream.set_nodelay(true)?;
     let stream = timeout(PATIENCE, acceptor.accept(stream)).await??;
     let session = stream.get_ref().1;

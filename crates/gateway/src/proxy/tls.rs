@@ -31,13 +31,18 @@ impl TlsFiles {
                 let mut roots = RootCertStore::empty();
                 read_certificates(path)?.into_iter().try_for_each(|authority| roots.add(authority))?;
                 let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
-                config.with_client_cert_verifier(if self.is_client_optional { verifier.allow_unauthenticated() } else { verifier }.build()?)
+                config.with_client_cert_verifier(
+                    if self.is_client_optional { verifier.allow_unauthenticated() } else { verifier }.build()?,
+                )
             }
         };
         let key = PrivateKeyDer::from_pem_slice(text::read(&self.key)?.as_bytes()).ok();
-        let key = key.with_context(|| format!("{} has no private key; give a PEM file with no passphrase", self.key.display()))?;
+        let key = key.with_context(|| {
+            format!("{} has no private key; give a PEM file with no passphrase", self.key.display())
+        })?;
         let config = config.with_single_cert(read_certificates(&self.certificate)?, key);
-        let mut config = config.with_context(|| format!("cannot use {}; is the key its own?", self.certificate.display()))?;
+        let mut config =
+            config.with_context(|| format!("cannot use {}; is the key its own?", self.certificate.display()))?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(config.into())
     }

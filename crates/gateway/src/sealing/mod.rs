@@ -22,8 +22,7 @@ use worker::Worker;
 
 use crate::modules::Refusal;
 
-pub(crate) const LACKS_RECORDS: &str =
-    "the working database lacks some sealed records, so it has forgotten what the service held; run `custos-gateway rebuild`";
+pub(crate) const LACKS_RECORDS: &str = "the working database lacks some sealed records, so it has forgotten what the service held; run `custos-gateway rebuild`";
 /// It is there from before the first unsealed request until the gap is sealed, so that a crash cannot hide one.
 const UNSEALED_FILE: &str = "unsealed";
 const FULL_RECORD_BYTES: usize = 256 << 10;
@@ -75,7 +74,10 @@ struct Shared {
 
 enum Job {
     /// `named` gets the name of the last record, once all are durable.
-    Seal { lines: Vec<String>, named: oneshot::Sender<String> },
+    Seal {
+        lines: Vec<String>,
+        named: oneshot::Sender<String>,
+    },
     Check(oneshot::Sender<()>),
 }
 
@@ -88,7 +90,12 @@ impl Sealer {
         traffic.unsealed = settings.dir.join(UNSEALED_FILE).exists().into();
         // The service may still be at work on requests of the last run.
         traffic.hold(store.coverage().horizon, Instant::now() + settings.settle);
-        let shared = Arc::new(Shared { settings, traffic: traffic.into(), status: Mutex::default(), asked_to_check_at: Mutex::default() });
+        let shared = Arc::new(Shared {
+            settings,
+            traffic: traffic.into(),
+            status: Mutex::default(),
+            asked_to_check_at: Mutex::default(),
+        });
         let (jobs, queue) = mpsc::channel();
         let mut worker = Worker::new(Arc::clone(&shared), queue, store, module);
         worker.step()?;
@@ -168,8 +175,15 @@ impl Ticket {
         if self.is_unsealed {
             return Ok(None);
         }
-        let record = |rows| Record::Rows { exchange: self.exchange, began: self.began, stage, client: self.client.clone(), rows };
-        let lines = records.into_iter().map(|rows| record(rows).encode()).collect::<Result<_>>().map_err(|_| unavailable())?;
+        let record = |rows| Record::Rows {
+            exchange: self.exchange,
+            began: self.began,
+            stage,
+            client: self.client.clone(),
+            rows,
+        };
+        let lines =
+            records.into_iter().map(|rows| record(rows).encode()).collect::<Result<_>>().map_err(|_| unavailable())?;
         let (named, name) = oneshot::channel();
         let is_sent = !self.sealer.is_node_down() && self.sealer.jobs.send(Job::Seal { lines, named }).is_ok();
         if is_sent && let Ok(name) = name.await {
@@ -232,7 +246,10 @@ fn split_into_records(rows: Rows) -> Result<Vec<Rows>, Refusal> {
         for row in rows {
             let size = serde_json::to_string(&row).map_or(usize::MAX, |text| text.len() + 1);
             if size > MAX_ROW_BYTES {
-                return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "a row may have 704 KiB; seal a hash of what is long"));
+                return Err(Refusal::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    "a row may have 704 KiB; seal a hash of what is long",
+                ));
             }
             if bytes > 0 && bytes + size > FULL_RECORD_BYTES {
                 records.push(std::mem::take(&mut last));

@@ -41,7 +41,8 @@ impl Store {
         let open = || {
             let ledger = Ledger::open(path)?;
             ledger.database().execute_batch(TABLES)?;
-            let saved: Option<String> = ledger.database().query_one("SELECT findings FROM _gateway", [], |row| row.get(0)).optional()?;
+            let saved: Option<String> =
+                ledger.database().query_one("SELECT findings FROM _gateway", [], |row| row.get(0)).optional()?;
             let findings = saved.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default();
             anyhow::Ok(Self { ledger, findings })
         };
@@ -67,8 +68,10 @@ impl Store {
 
     /// The source has so many `records`. Of the last offer, that includes all that was sealed.
     pub(super) fn catch_up(&mut self, records: u64) -> Result<()> {
-        let mut select = self.ledger.database().prepare("SELECT number, line FROM _offered WHERE number <= ? ORDER BY number")?;
-        let sealed: Vec<(i64, String)> = select.query_map([records.cast_signed()], |row| row.try_into())?.collect::<Result<_, _>>()?;
+        let mut select =
+            self.ledger.database().prepare("SELECT number, line FROM _offered WHERE number <= ? ORDER BY number")?;
+        let sealed: Vec<(i64, String)> =
+            select.query_map([records.cast_signed()], |row| row.try_into())?.collect::<Result<_, _>>()?;
         drop(select);
         if records < self.coverage().last {
             tracing::warn!("the node's log has begun anew, and so does the working database");

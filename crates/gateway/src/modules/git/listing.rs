@@ -54,10 +54,16 @@ impl Listing {
         for prefix in prefixes {
             let closes = USUAL_PREFIXES.contains(&prefix.as_str()).then_some(true);
             let ranges = take_ranges(&mut entries, prefix).into_iter();
-            rows.extend(ranges.map(|it| json!({"repo": repo, "low": it.low, "high": it.high, "closes": closes, "refs": it.entries})));
+            rows.extend(
+                ranges.map(
+                    |it| json!({"repo": repo, "low": it.low, "high": it.high, "closes": closes, "refs": it.entries}),
+                ),
+            );
         }
         // A server may list more than it was asked for.
-        others.extend(take_ranges(&mut entries, "").into_iter().filter(|it| !it.entries.is_empty()).map(|it| it.entries.into()));
+        others.extend(
+            take_ranges(&mut entries, "").into_iter().filter(|it| !it.entries.is_empty()).map(|it| it.entries.into()),
+        );
         rows.extend(others.into_iter().map(|refs| json!({"repo": repo, "refs": refs})));
         rows_of("listings", rows)
     }
@@ -80,7 +86,8 @@ impl Watch for Listing {
         if self.need(answer.head) == Need::Nothing {
             return Ok(Rows::new());
         }
-        let unreadable = || Refusal::new(StatusCode::BAD_GATEWAY, "the service's list of refs is not in Git's smart protocol");
+        let unreadable =
+            || Refusal::new(StatusCode::BAD_GATEWAY, "the service's list of refs is not in Git's smart protocol");
         let mut rest = answer.body;
         // The client gives up at this.
         if matches!(take(&mut { rest }), Ok(Packet::Line(line)) if line.starts_with(b"ERR ")) {
@@ -95,6 +102,9 @@ impl Watch for Listing {
         }
         if lines.first() == Some(&&b"version 2"[..]) {
             return Ok(Rows::new());
+        }
+        if !rest.is_empty() {
+            return Err(unreadable());
         }
         lines.retain(|line| *line != b"version 1" && !line.starts_with(b"shallow "));
         Ok(self.rows(&[String::new()], read_refs(&lines, 0, b"symref=HEAD:").ok_or_else(unreadable)?))

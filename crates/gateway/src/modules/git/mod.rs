@@ -21,6 +21,8 @@ use super::{Module, Refusal, Watch, header};
 
 /// Of the commands at a request's beginning, once unpacked.
 const MAX_COMMAND_BYTES: u64 = 32 << 20;
+/// Each row repeats it.
+const MAX_PATH_BYTES: usize = 1024;
 const MAX_HIDDEN_REFS: usize = 256;
 
 pub(crate) struct Git {
@@ -37,9 +39,13 @@ struct Repository {
 impl Git {
     pub(crate) fn new(hidden_refs: &[String]) -> Result<Self> {
         ensure!(hidden_refs.len() <= MAX_HIDDEN_REFS, "`hidden-refs` may have {MAX_HIDDEN_REFS} entries");
-        let hidden = Vec::from_iter(hidden_refs.iter().map(|typed| typed.trim().trim_end_matches(['*', '/']).to_owned()));
+        let hidden =
+            Vec::from_iter(hidden_refs.iter().map(|typed| typed.trim().trim_end_matches(['*', '/']).to_owned()));
         let is_valid = |name: &String| name.starts_with("refs/") && !name.contains('*');
-        ensure!(hidden.iter().all(is_valid), "an entry of `hidden-refs` is a ref or a folder of them, such as \"refs/pull\"");
+        ensure!(
+            hidden.iter().all(is_valid),
+            "an entry of `hidden-refs` is a ref or a folder of them, such as \"refs/pull\""
+        );
         Ok(Self { hidden: hidden.into() })
     }
 }
@@ -51,6 +57,11 @@ impl Module for Git {
 
     fn watch(&self, request: &request::Parts) -> Result<Option<Box<dyn Watch>>, Refusal> {
         let names = segments(request.uri.path())?;
+        if request.uri.path().len() > MAX_PATH_BYTES
+            && names.last().is_some_and(|last| last == "refs" || last.starts_with("git-"))
+        {
+            return Err(Refusal::new(StatusCode::URI_TOO_LONG, "a repository's path has at most 1,024 bytes"));
+        }
         let repository = |names: &[String]| {
             // A server finds one repository with and without this ending.
             let path = format!("/{}", names.join("/"));
@@ -60,13 +71,17 @@ impl Module for Git {
         };
         Ok(match (&request.method, &names[..]) {
             (&Method::GET, [path @ .., info, refs]) if info == "info" && refs == "refs" => {
-                if !request.uri.query().is_some_and(|query| query.contains("service=")) {
+                if !matches!(request.uri.query(), Some("service=git-upload-pack" | "service=git-receive-pack")) {
                     return Err(Refusal::new(StatusCode::FORBIDDEN, "only Git's smart protocol is served here"));
                 }
                 Some(Box::new(Listing::advertised(repository(path))))
             }
-            (&Method::POST, [path @ .., last]) if last == "git-upload-pack" => Some(Box::new(Listing::if_asked_for(repository(path)))),
-            (&Method::POST, [path @ .., last]) if last == "git-receive-pack" => Some(Box::new(Push::new(repository(path)))),
+            (&Method::POST, [path @ .., last]) if last == "git-upload-pack" => {
+                Some(Box::new(Listing::if_asked_for(repository(path))))
+            }
+            (&Method::POST, [path @ .., last]) if last == "git-receive-pack" => {
+                Some(Box::new(Push::new(repository(path))))
+            }
             _ => None,
         })
     }
@@ -74,12 +89,18 @@ impl Module for Git {
 
 impl Repository {
     fn is_judged(&self, name: &str) -> bool {
-        let hides = |hidden: &String| name.strip_prefix(hidden).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        let hides =
+            |hidden: &String| name.strip_prefix(hidden).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
         name.starts_with("refs/") && !self.hidden.iter().any(hides)
     }
 
     /// `None` if more of the body is needed.
-    fn read_request<T>(&self, body: &[u8], is_whole: bool, read: fn(&[u8]) -> Result<T, Flaw>) -> Result<Option<T>, Refusal> {
+    fn read_request<T>(
+        &self,
+        body: &[u8],
+        is_whole: bool,
+        read: fn(&[u8]) -> Result<T, Flaw>,
+    ) -> Result<Option<T>, Refusal> {
         let mut unpacked = Vec::new();
         if self.is_request_gzipped {
             let result = GzDecoder::new(body).take(MAX_COMMAND_BYTES).read_to_end(&mut unpacked);
@@ -90,9 +111,10 @@ impl Repository {
         let commands = if self.is_request_gzipped { &unpacked } else { body };
         match read(commands) {
             Ok(request) => Ok(Some(request)),
-            Err(Flaw::CutShort) if commands.len() as u64 >= MAX_COMMAND_BYTES => {
-                Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "a request may have 32 MiB of commands; name fewer refs at once"))
-            }
+            Err(Flaw::CutShort) if commands.len() as u64 >= MAX_COMMAND_BYTES => Err(Refusal::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "a request may have 32 MiB of commands; name fewer refs at once",
+            )),
             Err(Flaw::CutShort) if !is_whole => Ok(None),
             Err(_) => Err(Refusal::of_request("the request is not in Git's protocol")),
         }

@@ -52,7 +52,9 @@ pub(super) fn take_section<'a>(rest: &mut &'a [u8]) -> Result<Vec<&'a [u8]>, Fla
 /// Takes a commit's id and the space after it off the front of `rest`. It is empty for the id of zeros.
 pub(super) fn take_id(rest: &mut &[u8]) -> Option<String> {
     let (id, after) = rest.split_at(rest.iter().position(|byte| *byte == b' ')?);
-    let id = str::from_utf8(id).ok().filter(|id| matches!(id.len(), 40 | 64) && id.bytes().all(|it| it.is_ascii_hexdigit()))?;
+    let id = str::from_utf8(id)
+        .ok()
+        .filter(|id| matches!(id.len(), 40 | 64) && id.bytes().all(|it| it.is_ascii_hexdigit()))?;
     *rest = &after[1..];
     Some(if id.bytes().all(|digit| digit == b'0') { String::new() } else { id.to_ascii_lowercase() })
 }

@@ -15,10 +15,12 @@ use routes::{Route, Seen};
 use serde_json::Value;
 
 use super::paths::segments;
-use super::{Answer, Module, Need, Refusal, Watch};
+use super::{Answer, MAX_BYTES_OF_ROWS, Module, Need, Refusal, Watch};
 
 /// It is sealed as one record.
 const MAX_SQL_BYTES: usize = 128 << 10;
+/// What a row counts beside its values.
+const ROW_BYTES: usize = 64;
 const MAX_ROUTES: usize = 1024;
 /// Parsed, JSON takes many times its size.
 const MAX_BODY_BYTES: usize = 8 << 20;
@@ -42,7 +44,9 @@ impl Json {
         let tables = Ledger::try_out(&custos_invariants::Module::Json { sql: sql.clone() });
         let tables = tables.with_context(|| format!("cannot use {}", file.display()))?;
         ensure!((1..=MAX_ROUTES).contains(&routes.len()), "the module json needs from 1 to {MAX_ROUTES} [[routes]]");
-        let route = |(route, number): (RouteTable, u32)| route.into_route(&tables).map(Arc::new).with_context(|| format!("route {number}"));
+        let route = |(route, number): (RouteTable, u32)| {
+            route.into_route(&tables).map(Arc::new).with_context(|| format!("route {number}"))
+        };
         Ok(Self { sql, routes: routes.into_iter().zip(1..).map(route).collect::<Result<_>>()? })
     }
 }
@@ -61,14 +65,19 @@ impl Module for Json {
 }
 
 impl Exchange {
-    fn rows(&self, stage: Stage, response: &Value) -> Rows {
+    fn rows(&self, stage: Stage, response: &Value) -> Result<Rows, Refusal> {
         let seen = Seen { path: &self.path, headers: &self.headers, request: &self.request, response };
-        let mut rows = Rows::new();
+        let (mut rows, mut bytes) = (Rows::new(), 0);
         for route in self.routes.iter().filter(|route| route.stage == stage) {
-            rows.entry(route.table.clone()).or_default().extend(route.rows(&seen));
+            for row in route.rows(&seen) {
+                bytes += ROW_BYTES + row.values().map(|value| value.to_string().len()).sum::<usize>();
+                if bytes > MAX_BYTES_OF_ROWS {
+                    return Err(Refusal::too_many_rows());
+                }
+                rows.entry(route.table.clone()).or_default().push(row);
+            }
         }
-        rows.retain(|_, rows| !rows.is_empty());
-        rows
+        Ok(rows)
     }
 
     fn reads(&self, body: Stage) -> bool {
@@ -82,9 +91,14 @@ impl Watch for Exchange {
             if !is_whole && body.len() <= MAX_BODY_BYTES {
                 return Ok(None);
             }
-            self.request = parse(body).ok_or_else(|| Refusal::of_request("the body must be JSON of at most 8 MiB, not compressed"))?;
+            self.request = parse(body)
+                .ok_or_else(|| Refusal::of_request("the body must be JSON of at most 8 MiB, not compressed"))?;
         }
-        Ok(Some(self.rows(Stage::Request, &Value::Null)))
+        self.rows(Stage::Request, &Value::Null).map(Some)
+    }
+
+    fn allows_redirect(&self) -> bool {
+        !self.reads(Stage::Response)
     }
 
     fn need(&self, response: &response::Parts) -> Need {
@@ -92,8 +106,9 @@ impl Watch for Exchange {
     }
 
     fn on_response(&mut self, answer: &Answer<'_>) -> Result<Rows, Refusal> {
-        let body = parse(answer.body).ok_or_else(|| Refusal::of_response("the service's answer is no JSON of at most 8 MiB"))?;
-        Ok(if answer.head.status.is_success() { self.rows(Stage::Response, &body) } else { Rows::new() })
+        let body = parse(answer.body)
+            .ok_or_else(|| Refusal::of_response("the service's answer is no JSON of at most 8 MiB"))?;
+        if answer.head.status.is_success() { self.rows(Stage::Response, &body) } else { Ok(Rows::new()) }
     }
 }
 

@@ -81,7 +81,10 @@ impl RouteTable {
             each: self.each.as_deref().map(|each| Field::parse(each, &names)).transpose().context("`each`")?,
             columns: self.columns.into_iter().map(column).collect::<Result<_>>()?,
         };
-        ensure!(stage == Stage::Response || !route.reads(Stage::Response), "at the stage \"request\" there is no response yet");
+        ensure!(
+            stage == Stage::Response || !route.reads(Stage::Response),
+            "at the stage \"request\" there is no response yet"
+        );
         Ok(route)
     }
 }
@@ -97,15 +100,16 @@ impl Route {
         fields.any(|field| matches!(field.source(), Field::Body(stage, _) if *stage == body))
     }
 
-    pub(super) fn rows(&self, seen: &Seen<'_>) -> Vec<Row> {
+    pub(super) fn rows(&self, seen: &Seen<'_>) -> impl Iterator<Item = Row> {
         let items = match self.each.as_ref().map(|each| each.value(seen, &Value::Null)) {
             None => vec![Value::Null],
             Some(Value::Array(items)) => items,
             Some(Value::Null) => Vec::new(),
             Some(single) => vec![single],
         };
-        let row = |item: &Value| self.columns.iter().map(|(name, field)| (name.clone(), field.value(seen, item))).collect();
-        items.iter().map(row).collect()
+        let row =
+            |item: Value| self.columns.iter().map(|(name, field)| (name.clone(), field.value(seen, &item))).collect();
+        items.into_iter().map(row)
     }
 }
 
@@ -117,7 +121,10 @@ impl Field {
         }
         let (source, rest) = typed.trim().split_once(':').unwrap_or_default();
         let pointer = || {
-            ensure!(rest.is_empty() || rest.starts_with('/'), "a JSON pointer begins with a slash, as in \"{source}:/{rest}\"");
+            ensure!(
+                rest.is_empty() || rest.starts_with('/'),
+                "a JSON pointer begins with a slash, as in \"{source}:/{rest}\""
+            );
             Ok(rest.to_owned())
         };
         Ok(match source.to_lowercase().as_str() {

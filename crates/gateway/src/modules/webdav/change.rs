@@ -18,22 +18,28 @@ enum Effect {
     Lock,
     Delete,
     CopyOf(Place),
-    /// Only the size is known, as of an upload in chunks.
-    Assemble(u64),
+    /// One end of a MOVE or a COPY, or the file of an upload in pieces.
     Unknown,
+    /// A method that is not known here.
+    Other,
 }
 
 impl Change {
-    pub(super) fn at(request: &request::Parts, place: Place) -> Self {
+    pub(super) fn at(request: &request::Parts, mut place: Place) -> Self {
         // These make the stored file something other than the body.
-        let is_plain = ["content-range", "content-encoding", "oc-chunked"].iter().all(|it| !request.headers.contains_key(*it));
+        let is_plain =
+            ["content-range", "content-encoding", "oc-chunked"].iter().all(|it| !request.headers.contains_key(*it));
         let effect = match request.method.as_str() {
             "PUT" if is_plain => Effect::Upload,
+            "PUT" => Effect::Unknown,
             "MKCOL" => Effect::MakeFolder,
             "LOCK" => Effect::Lock,
             "DELETE" => Effect::Delete,
-            _ => Effect::Unknown,
+            _ => Effect::Other,
         };
+        if let Some(at) = place.name.rfind("-chunking-").filter(|_| request.headers.contains_key("oc-chunked")) {
+            place.name.truncate(at);
+        }
         Self(vec![(place, effect)])
     }
 
@@ -43,15 +49,27 @@ impl Change {
         let are_nested = from.as_ref().zip(to.as_ref()).is_some_and(|(from, to)| {
             from.inside().starts_with(&to.inside()) || to.inside().starts_with(&from.inside())
         });
-        let size = header(&request.headers, "oc-total-length").and_then(|size| size.parse().ok());
         let arrival = match from.clone() {
             Some(from) if (is_move || !is_shallow) && !are_nested => Effect::CopyOf(from),
-            Some(_) => Effect::Unknown,
-            None => size.map_or(Effect::Unknown, Effect::Assemble),
+            _ => Effect::Unknown,
         };
         let departure = if are_nested { Effect::Unknown } else { Effect::Delete };
-        let effects = Vec::from_iter(to.map(|to| (to, arrival)).into_iter().chain(from.filter(|_| is_move).map(|from| (from, departure))));
+        let effects = Vec::from_iter(
+            to.map(|to| (to, arrival)).into_iter().chain(from.filter(|_| is_move).map(|from| (from, departure))),
+        );
         (!effects.is_empty()).then_some(Self(effects))
+    }
+
+    /// After any other failure, a server may have done a part of the work.
+    fn has_done_nothing(&self, status: StatusCode) -> bool {
+        match (&self.0[..], status.as_u16()) {
+            (_, 300..=402 | 404 | 409 | 412 | 423 | 429 | 501) => true,
+            ([(_, Effect::Lock)], 200) => true,
+            ([(_, Effect::Lock | Effect::MakeFolder | Effect::Other)], 400..=499) => true,
+            // A MOVE may have removed its destination by then.
+            ([(_, Effect::Upload | Effect::Delete)], 403) => true,
+            _ => false,
+        }
     }
 }
 
@@ -63,7 +81,6 @@ impl Effect {
     fn row(&self, place: &Place, answer: &Answer<'_>) -> Value {
         let (value, hash) = match (self, &answer.upload) {
             (Self::Upload, Some(content)) => (Some(content.size.to_string()), Some(&content.hash)),
-            (Self::Assemble(size), _) => (Some(size.to_string()), None),
             (Self::MakeFolder, _) => (Some(FOLDER.into()), None),
             (Self::Delete, _) => (Some(ABSENT.into()), None),
             _ => (None, None),
@@ -91,29 +108,30 @@ impl Watch for Change {
         matches!(self.0[..], [(_, Effect::Upload)])
     }
 
+    fn allows_redirect(&self) -> bool {
+        true
+    }
+
     fn need(&self, _: &response::Parts) -> Need {
         Need::Nothing
     }
 
     fn on_response(&mut self, answer: &Answer<'_>) -> Result<Rows, Refusal> {
-        use StatusCode as Status;
-        // After any other failure, a server may have done a part of the work.
-        const NOTHING_DONE: [Status; 6] =
-            [Status::UNAUTHORIZED, Status::NOT_FOUND, Status::CONFLICT, Status::PRECONDITION_FAILED, Status::LOCKED, Status::TOO_MANY_REQUESTS];
         let status = answer.head.status;
-        let is_refused = match self.0[..] {
-            [(_, Effect::Lock)] => status == Status::OK || status.is_client_error(),
-            [(_, Effect::MakeFolder)] => status.is_client_error(),
-            [(_, Effect::Upload)] => NOTHING_DONE.contains(&status) || status == Status::FORBIDDEN,
-            _ => NOTHING_DONE.contains(&status),
+        let rows = |effect_of: fn(&Effect) -> &Effect| {
+            rows_of("effects", self.0.iter().map(|(place, it)| effect_of(it).row(place, answer)))
         };
-        let rows = |effect_of: fn(&Effect) -> &Effect| rows_of("effects", self.0.iter().map(|(place, it)| effect_of(it).row(place, answer)));
-        Ok(match status {
-            _ if is_refused || status.is_redirection() => rows_of("refusals", [json!({"status": status.as_u16()})]),
-            Status::OK | Status::CREATED | Status::NO_CONTENT => rows(|effect| effect),
+        match status.as_u16() {
+            _ if self.has_done_nothing(status) => Ok(rows_of("refusals", [json!({"status": status.as_u16()})])),
+            // The client would count on a change that the log does not show.
+            200..300 if self.hashes_upload() && answer.upload.is_none() => {
+                Err(Refusal::of_response("the service has not read the whole upload"))
+            }
+            200 | 201 | 204 => Ok(rows(|effect| effect)),
+            200..300 if self.hashes_upload() => Err(Refusal::of_response("the service's status is none for an upload")),
             // The service may still be at work.
-            Status::ACCEPTED | Status::BAD_GATEWAY | Status::GATEWAY_TIMEOUT => Rows::new(),
-            _ => rows(|_| &Effect::Unknown),
-        })
+            202 | 502 | 504 => Ok(Rows::new()),
+            _ => Ok(rows(|_| &Effect::Unknown)),
+        }
     }
 }

@@ -37,6 +37,9 @@ impl Webdav {
     }
 
     fn place(&self, path: &str) -> Result<Option<Place>, Refusal> {
+        if path.to_ascii_lowercase().contains("%2f") {
+            return Err(Refusal::of_request("the path has an encoded slash in it"));
+        }
         let names = segments(path)?;
         Ok(names.starts_with(&self.root).then(|| Place::of(&names)))
     }
@@ -54,17 +57,23 @@ impl Module for Webdav {
 
     fn watch(&self, request: &request::Parts) -> Result<Option<Box<dyn Watch>>, Refusal> {
         let place = self.place(request.uri.path())?;
+        let names_a_folder = request.uri.path().ends_with('/');
         let change = match (request.method.as_str(), place) {
             ("MOVE" | "COPY", place) => Change::transfer(request, place, self.destination(request)?),
             (_, None) | ("HEAD" | "OPTIONS" | "PROPPATCH" | "UNLOCK" | "REPORT" | "SEARCH", _) => None,
             // With a query it may be a preview, or an earlier version.
             ("GET", Some(place)) => {
-                let is_file = request.uri.query().is_none() && !request.uri.path().ends_with('/');
-                return Ok(is_file.then(|| Box::new(Download(place)) as Box<dyn Watch>));
+                let download =
+                    Download { place, names_a_folder, asks_for_range: request.headers.contains_key("range") };
+                return Ok(request.uri.query().is_none().then(|| Box::new(download) as Box<dyn Watch>));
             }
             ("PROPFIND", Some(place)) => {
-                let lists = header(&request.headers, "depth").is_none_or(|depth| depth.trim() != "0");
-                return Ok(Some(Box::new(Properties { place, lists })));
+                let lists = match request.headers.get("depth").map_or(&b"1"[..], |depth| depth.as_bytes()) {
+                    b"0" => false,
+                    b"1" | b"infinity" => true,
+                    _ => return Err(Refusal::of_request("Depth is 0, 1 or infinity")),
+                };
+                return Ok(Some(Box::new(Properties { place, names_a_folder, lists })));
             }
             (_, Some(place)) => Some(Change::at(request, place)),
         };

@@ -11,10 +11,16 @@ use super::{ABSENT, FOLDER, Place, multistatus};
 use crate::modules::listings::take_ranges;
 use crate::modules::{Answer, Need, Refusal, Watch, header, rows_of};
 
-pub(super) struct Download(pub(super) Place);
+pub(super) struct Download {
+    pub(super) place: Place,
+    /// The path ends with a slash. A 404 then says nothing of a file with that name.
+    pub(super) names_a_folder: bool,
+    pub(super) asks_for_range: bool,
+}
 
 pub(super) struct Properties {
     pub(super) place: Place,
+    pub(super) names_a_folder: bool,
     /// Whether what is in it was asked for too.
     pub(super) lists: bool,
 }
@@ -29,11 +35,21 @@ impl Watch for Download {
     }
 
     fn on_response(&mut self, Answer { head, download, .. }: &Answer<'_>) -> Result<Rows, Refusal> {
-        let is_page = header(&head.headers, "content-type").is_some_and(|kind| kind.starts_with("text/html"));
+        let is_page = self.names_a_folder
+            || header(&head.headers, "content-type").is_some_and(|kind| kind.starts_with("text/html"));
         Ok(match (head.status, download, range_of(head)) {
-            (_, Some(content), _) => shown(&self.0, json!(content.size.to_string()), Some(&content.hash), is_page),
-            (StatusCode::PARTIAL_CONTENT, _, Some(range)) => shown(&self.0, json!(range.total.to_string()), None, false),
-            (StatusCode::NOT_FOUND | StatusCode::GONE, ..) => shown(&self.0, json!(ABSENT), None, false),
+            (_, Some(content), _) => shown(&self.place, json!(content.size.to_string()), Some(&content.hash), is_page),
+            (StatusCode::PARTIAL_CONTENT, _, Some(range)) if self.asks_for_range => {
+                shown(&self.place, json!(range.total.to_string()), None, false)
+            }
+            // Several ranges at once.
+            (StatusCode::PARTIAL_CONTENT, ..) if self.asks_for_range => Rows::new(),
+            (status, ..) if status.is_success() => {
+                return Err(Refusal::of_response("the service's status is none for a download"));
+            }
+            (StatusCode::NOT_FOUND | StatusCode::GONE, ..) if !self.names_a_folder => {
+                shown(&self.place, json!(ABSENT), None, false)
+            }
             _ => Rows::new(),
         })
     }
@@ -46,7 +62,9 @@ impl Watch for Properties {
 
     fn on_response(&mut self, answer: &Answer<'_>) -> Result<Rows, Refusal> {
         match answer.head.status {
-            StatusCode::NOT_FOUND | StatusCode::GONE => return Ok(shown(&self.place, json!(ABSENT), None, false)),
+            StatusCode::NOT_FOUND | StatusCode::GONE if !self.names_a_folder => {
+                return Ok(shown(&self.place, json!(ABSENT), None, false));
+            }
             status if !status.is_success() => return Ok(Rows::new()),
             _ => {}
         }
@@ -54,23 +72,30 @@ impl Watch for Properties {
         for (place, value) in multistatus::read(answer.body)? {
             if place == self.place {
                 own = Some(value);
-            } else if place.folder == inside && entries.insert(place.name, value.clone()).is_some_and(|it| it != value) {
+            } else if place.folder == inside && entries.insert(place.name, value.clone()).is_some_and(|it| it != value)
+            {
                 return Err(Refusal::of_response("the service lists a name twice"));
             }
         }
         // Under another path, its entries would look like an empty folder.
-        let own = own.ok_or_else(|| Refusal::of_response("the service's listing is of another path than was asked for"))?;
+        let own =
+            own.ok_or_else(|| Refusal::of_response("the service's listing is of another path than was asked for"))?;
         let is_listed = self.lists && (own == FOLDER || !entries.is_empty());
         let mut rows = shown(&self.place, own, None, false);
         let ranges = if is_listed { take_ranges(&mut entries, "") } else { Vec::new() };
-        let listings = ranges.into_iter().map(|it| json!({"folder": inside, "low": it.low, "high": it.high, "entries": it.entries}));
+        let listings = ranges
+            .into_iter()
+            .map(|it| json!({"folder": inside, "low": it.low, "high": it.high, "entries": it.entries}));
         rows.extend(rows_of("listings", listings));
         Ok(rows)
     }
 }
 
 fn shown(place: &Place, value: Value, hash: Option<&str>, is_page: bool) -> Rows {
-    rows_of("downloads", [json!({"folder": place.folder, "name": place.name, "value": value, "hash": hash, "is_page": is_page})])
+    rows_of(
+        "downloads",
+        [json!({"folder": place.folder, "name": place.name, "value": value, "hash": hash, "is_page": is_page})],
+    )
 }
 
 struct Range {
