@@ -65,10 +65,11 @@ impl<'a> Record<'a> {
         self.fields().find(|field| field.name == name.as_bytes())
     }
 
-    /// The text, if this is `custos-capture`'s record of a write to a log.
+    /// The text, if this is `custos-capture`'s record of a write to one of the host's own logs.
     pub fn written_to_a_log(&self) -> Option<Cow<'a, [u8]>> {
         let is_write = self.kind == "TRUSTED_APP" && self.field("op")?.value == b"log-write";
-        self.field("data").filter(|_| is_write)?.text()
+        let is_hosts = || self.field("container").or_else(|| self.field("userns")).is_none();
+        self.field("data").filter(|_| is_write && is_hosts())?.text()
     }
 
     /// Whether what it tells of succeeded, if it says so.

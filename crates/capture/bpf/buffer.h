@@ -1,6 +1,6 @@
 /* Putting an event in the buffer, or counting it as dropped.
  *
- * The last quarter of the buffer is kept for vital events. Of that, one process may take a 32nd, the children of one
+ * The last quarter of the buffer is kept for vital events. Of that, one process may take a 32nd, one user's children of one
  * process an eighth, and one user half. So a flood of any kind leaves room for the others. */
 
 #pragma once
@@ -10,7 +10,8 @@
 enum { SHARE_OF_PROCESS, SHARE_OF_CHILDREN, SHARE_OF_USER };
 
 struct share {
-    /* Where the buffer ended when it was last charged. Once that is freed, it begins anew. */
+    /* Where the buffer ended when it was first charged. Once that is freed, it begins anew. So the buffer can hold what
+     * was charged in two turns, and each gets half of the share. */
     u64 until;
     u64 bytes;
 };
@@ -30,16 +31,21 @@ FUNCTION u64 taken_by(u64 owner)
 
 FUNCTION void charge(u64 owner, u64 size)
 {
-    struct share share = {.until = ring_query(&events, RING_PRODUCED) + 1, .bytes = taken_by(owner) + size};
+    const struct share *old = look_up(&shares, &owner);
+    struct share share = {.until = ring_query(&events, RING_PRODUCED) + 1, .bytes = size};
+    if (old && old->until > ring_query(&events, RING_CONSUMED))
+        share = (struct share){.until = old->until, .bytes = old->bytes + size};
     store(&shares, &owner, &share, 0);
 }
 
 FUNCTION bool takes_from_reserve(const struct event *event, u64 size, u64 reserve)
 {
-    u64 process = (u64)SHARE_OF_PROCESS << 32 | event->pid;
-    u64 children = (u64)SHARE_OF_CHILDREN << 32 | event->parent;
-    u64 user = (u64)SHARE_OF_USER << 32 | event->uid;
-    if (taken_by(process) >= reserve / 32 || taken_by(children) >= reserve / 8 || taken_by(user) >= reserve / 2)
+    /* Whoever runs sudo again and again does not use up root's share. */
+    u32 answerable = event->login_user == (u32)NO_LOGIN ? event->uid : event->login_user;
+    u64 process = (u64)SHARE_OF_PROCESS << 62 | event->pid;
+    u64 children = (u64)SHARE_OF_CHILDREN << 62 | (u64)event->parent << 32 | answerable;
+    u64 user = (u64)SHARE_OF_USER << 62 | answerable;
+    if (taken_by(process) >= reserve / 64 || taken_by(children) >= reserve / 16 || taken_by(user) >= reserve / 4)
         return 0;
     charge(process, size);
     charge(children, size);

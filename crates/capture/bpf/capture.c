@@ -116,7 +116,8 @@ SECTION("fentry/commit_creds") int on_credentials(const u64 *arguments)
 {
     const struct cred *new = (const void *)arguments[0], *old = current_task()->cred;
     u32 changed = (new->uid.val ^ old->uid.val) | (new->euid.val ^ old->euid.val) | (new->suid.val ^ old->suid.val) |
-                  (new->gid.val ^ old->gid.val) | (new->egid.val ^ old->egid.val) | (new->sgid.val ^ old->sgid.val);
+                  (new->gid.val ^ old->gid.val) | (new->egid.val ^ old->egid.val) | (new->sgid.val ^ old->sgid.val) |
+                  (new->fsuid.val ^ old->fsuid.val) | (new->fsgid.val ^ old->fsgid.val);
     u64 gained = capabilities(&new->cap_permitted) & ~capabilities(&old->cap_permitted);
     struct notes *notes = changed || gained ? notes_of_any_call() : NULL;
     if (!notes || (notes->call.found & FOUND_NEW_IDS))
@@ -151,20 +152,25 @@ SECTION("tp_btf/module_load") int on_module(const u64 *arguments)
     return 0;
 }
 
+INLINE bool may_write_audit_records(const struct cred *ids)
+{
+    return (capabilities(&ids->cap_effective) >> CAP_AUDIT_WRITE & 1) && ids->user_ns->level == 0;
+}
+
 /* What PAM, sshd and sudo tell the audit subsystem. They do so whether or not auditing is on. */
 SECTION("fentry/security_netlink_send") int on_audit_message(const u64 *arguments)
 {
     const struct sock *socket = (const void *)arguments[0];
     const struct sk_buff *packet = (const void *)arguments[1];
-    const struct cred *ids = current_task()->cred;
     struct { u32 length; u16 type, flags; u32 sequence, port; } head = {0};
     if (socket->sk_protocol != NETLINK_AUDIT || read_kernel(&head, sizeof head, packet->data) != 0)
         return 0;
     bool is_users = head.type == 1005 || (head.type >= 1100 && head.type < 1200) || (head.type >= 2100 && head.type < 3000);
-    bool is_allowed = (capabilities(&ids->cap_effective) >> CAP_AUDIT_WRITE & 1) && ids->user_ns->level == 0;
-    u64 length = LEAST(head.length, packet->len);
+    /* As the kernel does, or a user could give a socket to a setuid program as its output. */
+    bool is_allowed = may_write_audit_records(current_task()->cred) && may_write_audit_records(socket->sk_socket->file->f_cred);
+    u64 length = head.length;
     struct draft *draft = draft_of(DRAFT_OF_MESSAGE);
-    if (!is_users || !is_allowed || length <= sizeof head || !draft)
+    if (!is_users || !is_allowed || length <= sizeof head || length > packet->len || !draft)
         return 0;
     length -= sizeof head;
     begin_event(draft, MARK_MESSAGE, head.type);
@@ -206,8 +212,10 @@ SECTION("fentry/security_file_permission") int on_transfer(const u64 *arguments)
     struct name *name = name_of_open_file(notes);
     name_file(name, file->f_path.mnt, file->f_path.dentry);
     judge_file(notes, name);
-    if (may_be_log && is_named_by_host(name) && rule_for(&logs, name) == WANTED)
+    if (may_be_log && !(name->marks & PART_IS_CUT) && rule_for(&logs, name) == WANTED) {
         notes->call.found |= FOUND_LOG;
+        name->marks |= is_named_by_host(name) ? 0 : PART_IS_NAMED_BY_USER;
+    }
     return 0;
 }
 
@@ -337,9 +345,9 @@ SECTION("fentry/security_socket_sendmsg") int on_send(const u64 *arguments)
     /* A stream with an address is TCP Fast Open. */
     if (!length && (!is_internet(socket) || socket->sk_type == SOCK_STREAM))
         return 0;
-    struct flow flow = {.socket = socket};
+    struct flow flow = {.socket = inode_of(socket)};
     if (length)
-        read_kernel(&flow.peer, length < sizeof flow.peer ? 8 : sizeof flow.peer, READ(message->msg_name));
+        read_kernel(&flow.peer, length < WITHOUT_SCOPE ? WITHOUT_PADDING : WITHOUT_SCOPE, READ(message->msg_name));
     else
         read_peer(&flow.peer, socket);
     bool is_news = watches_network(socket) && is_new_flow(&flow);
@@ -356,7 +364,7 @@ SECTION("fentry/skb_consume_udp") int on_datagram(const u64 *arguments)
     struct sock *socket = (void *)arguments[0];
     const struct sk_buff *packet = (const void *)arguments[1];
     const u8 *head = READ(packet->head), *internet = head + packet->network_header;
-    struct flow flow = {.socket = socket, .is_incoming = 1};
+    struct flow flow = {.socket = inode_of(socket), .is_incoming = 1};
     u8 version = 0;
     read_kernel(&version, 1, internet);
     read_kernel(&flow.peer.port, 2, head + packet->transport_header);

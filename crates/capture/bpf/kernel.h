@@ -85,7 +85,7 @@ struct vfsmount { struct dentry *mnt_root; };
 struct mnt_namespace { struct user_namespace *user_ns; };
 struct mount { struct mount *mnt_parent; struct dentry *mnt_mountpoint; struct vfsmount mnt; struct mnt_namespace *mnt_ns; };
 struct path { struct vfsmount *mnt; struct dentry *dentry; };
-struct file { struct path f_path; struct inode *f_inode; u32 f_flags; };
+struct file { struct path f_path; struct inode *f_inode; u32 f_flags; const struct cred *f_cred; };
 struct filename { const char *name; };
 struct fs_struct { struct path pwd; };
 struct mm_struct { unsigned long arg_start, arg_end; struct file *exe_file; };
@@ -124,8 +124,8 @@ struct sock_common {
     u16 skc_dport, skc_num, skc_family;
     struct in6_addr skc_v6_daddr, skc_v6_rcv_saddr;
 };
-struct sock { struct sock_common __sk_common; u16 sk_type, sk_protocol; };
-struct socket { struct sock *sk; };
+struct sock { struct sock_common __sk_common; u16 sk_type, sk_protocol; struct socket *sk_socket; };
+struct socket { struct file *file; struct sock *sk; };
 struct msghdr { void *msg_name; int msg_namelen; };
 struct sk_buff { u32 len; u16 transport_header, network_header; u8 *head, *data; };
 

@@ -14,8 +14,11 @@ struct internet_address {
     u32 scope;
 };
 
+/* What tells one peer from another, of a sockaddr_in and of a sockaddr_in6. */
+enum { WITHOUT_PADDING = 8, WITHOUT_SCOPE = 24 };
+
 struct flow {
-    const struct sock *socket;
+    u64 socket;
     u32 process, is_incoming;
     struct internet_address peer;
     u32 padding;
@@ -33,6 +36,12 @@ INLINE bool is_internet(const struct sock *socket)
 {
     u16 family = socket->__sk_common.skc_family;
     return family == AF_INET || family == AF_INET6;
+}
+
+/* A later socket may get the same memory, but not the same inode. */
+INLINE u64 inode_of(const struct sock *socket)
+{
+    return socket->sk_socket->file->f_inode->i_ino;
 }
 
 INLINE u32 size_of(const struct internet_address *address)

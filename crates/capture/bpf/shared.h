@@ -50,7 +50,7 @@ enum {
     PART_TEXT,
 };
 
-enum { PART_IS_CUT = 1, PART_IS_DELETED = 2 };
+enum { PART_IS_CUT = 1, PART_IS_DELETED = 2, PART_IS_NAMED_BY_USER = 4 };
 enum { FILE_USED, FILE_CREATED, FILE_DELETED, FILE_ONLY_NAMED };
 
 /* `inode` is zero if there is no such file yet. */

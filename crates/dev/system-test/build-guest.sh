@@ -14,7 +14,7 @@ mkdir -p "$guest"
 
 packages=linux-image-cloud-amd64,systemd,systemd-sysv,udev,dbus,kmod,zstd,procps,auditd
 packages+=,iproute2,openssh-client,openssh-server,sudo
-packages+=,apache2-utils,nginx-light,redis-server
+packages+=,apache2-utils,nginx-light,openssl,redis-server
 packages+=,jq,logrotate,rsyslog,systemd-journal-remote,libtss2-esys-3.0.2-0,libtss2-mu0,libtss2-rc0,libtss2-tcti-device0
 unshare --mount --pid --kill-child --mount-proc mmdebstrap --mode=root --variant=apt --include=$packages bookworm "$tree"
 

@@ -68,7 +68,15 @@ impl AlertKind {
 
     /// Whether a log has been changed or has lost blocks, or a service its data, which may be an intruder's work.
     pub fn is_grave(self) -> bool {
-        matches!(self, Self::Tampered | Self::Missing | Self::Fork | Self::SourceRewritten | Self::Unreadable | Self::InvariantBroken)
+        matches!(
+            self,
+            Self::Tampered
+                | Self::Missing
+                | Self::Fork
+                | Self::SourceRewritten
+                | Self::Unreadable
+                | Self::InvariantBroken
+        )
     }
 
     pub fn severity(self) -> &'static str {

@@ -177,7 +177,9 @@ impl Report {
         self.alert_on_sources(sender, now.wall);
         for (source, block) in states.iter().filter_map(|(name, state)| Some((name, state.violation_in?))) {
             let Some(blocks) = Span::new(block, block) else { continue };
-            let detail = format!("its gateway has found that the service broke an invariant; fetch the log, and run `check --gateway {source}`");
+            let detail = format!(
+                "its gateway has found that the service broke an invariant; fetch the log, and run `check --gateway {source}`"
+            );
             self.alerts.raise_once(Incident::Violation(block), sender.clone(), blocks, detail, None, now.wall);
         }
     }

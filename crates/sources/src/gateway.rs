@@ -94,7 +94,10 @@ impl Reader for Gateway {
     }
 
     fn wait(&mut self, alarm: BorrowedFd<'_>) {
-        waiting::readable([self.stream.as_ref().map_or(self.listener.socket.as_fd(), AsFd::as_fd), alarm], LOOK_INTERVAL);
+        waiting::readable(
+            [self.stream.as_ref().map_or(self.listener.socket.as_fd(), AsFd::as_fd), alarm],
+            LOOK_INTERVAL,
+        );
     }
 
     fn trouble(&self) -> Option<String> {
@@ -129,7 +132,10 @@ fn seal(offer: &Offer, records: &[u8], sink: &mut dyn Sink) -> Result<Answer> {
 
 fn user_id(user: &str) -> Result<u32> {
     let by_name = || nix::unistd::User::from_name(user).ok().flatten().map(|user| user.uid.as_raw());
-    user.parse().ok().or_else(by_name).with_context(|| format!("there is no user {user}; install custos-gateway, or set `user`"))
+    user.parse()
+        .ok()
+        .or_else(by_name)
+        .with_context(|| format!("there is no user {user}; install custos-gateway, or set `user`"))
 }
 
 /// The block that [`VIOLATION_KEY`] names.

@@ -38,7 +38,10 @@ pub enum Input {
     },
     #[serde(rename = "file")]
     Files(FileSettings),
-    Gateway { socket: PathBuf, user: String },
+    Gateway {
+        socket: PathBuf,
+        user: String,
+    },
     Journald(JournalSettings),
     Syslog(Endpoint),
     Vm(VmSettings),
@@ -244,7 +247,10 @@ impl Table {
             }
             "syslog" => self.take_endpoints()?.into_iter().map(Input::Syslog).collect(),
             "vm" => vec![Input::Vm(self.take_vm()?)],
-            _ => bail!("{:?} is no kind of source; write auditd, capture, file, gateway, journald, syslog or vm", self.kind),
+            _ => bail!(
+                "{:?} is no kind of source; write auditd, capture, file, gateway, journald, syslog or vm",
+                self.kind
+            ),
         };
         let unused = [
             ("spool-limit", self.spool_limit.is_some()),

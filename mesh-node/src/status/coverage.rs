@@ -10,8 +10,8 @@ use custos_enclave::Gate;
 use custos_evidence::Name;
 use custos_protocol::coverage::{MAX_REPORTED_SOURCES, SourceFault, SourceState, SourcesReport};
 use custos_protocol::node::Local;
-use custos_sources::{Input, gateway};
 use custos_sources::auditd::{KernelWatch, is_plugin_running, read_kernel_watch};
+use custos_sources::{Input, gateway};
 
 use crate::driver::running::RunningNode;
 use crate::ingest::sources::Sources;

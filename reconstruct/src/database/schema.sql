@@ -80,7 +80,8 @@ FROM _audit a JOIN records r ON r.id = a.record JOIN _placed_events e ON e.id = 
 -- What custos-capture has taken of writes to logs.
 CREATE VIEW log_writes AS
 SELECT node, generation, source, number, time, fields ->> 'pid' AS pid, fields ->> 'uid' AS uid, fields ->> 'auid' AS auid,
-    fields ->> 'exe' AS exe, fields ->> 'path' AS path, fields ->> 'data' AS text, ifnull(fields ->> 'unread', 0) AS unread
+    fields ->> 'exe' AS exe, fields ->> 'path' AS path, fields ->> 'data' AS text, ifnull(fields ->> 'unread', 0) AS unread,
+    fields ->> 'container' AS container, fields ->> 'userns' NOT NULL AS userns
 FROM audit_records WHERE type = 'TRUSTED_APP' AND fields ->> 'op' = 'log-write';
 
 CREATE VIEW audit_fields AS

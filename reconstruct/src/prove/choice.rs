@@ -74,13 +74,20 @@ impl Choice {
 
     fn by_violation(options: &Options, source: &Name, record: u64, bundle: &Path, fleet_id: Digest) -> Result<Self> {
         let mut found = Replay::of(&Loaded::from(bundle, fleet_id, Columns::All, Depth::Records)?, source)?.violations;
-        found.retain(|(log, it)| it.record == record && options.generation.is_none_or(|wanted| wanted == log.generation));
-        ensure!(!found.is_empty(), "record {record} of {source} breaks no invariant; `check --gateway {source}` lists those that do");
+        found.retain(|(log, it)| {
+            it.record == record && options.generation.is_none_or(|wanted| wanted == log.generation)
+        });
+        ensure!(
+            !found.is_empty(),
+            "record {record} of {source} breaks no invariant; `check --gateway {source}` lists those that do"
+        );
         let mut choice = Self::default();
         for (log, violation) in &found {
             violation.evidence.iter().chain([&record]).for_each(|number| choice.add(log, source, *number, *number));
         }
-        choice.remarks.push("To show too that no request in between explains it, prove the whole range with --records.");
+        choice
+            .remarks
+            .push("To show too that no request in between explains it, prove the whole range with --records.");
         Ok(choice)
     }
 

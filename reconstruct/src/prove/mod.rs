@@ -118,7 +118,8 @@ pub(crate) fn run(options: &Options) -> Result<Outcome> {
         let (part, account) =
             excerpt::take(BundleFile::open(&bundle_of(node), Some(fleet_id))?, chosen, choice.is_unbroken, &mut size)?;
         // A case's index has warned already.
-        (options.event.or(options.violation.map(u64::cast_signed)).is_none() && options.condition.is_none()).then(|| bundle_file::warn_if_lacking(&account));
+        (options.event.or(options.violation.map(u64::cast_signed)).is_none() && options.condition.is_none())
+            .then(|| bundle_file::warn_if_lacking(&account));
         compromised_at = compromised_at.or(account.inquiry.and_then(|inquiry| inquiry.compromised_at));
         parts.push(part);
     }

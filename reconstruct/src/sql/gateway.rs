@@ -56,8 +56,10 @@ pub(super) fn check(loaded: &Loaded, source: &Name, format: &Format) -> Result<O
 
 impl Replay {
     pub(crate) fn of(loaded: &Loaded, source: &Name) -> Result<Self> {
-        let mut select = loaded.database.prepare("SELECT DISTINCT node, generation FROM _spans WHERE source = ? ORDER BY 1, 2")?;
-        let logs: Vec<(String, u32)> = select.query_map([source.as_str()], |row| row.try_into())?.collect::<Result<_, _>>()?;
+        let mut select =
+            loaded.database.prepare("SELECT DISTINCT node, generation FROM _spans WHERE source = ? ORDER BY 1, 2")?;
+        let logs: Vec<(String, u32)> =
+            select.query_map([source.as_str()], |row| row.try_into())?.collect::<Result<_, _>>()?;
         ensure!(!logs.is_empty(), "there is no record of {source}; `verify` lists the sources");
         let (mut replay, mut has_module) = (Self::default(), false);
         for (node, generation) in logs {
@@ -69,7 +71,10 @@ impl Replay {
             replay.has_own_sql |= matches!(ledger.module(), Some(Module::Json { .. }));
             has_module |= ledger.module().is_some();
         }
-        ensure!(has_module, "no record of {source} names a gateway's module; check the source's name, or fetch more of the log");
+        ensure!(
+            has_module,
+            "no record of {source} names a gateway's module; check the source's name, or fetch more of the log"
+        );
         Ok(replay)
     }
 

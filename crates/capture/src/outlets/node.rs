@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use custos_sources::capture::wire::{self, FromHelper, MAX_MESSAGE_BYTES, ToHelper};
+use nix::unistd::{Uid, User};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -42,8 +43,10 @@ impl NodeOutlet {
             }
             let listener = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
             listener.bind(&SockAddr::unix(path)?)?;
-            // Who may stay is decided by the user that connects.
-            fs::set_permissions(path, Permissions::from_mode(0o666))?;
+            // If anyone could connect, they could keep the node from it. The unit has that group already.
+            let group = User::from_uid(Uid::from_raw(user)).ok().flatten().map(|user| user.gid.as_raw());
+            let _ = std::os::unix::fs::chown(path, None, group);
+            fs::set_permissions(path, Permissions::from_mode(0o660))?;
             listener.listen(8).map(|()| listener)
         };
         let listener = listen().with_context(|| format!("cannot listen on {}", path.display()))?;

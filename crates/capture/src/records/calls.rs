@@ -65,7 +65,7 @@ fn write_call(event: &Event<'_>, mut line: Line<'_>) {
     line.number(" sgid=", event.id(Id::SavedGroup)).number(" fsgid=", event.id(Id::FileGroup));
     write_terminal(event, &mut line);
     line.number(" ses=", event.id(Id::Session)).text(" comm=", event.thread_name());
-    write_program(event, &mut line);
+    write_program(event.part(Kind::Program), &mut line);
     line.plain(" key=(null)");
     write_extras(event, &mut line);
 }
@@ -100,7 +100,7 @@ fn write_extras(event: &Event<'_>, line: &mut Line<'_>) {
 }
 
 /// As `docker ps` shortens it. The outermost counts, since a container can make cgroups inside its own.
-fn container_id(cgroup: &[u8]) -> Option<&[u8]> {
+pub(super) fn container_id(cgroup: &[u8]) -> Option<&[u8]> {
     let mut words = cgroup.split(|byte| !byte.is_ascii_hexdigit());
     words.find(|word| word.len() == CONTAINER_ID_DIGITS).map(|id| &id[..12])
 }

@@ -129,6 +129,17 @@ impl Part<'_> {
     pub(super) fn is_deleted(&self) -> bool {
         self.marks & 2 != 0
     }
+
+    /// In a user namespace, where any folder can have any name.
+    pub(super) fn is_named_by_user(&self) -> bool {
+        self.marks & 4 != 0
+    }
+
+    /// With its end, if it is longer.
+    pub(super) fn within(self, bytes: usize) -> Self {
+        let over = self.bytes.len().saturating_sub(bytes);
+        Self { bytes: &self.bytes[over..], marks: self.marks | u8::from(over > 0), ..self }
+    }
 }
 
 fn parts_in(mut rest: &[u8]) -> impl Iterator<Item = Part<'_>> {

@@ -9,12 +9,14 @@ mod tests;
 use std::borrow::Cow;
 use std::time::Duration;
 
+use calls::container_id;
 pub(crate) use event::Event;
 use event::{Id, Kind, MARK_LOG_TEXT, MARK_MESSAGE, Part, until_nul};
 use line::{Line, Stamp};
 
-/// Of a log's text in one record. In hex, and with two long names, that is still a line that `ausearch` reads.
+/// Of a log's text in one record. In hex, and with three names of at most `NAME_BYTES`, that is still a line that `ausearch` reads.
 const TEXT_BYTES: usize = 2000;
+const NAME_BYTES: usize = 400;
 /// An event takes more than twice this in the buffer. So its offset gives it a serial of its own, in every run of the
 /// helper, and leaves one for a record of the helper's.
 const BYTES_FOR_EACH_SERIAL: u64 = 64;
@@ -53,8 +55,13 @@ fn write_log_text(event: &Event<'_>, mut stamp: Stamp, out: &mut Vec<u8>) {
         let piece;
         (piece, rest) = rest.split_at(length_of_first_piece(rest));
         let mut line = begin_message(event, out, "TRUSTED_APP", stamp);
-        line.plain("op=log-write").text(" path=", &event.part(Kind::Name).map(name_of).unwrap_or_default());
-        write_program(event, &mut line);
+        let path = event.part(Kind::Name).map(|name| name.within(NAME_BYTES));
+        line.plain("op=log-write").text(" path=", &path.map(name_of).unwrap_or_default());
+        line.plain(if path.is_some_and(|path| path.is_named_by_user()) { " userns=yes" } else { "" });
+        write_program(event.part(Kind::Program).map(|name| name.within(NAME_BYTES)), &mut line);
+        if let Some(cgroup) = event.part(Kind::Cgroup) {
+            line.text(" container=", container_id(cgroup.bytes).unwrap_or(cgroup.within(NAME_BYTES).bytes));
+        }
         line.text(" data=", piece);
         if rest.is_empty() && event.result() > 0 {
             line.number(" unread=", event.result());
@@ -82,8 +89,8 @@ fn begin_message<'a>(event: &Event<'_>, out: &'a mut Vec<u8>, kind: &str, stamp:
     line
 }
 
-fn write_program(event: &Event<'_>, line: &mut Line<'_>) {
-    match event.part(Kind::Program) {
+fn write_program(program: Option<Part<'_>>, line: &mut Line<'_>) {
+    match program {
         Some(program) if program.is_deleted() => line.text(" exe=", &[&name_of(program), &b" (deleted)"[..]].concat()),
         Some(program) => line.text(" exe=", &name_of(program)),
         None => line.plain(" exe=(null)"),

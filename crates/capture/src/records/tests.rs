@@ -52,7 +52,7 @@ fn no_name_or_text_can_add_a_field_or_a_record() {
     let file = facts(7, 0);
     let names = [Kind::Program, Kind::Folder, Kind::Cgroup, Kind::Name, Kind::Module].map(|kind| (kind, HOSTILE));
     let call = text_of(&event(0, 0, &[&[(Kind::File, &file[..])], &names[..]].concat()));
-    let log = text_of(&event(MARK_LOG_TEXT, 0, &[&names[..], &[(Kind::Text, HOSTILE)]].concat()));
+    let log = text_of(&event(MARK_LOG_TEXT, 0, &[names[0], names[3], (Kind::Text, HOSTILE)]));
     let (call, log) = (records(&call), records(&log));
     assert_eq!(Vec::from_iter(call.iter().map(|it| it.kind)), ["SYSCALL", "KERN_MODULE", "CWD", "PATH"]);
     for (record, name) in [(0, "exe"), (0, "cgroup"), (1, "name"), (2, "cwd"), (3, "name")] {
@@ -95,6 +95,13 @@ fn the_largest_event_fits_a_message_and_no_damaged_one_panics() {
     let count = u32::MAX.to_ne_bytes();
     let many = text_of(&event(MARK_EXEC, 0, &[(Kind::ArgumentCount, &count), (Kind::Text, &b"a b c \0".repeat(4096))]));
     assert!(many.ends_with(" truncated=yes\n") && many.len() + crate::run::FULL_BATCH_BYTES + 1024 < MAX_MESSAGE_BYTES);
+    let (name, pieces) = ([b' '; 2048], [&b"\n"[..], &[b' '; 2000]].concat().repeat(14));
+    let parts = [(Kind::Program, &name[..]), (Kind::Cgroup, &name), (Kind::Name, &name), (Kind::Text, &pieces)];
+    let log = text_of(&event(MARK_LOG_TEXT, 0, &parts));
+    assert!(
+        log.len() + crate::run::FULL_BATCH_BYTES + 1024 < MAX_MESSAGE_BYTES
+            && log.lines().all(|line| line.len() < 8970)
+    );
     let mut random = fastrand::Rng::with_seed(1);
     let sound =
         event(0, 0, &[(Kind::File, &facts(1, 1)), (Kind::Name, b"/a"), (Kind::LocalEnd, &[2; 22]), (Kind::Text, b"a")]);

@@ -26,23 +26,27 @@ busy() {
     echo $(((10#${uptime/./} - idle - waiting) * 10))
 }
 
-sealed() {
-    if systemctl --quiet is-active custos-node; then custos-node status --json | jq .records; else echo 0; fi
+node_count() {
+    if systemctl --quiet is-active custos-node; then custos-node status --json | jq "$1"; else echo 0; fi
 }
+sealed() { node_count .records; }
+dropped() { node_count '[.inputs[].drops] | add'; }
 
 declare -A cost
 measure() {
-    local work before records
+    local work before records drops
     for work in worker nginx redis; do
-        records=$(sealed)
         # Idle time is skipped, so waiting costs nothing.
         sleep 5
+        records=$(sealed) drops=$(dropped)
         before=$(busy)
         $work >/dev/null
         sleep 10
         cost[$1 $work]=$(($(busy) - before))
         printf '%-20s %-7s %7d million instructions %7.2f times %8d records sealed\n' "$1" $work "${cost[$1 $work]}" \
             "$(jq --null-input "${cost[$1 $work]} / ${cost[nothing $work]}")" $(($(sealed) - records))
+        # Dropping is cheaper than sealing, so it would spoil the comparison.
+        equal "$(dropped)" "$drops" || is_short=1
     done
 }
 
@@ -67,6 +71,15 @@ without_auditing
 { worker && nginx && redis; } >/dev/null
 measure nothing
 
+cp /var/lib/custos/config.toml without-capture.toml
+printf '[sources.capture]\nkind = "capture"\n' >>/var/lib/custos/config.toml
+systemctl start custos-capture custos-node
+measure "capture and sealing"
+custos-node status --json | jq --compact-output '{from_the_kernels_event_to_the_enclave: .delays.enclave, late_records}'
+systemctl stop custos-capture custos-node
+custos-capture detach
+cat without-capture.toml >/var/lib/custos/config.toml
+
 with_auditing
 measure auditd
 without_auditing
@@ -74,19 +87,11 @@ without_auditing
 use_plugin yes
 systemctl start custos-node
 with_auditing
+# The node counts what auditd logged without the plugin as dropped, once it sees the next record.
+auditctl -m begin
 measure "auditd and sealing"
 without_auditing
 says 'lost 0' auditctl -s
-status_is 'all(.inputs[]; .drops == 0)'
-
-use_plugin no
-without_auditing
-printf '[sources.capture]\nkind = "capture"\n' >>/var/lib/custos/config.toml
-systemctl start custos-capture
-systemctl restart custos-node
-measure "capture and sealing"
-status_is 'all(.inputs[]; .drops == 0)'
-custos-node status --json | jq --compact-output '{from_the_kernels_event_to_the_enclave: .delays.enclave, late_records}'
 
 for work in worker nginx redis; do
     ours=$((${cost[capture and sealing $work]} - ${cost[nothing $work]}))

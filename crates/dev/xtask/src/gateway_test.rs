@@ -9,7 +9,8 @@ use crate::{isolated, package, peers, tools};
 const TESTS: [&str; 4] = ["git::attacks", "webdav::attacks", "git::honest", "webdav::honest"];
 
 pub(crate) fn run() -> Result<()> {
-    let binaries = std::path::absolute(std::env::var_os("CUSTOS_BIN_DIR").map_or(tools::target().join("debug"), Into::into))?;
+    let binaries =
+        std::path::absolute(std::env::var_os("CUSTOS_BIN_DIR").map_or(tools::target().join("debug"), Into::into))?;
     TESTS.iter().try_for_each(|name| run_one(name, binaries.clone()))
 }
 
@@ -19,6 +20,7 @@ pub(crate) fn measure() -> Result<()> {
 
 fn run_one(name: &str, binaries: PathBuf) -> Result<()> {
     let servers = peers::unpack("web-servers", &[&["nginx", "fcgiwrap", "rclone"]])?;
-    let mut test = isolated::isolated(&format!("gateway::servers::{name}"), &["--workspace", "--bins", "--tests"], binaries)?;
+    let mut test =
+        isolated::isolated(&format!("gateway::servers::{name}"), &["--workspace", "--bins", "--tests"], binaries)?;
     tools::run(test.env("CUSTOS_PEERS", servers))
 }

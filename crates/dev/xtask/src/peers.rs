@@ -17,7 +17,10 @@ const PACKAGES: [&[&str]; 3] = [
 
 /// Installing them would start daemons, and two of them conflict. So they are unpacked, with what they need.
 pub(crate) fn unpack_peers() -> Result<PathBuf> {
-    ensure!(Path::new("/etc/machine-id").exists(), "journald's tools need a file /etc/machine-id; an empty one will do");
+    ensure!(
+        Path::new("/etc/machine-id").exists(),
+        "journald's tools need a file /etc/machine-id; an empty one will do"
+    );
     unpack("peers", &PACKAGES)
 }
 

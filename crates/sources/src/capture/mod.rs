@@ -32,6 +32,8 @@ const START_IT: &str = "run `systemctl enable --now custos-capture`";
 struct Position {
     boot: String,
     place: Place,
+    /// The helper has stopped in good order, so the buffer had nothing more.
+    is_final: bool,
 }
 
 pub(crate) struct Capture {
@@ -45,6 +47,8 @@ pub(crate) struct Capture {
 #[derive(Default)]
 struct Progress {
     sealed: Option<Place>,
+    /// The last boot has taken its buffer along, and that is not sealed yet.
+    has_lost_buffer: bool,
     /// The place that each ticket frees.
     uncommitted: VecDeque<(u64, Place)>,
     lines: Lines,
@@ -55,8 +59,9 @@ struct Progress {
 impl Capture {
     pub(crate) fn open(path: &Path, positions: &Positions) -> Result<Self> {
         let saved = saved_position::<Position>(positions, KEY)?;
+        let has_lost_buffer = saved.as_ref().is_some_and(|saved| saved.boot != crate::boot_id() && !saved.is_final);
         let sealed = saved.filter(|saved| saved.boot == crate::boot_id()).map(|saved| saved.place);
-        let progress = Progress { sealed, ..Progress::default() };
+        let progress = Progress { sealed, has_lost_buffer, ..Progress::default() };
         Ok(Self { path: path.into(), socket: None, packet: vec![0; MAX_MESSAGE_BYTES], progress })
     }
 
@@ -134,7 +139,7 @@ impl Progress {
             FromHelper::Welcome(place) => {
                 self.trouble = None;
                 let has_missed = |old: Place| old.buffer != place.buffer || old.offset < place.offset;
-                let loss = self.sealed.is_some_and(has_missed).then(gap);
+                let loss = (std::mem::take(&mut self.has_lost_buffer) || self.sealed.is_some_and(has_missed)).then(gap);
                 self.advance(place, loss, None, sink)
             }
             FromHelper::Records { place, time, lines } => {
@@ -149,7 +154,10 @@ impl Progress {
             }
             FromHelper::Goodbye => {
                 self.pulse.excuse();
-                Ok(())
+                let last = |place| {
+                    Batch::default().at(KEY, &Position { boot: crate::boot_id().into(), place, is_final: true })
+                };
+                self.sealed.map(|place| sink.seal(last(place))).transpose().map(drop)
             }
         }
     }
@@ -174,7 +182,7 @@ impl Progress {
         time: Option<Timestamp>,
         sink: &mut dyn Sink,
     ) -> Result<(), Closed> {
-        let position = Position { boot: crate::boot_id().into(), place };
+        let position = Position { boot: crate::boot_id().into(), place, is_final: false };
         let sealed =
             sink.seal(Batch { records: self.lines.records(), time, loss, ..Batch::default() }.at(KEY, &position));
         self.lines.drop_records();
@@ -187,7 +195,11 @@ impl Progress {
 }
 
 fn gap() -> Loss {
-    Loss { records: None, cause: "capture-detached", detail: "for a time, the kernel's hooks recorded nothing".into() }
+    Loss {
+        records: None,
+        cause: "capture-detached",
+        detail: "the kernel's hooks were away, or their buffer went unread".into(),
+    }
 }
 
 fn tell(socket: &Socket, message: &ToHelper) -> io::Result<()> {

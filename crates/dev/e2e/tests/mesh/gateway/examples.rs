@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value, json};
 
@@ -16,10 +16,15 @@ fn example(name: &str, mut answer: impl FnMut(&str, Value, bool) -> Value + Send
     let (mut mesh, lies) = (Mesh::for_gateway(&["n1"]), Arc::new(AtomicBool::new(false)));
     let is_lying = Arc::clone(&lies);
     serve(&mesh.back(), move |request| match serde_json::from_slice(&request.body) {
-        Ok(body) => (200, answer(request.line.rsplit('/').next().unwrap(), body, is_lying.load(Ordering::SeqCst)).to_string().into()),
+        Ok(body) => (
+            200,
+            answer(request.line.rsplit('/').next().unwrap(), body, is_lying.load(Ordering::SeqCst)).to_string().into(),
+        ),
         Err(_) => (400, Vec::new()),
     });
-    let shipped = |ending: &str| fs::read_to_string(format!("{}/../../gateway/examples/{name}.{ending}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let shipped = |ending: &str| {
+        fs::read_to_string(format!("{}/../../gateway/examples/{name}.{ending}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    };
     fs::write(mesh.path(format!("{name}.sql")), shipped("sql")).unwrap();
     mesh.configure_gateway(&format!("module{}", shipped("toml").split_once("\nmodule").unwrap().1));
     mesh.start_gateway();
@@ -44,7 +49,11 @@ fn dropbox_is_caught_with_a_stale_block_list_and_a_file_that_it_keeps_back() {
         json!({"files": if lies { vec![&changes[0]] } else { latest.into_values().collect() }})
     });
     let commit = |name: &str, blocks: &str, size: i64| {
-        post(&mesh, "/alice/commit_batch", json!({"host": "laptop", "files": [{"name": name, "blocks": [blocks], "size": size}]}));
+        post(
+            &mesh,
+            "/alice/commit_batch",
+            json!({"host": "laptop", "files": [{"name": name, "blocks": [blocks], "size": size}]}),
+        );
     };
     let list = || post(&mesh, "/alice/list", json!({"host": "phone"}));
     for (name, blocks, size) in [("a", "1", 1), ("b", "2", 1), ("a", "3", 2), ("b", "", -1)] {
@@ -57,7 +66,10 @@ fn dropbox_is_caught_with_a_stale_block_list_and_a_file_that_it_keeps_back() {
     lies.store(true, Ordering::SeqCst);
     list();
     let found = mesh.violations();
-    assert_eq!(names(&found), ["a host was not told of a file's last change", "a file was listed with other blocks than were committed"]);
+    assert_eq!(
+        names(&found),
+        ["a host was not told of a file's last change", "a file was listed with other blocks than were committed"]
+    );
     assert!(mesh.prove_violation(&found[0]).contains("commit_batch"));
 }
 
@@ -85,5 +97,11 @@ fn owncloud_is_caught_with_an_old_snapshot_and_a_lost_update() {
     lies.store(true, Ordering::SeqCst);
     call("join", json!({"member": 4}));
     call("sync", json!({"member": 2, "updates": [{"insert": "lost"}, {"insert": "kept"}]}));
-    assert_eq!(names(&mesh.violations()), ["a member got a snapshot that is not the latest", "a member's updates are no beginning of the document's history"]);
+    assert_eq!(
+        names(&mesh.violations()),
+        [
+            "a member got a snapshot that is not the latest",
+            "a member's updates are no beginning of the document's history"
+        ]
+    );
 }

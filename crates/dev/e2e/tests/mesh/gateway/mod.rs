@@ -99,14 +99,21 @@ impl Mesh {
         let checked = self.run(&format!("custos-reconstruct check {FLEET} case --gateway service --json"));
         let found = json_lines(&checked.stdout);
         let expected = if found.is_empty() { "ok;".into() } else { format!("violated; count={};", found.len()) };
-        assert!(verdict.starts_with(&expected) && checked.stderr.contains(" of the gateway."), "{verdict}: {}", checked.text());
+        assert!(
+            verdict.starts_with(&expected) && checked.stderr.contains(" of the gateway."),
+            "{verdict}: {}",
+            checked.text()
+        );
         found
     }
 
     /// Gives what a stranger sees in the proof.
     fn prove_violation(&self, violation: &Value) -> String {
         let _ = fs::remove_file(self.path("proof"));
-        self.ok(&format!("custos-reconstruct prove case --source service --violation {} --output proof", violation["record"]));
+        self.ok(&format!(
+            "custos-reconstruct prove case --source service --violation {} --output proof",
+            violation["record"]
+        ));
         self.ok(&format!("custos-reconstruct verify {FLEET} proof")).text()
     }
 }

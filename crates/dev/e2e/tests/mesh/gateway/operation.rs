@@ -38,7 +38,8 @@ fn the_demo_catches_its_provider() {
 #[test]
 fn a_response_names_a_record_that_is_durable_and_holds_no_content_or_credential() {
     let (mut mesh, _) = file_server("");
-    let put = mesh.client(None).put(mesh.url("/a")).header("Authorization", "Bearer s3cret").send("private words").unwrap();
+    let put =
+        mesh.client(None).put(mesh.url("/a")).header("Authorization", "Bearer s3cret").send("private words").unwrap();
     mesh.kill("n1");
     mesh.start("n1");
     assert_eq!(header(&put, "custos-record").rsplit_once('/').unwrap().0, "n1/service");
@@ -56,7 +57,10 @@ fn large_bodies_stream_and_a_changed_byte_in_one_alerts_even_across_a_crash_and_
     let download = |mesh: &Mesh| {
         let response = mesh.client(None).get(mesh.url("/large")).call().unwrap();
         assert!(header(&response, "custos-record").starts_with("n1/service/"));
-        assert_eq!(std::io::copy(&mut response.into_body().into_reader().by_ref(), &mut std::io::sink()).unwrap(), BYTES as u64);
+        assert_eq!(
+            std::io::copy(&mut response.into_body().into_reader().by_ref(), &mut std::io::sink()).unwrap(),
+            BYTES as u64
+        );
     };
     assert_eq!(mesh.client(None).put(mesh.url("/large")).send(vec![7; BYTES]).unwrap().status(), 201);
     download(&mesh);
@@ -116,11 +120,15 @@ fn certificates_change_without_a_restart_and_a_clients_own_is_sealed() {
     assert!(mesh.client(None).get(mesh.url("/a")).call().is_ok());
     fs::rename(mesh.path("key.pem.good"), mesh.path("key.pem")).unwrap();
 
-    let (authority_key, key, mut authority) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
+    let (authority_key, key, mut authority) =
+        (KeyPair::generate().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let authority = authority.self_signed(&authority_key).unwrap();
-    let certificate = CertificateParams::new(["alice".to_owned()]).unwrap().signed_by(&key, &authority, &authority_key).unwrap();
-    for (name, text) in [("ca.pem", authority.pem()), ("alice.pem", certificate.pem()), ("alice.key", key.serialize_pem())] {
+    let certificate =
+        CertificateParams::new(["alice".to_owned()]).unwrap().signed_by(&key, &authority, &authority_key).unwrap();
+    for (name, text) in
+        [("ca.pem", authority.pem()), ("alice.pem", certificate.pem()), ("alice.key", key.serialize_pem())]
+    {
         fs::write(mesh.path(name), text).unwrap();
     }
     mesh.make_certificate("stranger.pem", "stranger.key");
@@ -140,7 +148,8 @@ fn certificates_change_without_a_restart_and_a_clients_own_is_sealed() {
 fn a_slip_in_the_settings_is_named_with_its_cure() {
     let mesh = Mesh::empty();
     mesh.make_certificate("certificate.pem", "key.pem");
-    fs::write(mesh.path("own.sql"), "CREATE TABLE t (time, a);\r\n-- == Invariants\r\n-- never\r\nSELECT time FROM t;").unwrap();
+    fs::write(mesh.path("own.sql"), "CREATE TABLE t (time, a);\r\n-- == Invariants\r\n-- never\r\nSELECT time FROM t;")
+        .unwrap();
     let route = "module = 'json'\nsql = 'own.sql'\n[[routes]]\nmethod = 'post'\npath = '/x/{id}'\ntable = 't'\n";
     for (more, status, words) in [
         ("module = ' GIT '\r\nhidden-refs = ['refs/pull/*']\r\n".into(), 0, "are valid"),

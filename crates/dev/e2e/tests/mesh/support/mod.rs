@@ -17,4 +17,3 @@ impl Drop for SetWhenDropped<'_> {
         self.0.store(true, Ordering::Relaxed);
     }
 }
-

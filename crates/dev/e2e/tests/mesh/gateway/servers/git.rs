@@ -18,8 +18,21 @@ pub(super) struct Git(PathBuf);
 impl Git {
     pub(super) fn command(&self, dir: &str, line: &str) -> Command {
         let mut git = Command::new("git");
-        git.args(["-c", "user.name=t", "-c", "user.email=t@localhost", "-c", "init.defaultBranch=main", "-c", "gc.auto=0"]);
-        git.args(line.split(' ')).current_dir(self.0.join(dir)).env_clear().env("PATH", "/usr/bin:/bin").env("HOME", &self.0);
+        git.args([
+            "-c",
+            "user.name=t",
+            "-c",
+            "user.email=t@localhost",
+            "-c",
+            "init.defaultBranch=main",
+            "-c",
+            "gc.auto=0",
+        ]);
+        git.args(line.split(' '))
+            .current_dir(self.0.join(dir))
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin")
+            .env("HOME", &self.0);
         git.env("GIT_SSL_CAINFO", self.0.join("certificate.pem")).env("GIT_TERMINAL_PROMPT", "0").stdin(Stdio::null());
         git
     }
@@ -63,7 +76,9 @@ pub(super) fn start_server(mesh: &mut Mesh) -> Git {
         ("CONTENT_LENGTH", "$content_length"),
     ];
     let parameters = String::from_iter(parameters.map(|(name, value)| format!("fastcgi_param {name} {value}; ")));
-    let folders = String::from_iter(["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {dir}/{it}; ")));
+    let folders = String::from_iter(
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {dir}/{it}; ")),
+    );
     let config = format!(
         "daemon off; master_process off; pid {dir}/nginx.pid; events {{}} http {{ access_log off; client_max_body_size 0; {folders}
          upstream git {{ server {back}; keepalive 16; }}
@@ -98,7 +113,9 @@ fn attacks() {
         (&["update-ref refs/heads/invented side", "update-ref -d refs/heads/side"], &[deleted, appeared]),
     ];
     let mut known = 0;
-    for (number, ((changes, expected), version)) in attacks.iter().flat_map(|attack| [(attack, 0), (attack, 2)]).enumerate() {
+    for (number, ((changes, expected), version)) in
+        attacks.iter().flat_map(|attack| [(attack, 0), (attack, 2)]).enumerate()
+    {
         let (name, url) = (format!("r{number}"), mesh.url(&format!("/r{number}.git")));
         git.make_repository(&name);
         git.ok("", &format!("clone -q {url} {name}"));
@@ -112,12 +129,22 @@ fn attacks() {
         let found = mesh.violations().split_off(known);
         known += found.len();
         assert_eq!(names(&found), *expected, "{changes:?} in version {version}");
-        let pushed = git.ok(&name, if changes.len() == 1 && changes[0].contains("main") { "rev-parse HEAD~" } else { "rev-parse HEAD" });
+        let pushed = git.ok(
+            &name,
+            if changes.len() == 1 && changes[0].contains("main") { "rev-parse HEAD~" } else { "rev-parse HEAD" },
+        );
         let proof = mesh.prove_violation(&found[0]);
-        assert!(proof.contains(&pushed) && proof.contains("listings") && !proof.contains(&format!("/r{}\"", number + 1)), "{proof}");
+        assert!(
+            proof.contains(&pushed) && proof.contains("listings") && !proof.contains(&format!("/r{}\"", number + 1)),
+            "{proof}"
+        );
     }
     mesh.wait_for_alert("invariant-broken", "n1");
-    let version = Command::new("curl").args(["-so/dev/null", "-w%{http_version}", "--noproxy", "*", "--cacert"]).arg(mesh.path("certificate.pem")).arg(mesh.url("/")).output();
+    let version = Command::new("curl")
+        .args(["-so/dev/null", "-w%{http_version}", "--noproxy", "*", "--cacert"])
+        .arg(mesh.path("certificate.pem"))
+        .arg(mesh.url("/"))
+        .output();
     assert_eq!(version.unwrap().stdout, b"2");
 }
 
@@ -132,7 +159,9 @@ fn honest() {
     git.commit("first");
     git.ok("first", "push -q ../repos/shared.git HEAD:refs/heads/main HEAD:refs/pull/0/head");
     let id = git.ok("first", "rev-parse HEAD");
-    let packed = String::from_iter((0..3000).map(|it| format!("{id} refs/old/{it:04}\n")).chain([format!("{id} refs/secret/x\n")]));
+    let packed = String::from_iter(
+        (0..3000).map(|it| format!("{id} refs/old/{it:04}\n")).chain([format!("{id} refs/secret/x\n")]),
+    );
     fs::write(mesh.path("repos/shared.git/packed-refs"), packed).unwrap();
     write_hook(&mesh.path("repos/shared.git/hooks/update"));
 
@@ -153,7 +182,11 @@ fn honest() {
             start_nginx(mesh);
         })
     });
-    println!("{} operations succeeded, and {:?} were refused or cut off, through {kills} kills", tally.done(), tally.failed);
+    println!(
+        "{} operations succeeded, and {:?} were refused or cut off, through {kills} kills",
+        tally.done(),
+        tally.failed
+    );
     let found = mesh.violations();
     assert!(found.is_empty(), "{found:#?}");
     assert!(mesh.open_alerts("invariant-broken").is_empty() && !mesh.ask_for_check().contains("gaps"));
@@ -180,7 +213,10 @@ fn work(git: &Git, dir: &str, url: &str) -> bool {
                 3 => format!("push -q --force origin HEAD:refs/heads/locked HEAD:refs/heads/{dir}"),
                 4 => format!("push -q --force --atomic origin HEAD:refs/tags/t{branch} HEAD:refs/heads/main"),
                 5 => format!("push -q --force origin HEAD:refs/pull/{branch}/head HEAD:refs/secret/y"),
-                _ => format!("push -q --force origin HEAD:refs/heads/renamed{branch} :refs/heads/renamed{}", (branch + 1) % 3),
+                _ => format!(
+                    "push -q --force origin HEAD:refs/heads/renamed{branch} :refs/heads/renamed{}",
+                    (branch + 1) % 3
+                ),
             }
         }
         7 => format!("push -q origin :refs/heads/b{branch}"),

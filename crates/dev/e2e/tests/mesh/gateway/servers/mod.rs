@@ -16,7 +16,9 @@ use crate::support::harness::{Mesh, wait_until};
 fn program(path: &str) -> Command {
     let root = PathBuf::from(std::env::var_os("CUSTOS_PEERS").unwrap());
     let mut command = Command::new(root.join(path));
-    command.env("LD_LIBRARY_PATH", root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH))).stdout(Stdio::null());
+    command
+        .env("LD_LIBRARY_PATH", root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH)))
+        .stdout(Stdio::null());
     command
 }
 

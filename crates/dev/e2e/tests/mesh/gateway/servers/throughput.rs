@@ -16,7 +16,10 @@ fn replay() {
     let mut mesh = fleet("module = 'git'\n");
     let git = start_server(&mut mesh);
     let sealing = std::fs::read_to_string(mesh.path("gateway.toml")).unwrap().replace("check-every = '300ms'\n", "");
-    let plain = sealing.replace("'git'", "'none'").replace(&mesh.front(), &mesh.address("n55")).replace(&mesh.address("n53"), "off");
+    let plain = sealing
+        .replace("'git'", "'none'")
+        .replace(&mesh.front(), &mesh.address("n55"))
+        .replace(&mesh.address("n53"), "off");
     std::fs::write(mesh.path("gateway.toml"), sealing).unwrap();
     std::fs::write(mesh.path("plain.toml"), plain).unwrap();
     mesh.stop("gateway");

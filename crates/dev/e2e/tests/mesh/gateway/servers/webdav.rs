@@ -20,8 +20,24 @@ fn start_server(mesh: &mut Mesh) {
 
 /// `:webdav:` is the server behind the gateway.
 fn rclone(dir: &Path, url: &str, line: &str) -> bool {
-    let flags = ["--config=", "--ca-cert=certificate.pem", "--retries=1", "--low-level-retries=1", "--ignore-times", "--webdav-url", url];
-    program("usr/bin/rclone").args(line.split(' ')).args(flags).current_dir(dir).env("HOME", dir).output().unwrap().status.success()
+    let flags = [
+        "--config=",
+        "--ca-cert=certificate.pem",
+        "--retries=1",
+        "--low-level-retries=1",
+        "--ignore-times",
+        "--webdav-url",
+        url,
+    ];
+    program("usr/bin/rclone")
+        .args(line.split(' '))
+        .args(flags)
+        .current_dir(dir)
+        .env("HOME", dir)
+        .output()
+        .unwrap()
+        .status
+        .success()
 }
 
 #[test]
@@ -32,10 +48,16 @@ fn attacks() {
     let run = |line: &str| rclone(&mesh.path(""), &mesh.url("/"), line);
     fs::create_dir_all(mesh.path("local/deep")).unwrap();
     for content in ["version 1", "version 2"] {
-        ["stale", "altered", "lost", "deep/moved"].iter().for_each(|name| fs::write(mesh.path("local").join(name), content).unwrap());
+        ["stale", "altered", "lost", "deep/moved"]
+            .iter()
+            .for_each(|name| fs::write(mesh.path("local").join(name), content).unwrap());
         assert!(run("sync local :webdav:home"));
     }
-    assert!(run("moveto :webdav:home/deep :webdav:home/renamed") && run("copy :webdav:home copy") && mesh.violations().is_empty());
+    assert!(
+        run("moveto :webdav:home/deep :webdav:home/renamed")
+            && run("copy :webdav:home copy")
+            && mesh.violations().is_empty()
+    );
 
     let (altered, mut known) = ("a file's content is stale or altered", 0);
     for (path, content, expected) in [
@@ -83,7 +105,11 @@ fn honest() {
     });
     let found = mesh.violations();
     let records = mesh.status("n1")["sources"]["service"].as_u64().unwrap();
-    println!("{} commands succeeded and {:?} failed, in {records} records, through {kills} kills", tally.done(), tally.failed);
+    println!(
+        "{} commands succeeded and {:?} failed, in {records} records, through {kills} kills",
+        tally.done(),
+        tally.failed
+    );
     assert!(found.is_empty() && records > 3000 && !mesh.ask_for_check().contains("gaps"), "{found:#?}");
 
     // And it has not gone blind.
