@@ -3,11 +3,11 @@ groups:
   - name: custos
     rules:
       - alert: CustosEvidenceAtStake
-        expr: custos_collector_open_alerts{kind=~"tampered|fork|missing|invariant-broken"} > 0
+        expr: custos_collector_open_alerts{kind=~"tampered|missing|fork|source-rewritten|unreadable|invariant-broken"} > 0
         labels: {severity: critical}
         annotations: {summary: "Custos has an open {{ $labels.kind }} alert; run custos-admin alerts"}
       - alert: CustosOpenAlert
-        expr: custos_collector_open_alerts{kind!~"tampered|fork|missing|invariant-broken"} > 0
+        expr: custos_collector_open_alerts{kind!~"tampered|missing|fork|source-rewritten|unreadable|invariant-broken"} > 0
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Custos has an open {{ $labels.kind }} alert; run custos-admin alerts"}

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::Duration;
 
+use custos_report::AlertKind;
 use serde_json::Value;
 
 use crate::support::harness::{Mesh, NODES, QUICK, wait_for, wait_until};
@@ -219,4 +220,13 @@ fn system_tools_promtool_accepts_the_metrics_and_rules_that_name_only_those() {
     let names: Vec<_> =
         rules.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|word| word.starts_with("custos_")).collect();
     assert!(names.len() > 5 && names.iter().all(|name| metrics.contains(&format!("\n{name}"))), "{names:?}");
+}
+
+#[test]
+fn the_example_rules_call_the_same_alerts_critical_as_the_collector() {
+    let rules = include_str!("../../../../../../deploy/prometheus/custos.rules.yml");
+    let grave = AlertKind::ALL.into_iter().filter(|kind| kind.is_grave()).map(AlertKind::name).collect::<Vec<_>>();
+    for operator in ["=~", "!~"] {
+        assert!(rules.contains(&format!("kind{operator}\"{}\"", grave.join("|"))), "{operator} {grave:?}");
+    }
 }
