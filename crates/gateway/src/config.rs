@@ -84,16 +84,15 @@ impl Table {
         let max_connections = self.max_connections.unwrap_or(1024);
         ensure!((1..=100_000).contains(&max_connections), "`max-connections` is from 1 to 100,000");
         let http = self.http.as_deref().filter(|typed| !typed.trim().eq_ignore_ascii_case("off"));
-        Ok(Config {
-            listen: text::parse_listen(&self.listen).context("`listen`")?,
-            upstream: upstream(&self.upstream)?,
-            tls,
-            module,
-            sealing,
-            timeout: duration("timeout", &self.timeout, "5m")?,
-            max_connections,
-            http: http.map(text::parse_listen).transpose().context("`http`")?,
-        })
+        let http = http.map(text::parse_listen).transpose().context("`http`")?;
+        let (listen, upstream) = (text::parse_listen(&self.listen).context("`listen`")?, upstream(&self.upstream)?);
+        ensure!(
+            upstream.as_str().parse() != Ok(listen),
+            "`upstream` is the gateway itself; give the service's address"
+        );
+        ensure!(http != Some(listen), "`http` is the same as `listen`; give it another port");
+        let timeout = duration("timeout", &self.timeout, "5m")?;
+        Ok(Config { listen, upstream, tls, module, sealing, timeout, max_connections, http })
     }
 
     fn take_module(&mut self, dir: &Path) -> Result<Option<Box<dyn Module>>> {
@@ -128,7 +127,7 @@ fn upstream(typed: &str) -> Result<Authority> {
     let authority = url.filter(is_bare).and_then(|url| url.into_parts().authority);
     authority
         .filter(|it| !it.as_str().contains('@'))
-        .context("`upstream` is plain HTTP with no path, such as \"http://127.0.0.1:8080\"")
+        .context("`upstream` must be plain HTTP with no path, such as \"http://127.0.0.1:8080\"")
 }
 
 /// The first choice is the default.

@@ -73,6 +73,6 @@ fn check(config: &Config) -> Result<()> {
     terminal::print(match &config.module {
         None => "Warning: the module is \"none\", so nothing is sealed.".into(),
         Some(_) if config.sealing.socket.exists() => format!("The node's socket {socket} is there."),
-        Some(_) => format!("Warning: there is no {socket}; give the node a source of kind \"gateway\"."),
+        Some(_) => format!("Warning: there is no {socket}; start the node, with a source of kind \"gateway\"."),
     })
 }

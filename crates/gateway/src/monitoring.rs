@@ -42,7 +42,7 @@ impl Monitored for Monitor {
             findings.lacks_records.then(|| LACKS_RECORDS.into()),
             coverage
                 .blind_since
-                .map(|since| format!("nothing is judged until the requests before record {since} are over")),
+                .map(|since| format!("nothing is judged until the requests before record {since} are over, which after a start takes as long as `settle`")),
         ];
         Ok(troubles.into_iter().flatten().collect())
     }

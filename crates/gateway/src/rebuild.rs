@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use custos_host::cli::terminal::{self, count};
 use custos_host::os::process;
+use custos_invariants::Module;
 use serde::Deserialize;
 
 use crate::config::Config;
@@ -48,7 +49,14 @@ pub(crate) fn run(config: &Config, records: &Path) -> Result<()> {
         Ok((number, text))
     });
     store.apply(numbered)?;
-    ensure!(store.has_module(), "there is no record of a gateway that names its module; {HOW}");
+    let ((node, _, source), sealed) = log
+        .zip(store.module().map(Module::name))
+        .with_context(|| format!("there is no record of a gateway that names its module; {HOW}"))?;
+    let own = config.module.as_ref().map_or("none", |module| module.definition().name());
+    ensure!(
+        sealed == own,
+        "{source} of {node} is of the module {sealed}, not {own}; fetch this gateway's own --source"
+    );
     // They have raised their alerts, or `custos-reconstruct check` lists them.
     store.findings.mark_as_told();
     store.apply::<String>([])?;
@@ -60,7 +68,7 @@ pub(crate) fn run(config: &Config, records: &Path) -> Result<()> {
     }
     fs::rename(scratch.path().join(DATABASE_FILE), dir.join(DATABASE_FILE))?;
     terminal::note(format_args!(
-        "Rebuilt from {}, up to record {last}. They show {}.",
+        "Rebuilt from {} in {source} of {node}, up to record {last}. They show {}.",
         count(applied, "record"),
         count(violations, "violation")
     ));

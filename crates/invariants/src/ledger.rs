@@ -260,7 +260,7 @@ impl Rules {
         let (sections, mut tables) = (Sections::of(&module)?, BTreeMap::new());
         for (_, name) in objects(database)?.into_iter().filter(|(kind, name)| kind == "table" && name != "clock") {
             let select = database.prepare(&format!("SELECT * FROM {}", quoted(&name)))?;
-            let columns = Vec::from_iter(select.column_names().into_iter().map(String::from));
+            let columns = Vec::from_iter(select.column_names().map(String::from));
             let insert = format!("INSERT INTO {} VALUES ({})", quoted(&name), vec!["?"; columns.len()].join(", "));
             tables.insert(name, Table { columns, insert });
         }
@@ -278,7 +278,7 @@ fn objects(database: &Connection) -> Result<Vec<(String, String)>> {
 
 fn violations(database: &Connection, invariant: &str, select: &str, after: u64) -> Result<Vec<Violation>> {
     let mut select = database.prepare_cached(select)?;
-    let columns = Vec::from_iter(select.column_names().into_iter().map(String::from));
+    let columns = Vec::from_iter(select.column_names().map(String::from));
     let (mut rows, mut found) = (select.query([])?, Vec::new());
     while let Some(row) = rows.next()?.filter(|_| found.len() < MAX_VIOLATIONS_AT_ONCE) {
         let values = (0..columns.len()).map(|index| row.get_ref(index).map_or(Value::Null, to_json));

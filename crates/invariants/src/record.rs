@@ -63,6 +63,16 @@ pub enum Module {
     Json { sql: String },
 }
 
+impl Module {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Git => "git",
+            Self::Webdav => "webdav",
+            Self::Json { .. } => "json",
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Violation {
     pub invariant: String,

@@ -178,7 +178,8 @@ impl Report {
         for (source, block) in states.iter().filter_map(|(name, state)| Some((name, state.violation_in?))) {
             let Some(blocks) = Span::new(block, block) else { continue };
             let detail = format!(
-                "its gateway has found that the service broke an invariant; fetch the log, and run `check --gateway {source}`"
+                "a gateway has found that its service broke an invariant, first in {source}; \
+                 fetch the log, and run `check --gateway SOURCE` for each of this host's gateways"
             );
             self.alerts.raise_once(Incident::Violation(block), sender.clone(), blocks, detail, None, now.wall);
         }

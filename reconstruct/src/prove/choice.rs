@@ -83,6 +83,7 @@ impl Choice {
         );
         let mut choice = Self::default();
         for (log, violation) in &found {
+            terminal::note(format_args!("Record {record} shows that {}.", violation.invariant));
             violation.evidence.iter().chain([&record]).for_each(|number| choice.add(log, source, *number, *number));
         }
         choice

@@ -1,11 +1,13 @@
 //! A gateway's invariants, checked anew from its sealed records.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use custos_evidence::{Name, NodeId};
 use custos_host::cli::terminal::{self, Outcome, count};
-use custos_invariants::{Ledger, Module, Violation};
+use custos_invariants::{Ledger, Module, Record, Violation};
+use rusqlite::Connection;
 use rusqlite::types::Value;
 
 use super::rows::{Format, Printer};
@@ -52,6 +54,20 @@ pub(super) fn check(loaded: &Loaded, source: &Name, format: &Format) -> Result<O
         ));
     }
     Ok(Outcome::finding_if(!replay.violations.is_empty() || replay.gaps > 0 || loaded.is_lacking))
+}
+
+/// Those whose last record on some node is a gateway's.
+pub(super) fn sources(database: &Connection) -> Result<BTreeSet<String>> {
+    let mut select = database.prepare(
+        "SELECT source, bytes FROM _records WHERE id IN (SELECT max(last_id) FROM _spans GROUP BY node, source)",
+    )?;
+    let (mut rows, mut sources) = (select.query([])?, BTreeSet::new());
+    while let Some(row) = rows.next()? {
+        if Record::decode(row.get_ref(1)?.as_bytes()?).is_ok() {
+            sources.insert(row.get(0)?);
+        }
+    }
+    Ok(sources)
 }
 
 impl Replay {

@@ -106,6 +106,9 @@ pub(crate) fn check(CheckOptions { input, checks, gateway }: &CheckOptions) -> R
     printer.flush()?;
     let coverage = if depth_for(&sql) == Depth::Meanings { coverage(&loaded.database)? } else { ".".into() };
     terminal::note(format_args!("{broken} of {} broken{coverage}", count(statements.len() as u64, "invariant")));
+    for source in gateway::sources(&loaded.database)? {
+        terminal::note(format_args!("That leaves out the invariants of a gateway. `--gateway {source}` checks those."));
+    }
     Ok(Outcome::finding_if(broken > 0 || loaded.is_lacking))
 }
 

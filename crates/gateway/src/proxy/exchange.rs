@@ -121,7 +121,9 @@ impl Proxy {
             () = out_of_time => return Err(Refusal::new(StatusCode::GATEWAY_TIMEOUT, "the service does not answer")),
         };
         let (mut head, body) = response
-            .map_err(|error| Refusal::of_response(format!("the service has not answered: {error}")))?
+            .map_err(|error| {
+                Refusal::of_response(format!("the service has not answered: {:#}", anyhow::Error::new(error)))
+            })?
             .into_parts();
         headers::remove_what_is_not_passed_on(&mut head.headers);
         head.version = hyper::Version::HTTP_11;

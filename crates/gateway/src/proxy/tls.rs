@@ -36,13 +36,19 @@ impl TlsFiles {
                 )
             }
         };
-        let key = PrivateKeyDer::from_pem_slice(text::read(&self.key)?.as_bytes()).ok();
+        let key = text::read(&self.key).context("`key` must name a PEM file")?;
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
         let key = key.with_context(|| {
             format!("{} has no private key; give a PEM file with no passphrase", self.key.display())
         })?;
-        let config = config.with_single_cert(read_certificates(&self.certificate)?, key);
-        let mut config =
-            config.with_context(|| format!("cannot use {}; is the key its own?", self.certificate.display()))?;
+        let chain = read_certificates(&self.certificate).context("`certificate` must name a PEM file")?;
+        let mut config = config.with_single_cert(chain, key).with_context(|| {
+            format!(
+                "{} must have the key of the first certificate in {}",
+                self.key.display(),
+                self.certificate.display()
+            )
+        })?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(config.into())
     }

@@ -133,10 +133,12 @@ impl Sealer {
             self.jobs.send(Job::Check(done)).is_ok() && is_done.await.is_ok()
         };
         let Status { coverage, findings, .. } = self.status();
-        let verdict = match findings.violations {
-            0 if coverage.blind_since.is_some() => "unknown".into(),
-            0 => "ok".into(),
-            count => format!("violated; count={count}; latest={}", findings.latest_violation),
+        let is_partial = coverage.blind_since.is_some() || findings.lacks_records;
+        let verdict = match (findings.violations, findings.latest_violation) {
+            (0, _) if is_partial => "unknown".into(),
+            (0, _) => "ok".into(),
+            (count, latest) if is_partial => format!("violated; count={count}; latest={latest}; partial"),
+            (count, latest) => format!("violated; count={count}; latest={latest}"),
         };
         let gaps = if coverage.gaps > 0 { format!("; gaps={}", coverage.gaps) } else { String::new() };
         format!("{verdict}; through={}{gaps}{}", coverage.checked, if is_fresh { "" } else { "; cached" })

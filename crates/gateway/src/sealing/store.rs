@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use custos_host::os::files::{self, Lock};
-use custos_invariants::{Coverage, Ledger, Row, Violation};
+use custos_invariants::{Coverage, Ledger, Module, Row, Violation};
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 
@@ -53,8 +53,8 @@ impl Store {
         self.ledger.coverage()
     }
 
-    pub(crate) fn has_module(&self) -> bool {
-        self.ledger.module().is_some()
+    pub(crate) fn module(&self) -> Option<&Module> {
+        self.ledger.module()
     }
 
     /// Before the node gets them, since this host cannot read them from its log after a crash.
@@ -74,7 +74,7 @@ impl Store {
             select.query_map([records.cast_signed()], |row| row.try_into())?.collect::<Result<_, _>>()?;
         drop(select);
         if records < self.coverage().last {
-            tracing::warn!("the node's log has begun anew, and so does the working database");
+            tracing::warn!("the working database is of a longer log than the node's, so it begins anew");
             self.ledger.atomically(Ledger::start_over)?;
         }
         self.apply(sealed.iter().map(|(number, line)| Ok((number.cast_unsigned(), line))))?;

@@ -115,7 +115,7 @@ impl Watch for Exchange {
 fn parse(body: &[u8]) -> Option<Value> {
     match body.len() {
         0 => Some(Value::Null),
-        ..=MAX_BODY_BYTES => serde_json::from_slice(body).ok(),
+        1..=MAX_BODY_BYTES => serde_json::from_slice(body).ok(),
         _ => None,
     }
 }

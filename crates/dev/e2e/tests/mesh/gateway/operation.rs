@@ -71,16 +71,22 @@ fn large_bodies_stream_and_a_changed_byte_in_one_alerts_even_across_a_crash_and_
     fs::remove_dir_all(mesh.path("gateway")).unwrap();
     mesh.start_gateway();
     wait_until("it misses its database", || mesh.page_of_gateway("/health").contains("custos-gateway rebuild"));
+    wait_until("it has learnt anew", || !mesh.page_of_gateway("/health").contains("nothing is judged"));
+    assert!(mesh.ask_for_check().starts_with("unknown"));
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source service --format json --output all.json");
     mesh.expect("custos-gateway rebuild --config gateway.toml all.json", 2, "stop it first");
     mesh.stop("gateway");
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source service --format json --output all.json");
+    let settings = fs::read_to_string(mesh.path("gateway.toml")).unwrap();
+    fs::write(mesh.path("other.toml"), settings.replace("webdav", "git")).unwrap();
+    mesh.expect("custos-gateway rebuild --config other.toml all.json", 2, "of the module webdav, not git");
     mesh.expect("custos-gateway rebuild --config gateway.toml all.json", 0, "0 violations");
     mesh.start_gateway();
     mesh.wait_until_sealing(true);
     download(&mesh);
     assert_eq!(names(&mesh.violations()), ["a file's content is stale or altered"]);
     assert_eq!(mesh.wait_for_alert("invariant-broken", "n1")["severity"], "critical");
+    mesh.expect(&format!("custos-reconstruct check {FLEET} case"), 0, "`--gateway service` checks those");
 }
 
 #[test]
@@ -164,4 +170,10 @@ fn a_slip_in_the_settings_is_named_with_its_cure() {
         mesh.configure_gateway(&more);
         mesh.expect("custos-gateway check --config gateway.toml", status, words);
     }
+    mesh.configure_gateway("module = 'git'");
+    let settings = fs::read_to_string(mesh.path("gateway.toml")).unwrap();
+    fs::write(mesh.path("other.toml"), settings.replace(&mesh.back(), &mesh.front())).unwrap();
+    mesh.expect("custos-gateway check --config other.toml", 2, "is the gateway itself");
+    mesh.make_certificate("certificate.pem", "other.key");
+    mesh.expect("custos-gateway check --config gateway.toml", 2, "key.pem must have the key of");
 }
