@@ -75,7 +75,8 @@ cp /var/lib/custos/config.toml without-capture.toml
 printf '[sources.capture]\nkind = "capture"\n' >>/var/lib/custos/config.toml
 systemctl start custos-capture custos-node
 measure "capture and sealing"
-custos-node status --json | jq --compact-output '{from_the_kernels_event_to_the_enclave: .delays.enclave, late_records}'
+custos-node status --json | jq --raw-output '.delays.enclave |
+    "From the event to the enclave: half within \(.p50_us) µs; \(.buckets[] | select(.[0] == 1000)[1]) of \(.count) within 1 ms"'
 systemctl stop custos-capture custos-node
 custos-capture detach
 cat without-capture.toml >/var/lib/custos/config.toml
