@@ -21,8 +21,8 @@ mod world;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use custos_host::cli::logging;
 use custos_host::cli::terminal::{self, Outcome};
+use custos_host::cli::{logging, manuals};
 
 /// Works out the odds of an attack on a Custos fleet, and runs the protocol in virtual time.
 #[derive(Parser)]
@@ -46,18 +46,21 @@ enum Command {
     Plan(plan::Options),
     /// Put small fleets through random trouble and attacks, and check promises 1 to 6 and 8 after each
     Promises(promises::Options),
+    #[command(hide = true)]
+    WriteManuals(manuals::Options),
 }
 
 fn main() -> ExitCode {
     let (command, done) = (Cli::parse().command, |()| Outcome::AllIsWell);
     logging::show_only_if_asked();
-    terminal::run("custos-sim", || match &command {
-        Command::Odds(options) => odds::run(options).map(done),
-        Command::Attack(options) => attack::run(options).map(done),
-        Command::Mesh(options) => mesh::run(options).map(done),
-        Command::Paper(options) => paper::run(options).map(done),
-        Command::Plan(options) => plan::run(options),
-        Command::Promises(options) => promises::run(options),
+    terminal::run("custos-sim", || match command {
+        Command::Odds(options) => odds::run(&options).map(done),
+        Command::Attack(options) => attack::run(&options).map(done),
+        Command::Mesh(options) => mesh::run(&options).map(done),
+        Command::Paper(options) => paper::run(&options).map(done),
+        Command::Plan(options) => plan::run(&options),
+        Command::Promises(options) => promises::run(&options),
+        Command::WriteManuals(options) => manuals::write::<Cli>(options).map(done),
     })
 }
 

@@ -113,6 +113,7 @@ impl Gate for RestartsIfLost {
 
 #[cfg(feature = "sgx")]
 mod sgx {
+    use custos_evidence::attestation;
     use custos_evidence::roster::Backend;
     use custos_sgx_loader::QuotingEnclave;
     pub(super) use custos_sgx_loader::{EMBEDDED, load_embedded as load};
@@ -127,6 +128,8 @@ mod sgx {
         let quoting = QuotingEnclave::open()?;
         let created = enclave.create(identity, Some(serde_bytes::Bytes::new(&quoting.target()?)))?;
         let quote = quoting.quote(created.report.as_deref().map_or(&[], Vec::as_slice))?;
+        // The enclave reports only once, so these keys could never get a better quote.
+        attestation::check_certificate_chain(&quote)?;
         Ok((created, Some(quote)))
     }
 }

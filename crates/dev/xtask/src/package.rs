@@ -23,7 +23,7 @@ struct Package {
 
 const SHIM: &str = "usr/lib/custos/libcustos-syslog.so";
 
-const PACKAGES: [Package; 6] = [
+const PACKAGES: [Package; 7] = [
     Package {
         name: "custos-node",
         summary: "seals a host's logs and keeps copies of its peers'",
@@ -35,6 +35,7 @@ const PACKAGES: [Package; 6] = [
             ("systemd/custos-adaptive.service", "lib/systemd/system/custos-adaptive.service"),
             ("sysusers/custos-node.conf", "usr/lib/sysusers.d/custos-node.conf"),
             ("tmpfiles/custos-node.conf", "usr/lib/tmpfiles.d/custos-node.conf"),
+            ("systemd/sgx.conf", "usr/share/custos/systemd/sgx.conf"),
             ("audit/plugin.conf", PLUGIN_CONFIG),
             ("audit/baseline.rules", "usr/share/custos/audit/baseline.rules"),
             ("audit/full.rules", "usr/share/custos/audit/full.rules"),
@@ -93,6 +94,12 @@ const PACKAGES: [Package; 6] = [
             ("../crates/gateway/examples/owncloud.sql", "usr/share/custos-gateway/examples/owncloud.sql"),
             ("../crates/gateway/examples/owncloud.toml", "usr/share/custos-gateway/examples/owncloud.toml"),
         ],
+    },
+    Package {
+        name: "custos-sim",
+        summary: "works out the odds of attacks on a Custos fleet",
+        recommends: None,
+        files: &[],
     },
     Package {
         name: "custos-syslog",

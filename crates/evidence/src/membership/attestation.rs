@@ -8,7 +8,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use dcap_qvl::QuoteCollateralV3;
-use dcap_qvl::quote::Report;
+use dcap_qvl::quote::{Quote, Report};
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::{Version, decode_versioned, encode};
@@ -124,6 +124,17 @@ impl Attested {
         }
         Ok(())
     }
+}
+
+/// Without a certificate service, Intel's library still makes a quote, but one that nobody can verify.
+pub fn check_certificate_chain(quote: &[u8]) -> Result<(), Error> {
+    let has_chain = Quote::parse(quote).is_ok_and(|quote| quote.raw_cert_chain().is_ok_and(|chain| !chain.is_empty()));
+    has_chain.then_some(()).ok_or_else(|| {
+        Error::invalid(
+            "the quote has no certificate chain, so it could never be enrolled; install libsgx-dcap-default-qpl, and name \
+             a certificate service that knows this platform in /etc/sgx_default_qcnl.conf",
+        )
+    })
 }
 
 /// Checks only the form, for collateral that may turn out not to be needed.

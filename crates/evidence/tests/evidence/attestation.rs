@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use custos_evidence::attestation::Attestation;
+use custos_evidence::attestation::{Attestation, check_certificate_chain};
 use custos_evidence::encoding::encode;
 use custos_evidence::enrolment::Enrolment;
 use custos_evidence::roster::{Backend, EnclavePolicy, Generation, Role};
@@ -79,6 +79,18 @@ fn the_real_quote_verifies() {
         (attested.check_binding(&its_own_data), attested.check_policy(&allowing_the_sample())),
         (Ok(()), Ok(()))
     );
+}
+
+#[test]
+fn a_quote_that_was_made_without_a_certificate_service_is_known_by_its_form() {
+    const ENCRYPTED_PLATFORM_ID: u8 = 3;
+    let mut quote = sample("sgx_quote");
+    assert_eq!(check_certificate_chain(&quote), Ok(()));
+    // Two bytes of type and four of size come before the chain.
+    let type_at = quote.windows(10).position(|bytes| bytes == b"-----BEGIN").unwrap() - 6;
+    assert_eq!(std::mem::replace(&mut quote[type_at], ENCRYPTED_PLATFORM_ID), 5);
+    assert_refused(check_certificate_chain(&quote), "libsgx-dcap-default-qpl");
+    assert_refused(check_certificate_chain(&[]), "no certificate chain");
 }
 
 #[test]

@@ -19,7 +19,8 @@ eventually test -s /var/lib/custos/spool/tally
 equal "$(ps -o user= -p "$(plugin_pid)")" custos
 equal "$(find /var/lib/custos /var/lib/custos-admin -type f -not -path '*/spool/*')" ""
 fails systemctl --quiet is-active custos-node.service custos-collector.service
-ls /usr/share/man/man1/custos-{node,node-init,admin-enrol,reconstruct-fetch}.1.gz >/dev/null
+ls /usr/share/man/man1/custos-{node,node-init,admin-enrol,reconstruct-fetch,sim-plan}.1.gz >/dev/null
+custos-sim --version >/dev/null
 ls /usr/share/{zsh/vendor-completions/_custos-node,fish/vendor_completions.d/custos-admin.fish} >/dev/null
 says ' -F _custos' bash -c '. /usr/share/bash-completion/completions/custos-node && complete -p custos-node'
 
