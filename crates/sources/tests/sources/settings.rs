@@ -16,7 +16,7 @@ fn letter_case_spaces_and_doubled_slashes_do_not_matter() {
 fn each_mistake_is_named_with_its_cure() {
     let many: String = (0..33).map(|index| format!("[s{index}]\nkind = 'file'\npaths = ['/{index}']\n")).collect();
     for (text, words) in [
-        ("[a]\nkind = 'journal'", "write auditd, file, journald, syslog or vm"),
+        ("[a]\nkind = 'journal'", "write auditd, capture, file, gateway, journald, syslog or vm"),
         ("[a]\npaths = ['/x']", "missing field `kind`"),
         ("[a]\nkind = 'file'\npath = '/x'", "unknown field `path`"),
         ("[a]\nkind = 'file'", "needs `paths`"),

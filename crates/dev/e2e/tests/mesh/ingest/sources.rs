@@ -94,7 +94,7 @@ fn a_reload_changes_what_is_read_loses_nothing_and_leaves_a_trace() {
     mesh.wait_for_records("syslog", 1);
 
     mesh.configure("[sources.app]\nkind = 'files'\n");
-    mesh.expect("custos-node check --dir n1", 2, "write auditd, file, journald, syslog or vm");
+    mesh.expect("custos-node check --dir n1", 2, "write auditd, capture, file, gateway, journald, syslog or vm");
     mesh.expect("custos-node reload --dir n1", 2, "the node goes on as it was");
     mesh.expect("custos-node status --dir n1", 0, "The last reload was refused");
 
