@@ -10,6 +10,31 @@ CREATE INDEX windows_by_exchange ON windows (exchange);
 CREATE INDEX windows_by_end ON windows (done);
 CREATE TRIGGER on_change AFTER INSERT ON changes BEGIN
     INSERT INTO windows VALUES (NEW.exchange, NEW.folder, NEW.name, NEW.folder || NEW.name, NEW.is_tree, NEW.time, 1 << 62);
+    -- A server may make the folders above the path, even again after another request has deleted them.
+    INSERT INTO allow_folder
+    WITH RECURSIVE above (folder, name, rest) AS (
+        SELECT '', '', substr(NEW.folder, 2)
+        UNION ALL
+        SELECT folder || name || '/', substr(rest, 1, instr(rest, '/') - 1), substr(rest, instr(rest, '/') + 1)
+        FROM above WHERE instr(rest, '/'))
+    SELECT NEW.time, folder, name FROM above WHERE name <> '';
+END;
+
+-- Unless the path is known to exist, it may be anything from now on.
+CREATE VIEW allow_folder (time, folder, name) AS SELECT NULL, NULL, NULL;
+CREATE TRIGGER on_allow_folder INSTEAD OF INSERT ON allow_folder
+WHEN NOT EXISTS (SELECT 1 FROM live WHERE scope = NEW.folder AND key = NEW.name AND value <> '') BEGIN
+    INSERT INTO settle VALUES (NEW.time, NEW.folder, NEW.name, 0, NULL, NULL, NULL, NULL);
+END;
+
+-- Passes a reading on, unless it finds a folder missing that a change below it may yet make.
+CREATE VIEW see (time, began, folder, name, value, hash) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL;
+CREATE TRIGGER on_see INSTEAD OF INSERT ON see
+WHEN NEW.value IS NOT ''
+    OR EXISTS (SELECT 1 FROM live WHERE scope = NEW.folder AND key = NEW.name AND value <> '')
+    OR NOT EXISTS (SELECT 1 FROM windows WHERE done > NEW.began AND instr(folder, NEW.folder || NEW.name || '/') = 1)
+BEGIN
+    INSERT INTO read VALUES (NEW.time, NEW.began, NEW.folder, NEW.name, NEW.value, NEW.hash);
 END;
 
 CREATE TABLE refusals (time INTEGER, exchange INTEGER, status INTEGER);
@@ -64,14 +89,14 @@ WHEN NOT EXISTS (SELECT 1 FROM windows WHERE done > NEW.began
     AND (NOT NEW.is_page
         OR EXISTS (SELECT 1 FROM live WHERE scope = NEW.folder AND key = NEW.name AND value NOT IN ('', 'folder')))
 BEGIN
-    INSERT INTO read VALUES (NEW.time, NEW.began, NEW.folder, NEW.name, NEW.value, NEW.hash);
+    INSERT INTO see VALUES (NEW.time, NEW.began, NEW.folder, NEW.name, NEW.value, NEW.hash);
 END;
 
 -- `entries` is an object of names and values. It has all of the folder's from `low` up to `high`.
 CREATE TABLE listings (time INTEGER, began INTEGER, folder TEXT, low TEXT, high TEXT, entries TEXT);
 CREATE TRIGGER on_listing AFTER INSERT ON listings
 WHEN NOT EXISTS (SELECT 1 FROM windows WHERE done > NEW.began AND is_tree AND instr(NEW.folder, path || '/') = 1) BEGIN
-    INSERT INTO read
+    INSERT INTO see
     SELECT NEW.time, NEW.began, NEW.folder, shown.key, shown.value, NULL
     FROM (
         SELECT key, value FROM json_each(NEW.entries)
@@ -81,8 +106,10 @@ WHEN NOT EXISTS (SELECT 1 FROM windows WHERE done > NEW.began AND is_tree AND in
     ) shown
     WHERE shown.key NOT IN (SELECT name FROM windows WHERE done > NEW.began AND folder = NEW.folder)
         AND (SELECT min(value NOT NULL AND value IS shown.value) FROM live WHERE scope = NEW.folder AND key = shown.key) IS NOT 1;
-    -- A change that is then refused must not leave its path counting as absent.
-    INSERT INTO presume SELECT folder, name, NEW.time FROM windows WHERE done > NEW.began AND folder = NEW.folder;
+    -- A change that overlaps this must not leave its path, or a folder above it, counting as absent.
+    INSERT INTO presume
+    SELECT NEW.folder, substr(rest, 1, instr(rest, '/') - 1), NEW.time
+    FROM (SELECT substr(path, length(NEW.folder) + 1) || '/' AS rest FROM windows WHERE done > NEW.began AND instr(folder, NEW.folder) = 1);
     INSERT INTO close VALUES (NEW.folder, NEW.low, NEW.high, NEW.time);
 END;
 

@@ -285,6 +285,32 @@ fn honest_uploads_moves_and_listings_in_any_order_raise_nothing_and_a_loss_after
 }
 
 #[test]
+fn a_folder_above_an_upload_may_appear_whenever_it_was_last_seen_missing_but_may_not_vanish() {
+    let root = |entries: Value| json!({"listings": [{"folder": "/", "low": "", "high": "~", "entries": entries}]});
+    let missing = json!({"downloads": [{"folder": "/", "name": "p", "value": "", "is_page": false}]});
+    let place = json!([{"folder": "/p/sub/", "name": "a", "is_tree": false}]);
+    for (sight, moment) in [root(json!({})), missing].iter().flat_map(|sight| [(sight, 0), (sight, 1), (sight, 2)]) {
+        let mut log = Log::of(Module::Webdav);
+        let (upload, look) = (log.begin(), log.begin());
+        let mut steps = vec![
+            (upload, Stage::Request, json!({"changes": place})),
+            (upload, Stage::Response, json!({"effects": place})),
+        ];
+        steps.insert(moment, (look, Stage::Response, sight.clone()));
+        for (exchange, stage, rows) in steps {
+            log.seal(exchange, stage, rows);
+        }
+        assert!(log.broken().is_empty());
+        log.seal(log.begin(), Stage::Response, root(json!({"p": "folder"})));
+        assert_eq!(log.broken(), [""; 0], "{sight} at {moment}");
+
+        log.seal(log.begin(), Stage::Request, json!({"changes": place}));
+        log.seal(log.begin(), Stage::Response, root(json!({"q": "folder"})));
+        assert_eq!(log.broken(), ["a file has vanished", "a file has appeared"], "{sight} at {moment}");
+    }
+}
+
+#[test]
 fn sql_from_a_log_cannot_reach_files_and_a_slip_in_it_is_named() {
     let dir = std::env::temp_dir().join(format!("custos-attached-{}", std::process::id()));
     let valid = "CREATE TABLE t (time);\n-- == invariants\n-- none\nSELECT time FROM t;\n";

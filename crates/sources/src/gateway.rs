@@ -131,11 +131,7 @@ fn seal(offer: &Offer, records: &[u8], sink: &mut dyn Sink) -> Result<Answer> {
 }
 
 fn user_id(user: &str) -> Result<u32> {
-    let by_name = || nix::unistd::User::from_name(user).ok().flatten().map(|user| user.uid.as_raw());
-    user.parse()
-        .ok()
-        .or_else(by_name)
-        .with_context(|| format!("there is no user {user}; install custos-gateway, or set `user`"))
+    custos_host::os::users::user_id(user).context("install custos-gateway, or set `user`")
 }
 
 /// The block that [`VIOLATION_KEY`] names.

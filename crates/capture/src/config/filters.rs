@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::User;
+use custos_host::os::users::user_id;
 use serde::Deserialize;
 
 use super::List;
@@ -86,10 +86,4 @@ impl FilterTable {
             users: self.users.0.iter().map(|user| user_id(user)).collect::<Result<_>>()?,
         })
     }
-}
-
-pub(crate) fn user_id(typed: &str) -> Result<u32> {
-    let by_name = || User::from_name(typed.trim()).ok().flatten().map(|user| user.uid.as_raw());
-    let id = typed.trim().parse().ok().or_else(by_name);
-    id.with_context(|| format!("this host has no user {typed:?}; mend the name, or write the number"))
 }

@@ -11,7 +11,7 @@ pub(crate) use calls::{Calls, number_of};
 use custos_host::cli::text;
 use custos_sources::capture::wire::DEFAULT_SOCKET;
 use filters::FilterTable;
-pub(crate) use filters::{Filter, Pattern, RULE_BYTES, user_id};
+pub(crate) use filters::{Filter, Pattern, RULE_BYTES};
 use serde::Deserialize;
 
 const DEFAULT_FILE: &str = "/etc/custos/capture.toml";

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use custos_host::os::users::user_id;
 use custos_sources::capture::wire::{self, FromHelper, MAX_MESSAGE_BYTES, ToHelper};
 use nix::unistd::{Uid, User};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -15,7 +16,6 @@ use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{Outlet, Request};
-use crate::config::user_id;
 
 pub(super) struct NodeOutlet {
     path: PathBuf,

@@ -6,7 +6,14 @@ use anyhow::Result;
 
 use crate::{isolated, package, peers, tools};
 
-const TESTS: [&str; 4] = ["git::attacks", "webdav::attacks", "git::honest", "webdav::honest"];
+const TESTS: [&str; 6] = [
+    "git::attacks",
+    "webdav::attacks",
+    "git::honest",
+    "webdav::honest_in_shared_folders",
+    "webdav::honest_in_own_folders",
+    "webdav::racing",
+];
 
 pub(crate) fn run() -> Result<()> {
     let binaries =
@@ -19,7 +26,7 @@ pub(crate) fn measure() -> Result<()> {
 }
 
 fn run_one(name: &str, binaries: PathBuf) -> Result<()> {
-    let servers = peers::unpack("web-servers", &[&["nginx", "fcgiwrap", "rclone"]])?;
+    let servers = peers::unpack("web-servers", &[&["nginx", "libnginx-mod-http-dav-ext", "fcgiwrap", "rclone"]])?;
     let mut test =
         isolated::isolated(&format!("gateway::servers::{name}"), &["--workspace", "--bins", "--tests"], binaries)?;
     tools::run(test.env("CUSTOS_PEERS", servers))

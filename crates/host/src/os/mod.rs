@@ -7,3 +7,4 @@ pub mod listen;
 pub mod priority;
 pub mod process;
 pub mod service;
+pub mod users;

@@ -17,6 +17,8 @@ use super::{Module, Refusal, Watch, header};
 /// The value of a path that is a folder, and of one that does not exist. A file's is its size.
 const FOLDER: &str = "folder";
 const ABSENT: &str = "";
+/// A change leaves a state for each folder above it.
+const MAX_DEPTH: usize = 128;
 
 pub(crate) struct Webdav {
     /// Only what lies below it is judged.
@@ -41,6 +43,9 @@ impl Webdav {
             return Err(Refusal::of_request("the path has an encoded slash in it"));
         }
         let names = segments(path)?;
+        if names.len() > MAX_DEPTH {
+            return Err(Refusal::new(hyper::StatusCode::URI_TOO_LONG, "a path has at most 128 names"));
+        }
         Ok(names.starts_with(&self.root).then(|| Place::of(&names)))
     }
 

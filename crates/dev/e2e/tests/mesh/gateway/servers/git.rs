@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Tally, fleet, kill_in_turn, program, wait_for_port};
+use super::{Tally, fleet, kill_in_turn, program, start_nginx};
 use crate::gateway::names;
 use crate::support::SetWhenDropped;
 use crate::support::harness::{Mesh, wait_until};
@@ -62,8 +62,16 @@ impl Git {
     }
 }
 
-/// nginx also ends TLS itself at `n54`, as a proxy to compare the gateway with.
 pub(super) fn start_server(mesh: &mut Mesh) -> Git {
+    let socket = format!("unix:{}", mesh.path("cgi.sock").display());
+    mesh.spawn_as("cgi", program("usr/sbin/fcgiwrap").args(["-c", "8", "-s", &socket]));
+    wait_until("fcgiwrap listens", || mesh.path("cgi.sock").exists());
+    start_web_server(mesh);
+    Git(mesh.path(""))
+}
+
+/// nginx also ends TLS itself at `n54`, as a proxy to compare the gateway with.
+fn start_web_server(mesh: &mut Mesh) {
     let (dir, back) = (mesh.path("").display().to_string(), mesh.back());
     let parameters = [
         ("SCRIPT_FILENAME", "/usr/lib/git-core/git-http-backend"),
@@ -76,27 +84,14 @@ pub(super) fn start_server(mesh: &mut Mesh) -> Git {
         ("CONTENT_LENGTH", "$content_length"),
     ];
     let parameters = String::from_iter(parameters.map(|(name, value)| format!("fastcgi_param {name} {value}; ")));
-    let folders = String::from_iter(
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {dir}/{it}; ")),
-    );
-    let config = format!(
-        "daemon off; master_process off; pid {dir}/nginx.pid; events {{}} http {{ access_log off; client_max_body_size 0; {folders}
-         upstream git {{ server {back}; keepalive 16; }}
+    let servers = format!(
+        "upstream git {{ server {back}; keepalive 16; }}
          server {{ listen {back}; location / {{ {parameters} fastcgi_pass unix:{dir}/cgi.sock; }} }}
          server {{ listen {} ssl http2; ssl_protocols TLSv1.3; ssl_certificate {dir}/certificate.pem; ssl_certificate_key {dir}/key.pem;
-             location / {{ proxy_pass http://git; proxy_http_version 1.1; proxy_set_header Connection ''; }} }} }}",
+             location / {{ proxy_pass http://git; proxy_http_version 1.1; proxy_set_header Connection ''; }} }}",
         mesh.address("n54")
     );
-    fs::write(mesh.path("nginx.conf"), config).unwrap();
-    mesh.spawn_as("cgi", program("usr/sbin/fcgiwrap").args(["-c", "8", "-s", &format!("unix:{dir}/cgi.sock")]));
-    wait_until("fcgiwrap listens", || mesh.path("cgi.sock").exists());
-    start_nginx(mesh);
-    Git(mesh.path(""))
-}
-
-fn start_nginx(mesh: &mut Mesh) {
-    mesh.spawn_as("web", program("usr/sbin/nginx").args(["-e", "stderr", "-c"]).arg(mesh.path("nginx.conf")));
-    wait_for_port(&mesh.back());
+    start_nginx(mesh, "web", "", &servers);
 }
 
 #[test]
@@ -179,7 +174,7 @@ fn honest() {
         let _end = SetWhenDropped(&is_over);
         kill_in_turn(&mut mesh, &tally, 2000, 100, |mesh| {
             mesh.kill("web");
-            start_nginx(mesh);
+            start_web_server(mesh);
         })
     });
     println!(

@@ -12,12 +12,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::chaos::site;
 use crate::support::harness::{Mesh, wait_until};
 
-/// Debian's packages, unpacked there.
+/// A file of Debian's packages.
+fn unpacked(path: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("CUSTOS_PEERS").unwrap()).join(path)
+}
+
 fn program(path: &str) -> Command {
-    let root = PathBuf::from(std::env::var_os("CUSTOS_PEERS").unwrap());
-    let mut command = Command::new(root.join(path));
+    let mut command = Command::new(unpacked(path));
     command
-        .env("LD_LIBRARY_PATH", root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH)))
+        .env("LD_LIBRARY_PATH", unpacked(&format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH)))
         .stdout(Stdio::null());
     command
 }
@@ -29,6 +32,21 @@ fn fleet(settings: &str) -> Mesh {
     mesh.start_gateway();
     mesh.wait_until_sealing(true);
     mesh
+}
+
+/// Starts it as the process `name`. One of `servers` must listen behind the gateway.
+fn start_nginx(mesh: &mut Mesh, name: &str, modules: &str, servers: &str) {
+    let dir = mesh.path("").display().to_string();
+    let folders = String::from_iter(
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {dir}/{it}; ")),
+    );
+    let config = format!(
+        "{modules} daemon off; master_process off; pid {dir}/nginx.pid; events {{}}
+         http {{ access_log off; client_max_body_size 0; {folders} {servers} }}"
+    );
+    std::fs::write(mesh.path("nginx.conf"), config).unwrap();
+    mesh.spawn_as(name, program("usr/sbin/nginx").args(["-e", "stderr", "-c"]).arg(mesh.path("nginx.conf")));
+    wait_for_port(&mesh.back());
 }
 
 fn wait_for_port(address: &str) {
@@ -58,7 +76,7 @@ impl Tally {
 }
 
 /// While clients are at work: kills the gateway, the service and the node in turn. Gives how many kills there were.
-fn kill_in_turn(mesh: &mut Mesh, tally: &Tally, goal: u64, between: u64, restart_service: fn(&mut Mesh)) -> usize {
+fn kill_in_turn(mesh: &mut Mesh, tally: &Tally, goal: u64, between: u64, restart_service: impl Fn(&mut Mesh)) -> usize {
     let mut kills = 0;
     while tally.done() < goal {
         tally.wait_for_more(between);
