@@ -7,8 +7,8 @@ use crate::index::{self, Change, Database, Table};
 use crate::indexing::Entry;
 use crate::segments::SegmentId;
 
-/// A commit may have to wait for so many keys to be removed.
-const KEYS_AT_ONCE: usize = 256;
+/// A commit may have to wait for so many keys to be removed, and each takes some 10 KB of memory meanwhile.
+const KEYS_AT_ONCE: usize = 32;
 
 impl Shelf {
     /// Nothing depends on when this is called, but for the memory that sled takes.
@@ -58,6 +58,7 @@ impl Shelf {
             }
             if removals.len() >= KEYS_AT_ONCE {
                 database.change(std::mem::take(&mut removals))?;
+                database.free_old_pages()?;
             }
         }
         removals.extend(segments.iter().map(|segment| (marks.clone().segment(*segment).0, None)));

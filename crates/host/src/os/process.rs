@@ -12,10 +12,14 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
 const MMAP_THRESHOLD: &str = "MALLOC_MMAP_THRESHOLD_";
+/// With a heap and a cache for each thread, each would keep its own highest use, and a daemon would creep up for hours.
+const ONE_HEAP: [(&str, &str); 2] =
+    [("MALLOC_ARENA_MAX", "1"), ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")];
 
 /// Keeps a daemon's files and memory to its owner.
 pub fn prepare_daemon() {
-    prepare_for_transfers();
+    restart_with_allocator_settings(&ONE_HEAP);
+    allow_many_files();
     umask(Mode::from_raw_mode(0o077));
     forbid_core_dumps();
 }
@@ -30,15 +34,20 @@ pub fn forbid_core_dumps() {
 }
 
 /// Allows a connection to every peer, and has freed blocks go back to the kernel.
-///
+pub fn prepare_for_transfers() {
+    restart_with_allocator_settings(&[]);
+    allow_many_files();
+}
+
 /// Left alone, glibc learns to keep buffers of a block's size, once for each thread, which nearly doubles a busy
 /// node's memory. Short of unsafe code, only the environment tells it otherwise, so the process executes itself anew.
-pub fn prepare_for_transfers() {
+/// What the operator has set stays.
+fn restart_with_allocator_settings(further: &[(&str, &str)]) {
     if std::env::var_os(MMAP_THRESHOLD).is_none() {
-        let error = execute_anew();
+        let unset = further.iter().copied().filter(|(name, _)| std::env::var_os(name).is_none());
+        let error = this_command().env(MMAP_THRESHOLD, "262144").envs(unset).exec();
         tracing::debug!("going on with the default allocator settings: {error}");
     }
-    allow_many_files();
 }
 
 /// Raises the soft limit on open files to the hard one.
@@ -49,11 +58,17 @@ pub fn allow_many_files() {
 
 /// Replaces this process with a new run of the same command. It returns only if that fails, and may be called at any time.
 pub fn execute_anew() -> std::io::Error {
+    this_command().exec()
+}
+
+fn this_command() -> Command {
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
     // After an upgrade the path is gone, and only the kernel's link still leads to this program.
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
-    Command::new(program).arg0(name).args(arguments).env(MMAP_THRESHOLD, "262144").exec()
+    let mut command = Command::new(program);
+    command.arg0(name).args(arguments);
+    command
 }
 
 /// If root runs a command on another user's folder, the process becomes that user for good, with that user's groups.

@@ -19,6 +19,8 @@ const TALLY_KEY: &[u8] = b"tally";
 /// The least that sled allows, which keeps one page in each of its 256 shards. A page takes many times the memory that
 /// sled counts for it, and the kernel caches the file anyway.
 const CACHE_BYTES: u64 = 256;
+/// sled keeps a buffer of this size for each part of its file that it is writing.
+const WRITE_BUFFER_BYTES: usize = 128 << 10;
 const FLUSH_EVERY_MS: u64 = 5_000;
 const MAX_STEPS: usize = 8;
 
@@ -50,7 +52,8 @@ pub(crate) struct Row {
 
 impl Database {
     pub(super) fn open(dir: &Path, opening: u64, watchdog: Arc<Watchdog>) -> Result<Self> {
-        let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(Some(FLUSH_EVERY_MS));
+        let config = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).segment_size(WRITE_BUFFER_BYTES);
+        let config = config.flush_every_ms(Some(FLUSH_EVERY_MS));
         let call = watchdog.begin_long_call(dir.join("db").metadata().map_or(0, |file| file.len()));
         let sled = config.open().map_err(with_cause)?;
         drop(call);
@@ -126,6 +129,12 @@ impl Database {
         }
         *tally = sum;
         Ok(())
+    }
+
+    /// For between the changes of a long series. sled copies a page for each key, and frees the old ones only some calls
+    /// after its last write has ended. The heap would keep that peak for good.
+    pub(crate) fn free_old_pages(&self) -> Result<()> {
+        self.flush().map(|()| crossbeam_epoch::pin().flush())
     }
 
     pub(super) fn flush(&self) -> Result<()> {

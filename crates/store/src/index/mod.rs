@@ -26,7 +26,7 @@ use watchdog::Watchdog;
 pub(crate) const RANGES_DIR: &str = "ranges";
 /// An index with another layout, older or newer, is rebuilt. Release 0.1 wrote no such file.
 const LAYOUT_FILE: &str = "layout";
-const LAYOUT: &[u8] = b"custos-index-4\n";
+const LAYOUT: &[u8] = b"custos-index-5\n";
 
 pub(crate) struct Index {
     dir: PathBuf,
