@@ -10,28 +10,33 @@ CREATE INDEX windows_by_exchange ON windows (exchange);
 CREATE INDEX windows_by_end ON windows (done);
 CREATE TRIGGER on_change AFTER INSERT ON changes BEGIN
     INSERT INTO windows VALUES (NEW.exchange, NEW.folder, NEW.name, NEW.folder || NEW.name, NEW.is_tree, NEW.time, 1 << 62);
-    -- A server may make the folders above the path, even again after another request has deleted them.
+END;
+
+-- A server may make the folders above a change, even again after another request has deleted them.
+CREATE TRIGGER on_window_end AFTER UPDATE OF done ON windows BEGIN
     INSERT INTO allow_folder
     WITH RECURSIVE above (folder, name, rest) AS (
         SELECT '', '', substr(NEW.folder, 2)
         UNION ALL
         SELECT folder || name || '/', substr(rest, 1, instr(rest, '/') - 1), substr(rest, instr(rest, '/') + 1)
         FROM above WHERE instr(rest, '/'))
-    SELECT NEW.time, folder, name FROM above WHERE name <> '';
+    SELECT NEW.done, folder, name FROM above WHERE name <> '';
 END;
 
--- Unless the path is known to exist, it may be anything from now on.
+-- Unless the path is known to exist, being a folder becomes one more of its states.
 CREATE VIEW allow_folder (time, folder, name) AS SELECT NULL, NULL, NULL;
 CREATE TRIGGER on_allow_folder INSTEAD OF INSERT ON allow_folder
-WHEN NOT EXISTS (SELECT 1 FROM live WHERE scope = NEW.folder AND key = NEW.name AND value <> '') BEGIN
-    INSERT INTO settle VALUES (NEW.time, NEW.folder, NEW.name, 0, NULL, NULL, NULL, NULL);
+WHEN (SELECT min(ifnull(value, '') <> '') FROM live WHERE scope = NEW.folder AND key = NEW.name) IS NOT 1 BEGIN
+    INSERT INTO presume VALUES (NEW.folder, NEW.name, NEW.time);
+    UPDATE states SET until = NEW.time WHERE scope = NEW.folder AND key = NEW.name AND until IS NULL AND value = 'folder';
+    INSERT INTO states (scope, key, value, record, since, done)
+    VALUES (NEW.folder, NEW.name, 'folder', NEW.time, NEW.time, NEW.time);
 END;
 
--- Passes a reading on, unless it finds a folder missing that a change below it may yet make.
+-- Passes a reading on, unless it is of a folder that a change below it may have made just now.
 CREATE VIEW see (time, began, folder, name, value, hash) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 CREATE TRIGGER on_see INSTEAD OF INSERT ON see
-WHEN NEW.value IS NOT ''
-    OR EXISTS (SELECT 1 FROM live WHERE scope = NEW.folder AND key = NEW.name AND value <> '')
+WHEN NEW.value IS NOT 'folder'
     OR NOT EXISTS (SELECT 1 FROM windows WHERE done > NEW.began AND instr(folder, NEW.folder || NEW.name || '/') = 1)
 BEGIN
     INSERT INTO read VALUES (NEW.time, NEW.began, NEW.folder, NEW.name, NEW.value, NEW.hash);
@@ -106,7 +111,7 @@ WHEN NOT EXISTS (SELECT 1 FROM windows WHERE done > NEW.began AND is_tree AND in
     ) shown
     WHERE shown.key NOT IN (SELECT name FROM windows WHERE done > NEW.began AND folder = NEW.folder)
         AND (SELECT min(value NOT NULL AND value IS shown.value) FROM live WHERE scope = NEW.folder AND key = shown.key) IS NOT 1;
-    -- A change that overlaps this must not leave its path, or a folder above it, counting as absent.
+    -- A change that is then refused must not leave its path, or a folder above it, counting as absent.
     INSERT INTO presume
     SELECT NEW.folder, substr(rest, 1, instr(rest, '/') - 1), NEW.time
     FROM (SELECT substr(path, length(NEW.folder) + 1) || '/' AS rest FROM windows WHERE done > NEW.began AND instr(folder, NEW.folder) = 1);

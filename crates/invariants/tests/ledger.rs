@@ -311,6 +311,36 @@ fn a_folder_above_an_upload_may_appear_whenever_it_was_last_seen_missing_but_may
 }
 
 #[test]
+fn a_change_below_a_missing_path_excuses_no_file_there_and_a_refused_one_no_folder_either() {
+    let root = |entries: Value| json!({"listings": [{"folder": "/", "low": "", "high": "~", "entries": entries}]});
+    let place = json!([{"folder": "/p/", "name": "a", "is_tree": false}]);
+    for (answer, planted) in [(json!({"effects": place}), "7"), (json!({"refusals": [{"status": 401}]}), "folder")] {
+        let mut log = Log::of(Module::Webdav);
+        log.seal(log.begin(), Stage::Response, root(json!({})));
+        for _ in 0..20 {
+            let upload = log.begin();
+            log.seal(upload, Stage::Request, json!({"changes": place}));
+            log.seal(upload, Stage::Response, answer.clone());
+        }
+        assert!(log.broken().is_empty() && log.rows("states") <= 2);
+        log.seal(log.begin(), Stage::Response, root(json!({"p": planted})));
+        assert_eq!(log.broken().len(), 1, "{answer}");
+    }
+}
+
+#[test]
+fn a_folder_that_was_first_listed_during_a_refused_change_below_it_has_not_appeared() {
+    let root = json!({"listings": [{"folder": "/", "low": "", "high": "~", "entries": {"p": "folder"}}]});
+    let mut log = Log::of(Module::Webdav);
+    let upload = log.begin();
+    log.seal(upload, Stage::Request, json!({"changes": [{"folder": "/p/sub/", "name": "a", "is_tree": false}]}));
+    log.seal(log.begin(), Stage::Response, root.clone());
+    log.seal(upload, Stage::Response, json!({"refusals": [{"status": 401}]}));
+    log.seal(log.begin(), Stage::Response, root);
+    assert_eq!(log.broken(), [""; 0]);
+}
+
+#[test]
 fn sql_from_a_log_cannot_reach_files_and_a_slip_in_it_is_named() {
     let dir = std::env::temp_dir().join(format!("custos-attached-{}", std::process::id()));
     let valid = "CREATE TABLE t (time);\n-- == invariants\n-- none\nSELECT time FROM t;\n";

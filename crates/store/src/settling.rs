@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::Shelf;
-use crate::index::{self, Change, Database, Table};
+use crate::index::{self, Change, Database, Row, Table};
 use crate::indexing::Entry;
 use crate::segments::SegmentId;
 
@@ -51,24 +51,35 @@ impl Shelf {
     pub(crate) fn remove_keys(&self, database: &Database, segments: &[SegmentId]) -> Result<()> {
         let marks = self.key(Table::Segments);
         let mut removals = Change::new();
-        for row in database.rows_under(&[self.tag]) {
+        for row in self.all_rows(database)? {
             let key = row?.key;
             if !key.starts_with(&marks.0) && index::position_in(&key).is_some_and(|at| segments.contains(&at.segment)) {
                 removals.insert(key.to_vec(), None);
             }
             if removals.len() >= KEYS_AT_ONCE {
                 database.change(std::mem::take(&mut removals))?;
-                database.free_old_pages()?;
             }
         }
         removals.extend(segments.iter().map(|segment| (marks.clone().segment(*segment).0, None)));
         database.change(removals)
     }
 
+    /// At a pace that keeps the memory level, whether the rows are only read or removed too.
+    fn all_rows(&self, database: &Database) -> Result<impl Iterator<Item = Result<Row>>> {
+        // With several closed segments in sled, catching up saves more memory than waiting for the disk would.
+        let is_behind = self.marks(database)?.len() > 2;
+        Ok(database.rows_under(&[self.tag]).enumerate().map(move |(count, row)| {
+            if count % KEYS_AT_ONCE == 0 && !is_behind {
+                database.free_old_pages()?;
+            }
+            row
+        }))
+    }
+
     /// Unlike a scan, sled still knows of a block that has been damaged since.
     fn settle_from_sled(&self, database: &Database, segment: SegmentId, size: u64) -> Result<()> {
         let mut listings = Vec::new();
-        for row in database.rows_under(&[self.tag]) {
+        for row in self.all_rows(database)? {
             listings.extend(index::listing_of(&row?).filter(|listing| listing.position.segment == segment));
         }
         let written = self.ranges.write(segment, size, listings)?;

@@ -131,8 +131,8 @@ impl Database {
         Ok(())
     }
 
-    /// For between the changes of a long series. sled copies a page for each key, and frees the old ones only some calls
-    /// after its last write has ended. The heap would keep that peak for good.
+    /// For between the calls of a long series. sled frees a page that it has replaced or evicted only some calls after
+    /// its last write has ended. The heap would keep that peak for good.
     pub(crate) fn free_old_pages(&self) -> Result<()> {
         self.flush().map(|()| crossbeam_epoch::pin().flush())
     }

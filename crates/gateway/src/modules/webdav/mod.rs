@@ -17,7 +17,7 @@ use super::{Module, Refusal, Watch, header};
 /// The value of a path that is a folder, and of one that does not exist. A file's is its size.
 const FOLDER: &str = "folder";
 const ABSENT: &str = "";
-/// A change leaves a state for each folder above it.
+/// A change may leave a state for each folder above it.
 const MAX_DEPTH: usize = 128;
 
 pub(crate) struct Webdav {
