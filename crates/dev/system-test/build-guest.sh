@@ -1,13 +1,14 @@
 #!/bin/bash
 # Builds a Debian bookworm guest with systemd and auditd: DIR/{rootfs.img,vmlinuz,initrd.img}.
-# usage: build-guest.sh DIR
+# usage: build-guest.sh DIR [FURTHER,PACKAGES]
 # It needs root, mmdebstrap and mke2fs. mmdebstrap keeps daemons from starting, and the private PID namespace keeps
 # anything in the tree from controlling this machine's audit subsystem.
 set -euo pipefail
 guest=${1:?usage: build-guest.sh DIR}
 tree=$guest/tree
 # A guest is used again for as long as its recipe stays the same.
-cmp --silent "$0" "$guest/recipe" && exit
+recipe=$(cat "$0" && echo "${2:-}")
+[ "$recipe" != "$(cat "$guest/recipe" 2>/dev/null)" ] || exit 0
 [ "$(id -u)" = 0 ] || { echo "building the guest takes root" >&2 && exit 1; }
 rm -rf --one-file-system "$tree" "$guest"/{recipe,rootfs.img}
 mkdir -p "$guest"
@@ -16,7 +17,8 @@ packages=linux-image-cloud-amd64,systemd,systemd-sysv,udev,dbus,kmod,zstd,procps
 packages+=,iproute2,openssh-client,openssh-server,sudo
 packages+=,apache2-utils,nginx-light,openssl,redis-server
 packages+=,jq,logrotate,rsyslog,systemd-journal-remote,libtss2-esys-3.0.2-0,libtss2-mu0,libtss2-rc0,libtss2-tcti-device0
-unshare --mount --pid --kill-child --mount-proc mmdebstrap --mode=root --variant=apt --include=$packages bookworm "$tree"
+packages+=${2:+,$2}
+unshare --mount --pid --kill-child --mount-proc mmdebstrap --mode=root --variant=apt --include="$packages" bookworm "$tree"
 
 # Nothing of the build machine may stay in the guest.
 echo web-1 >"$tree/etc/hostname"
@@ -57,4 +59,4 @@ cp "$tree"/boot/vmlinuz-* "$guest/vmlinuz"
 cp "$tree"/boot/initrd.img-* "$guest/initrd.img"
 mke2fs -q -t ext4 -d "$tree" "$guest/rootfs.img" 3G
 rm -rf --one-file-system "$tree"
-cp "$0" "$guest/recipe"
+echo "$recipe" >"$guest/recipe"

@@ -6,6 +6,7 @@ mod enclave;
 mod enclave_test;
 mod fuzz;
 mod gateway_test;
+mod install_test;
 mod instructions;
 mod intrusion;
 mod isolated;
@@ -29,6 +30,8 @@ Usage: cargo xtask <task>
 
   demo [FILE]           Build custos-admin and run its demo
   package [REVISION]    Build .deb packages in target/debian, from CUSTOS_BIN_DIR if that is set
+  dist CPU [REVISION]   Build .deb and .rpm packages and an OCI image in target/dist/CPU, for x86_64 or aarch64 and
+                        any glibc from 2.28 on
   system-test [quick]   Install the packages in a Debian guest, and test them beside systemd and auditd
   capture-test          Test custos-capture in that guest's kernel, beside auditd and without it
   gateway-test          Test custos-gateway with real Git and rclone, before nginx and rclone
@@ -37,7 +40,8 @@ Usage: cargo xtask <task>
                         index (damage to each of its pages), erasure (old keys in a release build's memory),
                         long (a gigabyte of log, and the paper's figures), servers (rsyslog, OpenSearch and MinIO),
                         intrusion (an intruder's way through three guests), capture (capture-test),
-                        gateway (gateway-test) and system (the whole system test)
+                        gateway (gateway-test), install (what dist builds, the chart and the role)
+                        and system (the whole system test)
   chaos [SECONDS [SEED [lot|first-come|changing]]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600, lot]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes
@@ -79,6 +83,12 @@ fn run(arguments: &[OsString]) -> Result<()> {
             package::build(&revision, package::SMALL, &tools::target().join("debian"))?
                 .iter()
                 .for_each(|path| println!("{}", path.display()));
+            Ok(())
+        }
+        (Some("dist"), [cpu, revision @ ..]) if revision.len() <= 1 => {
+            let revision = revision.first().map_or("1".into(), |revision| revision.to_string_lossy());
+            let architecture = package::Architecture::named(&cpu.to_string_lossy())?;
+            println!("{}", package::build_for_all(architecture, &revision)?.display());
             Ok(())
         }
         (Some("chaos"), rest) if rest.len() <= 3 => {

@@ -27,6 +27,7 @@ const PARTS: &[Part] = &[
     Part { name: "intrusion", run: crate::intrusion::run },
     Part { name: "capture", run: crate::capture_test::run },
     Part { name: "gateway", run: crate::gateway_test::run },
+    Part { name: "install", run: crate::install_test::run },
     Part { name: "system", run: crate::system_test::run },
 ];
 

@@ -1,0 +1,3 @@
+- name: Reload the node
+  ansible.builtin.command: custos-node reload
+  changed_when: true
