@@ -91,7 +91,7 @@ fn an_entry_that_vanishes_or_changes_without_an_error_comes_back() {
     let [_, crashed] = closed_and_crashed(&mesh.nodes[0]);
     for new_value in [None, Some(&[0u8; 24][..])] {
         let edited = copy_of(crashed.path());
-        let database = sled::open(edited.path().join("index")).unwrap();
+        let database = sled::Config::new().path(edited.path().join("index")).segment_size(128 << 10).open().unwrap();
         let (key, value) = database.scan_prefix(b"L\x01").nth(2).unwrap().unwrap();
         database.compare_and_swap(key, Some(value), new_value).unwrap().unwrap();
         database.flush().unwrap();
