@@ -14,10 +14,16 @@
         src: /var/lib/custos/enrol.json
       register: custos_request
 
+    - name: Hand it to the administrator's host
+      ansible.builtin.copy:
+        content: "{{ custos_request.content | b64decode }}"
+        dest: "{{ custos_request_path }}"
+        mode: "0644"
+      delegate_to: "{{ custos_admin_host }}"
+
     - name: Add it to the roster
       ansible.builtin.command:
-        argv: [custos-admin, enrol, --key, "{{ custos_fleet_key }}", --reason, Ansible, /dev/stdin]
-        stdin: "{{ custos_request.content | b64decode | string }}"
+        argv: [custos-admin, enrol, --key, "{{ custos_fleet_key }}", --reason, Ansible, "{{ custos_request_path }}"]
       delegate_to: "{{ custos_admin_host }}"
       # Each signs the next roster.
       throttle: 1

@@ -6,3 +6,4 @@ custos_rpm_ending: "-{{ custos_version }}.{{ custos_cpu }}.rpm"
 custos_ending: "{{ custos_deb_ending if custos_is_debian else custos_rpm_ending }}"
 custos_dialled_as: "{{ '[' ~ custos_address ~ ']' if ':' in custos_address else custos_address }}"
 custos_listens_on: "{{ '[::]' if ':' in custos_address else '0.0.0.0' }}"
+custos_request_path: /var/cache/custos/enrol-{{ inventory_hostname }}.json
