@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use custos_evidence::audit::{Challenge, Custody, Invitation, Offer, Receipt, Response};
-use custos_evidence::block::transfer_digest;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::roster::Parameters;
 use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Fleet, Name, NodeId, Signed, SignedRoster, Span, Verified};
 
-use crate::lots::Consignment;
+use crate::lots::{Consignment, Digests};
 use crate::machine::{Budget, Next};
 use crate::node::{Context, Node, Step, Work};
 use crate::replication::{PageSize, read_run};
@@ -121,6 +120,8 @@ struct Answer {
     /// No block is given out after this. The next audit takes over.
     bound: Duration,
     is_first_page: bool,
+    /// When the last page began to go out, and its bytes.
+    page_sent: Option<(Duration, usize)>,
 }
 
 impl Answer {
@@ -128,7 +129,7 @@ impl Answer {
         let parameters = fleet.parameters(&cx.state.id.name);
         let bound = cx.after(timing::audit_bound(&parameters));
         let auditor = challenge.auditor.clone();
-        let answer = Self { auditor, parameters, opening, goal: None, bound, is_first_page: true };
+        let answer = Self { auditor, parameters, opening, goal: None, bound, is_first_page: true, page_sent: None };
         let challenge = challenge.into_signed();
         match opening {
             Opening::OverFairShare => {
@@ -203,13 +204,14 @@ impl Answer {
             size.blocks = 1;
         }
         let from = self.consignment().map(|consignment| consignment.blocks.first());
+        let digests = self.consignment().map(|it| cx.state.lots.digests_of(it.delivery)).unwrap_or_default();
         cx.job(
-            move |work| sign_response(work, challenge, from, up_to, size),
+            move |work| sign_response(work, challenge, from, up_to, size, &digests),
             |cx, (response, blocks)| self.on_response_signed(cx, response, blocks),
         )
     }
 
-    fn on_response_signed(self, cx: &mut Context<'_>, response: Response, blocks: Vec<Vec<u8>>) -> Step {
+    fn on_response_signed(mut self, cx: &mut Context<'_>, response: Response, blocks: Vec<Vec<u8>>) -> Step {
         if self.is_first_page && matches!(self.opening, Opening::Challenged | Opening::OverFairShare) {
             cx.reply(&response);
         } else {
@@ -219,7 +221,9 @@ impl Answer {
             return self.on_page_sent(cx, response.offer);
         }
         if let Some(consignment) = self.consignment() {
-            let slow_at = cx.after(self.parameters.timeout() + timing::transfer(blocks.iter().map(Vec::len).sum()));
+            let bytes = blocks.iter().map(Vec::len).sum();
+            self.page_sent = Some((cx.now.monotonic, bytes));
+            let slow_at = cx.after(self.parameters.timeout() + timing::transfer(bytes));
             cx.state.lots.wait_for(consignment.delivery, &self.auditor.name, slow_at);
         }
         blocks.into_iter().for_each(|block| cx.send_bytes(block));
@@ -242,7 +246,10 @@ impl Answer {
         Ok(verdict.releasing_at(presumed_dead_at, own_budget))
     }
 
-    fn on_verdict(self, cx: &mut Context<'_>, offer: Offer, verdict: Verdict) -> Step {
+    fn on_verdict(mut self, cx: &mut Context<'_>, offer: Offer, verdict: Verdict) -> Step {
+        if let Some((sent_at, bytes)) = self.page_sent.take() {
+            cx.state.lots.pace.handle_page(bytes, cx.now.monotonic - sent_at);
+        }
         if offer.span().is_some() && self.consignment().is_none() {
             let was_taken = verdict.receipts.iter().next().is_some();
             cx.state.agenda.handle_page_end(&self.auditor.name, was_taken, self.parameters.period(), cx.now.monotonic);
@@ -313,6 +320,7 @@ fn sign_response(
     from: Option<u64>,
     up_to: Option<u64>,
     size: PageSize,
+    digests: &Digests,
 ) -> Result<(Response, Vec<Vec<u8>>)> {
     let due = match (from, up_to) {
         (_, None) => None,
@@ -322,19 +330,21 @@ fn sign_response(
     let wanted = due.zip(up_to).and_then(|(due, up_to)| Span::new(due.first(), due.last().min(up_to)));
     // Trouble with the disk is no reason to call a block lost, or to stay silent.
     let page = wanted.and_then(|wanted| {
-        read_page(work, wanted, size).inspect_err(|error| tracing::warn!("cannot read the log: {error:#}")).ok()
+        read_page(work, wanted, size, digests)
+            .inspect_err(|error| tracing::warn!("cannot read the log: {error:#}"))
+            .ok()
     });
     let (offer, blocks) = page.unwrap_or((Offer::Nothing, Vec::new()));
     Ok((work.host.enclave().respond(challenge, offer, work.host.wall_clock())?, blocks))
 }
 
 /// Either the readable blocks at the beginning of `due`, or the lost ones.
-fn read_page(work: &Work<'_>, due: Span, size: PageSize) -> Result<(Offer, Vec<Vec<u8>>)> {
+fn read_page(work: &Work<'_>, due: Span, size: PageSize, digests: &Digests) -> Result<(Offer, Vec<Vec<u8>>)> {
     let (log, me) = (work.host.log(), &work.brief.me);
     let first = due.first();
     let (blocks, loss) = read_run(log, me, due, size)?;
     let Some(loss) = loss.filter(|_| blocks.is_empty()) else {
-        let digests = blocks.iter().map(|block| transfer_digest(block)).collect();
+        let digests = (first..).zip(&blocks).map(|(number, block)| digests.of(number, block)).collect();
         return Ok((Offer::Blocks { first, digests }, blocks));
     };
     // It has its copies, and may have been trimmed.

@@ -15,6 +15,8 @@ use crate::{Pacer, Rate, timing};
 const BURST: u32 = 8;
 /// An audit event is several records, which come one by one. This lets the rest into the urgent block.
 const REST_OF_THE_EVENT: Duration = Duration::from_millis(2);
+/// Signs that come closer together than this share a commit and a delivery.
+const BETWEEN_SEND_OFFS: Duration = Duration::from_millis(10);
 /// Until there is a receipt, the enclave draws anew: when the invited have all ended, or this time has passed, which
 /// doubles with each try.
 const FIRST_PATIENCE: Duration = Duration::from_millis(120);
@@ -25,7 +27,11 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(10);
 ///
 /// It is apart from the machine because the sources ask it, and they never wait for the machine.
 #[derive(Default)]
-pub struct VitalSigns(BTreeMap<&'static str, (Pacer, SignCounts)>);
+pub struct VitalSigns {
+    by_sign: BTreeMap<&'static str, (Pacer, SignCounts)>,
+    /// For the last block that was within its sign's rate.
+    last_send_off: Option<Duration>,
+}
 
 /// `docs/commands.md` describes each field.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -51,17 +57,28 @@ impl VitalSigns {
         per_second: u32,
         now: Duration,
     ) -> Option<UrgentBlock> {
-        let (pacer, counts) = self.0.entry(sign).or_default();
+        let (pacer, counts) = self.by_sign.entry(sign).or_default();
         let slot = pacer.book(Rate { interval: Duration::from_secs(1) / per_second, burst: BURST }, now);
         counts.records += records;
         if slot != Some(now) {
             counts.put_off += records;
         }
-        slot.map(|slot| UrgentBlock { sign, block, delay: (slot - now).max(REST_OF_THE_EVENT) })
+        let send_off = if slot? == now { self.next_send_off(now) } else { slot?.max(now + REST_OF_THE_EVENT) };
+        Some(UrgentBlock { sign, block, delay: send_off - now })
+    }
+
+    fn next_send_off(&mut self, now: Duration) -> Duration {
+        let earliest = now + REST_OF_THE_EVENT;
+        let next = match self.last_send_off {
+            Some(booked) if booked >= earliest => booked,
+            Some(earlier) => earliest.max(earlier + BETWEEN_SEND_OFFS),
+            None => earliest,
+        };
+        *self.last_send_off.insert(next)
     }
 
     pub fn counts(&self, sign: &str) -> Option<SignCounts> {
-        self.0.get(sign).map(|(_, counts)| *counts)
+        self.by_sign.get(sign).map(|(_, counts)| *counts)
     }
 }
 
@@ -141,5 +158,20 @@ impl SentOff {
                 if has_a_copy(cx.state) || attempt + 1 == TRIES { Next::end() } else { self.try_once(cx, attempt + 1) }
             })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn signs_that_come_close_together_are_sent_off_together() {
+        let mut signs = VitalSigns::default();
+        let sent_off_at = [("a", 0), ("b", 1), ("a", 5), ("b", 9), ("a", 11), ("a", 100)].map(|(sign, millis)| {
+            let now = Duration::from_secs(60) + Duration::from_millis(millis);
+            millis + signs.raise(sign, 1, 1, 4, now).unwrap().delay.as_millis() as u64
+        });
+        assert_eq!(sent_off_at, [2, 12, 12, 12, 22, 102]);
     }
 }

@@ -16,8 +16,6 @@ use crate::timing;
 const BURST: u32 = 3;
 /// The rest of the enclave's room is for the lots that crashes and stops close.
 const KEPT_IN_THE_STATE: usize = MAX_CLOSED_LOTS / 2;
-/// More of a lot than this would keep an urgent block in it waiting.
-const TAKEN_ALONG_BYTES: u64 = 128 << 10;
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 pub(super) fn begin(cx: &mut Context<'_>) -> Step {
@@ -102,7 +100,7 @@ impl Closer {
                     if cx.state.log.head() < last {
                         return self.close(cx);
                     }
-                    if cx.state.log.committed_bytes - self.bytes_before > TAKEN_ALONG_BYTES {
+                    if cx.state.log.committed_bytes - self.bytes_before > cx.state.lots.pace.taken_along_bytes() {
                         cx.state.lots.send_alone(last);
                     }
                     self.bytes_before = cx.state.log.committed_bytes;

@@ -1,11 +1,12 @@
 //! One try to get some blocks of a lot to their holders, rank by rank.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use custos_evidence::audit::Receipt;
+use custos_evidence::block::transfer_digest;
 use custos_evidence::lot::{Draw, Lot};
 use custos_evidence::roster::Node as Listed;
 use custos_evidence::{Digest, Fleet, Name, NodeId, PublicKey, Signed, SignedRoster, Span};
@@ -39,8 +40,20 @@ pub(super) struct Delivery {
     pub(super) blocks: Span,
     attempts: BTreeMap<Name, Attempt>,
     changes: u64,
+    digests: Digests,
     /// The first r receipts would raise the watermark before a further site has its copy. So all wait for the last.
     held_back: Option<Vec<Signed<Receipt>>>,
+}
+
+/// Each block is hashed once for all its holders. One that is edited meanwhile is refused, and shows at the next try.
+#[derive(Clone, Default)]
+pub(crate) struct Digests(Arc<Mutex<BTreeMap<u64, Digest>>>);
+
+impl Digests {
+    pub(crate) fn of(&self, number: u64, block: &[u8]) -> Digest {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *known.entry(number).or_insert_with(|| transfer_digest(block))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,6 +76,10 @@ pub(crate) struct Consignment {
 }
 
 impl Lots {
+    pub(crate) fn digests_of(&self, delivery: u64) -> Digests {
+        self.deliveries.get(&delivery).map(|delivery| delivery.digests.clone()).unwrap_or_default()
+    }
+
     pub(crate) fn holds_back_receipts(&self, delivery: u64) -> bool {
         self.deliveries.get(&delivery).is_some_and(|delivery| delivery.held_back.is_some())
     }
@@ -102,7 +119,10 @@ pub(super) fn deliver(
     let lots = &mut cx.state.lots;
     lots.deliveries_begun += 1;
     let id = lots.deliveries_begun;
-    lots.deliveries.insert(id, Delivery { blocks, attempts: BTreeMap::new(), changes: 0, held_back: None });
+    lots.deliveries.insert(
+        id,
+        Delivery { blocks, attempts: BTreeMap::new(), changes: 0, digests: Digests::default(), held_back: None },
+    );
     move |cx| Sender { id, blocks, lot: lot.map(Arc::new), turn }.go_on(cx)
 }
 

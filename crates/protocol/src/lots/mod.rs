@@ -4,6 +4,7 @@ mod closing;
 mod delivery;
 mod greeting;
 mod holding;
+mod pace;
 mod queue;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,8 +15,8 @@ use custos_evidence::lot::Lot;
 use custos_evidence::terms::Beginning;
 use custos_evidence::{Name, NodeId, Span};
 
-pub(crate) use self::delivery::Consignment;
 use self::delivery::Delivery;
+pub(crate) use self::delivery::{Consignment, Digests};
 pub use self::greeting::greet;
 pub(crate) use self::holding::{MAX_LOTS_PER_REPLY, accept_delivery, lots_of_runs, new_lots};
 use crate::node::Context;
@@ -41,6 +42,7 @@ pub(crate) struct Lots {
     urgent: BTreeSet<u64>,
     /// Up to this one their lots are large, or grew while the index opened. So each goes without the rest of its lot.
     alone_up_to: u64,
+    pub(crate) pace: pace::Pace,
     /// The first block that has not been tried yet.
     next: u64,
     /// Blocks that were given out first-come, after lots had begun and before this node knew of that.
