@@ -44,6 +44,8 @@ pub enum SourceFault {
     NoAuditd,
     /// The plugin's helper, which asks the kernel, has ended.
     KernelUnwatched,
+    /// auditd has started the plugin, and passes it no records.
+    PluginStarved,
 }
 
 /// The last report that went out, and when.

@@ -30,6 +30,7 @@ pub enum Failure {
     Removed,
     Absent,
     Silent,
+    PluginStarved,
 }
 
 #[derive(Debug, Clone)]
@@ -84,6 +85,7 @@ impl Failure {
             Self::KernelUnwatched => {
                 "the plugin's helper, which watches the kernel's auditing, has ended; restart auditd"
             }
+            Self::PluginStarved => "auditd does not pass its records on to the plugin; restart auditd",
             Self::NoRules => "there are no audit rules; run `augenrules --load`, or acknowledge this if it was meant",
             Self::Removed => {
                 "it has been removed from the configuration; put it back, or acknowledge this if it was meant"
@@ -102,6 +104,7 @@ impl From<SourceFault> for Failure {
             SourceFault::AuditingOff => Self::AuditingOff,
             SourceFault::NoAuditd => Self::NoAuditd,
             SourceFault::KernelUnwatched => Self::KernelUnwatched,
+            SourceFault::PluginStarved => Self::PluginStarved,
         }
     }
 }

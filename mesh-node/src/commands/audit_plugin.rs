@@ -60,11 +60,18 @@ pub(crate) fn watch(folder: &Folder) -> Result<()> {
     ensure!(folder.0.is_dir(), "there is no folder {}", folder.0.display());
     rustix::thread::set_keep_capabilities(true)?;
     custos_host::os::process::become_owner_of(&folder.0)?;
-    let only = CapabilitySet::AUDIT_CONTROL;
-    let sets = CapabilitySets { effective: only, permitted: only, inheritable: CapabilitySet::empty() };
-    let watch = || auditd::watch_kernel(&folder.spool(), io::stdin().as_fd());
-    let watched = set_capabilities(None, sets).map_err(Into::into).and_then(|()| watch());
+    let with_both = keep_only(CapabilitySet::AUDIT_CONTROL | CapabilitySet::AUDIT_WRITE);
+    let probe = with_both.ok().and_then(|()| auditd::Probe::send(&folder.spool()));
+    let watch = || auditd::watch_kernel(&folder.spool(), io::stdin().as_fd(), probe);
+    let watched = keep_only(CapabilitySet::AUDIT_CONTROL).and_then(|()| watch());
     watched.inspect_err(|_| auditd::leave_kernel_unwatched(&folder.spool()))
+}
+
+fn keep_only(kept: CapabilitySet) -> Result<()> {
+    Ok(set_capabilities(
+        None,
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
+    )?)
 }
 
 fn start_helper(folder: &Folder) -> io::Result<Child> {

@@ -79,6 +79,9 @@ pub(super) fn auditing(folder: &Folder, queue_depth: Option<u32>) -> Vec<Remark>
         KernelWatch::Ended => {
             vec![Remark::Fault("the plugin's helper, which watches the kernel, has ended; restart auditd".into())]
         }
+        KernelWatch::Starved => {
+            vec![Remark::Fault("auditd does not pass its records on to the plugin; restart auditd".into())]
+        }
         KernelWatch::Says(kernel) => {
             let remarks = [
                 (!kernel.is_enabled, Remark::Fault("the kernel's auditing is off; run `auditctl -e 1`".into())),

@@ -44,6 +44,7 @@ pub(crate) fn look_at_auditing(spool: &Path) -> (Option<SourceFault>, Option<boo
         _ if !is_plugin_running(spool) => (Some(SourceFault::NoPlugin), None),
         KernelWatch::Unknown => (None, None),
         KernelWatch::Ended => (Some(SourceFault::KernelUnwatched), None),
+        KernelWatch::Starved => (Some(SourceFault::PluginStarved), None),
         KernelWatch::Says(kernel) => {
             let faults = [(!kernel.is_enabled, SourceFault::AuditingOff), (!kernel.has_auditd, SourceFault::NoAuditd)];
             (faults.into_iter().find(|(holds, _)| *holds).map(|(_, fault)| fault), Some(kernel.rules > 0))

@@ -75,6 +75,7 @@ impl Monitored for Monitor {
         let kernel = reads_audit.then(|| status::coverage::look_at_auditing(self.sources.spool()).0).flatten();
         let own = [
             (kernel == Some(SourceFault::AuditingOff)).then(|| "the kernel's auditing is off".into()),
+            (kernel == Some(SourceFault::PluginStarved)).then(|| "auditd passes the plugin no records".into()),
             status::describe_declined(&status),
             status.protection.and_then(|it| it.adaptive?.error).map(|error| format!("adaptive auditing: {error}")),
             status.cut_off.then(|| status::CUT_OFF.into()),

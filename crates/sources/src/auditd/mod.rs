@@ -20,7 +20,7 @@ mod writer;
 
 use std::path::Path;
 
-pub use kernel::{KernelAudit, KernelWatch, leave_kernel_unwatched, read_kernel_watch, watch_kernel};
+pub use kernel::{KernelAudit, KernelWatch, Probe, leave_kernel_unwatched, read_kernel_watch, watch_kernel};
 pub use plugin::{PluginHost, run_plugin};
 pub(crate) use reader::SpoolReader;
 pub use spool::is_plugin_running;

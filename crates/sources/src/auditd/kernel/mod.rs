@@ -4,6 +4,7 @@
 //! from anyone but the kernel, and leaves the answer in the spool's folder.
 
 mod netlink;
+mod probe;
 
 use std::fs::{File, TryLockError};
 use std::io::Read;
@@ -17,6 +18,7 @@ use custos_evidence::encoding::{Version, decode, encode};
 use custos_host::os::files;
 use serde::{Deserialize, Serialize};
 
+pub use self::probe::Probe;
 use crate::waiting;
 
 const KERNEL_FILE: &str = "kernel";
@@ -34,11 +36,20 @@ pub struct KernelAudit {
     pub lost: u32,
 }
 
+/// What the helper leaves for the daemon.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Findings {
+    kernel: KernelAudit,
+    is_starved: bool,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub enum KernelWatch {
     /// There has been no helper, as with a plugin that auditd did not start.
     Unknown,
     Ended,
+    /// auditd has not passed the [`Probe`] on.
+    Starved,
     Says(KernelAudit),
 }
 
@@ -49,7 +60,11 @@ pub fn read_kernel_watch(spool: &Path) -> KernelWatch {
     }
     let mut bytes = Vec::new();
     let _ = file.take(MAX_FILE_BYTES).read_to_end(&mut bytes);
-    decode::<(Version<1>, _)>(&bytes).map_or(KernelWatch::Unknown, |(_, audit)| KernelWatch::Says(audit))
+    match decode::<(Version<2>, Findings)>(&bytes) {
+        Ok((_, Findings { is_starved: true, .. })) => KernelWatch::Starved,
+        Ok((_, Findings { kernel, .. })) => KernelWatch::Says(kernel),
+        Err(_) => KernelWatch::Unknown,
+    }
 }
 
 /// For a helper that cannot do its job. An unlocked file reads as [`KernelWatch::Ended`], and so raises the alert.
@@ -58,17 +73,21 @@ pub fn leave_kernel_unwatched(spool: &Path) {
 }
 
 /// Runs until `plugin` becomes readable, which it does when the plugin ends. It fails if the kernel never answers.
-pub fn watch_kernel(spool: &Path, plugin: BorrowedFd<'_>) -> Result<()> {
+pub fn watch_kernel(spool: &Path, plugin: BorrowedFd<'_>, probe: Option<Probe>) -> Result<()> {
     let path = spool.join(KERNEL_FILE);
-    let mut audit = Some(netlink::ask()?);
-    let mut published = None::<(File, KernelAudit)>;
+    let mut kernel = Some(netlink::ask()?);
+    let mut published = None::<(File, Findings)>;
+    // The first verdict stands, since the records that come late do not mend auditd's queue.
+    let mut is_starved = None;
     loop {
+        is_starved = is_starved.or_else(|| probe.as_ref()?.is_lost(spool));
+        let findings = kernel.map(|kernel| Findings { kernel, is_starved: is_starved == Some(true) });
         let is_in_place = |file: &File| file.metadata().is_ok_and(|open| open.nlink() > 0);
-        published = match (published.filter(|(file, _)| is_in_place(file)), audit) {
-            (Some((file, told)), Some(audit)) if told == audit => Some((file, told)),
+        published = match (published.filter(|(file, _)| is_in_place(file)), findings) {
+            (Some((file, told)), Some(findings)) if told == findings => Some((file, told)),
             // The folder may not be there yet, or the last helper still be ending.
-            (earlier, Some(audit)) => {
-                publish(&path, earlier.map(|(file, _)| file), audit).ok().map(|file| (file, audit))
+            (earlier, Some(findings)) => {
+                publish(&path, earlier.map(|(file, _)| file), findings).ok().map(|file| (file, findings))
             }
             // Without the lock, the daemon no longer takes the file's word.
             (_, None) => None,
@@ -76,17 +95,17 @@ pub fn watch_kernel(spool: &Path, plugin: BorrowedFd<'_>) -> Result<()> {
         if waiting::readable([plugin], BETWEEN_LOOKS).contains(&true) {
             return Ok(());
         }
-        audit = netlink::ask().ok();
+        kernel = netlink::ask().ok();
     }
 }
 
-fn publish(path: &Path, locked: Option<File>, audit: KernelAudit) -> Result<File> {
+fn publish(path: &Path, locked: Option<File>, findings: Findings) -> Result<File> {
     let file = match locked {
         Some(file) => file,
         None => files::open_private(path)?,
     };
     file.try_lock()?;
-    let bytes = encode(&(Version::<1>, audit));
+    let bytes = encode(&(Version::<2>, findings));
     file.write_all_at(&bytes, 0)?;
     Ok(file.set_len(bytes.len() as u64).map(|()| file)?)
 }
