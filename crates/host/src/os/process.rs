@@ -12,13 +12,18 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
 const MMAP_THRESHOLD: &str = "MALLOC_MMAP_THRESHOLD_";
-/// With a heap and a cache for each thread, each would keep its own highest use, and a daemon would creep up for hours.
-const ONE_HEAP: [(&str, &str); 2] =
-    [("MALLOC_ARENA_MAX", "1"), ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")];
+const FOR_COMMANDS: [(&str, &str); 1] = [(MMAP_THRESHOLD, "262144")];
+const FOR_DAEMONS: [(&str, &str); 3] = [
+    // This takes in sled's write buffers, which come in bursts. On the heap each burst would leave its mark for good.
+    (MMAP_THRESHOLD, "131072"),
+    // With a heap and a cache for each thread, each would keep its own highest use, and a daemon would creep up for hours.
+    ("MALLOC_ARENA_MAX", "1"),
+    ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"),
+];
 
 /// Keeps a daemon's files and memory to its owner.
 pub fn prepare_daemon() {
-    restart_with_allocator_settings(&ONE_HEAP);
+    restart_with_allocator_settings(&FOR_DAEMONS);
     allow_many_files();
     umask(Mode::from_raw_mode(0o077));
     forbid_core_dumps();
@@ -35,17 +40,17 @@ pub fn forbid_core_dumps() {
 
 /// Allows a connection to every peer, and has freed blocks go back to the kernel.
 pub fn prepare_for_transfers() {
-    restart_with_allocator_settings(&[]);
+    restart_with_allocator_settings(&FOR_COMMANDS);
     allow_many_files();
 }
 
 /// Left alone, glibc learns to keep buffers of a block's size, once for each thread, which nearly doubles a busy
 /// node's memory. Short of unsafe code, only the environment tells it otherwise, so the process executes itself anew.
 /// What the operator has set stays.
-fn restart_with_allocator_settings(further: &[(&str, &str)]) {
+fn restart_with_allocator_settings(settings: &[(&str, &str)]) {
     if std::env::var_os(MMAP_THRESHOLD).is_none() {
-        let unset = further.iter().copied().filter(|(name, _)| std::env::var_os(name).is_none());
-        let error = this_command().env(MMAP_THRESHOLD, "262144").envs(unset).exec();
+        let unset = settings.iter().copied().filter(|(name, _)| std::env::var_os(name).is_none());
+        let error = this_command().envs(unset).exec();
         tracing::debug!("going on with the default allocator settings: {error}");
     }
 }

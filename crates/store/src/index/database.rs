@@ -19,7 +19,8 @@ const TALLY_KEY: &[u8] = b"tally";
 /// The least that sled allows, which keeps one page in each of its 256 shards. A page takes many times the memory that
 /// sled counts for it, and the kernel caches the file anyway.
 const CACHE_BYTES: u64 = 256;
-/// sled keeps a buffer of this size for each part of its file that it is writing.
+/// sled keeps a buffer of this size for each part of its file that it is writing. A smaller one would fall below the
+/// size from which a daemon's allocator gives memory back to the kernel.
 const WRITE_BUFFER_BYTES: usize = 128 << 10;
 const FLUSH_EVERY_MS: u64 = 5_000;
 const MAX_STEPS: usize = 8;
