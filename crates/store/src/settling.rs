@@ -8,7 +8,7 @@ use crate::indexing::Entry;
 use crate::segments::SegmentId;
 
 /// A commit may have to wait for so many keys to be removed, and each takes some 10 KB of memory meanwhile.
-const KEYS_AT_ONCE: usize = 32;
+const KEYS_AT_ONCE: usize = 16;
 
 impl Shelf {
     /// Nothing depends on when this is called, but for the memory that sled takes.

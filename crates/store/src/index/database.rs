@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind};
 use std::ops::RangeBounds;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
@@ -23,6 +24,7 @@ const CACHE_BYTES: u64 = 256;
 /// size from which a daemon's allocator gives memory back to the kernel.
 const WRITE_BUFFER_BYTES: usize = 128 << 10;
 const FLUSH_EVERY_MS: u64 = 5_000;
+const LONGEST_WAIT_FOR_FREEING: Duration = Duration::from_secs(1);
 const MAX_STEPS: usize = 8;
 
 /// The new value of each key, or `None` to remove it.
@@ -132,10 +134,24 @@ impl Database {
         Ok(())
     }
 
-    /// For between the calls of a long series. sled frees a page that it has replaced or evicted only some calls after
-    /// its last write has ended. The heap would keep that peak for good.
+    /// For between the calls of a long series. sled frees a page that it has replaced or evicted only when every thread
+    /// has left the call that it was in. On a busy host the series would run far ahead of that, and the heap would keep
+    /// the peak for good. So this waits.
     pub(crate) fn free_old_pages(&self) -> Result<()> {
-        self.flush().map(|()| crossbeam_epoch::pin().flush())
+        self.flush()?;
+        // What is put off is done in order, so this goes after the pages.
+        let marker = Arc::new(());
+        let is_pending = Arc::downgrade(&marker);
+        crossbeam_epoch::pin().defer(move || drop(marker));
+        let give_up_at = Instant::now() + LONGEST_WAIT_FOR_FREEING;
+        loop {
+            // It takes two steps of the epoch, and each of these makes at most one.
+            (0..3).for_each(|_| crossbeam_epoch::pin().flush());
+            if is_pending.strong_count() == 0 || Instant::now() > give_up_at {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub(super) fn flush(&self) -> Result<()> {
@@ -208,6 +224,16 @@ fn with_cause(error: sled::Error) -> anyhow::Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_series_waits_while_another_thread_keeps_old_pages_alive() {
+        let dir = tempfile::tempdir().unwrap();
+        let database = Database::open(dir.path(), 1, Arc::default()).unwrap();
+        let _in_a_call = crossbeam_epoch::pin();
+        let began = Instant::now();
+        std::thread::scope(|scope| scope.spawn(|| database.free_old_pages().unwrap()).join().unwrap());
+        assert!(began.elapsed() >= LONGEST_WAIT_FOR_FREEING);
+    }
 
     #[test]
     fn the_tally_passes_a_write_that_was_cut_short_and_no_other_loss() {
