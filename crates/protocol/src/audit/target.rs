@@ -247,7 +247,7 @@ impl Answer {
     }
 
     fn on_verdict(mut self, cx: &mut Context<'_>, offer: Offer, verdict: Verdict) -> Step {
-        if let Some((sent_at, bytes)) = self.page_sent.take() {
+        if let Some((sent_at, bytes)) = self.page_sent.take().filter(|_| verdict.receipts.held.is_some()) {
             cx.state.lots.pace.handle_page(bytes, cx.now.monotonic - sent_at);
         }
         if offer.span().is_some() && self.consignment().is_none() {

@@ -77,11 +77,9 @@ pub fn watch_kernel(spool: &Path, plugin: BorrowedFd<'_>, probe: Option<Probe>) 
     let path = spool.join(KERNEL_FILE);
     let mut kernel = Some(netlink::ask()?);
     let mut published = None::<(File, Findings)>;
-    // The first verdict stands, since the records that come late do not mend auditd's queue.
-    let mut is_starved = None;
     loop {
-        is_starved = is_starved.or_else(|| probe.as_ref()?.is_lost(spool));
-        let findings = kernel.map(|kernel| Findings { kernel, is_starved: is_starved == Some(true) });
+        let is_starved = probe.as_ref().is_some_and(|probe| probe.is_lost(spool));
+        let findings = kernel.map(|kernel| Findings { kernel, is_starved });
         let is_in_place = |file: &File| file.metadata().is_ok_and(|open| open.nlink() > 0);
         published = match (published.filter(|(file, _)| is_in_place(file)), findings) {
             (Some((file, told)), Some(findings)) if told == findings => Some((file, told)),

@@ -28,10 +28,10 @@ impl Probe {
         Some(Self { sent_at: Instant::now(), received_before })
     }
 
-    /// Whether the plugin has got no record in time, neither this one nor another. `None` while it is too early to say.
-    pub(super) fn is_lost(&self, spool: &Path) -> Option<bool> {
-        let has_got_one = received(spool)? != self.received_before;
-        (has_got_one || self.sent_at.elapsed() > PATIENCE).then_some(!has_got_one)
+    /// Whether the plugin has still got no record, neither this one nor another. Once the whole queue has filled, records
+    /// come late and out of order, and the gaps in their serials alert.
+    pub(super) fn is_lost(&self, spool: &Path) -> bool {
+        self.sent_at.elapsed() > PATIENCE && received(spool) == Some(self.received_before)
     }
 }
 
