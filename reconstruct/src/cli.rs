@@ -62,7 +62,10 @@ enum Command {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let (command, done) = (Cli::parse_from(arguments).command, |()| Outcome::AllIsWell);
     terminal::run("custos-reconstruct", || {
-        custos_host::os::process::prepare_for_transfers();
+        // Packaging writes the manuals under an emulator, which could not follow a command that executes itself anew.
+        if !matches!(command, Command::WriteManuals(_)) {
+            custos_host::os::process::prepare_for_transfers();
+        }
         as_finding(match command {
             Command::Init(options) => init::run(options).map(done),
             Command::Fetch(options) => fetch::run(&options),

@@ -6,7 +6,7 @@
 # This root has no shell and no glibc. The guest runs the scripts.
 rpm --root "$work/root" --install --nodeps --noscripts --ignorearch --force-debian "$dist"/*.rpm
 rpm --root "$work/root" --verify --all --nodeps --noscripts
-[ "$(rpm --root "$work/root" --query --all --queryformat '%{ARCH}\n' | uniq --count | xargs)" = "7 $cpu" ]
+[ "$(rpm --root "$work/root" --query --all --queryformat '%{ARCH}\n' | uniq --count | xargs)" = "8 $cpu" ]
 ls root/usr/lib/systemd/system/custos-node.service root/usr/share/man/man1/custos-node-init.1.gz >/dev/null
 [ "$(rpm --root "$work/root" --query --configfiles custos-node)" = /etc/audit/plugins.d/custos.conf ]
 
@@ -23,4 +23,4 @@ calls=$(grep -hoP '^-a .*arch=b64 -S \K\S+' root/usr/share/custos/audit/*.rules 
 for call in $calls; do
     ausyscall "$cpu" "$call" --exact >/dev/null
 done
-echo "7 RPMs are whole, and auditd knows all $(wc -w <<<"$calls") calls of the rules for $cpu"
+echo "8 RPMs are whole, and auditd knows all $(wc -w <<<"$calls") calls of the rules for $cpu"

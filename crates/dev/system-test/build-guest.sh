@@ -55,6 +55,14 @@ ExecStart=/usr/local/sbin/run-job
 UNIT
 ln -s ../job.service "$tree/etc/systemd/system/multi-user.target.wants/"
 
+# With a policy among its packages, the guest enforces SELinux. Its job then runs as root does after a login.
+: >"$guest/kernel-arguments"
+if [ -d "$tree/etc/selinux/default" ]; then
+    echo security=selinux enforcing=1 >"$guest/kernel-arguments"
+    echo SELinuxContext=unconfined_u:unconfined_r:unconfined_t:s0-s0:c0.c1023 >>"$tree/etc/systemd/system/job.service"
+    unshare --mount --pid --kill-child --mount-proc --root "$tree" setfiles -m -F -e /proc /etc/selinux/default/contexts/files/file_contexts /
+fi
+
 cp "$tree"/boot/vmlinuz-* "$guest/vmlinuz"
 cp "$tree"/boot/initrd.img-* "$guest/initrd.img"
 mke2fs -q -t ext4 -d "$tree" "$guest/rootfs.img" 3G

@@ -30,7 +30,7 @@ faster+=" norandmaps"
 timeout --foreground "${LIMIT:-1500}" qemu-system-x86_64 -accel tcg -cpu qemu64 -M q35 -smp 2 -m 1536 \
     -nodefaults -nic none -display none -serial "file:$out/console.log" -serial stdio \
     -kernel "$guest/vmlinuz" -initrd "$guest/initrd.img" \
-    -append "root=/dev/vda rw console=ttyS0 quiet audit=1 audit_backlog_limit=8192 systemd.unit=multi-user.target $faster" \
+    -append "root=/dev/vda rw console=ttyS0 quiet audit=1 audit_backlog_limit=8192 systemd.unit=multi-user.target $faster $(<"$guest/kernel-arguments")" \
     -chardev "socket,id=tpm,path=$scratch/tpm" -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis,tpmdev=tpm \
     -device virtio-rng-pci "${disks[@]}" "${shared[@]}" "${@:4}" </dev/null | sed --unbuffered 's/\r$//' || echo "qemu failed, or ran out of time" >&2
 

@@ -78,3 +78,8 @@ plugin_pid() {
 node_pid() {
     systemctl show --property=MainPID --value custos-node
 }
+
+# From /job/old or /job/new. This guest has no SELinux.
+install_packages() {
+    dpkg --install "/job/$1"/custos-{node,admin,reconstruct,capture,gateway,sim,syslog}_*.deb >/dev/null
+}

@@ -1,10 +1,9 @@
-//! `cargo xtask release-check install`: what `dist` builds, the Helm chart and the Ansible role.
+//! `cargo xtask release-check install`: what `dist` builds, the SELinux module, the Helm chart and the Ansible role.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::package::{self, Architecture};
 use crate::{peers, system_test, tools};
@@ -19,7 +18,9 @@ pub(crate) fn run() -> Result<()> {
         run_script("demo.sh", dist, &helpers)?;
     }
     run_script("chart.sh", &native, &helpers)?;
-    run_in_guest(&native)
+    let runner = system_test::scripts().join("job/job.sh");
+    run_in_guest("rpms", "rpm,selinux-policy-default,policycoreutils,selinux-utils", &[&native, &runner])?;
+    run_in_guest("role", "ansible-core,python3-apt", &[&native, &tools::root().join("deploy/ansible")])
 }
 
 /// Gives their folder. Installed as usual, two of them would change how this machine's kernel works.
@@ -30,9 +31,7 @@ fn install_helpers() -> Result<PathBuf> {
         tools::output(Command::new(dir.join("python/bin/pip")).args(["install", "kubernetes-validate", "yq"]))?;
     }
     if !dir.join("helm/bin/helm").exists() {
-        let mut create = Command::new("micromamba");
-        create.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(dir.join("helm"));
-        tools::output(create.arg("kubernetes-helm")).context("helm comes from conda-forge")?;
+        peers::install_from_conda_forge(&dir.join("helm"), &["kubernetes-helm"])?;
     }
     Ok(dir)
 }
@@ -45,13 +44,12 @@ fn run_script(name: &str, dist: &Path, helpers: &Path) -> Result<()> {
     tools::run(unshare.arg(tools::root().join("crates/dev/install-test").join(name)).args([dist, helpers]))
 }
 
-fn run_in_guest(dist: &Path) -> Result<()> {
+/// Runs the job of that name in a guest of its own, which has those further packages.
+fn run_in_guest(name: &str, packages: &str, parts: &[&Path]) -> Result<()> {
+    eprintln!("-- {name}, in a guest");
     let (scripts, work) = (system_test::scripts(), system_test::work_dir());
-    let (guest, job) = (work.join("install-guest"), work.join("install"));
-    tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest).arg("ansible-core,python3-apt,rpm"))?;
-    let _ = fs::remove_dir_all(&job);
-    tools::run(Command::new("cp").arg("-r").arg(scripts.join("install")).arg(&job))?;
-    let parts = [scripts.join("job/helpers.sh"), tools::root().join("deploy/ansible"), dist.to_owned()];
-    tools::run(Command::new("cp").arg("-r").args(parts).arg(&job))?;
-    tools::run(Command::new(scripts.join("run-guest.sh")).arg(guest).arg(job).arg(work.join("install-out")))
+    let (guest, job) = (work.join(format!("{name}-guest")), system_test::copy_job(name)?);
+    tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest).arg(packages))?;
+    tools::run(Command::new("cp").arg("-r").arg(scripts.join("job/helpers.sh")).args(parts).arg(&job))?;
+    tools::run(Command::new(scripts.join("run-guest.sh")).arg(guest).arg(job).arg(work.join(format!("{name}-out"))))
 }

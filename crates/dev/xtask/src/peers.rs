@@ -1,4 +1,4 @@
-//! The tools that the benchmarks set Custos beside.
+//! Other people's programs, which benchmarks and checks run beside Custos.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -49,4 +49,13 @@ fn download(packages: &[&str], dir: &Path) -> Result<()> {
     let mut names = Vec::from_iter(lacking.filter(|name| !packages.contains(name)));
     names.extend(packages);
     tools::output(Command::new("apt-get").arg("download").args(names).current_dir(dir)).map(drop)
+}
+
+/// For programs that Debian lacks.
+pub(crate) fn install_from_conda_forge(dir: &Path, packages: &[&str]) -> Result<()> {
+    let mut create = Command::new("micromamba");
+    create.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(dir).args(packages);
+    tools::output(&mut create)
+        .with_context(|| format!("cannot get {} from conda-forge", packages.join(" and ")))
+        .map(drop)
 }

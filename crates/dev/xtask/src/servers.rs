@@ -1,9 +1,8 @@
 //! `cargo xtask release-check servers`: `follow` and `archive` against real rsyslog, OpenSearch and MinIO.
 
 use std::path::PathBuf;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::{isolated, peers, tools};
 
@@ -35,10 +34,7 @@ pub(crate) fn run() -> Result<()> {
 fn install() -> Result<PathBuf> {
     let dir = std::env::var_os("CUSTOS_SERVERS").map_or(tools::target().join("servers"), Into::into);
     if !["bin/minio", "bin/opensearch"].iter().all(|program| dir.join(program).exists()) {
-        let mut create = Command::new("micromamba");
-        create.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(&dir);
-        tools::output(create.args(["minio-server", "opensearch"]))
-            .context("MinIO and OpenSearch come from conda-forge")?;
+        peers::install_from_conda_forge(&dir, &["minio-server", "opensearch"])?;
     }
     Ok(dir)
 }

@@ -51,11 +51,15 @@ pub(crate) fn measure_rules() -> Result<()> {
 
 /// A copy of the scripts in `name`, with the packages.
 pub(crate) fn prepare_job(name: &str) -> Result<PathBuf> {
+    let job = copy_job(name)?;
+    package::build("1", package::UNCOMPRESSED, &job.join("old")).map(|_| job)
+}
+
+pub(crate) fn copy_job(name: &str) -> Result<PathBuf> {
     let job = work_dir().join(name);
     let _ = fs::remove_dir_all(&job);
     fs::create_dir_all(work_dir())?;
-    tools::run(Command::new("cp").arg("-r").arg(scripts().join(name)).arg(&job))?;
-    package::build("1", package::UNCOMPRESSED, &job.join("old")).map(|_| job)
+    tools::run(Command::new("cp").arg("-r").arg(scripts().join(name)).arg(&job)).map(|()| job)
 }
 
 pub(crate) fn add_program(job: &Path, source: &Path, flags: &[&str]) -> Result<()> {

@@ -7,7 +7,7 @@ systemctl --quiet mask --now systemd-journald-audit.socket
 systemctl restart systemd-journald
 auditctl -e 1 >/dev/null
 useradd --uid 2000 --user-group worker
-dpkg --install /job/old/*.deb >/dev/null
+install_packages old
 fails test -e /sys/fs/bpf/custos
 says 'has 27 of the 27 hooks' setpriv --reuid=2000 custos-capture check
 says 'takes CAP_BPF and CAP_PERFMON' setpriv --reuid=2000 custos-capture attach

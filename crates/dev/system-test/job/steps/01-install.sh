@@ -14,7 +14,7 @@ systemctl restart auditd
 useradd --uid 2000 --user-group burst
 echo '-a always,exit -F arch=b64 -S write -F uid=2000 -k burst' >/etc/audit/rules.d/70-burst.rules
 
-dpkg --install /job/old/*.deb >/dev/null
+install_packages old
 eventually test -s /var/lib/custos/spool/tally
 equal "$(ps -o user= -p "$(plugin_pid)")" custos
 equal "$(find /var/lib/custos /var/lib/custos-admin -type f -not -path '*/spool/*')" ""

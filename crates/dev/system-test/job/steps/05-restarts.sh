@@ -30,7 +30,7 @@ equal "$(plugin_pid)" "$plugin"
 
 write_everywhere 100
 pid=$(node_pid)
-dpkg --install /job/new/*.deb >/dev/null
+install_packages new
 [ "$(node_pid)" != "$pid" ]
 eventually test ! -e "/proc/$plugin"
 plugin_pid >/dev/null

@@ -17,17 +17,30 @@ const PLUGIN_CONFIG: &str = "etc/audit/plugins.d/custos.conf";
 
 pub(super) struct Package {
     pub(super) name: &'static str,
+    pub(super) kind: Kind,
     pub(super) summary: &'static str,
     pub(super) recommends: Option<&'static str>,
     /// Each file in `deploy/`, and where it goes on Debian.
     pub(super) files: &'static [(&'static str, &'static str)],
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A command with units.
+    Daemon,
+    Command,
+    /// The library for VMs.
+    Shim,
+    /// The SELinux module.
+    Policy,
+}
+
 const SHIM: &str = "usr/lib/custos/libcustos-syslog.so";
 
-pub(super) const PACKAGES: [Package; 7] = [
+pub(super) const PACKAGES: [Package; 8] = [
     Package {
         name: "custos-node",
+        kind: Kind::Daemon,
         summary: "seals a host's logs and keeps copies of its peers'",
         recommends: Some("auditd"),
         files: &[
@@ -48,6 +61,7 @@ pub(super) const PACKAGES: [Package; 7] = [
     },
     Package {
         name: "custos-admin",
+        kind: Kind::Daemon,
         summary: "fleet key, roster and collector of a Custos fleet",
         recommends: Some("custos-reconstruct"),
         files: &[
@@ -59,6 +73,7 @@ pub(super) const PACKAGES: [Package; 7] = [
     },
     Package {
         name: "custos-reconstruct",
+        kind: Kind::Daemon,
         summary: "rebuilds a host's log from its peers and verifies it",
         recommends: None,
         files: &[
@@ -72,6 +87,7 @@ pub(super) const PACKAGES: [Package; 7] = [
     },
     Package {
         name: "custos-capture",
+        kind: Kind::Daemon,
         summary: "records system calls in the kernel, for a Custos node to seal",
         recommends: Some("custos-node | custos-syslog"),
         files: &[
@@ -84,6 +100,7 @@ pub(super) const PACKAGES: [Package; 7] = [
     },
     Package {
         name: "custos-gateway",
+        kind: Kind::Daemon,
         summary: "ends TLS before a service, and seals what that tells its clients",
         recommends: Some("custos-node"),
         files: &[
@@ -99,12 +116,14 @@ pub(super) const PACKAGES: [Package; 7] = [
     },
     Package {
         name: "custos-sim",
+        kind: Kind::Command,
         summary: "works out the odds of attacks on a Custos fleet",
         recommends: None,
         files: &[],
     },
     Package {
         name: "custos-syslog",
+        kind: Kind::Shim,
         summary: "hands a VM's syslog messages to its host, past its kernel",
         recommends: None,
         files: &[
@@ -112,21 +131,32 @@ pub(super) const PACKAGES: [Package; 7] = [
             ("sysusers/custos-syslog.conf", "usr/lib/sysusers.d/custos-syslog.conf"),
         ],
     },
+    Package {
+        name: "custos-selinux",
+        kind: Kind::Policy,
+        summary: "SELinux domains for the daemons of Custos and its auditd plugin",
+        recommends: None,
+        files: &[("selinux/custos.cil", "usr/share/selinux/packages/custos.cil")],
+    },
 ];
 
 impl Package {
     /// Makes `tree`, with the files as they are to lie below `/`.
     pub(super) fn stage(&self, programs: &Programs, tree: &Path) -> Result<()> {
         let (root, share) = (tools::root(), tree.join("usr/share"));
-        if self.is_shim() {
-            fs::create_dir_all(tree.join("usr/lib/custos"))?;
-            let mut build = Command::new(root.join("syslog-shim/build.sh"));
-            tools::run(build.arg(self.program_in(tree)).envs(programs.c_compiler().map(|it| ("CC", it))))?;
-            fs::set_permissions(self.program_in(tree), Permissions::from_mode(0o644))?;
-        } else {
-            programs.install(self.name, &self.program_in(tree))?;
-            tools::output(programs.command(self.name).arg("write-manuals").arg(&share))?;
-            gzip(&share.join("man"))?;
+        match self.kind {
+            Kind::Daemon | Kind::Command => {
+                programs.install(self.name, &self.program_in(tree))?;
+                tools::output(programs.command(self.name).arg("write-manuals").arg(&share))?;
+                gzip(&share.join("man"))?;
+            }
+            Kind::Shim => {
+                fs::create_dir_all(tree.join("usr/lib/custos"))?;
+                let mut build = Command::new(root.join("syslog-shim/build.sh"));
+                tools::run(build.arg(self.program_in(tree)).envs(programs.c_compiler().map(|it| ("CC", it))))?;
+                fs::set_permissions(self.program_in(tree), Permissions::from_mode(0o644))?;
+            }
+            Kind::Policy => {}
         }
         for (from, to) in self.files {
             let to = tree.join(to);
@@ -139,19 +169,17 @@ impl Package {
     }
 
     pub(super) fn program_in(&self, tree: &Path) -> PathBuf {
-        if self.is_shim() { tree.join(SHIM) } else { tree.join("usr/bin").join(self.name) }
+        if self.kind == Kind::Shim { tree.join(SHIM) } else { tree.join("usr/bin").join(self.name) }
     }
 
     pub(super) fn docs_in(&self, tree: &Path) -> PathBuf {
         tree.join("usr/share/doc").join(self.name)
     }
 
-    pub(super) fn is_shim(&self) -> bool {
-        self.name == "custos-syslog"
-    }
-
-    pub(super) fn is_daemon(&self) -> bool {
-        self.files.iter().any(|(from, _)| from.starts_with("systemd/"))
+    /// What the package manager runs. `format` names a file in `deploy/scripts`.
+    pub(super) fn script(&self, format: &str) -> Result<String> {
+        let read = |name: &str| fs::read_to_string(tools::root().join(format!("deploy/scripts/{name}.sh")));
+        Ok(format!("package={}\n{}\n{}", self.name, read("common")?, read(format)?))
     }
 }
 

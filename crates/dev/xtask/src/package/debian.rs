@@ -1,47 +1,46 @@
 //! A Debian package, by `dpkg-deb`.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::Staged;
 use super::Version;
-use super::contents::{ABOUT, Package, copy, gzip, set_modes};
-use super::programs::{OLDEST_GLIBC, Programs};
+use super::contents::{ABOUT, Kind, gzip, set_modes};
+use super::programs::OLDEST_GLIBC;
 use crate::tools;
 
 /// The arguments of `dpkg-deb` for packages to ship, and for those that an emulated guest unpacks.
 pub(crate) const SMALL: &[&str] = &["-Zxz", "-z2"];
 pub(crate) const UNCOMPRESSED: &[&str] = &["-Znone"];
 
-pub(super) fn build(
-    package: &Package,
-    programs: &Programs,
-    version: &Version<'_>,
-    compression: &[&str],
-    out: &Path,
-) -> Result<PathBuf> {
+pub(super) fn build(staged: &Staged<'_>, compression: &[&str], out: &Path) -> Result<PathBuf> {
+    let Staged { package, programs, version, .. } = staged;
     let work = tempfile::tempdir()?;
-    let tree = work.path().join("tree");
-    package.stage(programs, &tree)?;
+    let tree = staged.copy_to(work.path())?;
     add_notices(&package.docs_in(&tree), version)?;
     let architecture = programs.architecture.debian_name();
     let size = tools::output(Command::new("du").args(["--summarize", "--apparent-size", "-k"]).arg(&tree))?;
     let sums = "find usr lib -type f 2>/dev/null | sort | xargs md5sum";
     let sums = tools::output(Command::new("sh").args(["-c", sums]).current_dir(&tree))?;
-    let mut depends = match programs.are_portable {
-        true => format!("libc6 (>= {OLDEST_GLIBC})"),
-        false => libraries_of(&package.program_in(&tree), work.path())?,
+    let libraries = || match programs.are_portable {
+        true => Ok(format!("libc6 (>= {OLDEST_GLIBC})")),
+        false => libraries_of(&package.program_in(&tree), work.path()),
     };
-    let scripted = [
-        (package.is_daemon(), "daemon.sh", ", systemd, init-system-helpers (>= 1.56)"),
-        (package.is_shim(), "syslog.sh", ", systemd, udev"),
-    ];
-    if let Some((_, file, needs)) = scripted.into_iter().find(|(applies, ..)| *applies) {
-        depends += needs;
-        for script in ["postinst", "prerm", "postrm"] {
-            copy(&tools::root().join("deploy/debian").join(file), &tree.join("DEBIAN").join(script), 0o755)?;
+    let depends = match package.kind {
+        Kind::Daemon => libraries()? + ", systemd, init-system-helpers (>= 1.56)",
+        Kind::Command => libraries()?,
+        Kind::Shim => libraries()? + ", systemd, udev",
+        Kind::Policy => "selinux-policy-default, policycoreutils, selinux-utils".into(),
+    };
+    fs::create_dir_all(tree.join("DEBIAN"))?;
+    if package.kind != Kind::Command {
+        for script in ["postinst", "prerm", "postrm"].map(|name| tree.join("DEBIAN").join(name)) {
+            fs::write(&script, format!("#!/bin/sh\n{}", package.script("debian")?))?;
+            fs::set_permissions(script, Permissions::from_mode(0o755))?;
         }
     }
     let control = format!(
@@ -54,7 +53,6 @@ pub(super) fn build(
         package.summary,
         ABOUT.replace('\n', "\n ")
     );
-    fs::create_dir_all(tree.join("DEBIAN"))?;
     fs::write(tree.join("DEBIAN/control"), control)?;
     fs::write(tree.join("DEBIAN/md5sums"), sums)?;
     let settings = package.files.iter().filter(|(_, to)| to.starts_with("etc/"));

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::contents::{PACKAGES, copy};
+use super::contents::{Kind, PACKAGES, copy};
 use crate::tools;
 
 /// RHEL 8's.
@@ -62,8 +62,6 @@ impl Programs {
         }
         let mut emulator = Command::new(format!("qemu-{cpu}"));
         emulator.arg("-L").arg(format!("/usr/{cpu}-linux-gnu")).arg(program);
-        // With this set, a command does not execute itself anew, which the emulator could not follow.
-        emulator.env("MALLOC_MMAP_THRESHOLD_", "262144");
         emulator
     }
 
@@ -101,7 +99,7 @@ impl Architecture {
 }
 
 fn release_build(cargo: &mut Command) -> &mut Command {
-    let commands = PACKAGES.iter().filter(|package| !package.is_shim());
+    let commands = PACKAGES.iter().filter(|package| matches!(package.kind, Kind::Daemon | Kind::Command));
     cargo.current_dir(tools::root()).args(["--locked", "--release", "--bins", "--features", "custos-capture/ebpf"]);
     cargo.args(commands.flat_map(|package| ["--package", package.name]))
 }

@@ -6,9 +6,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::Version;
-use super::contents::{ABOUT, Package, copy, set_modes};
-use super::programs::{OLDEST_GLIBC, Programs};
+use super::contents::{ABOUT, Kind, Package, copy, set_modes};
+use super::programs::OLDEST_GLIBC;
+use super::{Staged, Version};
 use crate::tools;
 
 /// Where Debian has a folder, and where Red Hat's systems have it.
@@ -27,10 +27,10 @@ const SETTINGS: &str = "%global __os_install_post %{nil}
 %global _buildhost localhost
 AutoReqProv: no";
 
-pub(super) fn build(package: &Package, programs: &Programs, version: &Version<'_>, out: &Path) -> Result<()> {
+pub(super) fn build(staged: &Staged<'_>, out: &Path) -> Result<()> {
+    let Staged { package, programs, version, .. } = staged;
     let work = tempfile::tempdir()?;
-    let tree = work.path().join("tree");
-    package.stage(programs, &tree)?;
+    let tree = staged.copy_to(work.path())?;
     for (from, to) in MOVES.iter().filter(|(from, _)| tree.join(from).exists()) {
         fs::rename(tree.join(from), tree.join(to)).with_context(|| format!("cannot move {from}"))?;
     }
@@ -51,10 +51,15 @@ pub(super) fn build(package: &Package, programs: &Programs, version: &Version<'_
 
 fn heading(package: &Package, Version { release, revision }: &Version<'_>) -> String {
     let Package { name, summary, .. } = package;
-    let mut needs = format!("Requires: glibc >= {OLDEST_GLIBC}\n");
-    if package.is_daemon() || package.is_shim() {
-        needs += "Requires: systemd\nRequires(pre): shadow-utils, systemd\n";
-    }
+    let (glibc, systemd) =
+        (format!("Requires: glibc >= {OLDEST_GLIBC}\n"), "Requires: systemd\nRequires(pre): shadow-utils, systemd\n");
+    let mut needs = match package.kind {
+        // Without the module, auditd's own domain would keep the plugin from its spool.
+        Kind::Daemon => glibc + systemd + "Requires: (custos-selinux if selinux-policy-targeted)\n",
+        Kind::Command => glibc,
+        Kind::Shim => glibc + systemd,
+        Kind::Policy => "Requires(post,preun): selinux-policy-targeted, policycoreutils, libselinux-utils\n".into(),
+    };
     match package.recommends {
         Some("auditd") => needs += "Recommends: audit\n",
         Some(either) if either.contains('|') => needs += &format!("Recommends: ({})\n", either.replace('|', "or")),
@@ -95,11 +100,11 @@ fn account_command(line: &str) -> Result<String> {
 }
 
 fn scripts(package: &Package, accounts: &str) -> Result<String> {
-    if accounts.is_empty() {
+    if package.kind == Kind::Command {
         return Ok(String::new());
     }
-    let shared = fs::read_to_string(tools::root().join("deploy/rpm/scripts.sh"))?;
-    let script = |stage: &str| format!("%{stage}\npackage={} stage={stage}\n{shared}\n", package.name);
+    let shared = package.script("rpm")?;
+    let script = |stage: &str| format!("%{stage}\nstage={stage}\n{shared}\n");
     Ok(format!("%pre\nset -e\n{accounts}\n{}", ["post", "preun", "postun"].map(script).concat()))
 }
 
