@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::tools;
 
 /// Each name, and its test in `benchmarks`.
-const BENCHMARKS: [(&str, &str); 20] = [
+const BENCHMARKS: [(&str, &str); 21] = [
     ("audit-time", "fleet::audit_time"),
     ("case", "case::case"),
     ("churn", "churn::churn"),
@@ -20,6 +20,7 @@ const BENCHMARKS: [(&str, &str); 20] = [
     ("hundred", "fleet::hundred"),
     ("peers", "speed::peers"),
     ("receipts", "collector::receipts"),
+    ("released", "speed::released"),
     ("case-study", "window::case_study"),
     ("deadline", "window::deadline"),
     ("flooded", "window::flooded"),
@@ -47,9 +48,11 @@ pub(crate) fn measure(name: &str) -> Result<()> {
         .find(|it| it.0 == name)
         .with_context(|| format!("there is no benchmark {name}; there are {names}, capture, gateway and rules"))?;
     let peers = (name == "peers").then(crate::peers::unpack_peers).transpose()?;
+    let released = (name == "released").then(crate::released::optimized).transpose()?;
     // The benchmark shares the cores with what it measures, so it is optimized too.
     let targets = ["--release", "--package", "custos-e2e", "--tests"];
     let mut benchmark = isolated(&format!("benchmarks::{test}"), &targets, crate::package::binaries()?)?;
+    benchmark.envs(released.map(|dir| ("CUSTOS_RELEASED_BIN_DIR", dir)));
     tools::run(benchmark.envs(peers.map(|root| ("CUSTOS_PEERS", root))))
 }
 

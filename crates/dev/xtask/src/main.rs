@@ -6,6 +6,8 @@ mod enclave;
 mod enclave_test;
 mod fuzz;
 mod gateway_test;
+mod guest_network;
+mod guides_test;
 mod install_test;
 mod instructions;
 mod intrusion;
@@ -13,6 +15,7 @@ mod isolated;
 mod package;
 mod peers;
 mod release_check;
+mod released;
 mod servers;
 mod system_test;
 mod tools;
@@ -40,8 +43,8 @@ Usage: cargo xtask <task>
                         index (damage to each of its pages), erasure (old keys in a release build's memory),
                         long (a gigabyte of log, and the paper's figures), servers (rsyslog, OpenSearch and MinIO),
                         intrusion (an intruder's way through three guests), capture (capture-test),
-                        gateway (gateway-test), install (what dist builds, the chart and the role)
-                        and system (the whole system test)
+                        gateway (gateway-test), install (what dist builds, SELinux, the chart and the role),
+                        guides (each command of docs/guides) and system (the whole system test)
   chaos [SECONDS [SEED [lot|first-come|changing]]]
                         Run ten nodes through faults and attacks, in namespaces of their own [default: 600, lot]
   bench                 Measure Custos beside rsyslog, syslog-ng and journald, and 100 nodes: about 25 minutes
@@ -79,16 +82,14 @@ fn run(arguments: &[OsString]) -> Result<()> {
             Ok(())
         }
         (Some("package"), revision @ ([] | [_])) => {
-            let revision = revision.first().map_or("1".into(), |revision| revision.to_string_lossy());
-            package::build(&revision, package::SMALL, &tools::target().join("debian"))?
+            package::build(&revision_in(revision), package::SMALL, &tools::target().join("debian"))?
                 .iter()
                 .for_each(|path| println!("{}", path.display()));
             Ok(())
         }
         (Some("dist"), [cpu, revision @ ..]) if revision.len() <= 1 => {
-            let revision = revision.first().map_or("1".into(), |revision| revision.to_string_lossy());
             let architecture = package::Architecture::named(&cpu.to_string_lossy())?;
-            println!("{}", package::build_for_all(architecture, &revision)?.display());
+            println!("{}", package::build_for_all(architecture, &revision_in(revision))?.display());
             Ok(())
         }
         (Some("chaos"), rest) if rest.len() <= 3 => {
@@ -114,6 +115,10 @@ fn run(arguments: &[OsString]) -> Result<()> {
         }
         _ => bail!("that is no task, or it lacks an argument.\n\n{USAGE}"),
     }
+}
+
+fn revision_in(arguments: &[OsString]) -> String {
+    arguments.first().map_or("1".into(), |revision| revision.to_string_lossy().into())
 }
 
 fn number(argument: Option<&OsString>, default: u64) -> Result<u64> {

@@ -46,7 +46,7 @@ fn hundred() {
             &Spread(vec![share(after.payload - before.payload)]),
             "%",
             1,
-            [40.0, 20.0],
+            [35.0, 20.0],
         );
         println!(
             "With the headers of TCP and IP, and the acknowledgements: {:.1}%",

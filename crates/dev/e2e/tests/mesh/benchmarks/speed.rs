@@ -14,6 +14,8 @@ use crate::investigation::case::FLEET;
 use crate::support::harness::{Mesh, NODES, audit_log, wait_until};
 
 const RUNS: usize = 3;
+/// For two things that are compared in turns.
+const PAIRS: usize = 9;
 /// Of the capture, which makes 836,520 records.
 const ROUNDS: usize = 60;
 
@@ -26,11 +28,11 @@ fn peers() {
     let (peers, records) = (Peers::new(&input, &text), text.iter().filter(|byte| **byte == b'\n').count());
     let mut rates = [(); 8].map(|()| Spread::default());
     for _ in 0..RUNS {
-        let ((feed, verify), (sealing, verifying)) = (alone(&input, &text), peers.journald());
+        let ((feed, verify), (sealing, verifying)) = (alone(Mesh::empty(), &input, &text), peers.journald());
         let seconds = [
             feed,
             verify,
-            replicated("", &input, &text),
+            replicated(Mesh::empty(), "", &input, &text),
             peers.slogencrypt(),
             sealing,
             verifying,
@@ -63,7 +65,6 @@ fn peers() {
 #[test]
 #[ignore = "a benchmark"]
 fn encryption() {
-    const PAIRS: usize = 9;
     site::build(&[]);
     let dir = tempfile::tempdir().unwrap();
     let (input, text) = write_input(dir.path());
@@ -73,7 +74,7 @@ fn encryption() {
             fed.0.push(feed(&Mesh::running(terms, &NODES[..1]), &input, "committed", &["n1"]));
         }
         for (terms, [_, copied]) in [("--encryption off", &mut plain), ("--encryption on", &mut encrypted)] {
-            copied.0.push(replicated(terms, &input, &text));
+            copied.0.push(replicated(Mesh::empty(), terms, &input, &text));
         }
     }
     for (label, [fed, copied]) in [("Plain", &plain), ("Encrypted", &encrypted)] {
@@ -81,6 +82,32 @@ fn encryption() {
     }
     row("CPU for feed, encrypted against plain", &encrypted[0].over(&plain[0]), "times", 3, [1.05, 1.0]);
     row("CPU for three replicas, encrypted against plain", &encrypted[1].over(&plain[1]), "times", 3, [0.5, 0.4]);
+}
+
+/// The same work with the released commit and with this one, in turns, each with the defaults of its new fleets.
+#[test]
+#[ignore = "a benchmark"]
+fn released() {
+    site::build(&[]);
+    let dir = tempfile::tempdir().unwrap();
+    let (input, text) = write_input(dir.path());
+    let released = PathBuf::from(std::env::var_os("CUSTOS_RELEASED_BIN_DIR").expect("xtask sets this"));
+    let builds: [&dyn Fn() -> Mesh; 2] = [&|| Mesh::empty().of_build(&released), &Mesh::empty];
+    let mut seconds: [[Spread; 3]; 2] = Default::default();
+    for _ in 0..PAIRS {
+        for (build, [fed, verified, copied]) in builds.iter().zip(&mut seconds) {
+            let (feed, verify) = alone(build(), &input, &text);
+            fed.0.push(feed);
+            verified.0.push(verify);
+            copied.0.push(replicated(build(), "", &input, &text));
+        }
+    }
+    let works = [("feed to durable", [1.25, 2.0]), ("verify", [1.25, 2.0]), ("Three verified replicas", [2.5, 4.0])];
+    for (index, (work, goals)) in works.into_iter().enumerate() {
+        let [then, now] = seconds.each_ref().map(|of_build| &of_build[index]);
+        println!("{work}, in CPU-seconds: released {then:.3}; now {now:.3}");
+        row(&format!("{work}, against the released commit"), &then.over(now), "times", 2, goals);
+    }
 }
 
 fn write_input(dir: &Path) -> (PathBuf, Vec<u8>) {
@@ -91,8 +118,9 @@ fn write_input(dir: &Path) -> (PathBuf, Vec<u8>) {
 }
 
 /// `feed` with its node, and `verify`.
-fn alone(input: &Path, text: &[u8]) -> (f64, f64) {
-    let mesh = Mesh::running("", &NODES[..1]);
+fn alone(empty: Mesh, input: &Path, text: &[u8]) -> (f64, f64) {
+    let mut mesh = empty.with_fleet("", &NODES[..1]);
+    mesh.start_all(&NODES[..1]);
     let fed = feed(&mesh, input, "committed", &["n1"]);
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log --bundle case");
     assert!(fs::read(mesh.path("out.log")).unwrap() == text);
@@ -104,8 +132,9 @@ fn alone(input: &Path, text: &[u8]) -> (f64, f64) {
 }
 
 /// `feed`, four nodes and the collector.
-fn replicated(terms: &str, input: &Path, text: &[u8]) -> f64 {
-    let mut mesh = Mesh::running(terms, &NODES[..4]);
+fn replicated(empty: Mesh, terms: &str, input: &Path, text: &[u8]) -> f64 {
+    let mut mesh = empty.with_fleet(terms, &NODES[..4]);
+    mesh.start_all(&NODES[..4]);
     let seconds = feed(&mesh, input, "replicated", &["admin", "n1", "n2", "n3", "n4"]);
     NODES[..4].iter().for_each(|node| mesh.kill(node));
     for holder in &NODES[1..4] {
@@ -166,7 +195,7 @@ fn footprint() {
         .zip(before.0)
         .map(|(after, before)| (after - before) * 100.0 / IDLE_SECONDS as f64);
     row("Idle node's share of a core", &Spread(shares.collect()), "%", 3, [0.5, 0.1]);
-    row("Node memory, idle", &each(&|process| memory_mib(process, "VmRSS")), "MiB", 1, [25.0, 15.0]);
+    row("Node memory, idle", &each(&|process| memory_mib(process, "VmRSS")), "MiB", 1, [20.0, 12.0]);
     std::thread::scope(|scope| NODES[..2].iter().for_each(|node| _ = scope.spawn(|| mesh.feed_rounds(node, 600))));
     let peaks = Spread(each(&|process| memory_mib(process, "VmHWM")).0[..2].to_vec());
     row("Node memory, flooded with 2 GB while auditing the same", &peaks, "MiB", 1, [64.0, 40.0]);

@@ -98,6 +98,10 @@ fn deadline() {
             );
         }
     }
+    let receipts: Distribution = serde_json::from_value(status["urgent_delays"]["first_receipt"].clone()).unwrap();
+    for (bound, within) in receipts.buckets.iter().filter(|(bound, _)| (10_000..=50_000).contains(bound)) {
+        println!("{within} of {} urgent records had a receipt within {} ms", receipts.count, bound / 1000);
+    }
     super::save(&chart, "deadline");
     assert!(status["delays"]["enclave"]["p99_us"].as_u64() <= Some(1000));
     assert!(status["urgent_delays"]["first_receipt"]["p99_us"].as_u64() <= Some(100_000));

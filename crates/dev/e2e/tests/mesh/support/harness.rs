@@ -41,6 +41,7 @@ static BINARIES: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 pub(crate) struct Mesh {
+    binaries: PathBuf,
     daemons: BTreeMap<String, Child>,
     dir: TempDir,
     ip: String,
@@ -67,6 +68,7 @@ impl Mesh {
         let [.., high, low] = std::process::id().to_be_bytes();
         let ip = format!("127.{}.{high}.{}", MESHES.fetch_add(1, Ordering::Relaxed), low.clamp(1, 254));
         Self {
+            binaries: BINARIES.clone(),
             daemons: BTreeMap::new(),
             dir: tempfile::tempdir().unwrap(),
             ip,
@@ -87,12 +89,21 @@ impl Mesh {
 
     /// Initialized and enrolled, with nothing running. Each of `nodes` is a name and any flags for its `init`.
     pub(crate) fn enrolled(parameters: &str, nodes: &[&str]) -> Self {
-        let mesh = Self::empty();
+        Self::empty().with_fleet(parameters, nodes)
+    }
+
+    /// Its commands are those in that folder.
+    pub(crate) fn of_build(mut self, binaries: &Path) -> Self {
+        self.binaries = binaries.into();
+        self
+    }
+
+    pub(crate) fn with_fleet(self, parameters: &str, nodes: &[&str]) -> Self {
         // So a benchmark can be run under other terms than a new fleet's.
         let terms = std::env::var("CUSTOS_INIT_FLAGS").unwrap_or_default();
-        mesh.ok(&format!("custos-admin init --dir admin --listen {} {parameters} {terms}", mesh.address("admin")));
-        nodes.iter().for_each(|node| mesh.add_node(node));
-        mesh
+        self.ok(&format!("custos-admin init --dir admin --listen {} {parameters} {terms}", self.address("admin")));
+        nodes.iter().for_each(|node| self.add_node(node));
+        self
     }
 
     pub(crate) fn running(parameters: &str, nodes: &[&str]) -> Self {
@@ -129,7 +140,7 @@ impl Mesh {
 
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
-        let mut command = Command::new(BINARIES.join(words.next().unwrap()));
+        let mut command = Command::new(self.binaries.join(words.next().unwrap()));
         command.args(words).current_dir(self.dir.path()).env("XDG_CACHE_HOME", self.path("cache")).stdin(Stdio::null());
         command
     }
