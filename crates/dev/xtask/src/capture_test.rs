@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Child;
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ const DEFAULT_DELAY: Duration = Duration::from_millis(10);
 const PATIENCE: Duration = Duration::from_secs(4);
 
 pub(crate) fn run() -> Result<()> {
-    let job = job_with_helpers("capture")?;
+    let job = prepare_job("capture")?;
     fs::copy(scripts().join("job/job.sh"), job.join("job.sh"))?;
     add_program(&job, &scripts().join("capture/workload.c"), &["-static"])?;
     let host = VmHost::start(package::binaries()?, "capture = true")?;
@@ -43,15 +43,9 @@ pub(crate) fn run() -> Result<()> {
 
 /// With one CPU, whose clock ticks once for each instruction.
 pub(crate) fn measure() -> Result<()> {
-    let job = job_with_helpers("capture-cost")?;
+    let job = prepare_job("capture-cost")?;
     add_program(&job, &scripts().join("overhead/worker.c"), &[])?;
     tools::run(guest_command(&job, None)?.args(["-icount", "shift=0,sleep=off", "-smp", "1", "-cpu", "max"]))
-}
-
-fn job_with_helpers(name: &str) -> Result<PathBuf> {
-    let job = prepare_job(name)?;
-    fs::copy(scripts().join("job/helpers.sh"), job.join("helpers.sh"))?;
-    Ok(job)
 }
 
 /// To the host, a VM that is stopped is as one that is killed, and it needs no boot for the next run. The last run kills it.

@@ -38,7 +38,6 @@ pub(crate) fn run(job: &Path, first: &str, others: &[&str]) -> Result<PathBuf> {
 fn start(guest: &Path, job: &Path, dir: &Path, host: &str, number: u8, devices: &[String]) -> Result<Child> {
     let (scripts, own_job) = (system_test::scripts(), dir.join(host));
     tools::run(Command::new("cp").args(["-r", "--link"]).arg(job).arg(&own_job))?;
-    fs::copy(scripts.join("job/helpers.sh"), own_job.join("helpers.sh"))?;
     fs::write(own_job.join("host"), host)?;
     let mut run = Command::new(scripts.join("run-guest.sh"));
     run.current_dir(dir).arg(std::path::absolute(guest)?).arg(host).arg(format!("{host}.out"));

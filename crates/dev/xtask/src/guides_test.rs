@@ -4,12 +4,11 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{guest_network, package, system_test, tools};
+use crate::{guest_network, system_test, tools};
 
 pub(crate) fn run() -> Result<()> {
     let job = system_test::prepare_job("guides")?;
-    // The same build under a later version, to upgrade to.
-    package::build("2", package::UNCOMPRESSED, &job.join("new"))?;
+    system_test::add_later_packages(&job)?;
     tools::run(Command::new("cp").arg("-r").arg(tools::root().join("docs/guides")).arg(&job))?;
     guest_network::run(&job, "admin", &["web-1", "web-2", "db-1", "db-2"]).map(drop)
 }

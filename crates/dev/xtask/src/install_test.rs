@@ -50,6 +50,6 @@ fn run_in_guest(name: &str, packages: &str, parts: &[&Path]) -> Result<()> {
     let (scripts, work) = (system_test::scripts(), system_test::work_dir());
     let (guest, job) = (work.join(format!("{name}-guest")), system_test::copy_job(name)?);
     tools::output(Command::new(scripts.join("build-guest.sh")).arg(&guest).arg(packages))?;
-    tools::run(Command::new("cp").arg("-r").arg(scripts.join("job/helpers.sh")).args(parts).arg(&job))?;
+    tools::run(Command::new("cp").arg("-r").args(parts).arg(&job))?;
     tools::run(Command::new(scripts.join("run-guest.sh")).arg(guest).arg(job).arg(work.join(format!("{name}-out"))))
 }

@@ -34,8 +34,7 @@ pub(crate) fn run_quickly() -> Result<()> {
 }
 
 fn run_job(job: &Path) -> Result<()> {
-    // The same build under a later version, to upgrade to.
-    package::build("2", package::UNCOMPRESSED, &job.join("new"))?;
+    add_later_packages(job)?;
     add_program(job, &tools::root().join("syslog-shim/chatter.c"), &[])?;
     let host = VmHost::start(package::binaries()?, "")?;
     let out = boot(job, Some(&host.memory()))?;
@@ -45,7 +44,6 @@ fn run_job(job: &Path) -> Result<()> {
 pub(crate) fn measure_rules() -> Result<()> {
     let job = prepare_job("overhead")?;
     add_program(&job, &job.join("worker.c"), &[])?;
-    fs::copy(scripts().join("job/helpers.sh"), job.join("helpers.sh"))?;
     boot(&job, None).map(drop)
 }
 
@@ -55,11 +53,19 @@ pub(crate) fn prepare_job(name: &str) -> Result<PathBuf> {
     package::build("1", package::UNCOMPRESSED, &job.join("old")).map(|_| job)
 }
 
+/// A copy of the scripts in `name`, with the helpers that all jobs share.
 pub(crate) fn copy_job(name: &str) -> Result<PathBuf> {
     let job = work_dir().join(name);
     let _ = fs::remove_dir_all(&job);
     fs::create_dir_all(work_dir())?;
-    tools::run(Command::new("cp").arg("-r").arg(scripts().join(name)).arg(&job)).map(|()| job)
+    tools::run(Command::new("cp").arg("-r").arg(scripts().join(name)).arg(&job))?;
+    fs::copy(scripts().join("job/helpers.sh"), job.join("helpers.sh"))?;
+    Ok(job)
+}
+
+/// The same build under a later version, to upgrade to.
+pub(crate) fn add_later_packages(job: &Path) -> Result<()> {
+    package::build("2", package::UNCOMPRESSED, &job.join("new")).map(drop)
 }
 
 pub(crate) fn add_program(job: &Path, source: &Path, flags: &[&str]) -> Result<()> {
