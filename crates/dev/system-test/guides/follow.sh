@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs each command of a guide on the host that its prompt names, where `node` stands for all nodes.
 # Each line of output that the guide shows has to come in that order, but for its numbers, and `…` stands for any text.
+# A count of 0, as in "0 faults", has to be 0.
 # A command with no output in the guide only has to succeed.
 # usage: follow.sh GUIDE NODE...
 set -euo pipefail
@@ -12,7 +13,8 @@ patience=180
 
 # The number in a host's name stays.
 without_numbers() {
-    sed -E 's/[0-9a-f]{16,}/9/g; s/([a-z]-)([0-9])\b/\1<\2>/g; s/(^|[^<0-9])[0-9][0-9,.]*/\19/g; s/9 ([a-z]+)s\b/9 \1/g; s/[[:space:]]+/ /g; s/^ //; s/ $//'
+    sed -E 's/[0-9a-f]{16,}/9/g; s/([a-z]-)([0-9])\b/\1<\2>/g; s/(^| )0 /\1ZERO /g; s/(^|[^<0-9])[0-9][0-9,.]*/\19/g
+        s/(9|ZERO) ([a-z]+)s\b/\1 \2/g; s/[[:space:]]+/ /g; s/^ //; s/ $//'
 }
 
 # Takes the lines that the guide shows, and those that came. Other lines may stand between them.
@@ -20,7 +22,7 @@ shows() {
     local line came found
     came=$(without_numbers <<<"$2")
     while IFS= read -r line; do
-        line=$(without_numbers <<<"$line" | sed -E 's/[][\\.*^$+?(){}|]/\\&/g; s/ ?… ?/.*/g')
+        line=$(without_numbers <<<"$line" | sed -E 's/[][\\.*^$+?(){}|]/\\&/g; s/ ?… ?/.*/g; s/9/(9|ZERO)/g')
         found=$(grep --line-number --max-count=1 --extended-regexp --line-regexp -e "$line" <<<"$came") || { lacking=$line && return 1; }
         came=$(sed "1,${found%%:*}d" <<<"$came")
     done < <(grep --invert-match --line-regexp -e '' -e '…' <<<"$1")

@@ -5,11 +5,7 @@
 host=$(cat /job/host)
 nodes=(web-1 web-2 db-1 db-2)
 
-hostname "$host"
-printf '10.0.0.%s\n' '1 admin' '2 web-1' '3 web-2' '4 db-1' '5 db-2' | cat <(echo 127.0.0.1 localhost) - >/etc/hosts
-device=$(basename /sys/class/net/e*)
-ip link set "$device" up
-ip address add "$(getent hosts "$host" | cut -d' ' -f1)/24" dev "$device"
+join_network "$host" '10.0.0.1 admin' '10.0.0.2 web-1' '10.0.0.3 web-2' '10.0.0.4 db-1' '10.0.0.5 db-2'
 # All are copies of one disk.
 rm /etc/machine-id
 systemd-machine-id-setup 2>/dev/null
@@ -17,8 +13,7 @@ systemctl restart systemd-journald
 
 install -D -m 600 /etc/ssh/ssh_host_ed25519_key /root/.ssh/id_ed25519
 cp /etc/ssh/ssh_host_ed25519_key.pub /root/.ssh/authorized_keys
-printf '%s\n' 'StrictHostKeyChecking no' 'UserKnownHostsFile /dev/null' 'LogLevel ERROR' 'KexAlgorithms curve25519-sha256' \
-    'ControlMaster auto' 'ControlPath /run/ssh-%h' 'ControlPersist 1h' >/root/.ssh/config
+printf '%s\n' 'ControlMaster auto' 'ControlPath /run/ssh-%h' 'ControlPersist 1h' >/root/.ssh/config
 ln /job/{old,new}/custos-{node,admin,reconstruct}_*.deb /root
 mkfifo /run/done
 systemctl start ssh

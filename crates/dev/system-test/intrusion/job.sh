@@ -1,21 +1,13 @@
 #!/bin/bash
 # Four guests share a network. Three are servers, and `ops` stands for everybody else: it runs the collector, the
 # routine work and the intruder. The file `host` says which one this is.
-set -euo pipefail
+# shellcheck source=crates/dev/system-test/job/helpers.sh
+. /job/helpers.sh
 host=$(cat /job/host)
-declare -A addresses=([ops]=10.0.0.5 [web-1]=10.0.0.11 [app-1]=10.0.0.12 [db-1]=10.0.0.13)
 
-hostname "$host"
-for name in "${!addresses[@]}"; do
-    echo "${addresses[$name]} $name"
-done >/etc/hosts
-echo '127.0.0.1 localhost' >>/etc/hosts
+join_network "$host" '10.0.0.5 ops' '10.0.0.11 web-1' '10.0.0.12 app-1' '10.0.0.13 db-1'
 device=$(basename /sys/class/net/e*)
-ip link set "$device" up
-ip address add "${addresses[$host]}/24" dev "$device"
 ip route add default dev "$device"
-printf 'StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel ERROR\nKexAlgorithms curve25519-sha256\n' \
-    >/etc/ssh/ssh_config.d/test.conf
 
 cd /out
 if [ "$host" = ops ]; then

@@ -71,6 +71,36 @@ catch_up() {
     eventually has_sealed audit "$mark"
 }
 
+# Whether a follower writes new audit records to this file.
+flows_to() {
+    auditctl -m flows-on
+    grep --quiet flows-on "$1"
+}
+
+# In front of nginx, on port 443.
+start_gateway() {
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=web-1 -out certificate.pem -keyout key.pem 2>/dev/null
+    install -m 640 -g custos-gateway certificate.pem key.pem /etc/custos/
+    sed -i 's/^module.*/module = "webdav"/; s/:8080/:80/' /etc/custos/gateway.toml
+    systemctl start nginx custos-gateway
+}
+
+ask_gateway() {
+    printf 'GET /absent HTTP/1.1\r\nHost: web-1\r\nConnection: close\r\n\r\n' | openssl s_client -quiet -connect 127.0.0.1:443
+}
+
+# For guests that share a network. Takes this guest's name, and then each guest's address and name as one word.
+join_network() {
+    local device
+    hostname "$1"
+    printf '%s\n' '127.0.0.1 localhost' "${@:2}" >/etc/hosts
+    device=$(basename /sys/class/net/e*)
+    ip link set "$device" up
+    ip address add "$(getent hosts "$1" | cut -d' ' -f1)/24" dev "$device"
+    printf '%s\n' 'StrictHostKeyChecking no' 'UserKnownHostsFile /dev/null' 'LogLevel ERROR' 'KexAlgorithms curve25519-sha256' \
+        >/etc/ssh/ssh_config.d/test.conf
+}
+
 plugin_pid() {
     pgrep --full '^/usr/bin/custos-node audit-plugin'
 }

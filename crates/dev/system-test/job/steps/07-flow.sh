@@ -13,11 +13,7 @@ for unit in custos-follow@siem custos-archive; do
     systemd-analyze security --no-pager --threshold=20 $unit.service | tail -n 1
 done
 
-has_flowed() {
-    auditctl -m flows-on
-    grep --quiet flows-on /var/log/custos-follow/all.jsonl
-}
-eventually has_flowed
+eventually flows_to /var/log/custos-follow/all.jsonl
 eventually test -e /var/lib/custos-archive/index/0000000001
 equal "$(systemctl show --property=NRestarts --value custos-follow@siem custos-archive | xargs)" "0 0"
 systemctl stop custos-follow@siem custos-archive

@@ -19,14 +19,8 @@ node=$!
 eventually says 'path="/var/log/brief.log" exe="/usr/bin/bash" data="here-and-gone"' \
     custos-reconstruct fetch --dir brief-admin --node brief --source capture --timeout 30s
 
-openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=web-1 -out certificate.pem -keyout key.pem 2>/dev/null
-install -m 640 -g custos-gateway certificate.pem key.pem /etc/custos/
-sed -i 's/^module.*/module = "webdav"/; s/:8080/:80/' /etc/custos/gateway.toml
-systemctl start nginx custos-gateway
-get() {
-    printf 'GET /absent HTTP/1.1\r\nHost: web-1\r\nConnection: close\r\n\r\n' | openssl s_client -quiet -connect 127.0.0.1:443
-}
-eventually says 'custos-record: brief/dav/' get
+start_gateway
+eventually says 'custos-record: brief/dav/' ask_gateway
 
 systemctl stop nginx
 kill $node $collector

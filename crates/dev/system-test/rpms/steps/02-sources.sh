@@ -52,15 +52,9 @@ eventually status_is .adaptive.rules
 setpriv --reuid=2000 --regid=2000 --clear-groups /usr/local/bin/setuid-true
 eventually says secret auditctl -l
 
-openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=web-1 -out certificate.pem -keyout key.pem 2>/dev/null
-install -m 640 -g custos-gateway certificate.pem key.pem /etc/custos/
-sed -i 's/^module.*/module = "webdav"/; s/:8080/:80/' /etc/custos/gateway.toml
-systemctl start nginx custos-gateway
+start_gateway
 runs_as custos-gateway custos_gateway_t
-get() {
-    printf 'GET /absent HTTP/1.1\r\nHost: web-1\r\nConnection: close\r\n\r\n' | openssl s_client -quiet -connect 127.0.0.1:443
-}
-eventually says 'custos-record: web-1/dav/' get
+eventually says 'custos-record: web-1/dav/' ask_gateway
 
 systemctl stop custos-adaptive
 fails says secret auditctl -l >/dev/null

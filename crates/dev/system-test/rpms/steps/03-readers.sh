@@ -12,11 +12,7 @@ systemctl start custos-follow@siem custos-archive
 runs_as custos-follow@siem custos_reader_t
 runs_as custos-archive custos_reader_t
 
-has_flowed() {
-    auditctl -m flows-on
-    grep --quiet flows-on /var/log/custos-follow/siem.jsonl
-}
-eventually has_flowed
+eventually flows_to /var/log/custos-follow/siem.jsonl
 eventually test -e /var/lib/custos-archive/index/0000000001
 systemctl stop custos-follow@siem custos-archive
 has_no_denials
