@@ -11,6 +11,8 @@ use libp2p::PeerId;
 /// So a small fleet shakes hands only once.
 const KEPT_PEERS: usize = 32;
 pub(crate) const IDLE_AFTER: Duration = Duration::from_secs(30);
+/// After this, a connection gives way to a new one. The other end has had time to open its stream.
+const GIVES_WAY_AFTER: Duration = Duration::from_secs(3);
 
 /// When each connected peer was last used.
 #[derive(Default)]
@@ -31,7 +33,17 @@ impl LastUses {
 
     /// The peers that have been idle for longest, as far as there are too many.
     pub(crate) fn surplus(&self, now: Instant, is_needed: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
-        let is_idle = |(peer, last): &(&PeerId, &Instant)| now - **last >= IDLE_AFTER && !is_needed(peer);
+        self.idlest(now, IDLE_AFTER, is_needed)
+    }
+
+    /// Those that give way to a peer that has just connected. A heap keeps the size of its busiest moment, so this keeps
+    /// such moments alike. A member that needs far more connections, as a collector does, is spared the search.
+    pub(crate) fn displaced(&self, now: Instant, is_needed: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
+        if self.0.len() > 2 * KEPT_PEERS { Vec::new() } else { self.idlest(now, GIVES_WAY_AFTER, is_needed) }
+    }
+
+    fn idlest(&self, now: Instant, idle_for: Duration, is_needed: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
+        let is_idle = |(peer, last): &(&PeerId, &Instant)| now - **last >= idle_for && !is_needed(peer);
         let mut idle: Vec<_> = self.0.iter().filter(is_idle).collect();
         idle.sort_unstable_by_key(|(_, last)| **last);
         idle.into_iter().take(self.0.len().saturating_sub(KEPT_PEERS)).map(|(peer, _)| *peer).collect()
@@ -50,6 +62,8 @@ mod tests {
             uses.connected(*peer, began + Duration::from_millis(order));
         }
         assert_eq!(uses.surplus(began + IDLE_AFTER / 2, |_| false), []);
+        assert_eq!(uses.displaced(began + GIVES_WAY_AFTER / 2, |_| false), []);
+        assert_eq!(uses.displaced(began + GIVES_WAY_AFTER * 2, |peer| *peer == peers[0]), peers[1..3]);
         let later = began + IDLE_AFTER * 2;
         uses.used(peers[1], later);
         assert_eq!(uses.surplus(later, |peer| *peer == peers[0]), peers[2..4]);

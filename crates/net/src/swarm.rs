@@ -128,28 +128,35 @@ impl SwarmTask {
                 event = self.swarm.select_next_some() => self.handle_event(event),
                 Some(command) = commands.recv() => self.handle_command(command),
                 Ok(()) = rosters.changed() => self.apply_roster(),
-                _ = looks.tick() => self.close_idle_connections(),
+                _ = looks.tick() => self.close(self.last_uses.surplus(Instant::now(), self.is_needed())),
             }
         }
     }
 
-    fn close_idle_connections(&mut self) {
+    fn is_needed(&self) -> impl Fn(&PeerId) -> bool {
         let gossip = self.swarm.behaviour().gossip.as_ref();
         let gossip_mesh: HashSet<_> = gossip.into_iter().flat_map(|gossip| gossip.all_mesh_peers()).collect();
-        let net = &self.net;
-        let is_wanted = |key| net.links.contains(&key) || net.membership.involves_a_collector(&key);
-        let is_needed = |peer: &PeerId| gossip_mesh.contains(peer) || transport::key_of(peer).is_some_and(is_wanted);
-        for peer in self.last_uses.surplus(Instant::now(), is_needed) {
+        let is_wanted = |key| self.net.links.contains(&key) || self.net.membership.involves_a_collector(&key);
+        move |peer| gossip_mesh.contains(peer) || transport::key_of(peer).is_some_and(is_wanted)
+    }
+
+    fn close(&mut self, peers: Vec<PeerId>) {
+        for peer in peers {
             let _ = self.swarm.disconnect_peer_id(peer);
+        }
+    }
+
+    fn handle_connection(&mut self, peer: PeerId) {
+        self.last_uses.connected(peer, Instant::now());
+        // A reader comes back to the same peers, and takes no part in gossip.
+        if self.swarm.behaviour().gossip.is_enabled() {
+            self.close(self.last_uses.displaced(Instant::now(), self.is_needed()));
         }
     }
 
     fn apply_roster(&mut self) {
         let admitted = |peer: &PeerId| transport::key_of(peer).is_some_and(|key| self.net.membership.admits(&key));
-        let strangers: Vec<PeerId> = self.swarm.connected_peers().filter(|peer| !admitted(peer)).copied().collect();
-        for peer in strangers {
-            let _ = self.swarm.disconnect_peer_id(peer);
-        }
+        self.close(self.swarm.connected_peers().filter(|peer| !admitted(peer)).copied().collect());
         if let Some(gossip) = self.swarm.behaviour_mut().gossip.as_mut() {
             if self.net.membership.is_enrolled() {
                 let _ = gossip.subscribe(&IdentTopic::new(GOSSIP_TOPIC));
@@ -223,7 +230,7 @@ impl SwarmTask {
                     .filter(|(since, _)| since.elapsed() < UNSENT_GOSSIP_AGE)
                     .for_each(|(since, bytes)| self.publish(since, bytes));
             }
-            SwarmEvent::ConnectionEstablished { peer_id, .. } => self.last_uses.connected(peer_id, Instant::now()),
+            SwarmEvent::ConnectionEstablished { peer_id, .. } => self.handle_connection(peer_id),
             SwarmEvent::ConnectionClosed { peer_id, num_established: 0, .. } => {
                 self.stream_permits.remove(&peer_id);
                 self.last_uses.disconnected(&peer_id);

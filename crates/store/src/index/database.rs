@@ -195,6 +195,8 @@ impl Database {
                 false => Failure::Damage(format!("{error:#}")),
             });
         });
+        // Or each thread would keep the last 64 pages that its calls have replaced or evicted.
+        crossbeam_epoch::pin().flush();
         result.context("cannot use the index")
     }
 }
