@@ -32,9 +32,9 @@ pub use encryption::{envelope, keyring, wrap};
 pub use error::Error;
 #[cfg(feature = "verifier")]
 pub use log::scratch::release_scratch;
-#[cfg(feature = "verifier")]
-pub use log::stored;
 pub use log::{block, body, dropped, header, merkle, replaced};
+#[cfg(feature = "verifier")]
+pub use log::{spare, stored};
 #[cfg(feature = "verifier")]
 pub use membership::attestation;
 pub use membership::fleet::{Fleet, Member, SignedRoster};

@@ -14,6 +14,7 @@ pub(crate) trait Report: Fn(Result<Received, Error>) + Send + Sync + 'static {}
 impl<F: Fn(Result<Received, Error>) + Send + Sync + 'static> Report for F {}
 
 pub(crate) struct Question {
+    pub(crate) purpose: &'static str,
     pub(crate) peer: machine::Peer,
     pub(crate) request: Box<Request>,
     pub(crate) limit: usize,
@@ -22,21 +23,22 @@ pub(crate) struct Question {
 
 pub(crate) async fn ask_and_carry(
     net: Net,
-    Question { peer, request, limit, wait }: Question,
+    Question { purpose, peer, request, limit, wait }: Question,
     operations: UnboundedReceiver<StreamOp>,
     report: impl Report,
 ) {
     match net.ask_for_bytes((&peer).into(), &request, limit, wait).await {
         Ok((reply, link)) => {
             report(Ok(Received::Frame(reply)));
-            carry(link, operations, report).await;
+            let bytes = carry(link, operations, report).await;
+            tracing::debug!("{bytes} bytes went both ways for {purpose}");
         }
         Err(error) => report(Err(error)),
     }
 }
 
-/// It ends when the machine has closed the stream, and all that came before has been carried out.
-pub(crate) async fn carry(mut link: Link, mut operations: UnboundedReceiver<StreamOp>, report: impl Report) {
+/// It ends when the machine has closed the stream, and all that came before has been carried out. Gives its bytes.
+pub(crate) async fn carry(mut link: Link, mut operations: UnboundedReceiver<StreamOp>, report: impl Report) -> usize {
     let mut broken = None::<Error>;
     while let Some(operation) = operations.recv().await {
         match (operation, &broken) {
@@ -55,9 +57,11 @@ pub(crate) async fn carry(mut link: Link, mut operations: UnboundedReceiver<Stre
                 report(link.receive_contents(size).await.map(Received::Frame))
             }
             (StreamOp::Finish { wait }, None) => {
-                link.finish(wait).await;
-                return report(Ok(Received::Nothing));
+                link.close(wait).await;
+                report(Ok(Received::Nothing));
+                break;
             }
         }
     }
+    link.bytes()
 }

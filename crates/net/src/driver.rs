@@ -190,9 +190,9 @@ impl<M: Member> MachineTask<M> {
 
     fn carry_out(&mut self, action: Action<M>) {
         match action {
-            Action::Ask { stream, peer, request, limit, wait, .. } => {
+            Action::Ask { stream, purpose, peer, request, limit, wait } => {
                 let (operations, report) = self.open(stream);
-                let question = carrier::Question { peer, request, limit, wait };
+                let question = carrier::Question { purpose, peer, request, limit, wait };
                 tokio::spawn(carrier::ask_and_carry(self.net.clone(), question, operations, report));
             }
             Action::Stream { stream, op: StreamOp::PassOn } => {

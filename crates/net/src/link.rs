@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use custos_evidence::PublicKey;
 use custos_evidence::encoding::{decode, encode};
+use custos_evidence::{PublicKey, spare};
 use custos_protocol::timing;
 use custos_protocol::wire::{Denial, Envelope};
 use futures::{AsyncReadExt, AsyncWriteExt};
@@ -40,7 +40,7 @@ pub struct Link {
     transfers: Arc<BusyPeers>,
     /// Once it has carried more than a piece. It lasts until the end, since some of that may still be in a buffer.
     transfer: Option<Busy>,
-    /// Of all frames so far, in both directions.
+    /// Of all frames so far, in both directions, as they were packed.
     bytes: usize,
 }
 
@@ -66,6 +66,10 @@ impl Link {
     /// The transport key that the other end proved in the handshake.
     pub fn peer(&self) -> &PublicKey {
         &self.peer
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// The first answer to a request.
@@ -99,7 +103,7 @@ impl Link {
             None => ([&size.to_be_bytes(), first].concat(), rest),
         };
         self.sent.remember(bytes);
-        self.count(bytes.len());
+        self.count(opening.len() + rest.len());
         let write = async {
             // So a peer that stops reading is given up long before a large frame is due.
             for piece in [opening.as_slice()].into_iter().chain(rest.chunks(4 * PIECE_BYTES)) {
@@ -148,7 +152,7 @@ impl Link {
 
     async fn read(&mut self, size: usize) -> Result<Vec<u8>, Error> {
         self.count(size);
-        let mut bytes = vec![0; size];
+        let mut bytes = spare::zeroed(size);
         let due = Instant::now() + self.longest_stall + timing::slowest_transfer(size);
         // Piece by piece, so that a peer that stalls is given up at once and not when the whole frame is due.
         for piece in bytes.chunks_mut(PIECE_BYTES) {
@@ -167,6 +171,10 @@ impl Link {
 
     /// Waits until the other end has read everything and closed too.
     pub async fn finish(mut self, wait: Duration) {
+        self.close(wait).await;
+    }
+
+    pub(crate) async fn close(&mut self, wait: Duration) {
         let close = async {
             self.stream.close().await?;
             self.stream.read(&mut [0]).await

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 
 use custos_evidence::bundle::MAX_ENTRY_BYTES;
+use custos_evidence::spare::{self, Recycled};
 
 const MARKER: [u8; 4] = [0xC5, b'F', b'R', b'M'];
 /// Marker, kind, length, the payload's checksum, and the checksum of those four.
@@ -23,7 +24,7 @@ pub(crate) enum Kind {
 pub(crate) struct Frame {
     pub(crate) kind: Kind,
     pub(crate) offset: u64,
-    pub(crate) payload: Vec<u8>,
+    pub(crate) payload: Recycled,
 }
 
 impl Frame {
@@ -43,10 +44,10 @@ pub(crate) fn head(kind: Kind, payload: &[&[u8]], salt: u64) -> Vec<u8> {
 /// `None` if no intact frame begins at `offset`. An error means that the disk did not answer.
 pub(crate) fn read(file: &File, offset: u64, salt: u64) -> io::Result<Option<Frame>> {
     let Some((head, kind, length)) = read_head(file, offset, salt)? else { return Ok(None) };
-    let mut payload = vec![0; length];
+    let mut payload = spare::zeroed(length);
     let intact =
         read_exactly(file, &mut payload, offset + HEAD_BYTES as u64)? && head[9..13] == checksum(salt, &[&payload]);
-    Ok(intact.then_some(Frame { kind, offset, payload }))
+    Ok(intact.then_some(Frame { kind, offset, payload: Recycled(payload) }))
 }
 
 /// Where the frame at `offset` ends, by its head alone.

@@ -30,6 +30,8 @@ use crate::driver::running::RunningNode;
 use crate::ingest::recorder::Recorder;
 
 const PIECE_BYTES: usize = 128 << 10;
+/// Pieces that are waiting share the cost of a batch. More of them would not stay in the cache.
+const MAX_PIECES_PER_BATCH: usize = 2;
 /// While it waits, the daemon writes this often, which is also how it learns that the command has gone.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -180,9 +182,11 @@ impl Intake<'_> {
         let (mut lines, mut blocks) = (Lines::default(), None::<[u64; 2]>);
         loop {
             // If the command dies, all that it had sent is sealed. So is a line whose end is long in coming.
-            let is_quiet = self.is_quiet()?;
+            let waiting_bytes = rustix::io::ioctl_fionread(self.connection.stream().get_ref())? as usize;
+            let is_quiet = waiting_bytes == 0 && self.is_quiet()?;
             self.recorder.arrived = Instant::now();
-            let has_more = is_quiet || self.read_piece(&mut lines).unwrap_or(false);
+            let pieces = (waiting_bytes / (4 + PIECE_BYTES)).clamp(1, MAX_PIECES_PER_BATCH);
+            let has_more = is_quiet || (0..pieces).all(|_| self.read_piece(&mut lines).unwrap_or(false));
             if !has_more || is_quiet {
                 lines.finish();
             }

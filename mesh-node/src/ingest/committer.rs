@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use custos_enclave::{Gate, Refusal, Reply, Request, Started};
 use custos_evidence::Digest;
-use custos_evidence::stored::StoredBlock;
-
 use custos_evidence::header::{Flags, SignedHeader};
+use custos_evidence::spare::Recycled;
+use custos_evidence::stored::StoredBlock;
 use custos_host::cli::terminal;
 use custos_host::fleet::fleet_file::FLEET_FILE;
 use custos_protocol::lifecycle::{self, CommitStep};
@@ -108,6 +108,7 @@ impl Committer {
             let logger = &self.logger;
             let stored =
                 without_trace(|| lifecycle::pack_body(&mut CallByCall(logger), committed.header.unchecked(), &body))?;
+            let stored = Recycled(stored);
             let block = StoredBlock { header: committed.header, body: &stored };
             for step in CommitStep::IN_ORDER {
                 until_done(logger, || match step {

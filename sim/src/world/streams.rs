@@ -198,7 +198,7 @@ impl World {
                 self.note_denial(id, denial);
                 self.transmit(id, Frame::Failure(StreamError::Denied(denial)));
             }
-            StreamOp::Send(frame) => self.transmit(id, Frame::Bytes(frame)),
+            StreamOp::Send(frame) => self.transmit(id, Frame::Bytes(frame.to_vec())),
             StreamOp::Flush => {
                 let takes = self.streams.ends.get(&id).and_then(|end| end.last_flight).map(|flight| flight.arrives);
                 self.after(takes.unwrap_or_default().saturating_sub(self.now), move |world| {

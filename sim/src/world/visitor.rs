@@ -4,6 +4,7 @@
 
 use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::encoding::{decode, encode};
+use custos_evidence::spare::Recycled;
 use custos_protocol::machine::{Received, StreamError, StreamOp};
 use custos_protocol::wire::{MAX_EVIDENCE_BYTES, Request};
 use serde::Serialize;
@@ -61,7 +62,7 @@ impl World {
     }
 
     pub(crate) fn send(&mut self, visit: &Visit, message: &impl Serialize) {
-        self.operate(visit.0, StreamOp::Send(encode(message)));
+        self.operate(visit.0, StreamOp::Send(Recycled(encode(message)).into()));
     }
 
     pub(crate) fn hang_up(&mut self, visit: Visit) {

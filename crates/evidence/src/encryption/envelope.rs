@@ -82,7 +82,13 @@ pub struct EncryptedBody<'a> {
 
 impl<'a> EncryptedBody<'a> {
     pub fn encode(&self) -> Vec<u8> {
-        [&encode(&self.envelope), self.ciphertext].concat()
+        Self::encode_in_place(&self.envelope, self.ciphertext.to_vec())
+    }
+
+    /// It needs no second buffer of a block's size.
+    pub fn encode_in_place(envelope: &Signed<Envelope>, mut ciphertext: Vec<u8>) -> Vec<u8> {
+        ciphertext.splice(..0, encode(envelope));
+        ciphertext
     }
 
     pub fn decode(encoded: &'a [u8]) -> Result<Self, Error> {

@@ -11,4 +11,6 @@ pub mod replaced;
 #[cfg(feature = "verifier")]
 pub(crate) mod scratch;
 #[cfg(feature = "verifier")]
+pub mod spare;
+#[cfg(feature = "verifier")]
 pub mod stored;

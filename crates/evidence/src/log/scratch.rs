@@ -8,8 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::DCtx;
 
-use crate::Error;
 use crate::body::MAX_BODY_BYTES;
+use crate::{Error, spare};
 
 /// No more than were once in use at the same time.
 static IDLE: Mutex<Vec<(DCtx<'static>, Vec<u8>)>> = Mutex::new(Vec::new());
@@ -19,15 +19,17 @@ static IDLE_COMPRESSOR: Mutex<Option<Compressor<'static>>> = Mutex::new(None);
 pub fn release_scratch() {
     drop(core::mem::take(&mut *lock(&IDLE)));
     drop(lock(&IDLE_COMPRESSOR).take());
+    spare::release();
 }
 
 pub(crate) fn compress(body: &[u8], level: i32) -> std::io::Result<Vec<u8>> {
     let kept = lock(&IDLE_COMPRESSOR).take();
     let mut compressor = kept.unwrap_or_default();
     compressor.set_compression_level(level)?;
-    let compressed = compressor.compress(body);
+    let mut compressed = spare::with_capacity(zstd::zstd_safe::compress_bound(body.len()));
+    let size = compressor.compress_to_buffer(body, &mut compressed);
     *lock(&IDLE_COMPRESSOR) = Some(compressor);
-    compressed
+    size.map(|_| compressed)
 }
 
 /// Stops at `limit` bytes, whatever size the input claims.

@@ -2,14 +2,12 @@
 
 use alloc::vec::Vec;
 
-use serde_bytes::Bytes;
-
 use crate::block::{Block, RecentBlocks, check_body, check_size, verify_header_at};
 use crate::block_key::ChainCache;
 use crate::encoding::{decode, decode_versioned, encode};
 use crate::envelope::EncryptedBody;
 use crate::header::{Header, SignedHeader};
-use crate::{Error, Fleet, NodeId, Verified};
+use crate::{Error, Fleet, NodeId, Verified, spare};
 
 /// It opens an encrypted block. Release 0.1 takes that for a newer format, and so not for tampering.
 const ENCRYPTED_VERSION: u8 = 2;
@@ -24,8 +22,13 @@ pub struct StoredBlock<'a> {
 impl<'a> StoredBlock<'a> {
     /// A plain one is encoded as a [`Block`] is.
     pub fn encode(&self) -> Vec<u8> {
-        let block = (&self.header, Bytes::new(self.body));
-        if self.header.unchecked().is_encrypted() { encode(&(ENCRYPTED_VERSION, block)) } else { encode(&block) }
+        let version = self.header.unchecked().is_encrypted().then_some(ENCRYPTED_VERSION);
+        let front = encode(&(&self.header, self.body.len()));
+        let mut encoded = spare::with_capacity(1 + front.len() + self.body.len());
+        encoded.extend(version);
+        encoded.extend(front);
+        encoded.extend_from_slice(self.body);
+        encoded
     }
 
     pub fn decode(encoded: &'a [u8]) -> Result<Self, Error> {

@@ -10,15 +10,13 @@ use custos_evidence::roster::Parameters;
 use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Fleet, Name, NodeId, Signed, SignedRoster, Span, Verified};
 
-use crate::lots::{Consignment, Digests};
+use super::page::{Page, SharedPage};
+use crate::lots::Consignment;
 use crate::machine::{Budget, Next};
 use crate::node::{Context, Node, Step, Work};
-use crate::replication::{PageSize, read_run};
+use crate::replication::PageSize;
 use crate::wire::{Request, Verdict};
 use crate::{access, timing};
-
-/// Finding where a run of lost blocks ends takes a read for each, so one response declares at most so many.
-const MAX_LOST_PER_RESPONSE: u64 = 4096;
 
 /// What the invited auditors get first.
 #[derive(Clone, Copy)]
@@ -204,29 +202,29 @@ impl Answer {
             size.blocks = 1;
         }
         let from = self.consignment().map(|consignment| consignment.blocks.first());
-        let digests = self.consignment().map(|it| cx.state.lots.digests_of(it.delivery)).unwrap_or_default();
+        let shared = self.consignment().map(|it| cx.state.lots.page_of(it.delivery)).unwrap_or_default();
         cx.job(
-            move |work| sign_response(work, challenge, from, up_to, size, &digests),
-            |cx, (response, blocks)| self.on_response_signed(cx, response, blocks),
+            move |work| sign_response(work, challenge, from, up_to, size, &shared),
+            |cx, (response, page)| self.on_response_signed(cx, response, page),
         )
     }
 
-    fn on_response_signed(mut self, cx: &mut Context<'_>, response: Response, blocks: Vec<Vec<u8>>) -> Step {
+    fn on_response_signed(mut self, cx: &mut Context<'_>, response: Response, page: Page) -> Step {
         if self.is_first_page && matches!(self.opening, Opening::Challenged | Opening::OverFairShare) {
             cx.reply(&response);
         } else {
             cx.send(&response);
         }
-        if blocks.is_empty() {
+        if page.blocks.is_empty() {
             return self.on_page_sent(cx, response.offer);
         }
         if let Some(consignment) = self.consignment() {
-            let bytes = blocks.iter().map(Vec::len).sum();
+            let bytes = page.bytes();
             self.page_sent = Some((cx.now.monotonic, bytes));
             let slow_at = cx.after(self.parameters.timeout() + timing::transfer(bytes));
             cx.state.lots.wait_for(consignment.delivery, &self.auditor.name, slow_at);
         }
-        blocks.into_iter().for_each(|block| cx.send_bytes(block));
+        page.blocks.into_iter().for_each(|block| cx.send_shared(block));
         cx.flush(|cx| self.on_page_sent(cx, response.offer))
     }
 
@@ -247,8 +245,10 @@ impl Answer {
     }
 
     fn on_verdict(mut self, cx: &mut Context<'_>, offer: Offer, verdict: Verdict) -> Step {
-        if let Some((sent_at, bytes)) = self.page_sent.take().filter(|_| verdict.receipts.held.is_some()) {
-            cx.state.lots.pace.handle_page(bytes, cx.now.monotonic - sent_at);
+        if let Some((sent_at, bytes)) = self.page_sent.take().filter(|_| verdict.receipts.held.is_some())
+            && let Some(consignment) = self.consignment()
+        {
+            cx.state.lots.pace.handle_page(consignment.delivery, bytes, cx.now.monotonic - sent_at);
         }
         if offer.span().is_some() && self.consignment().is_none() {
             let was_taken = verdict.receipts.iter().next().is_some();
@@ -320,8 +320,8 @@ fn sign_response(
     from: Option<u64>,
     up_to: Option<u64>,
     size: PageSize,
-    digests: &Digests,
-) -> Result<(Response, Vec<Vec<u8>>)> {
+    shared: &SharedPage,
+) -> Result<(Response, Page)> {
     let due = match (from, up_to) {
         (_, None) => None,
         (Some(from), Some(up_to)) => Span::new(from, up_to),
@@ -330,32 +330,8 @@ fn sign_response(
     let wanted = due.zip(up_to).and_then(|(due, up_to)| Span::new(due.first(), due.last().min(up_to)));
     // Trouble with the disk is no reason to call a block lost, or to stay silent.
     let page = wanted.and_then(|wanted| {
-        read_page(work, wanted, size, digests)
-            .inspect_err(|error| tracing::warn!("cannot read the log: {error:#}"))
-            .ok()
+        shared.read(work, wanted, size).inspect_err(|error| tracing::warn!("cannot read the log: {error:#}")).ok()
     });
-    let (offer, blocks) = page.unwrap_or((Offer::Nothing, Vec::new()));
-    Ok((work.host.enclave().respond(challenge, offer, work.host.wall_clock())?, blocks))
-}
-
-/// Either the readable blocks at the beginning of `due`, or the lost ones.
-fn read_page(work: &Work<'_>, due: Span, size: PageSize, digests: &Digests) -> Result<(Offer, Vec<Vec<u8>>)> {
-    let (log, me) = (work.host.log(), &work.brief.me);
-    let first = due.first();
-    let (blocks, loss) = read_run(log, me, due, size)?;
-    let Some(loss) = loss.filter(|_| blocks.is_empty()) else {
-        let digests = (first..).zip(&blocks).map(|(number, block)| digests.of(number, block)).collect();
-        return Ok((Offer::Blocks { first, digests }, blocks));
-    };
-    // It has its copies, and may have been trimmed.
-    if first <= work.host.enclave().progress()?.watermark {
-        return Ok((Offer::Nothing, Vec::new()));
-    }
-    let mut last = first;
-    while last < due.last().min(first + MAX_LOST_PER_RESPONSE - 1) && log.read(me, last + 1)? == Err(loss) {
-        last += 1;
-    }
-    let blocks = Span::new(first, last).context("no block is lost")?;
-    tracing::warn!("block {blocks} of this node's log is lost before it was replicated; telling the auditor");
-    Ok((Offer::Lost { blocks, loss }, Vec::new()))
+    let page = page.unwrap_or(Page::EMPTY);
+    Ok((work.host.enclave().respond(challenge, page.offer.clone(), work.host.wall_clock())?, page))
 }

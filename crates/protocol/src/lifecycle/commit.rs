@@ -45,7 +45,7 @@ pub fn pack_body(enclave: &mut dyn Gate, header: &Header, body: &[u8]) -> Result
     let Keying { key, nonce } = enclave.body_key()?;
     let ciphertext = key.encrypt(compressed, nonce)?;
     let envelope = enclave.sign_envelope(hash_ciphertext(&ciphertext))?;
-    Ok(EncryptedBody { envelope, ciphertext: &ciphertext }.encode())
+    Ok(EncryptedBody::encode_in_place(&envelope, ciphertext))
 }
 
 /// The header that would say whether it is encrypted was never stored. The key opens it only if it is.

@@ -1,17 +1,17 @@
 //! One try to get some blocks of a lot to their holders, rank by rank.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use custos_evidence::audit::Receipt;
-use custos_evidence::block::transfer_digest;
 use custos_evidence::lot::{Draw, Lot};
 use custos_evidence::roster::Node as Listed;
 use custos_evidence::{Digest, Fleet, Name, NodeId, PublicKey, Signed, SignedRoster, Span};
 
 use super::Lots;
+use crate::audit::SharedPage;
 use crate::machine::Next;
 use crate::node::{Context, Node, Step, Work};
 use crate::wire::Request;
@@ -40,20 +40,9 @@ pub(super) struct Delivery {
     pub(super) blocks: Span,
     attempts: BTreeMap<Name, Attempt>,
     changes: u64,
-    digests: Digests,
+    page: SharedPage,
     /// The first r receipts would raise the watermark before a further site has its copy. So all wait for the last.
     held_back: Option<Vec<Signed<Receipt>>>,
-}
-
-/// Each block is hashed once for all its holders. One that is edited meanwhile is refused, and shows at the next try.
-#[derive(Clone, Default)]
-pub(crate) struct Digests(Arc<Mutex<BTreeMap<u64, Digest>>>);
-
-impl Digests {
-    pub(crate) fn of(&self, number: u64, block: &[u8]) -> Digest {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *known.entry(number).or_insert_with(|| transfer_digest(block))
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,8 +65,8 @@ pub(crate) struct Consignment {
 }
 
 impl Lots {
-    pub(crate) fn digests_of(&self, delivery: u64) -> Digests {
-        self.deliveries.get(&delivery).map(|delivery| delivery.digests.clone()).unwrap_or_default()
+    pub(crate) fn page_of(&self, delivery: u64) -> SharedPage {
+        self.deliveries.get(&delivery).map(|delivery| delivery.page.clone()).unwrap_or_default()
     }
 
     pub(crate) fn holds_back_receipts(&self, delivery: u64) -> bool {
@@ -121,7 +110,7 @@ pub(super) fn deliver(
     let id = lots.deliveries_begun;
     lots.deliveries.insert(
         id,
-        Delivery { blocks, attempts: BTreeMap::new(), changes: 0, digests: Digests::default(), held_back: None },
+        Delivery { blocks, attempts: BTreeMap::new(), changes: 0, page: SharedPage::default(), held_back: None },
     );
     move |cx| Sender { id, blocks, lot: lot.map(Arc::new), turn }.go_on(cx)
 }

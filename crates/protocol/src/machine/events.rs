@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use custos_evidence::roster::{Node, Party};
+use custos_evidence::spare::Recycled;
 use custos_evidence::{Address, PublicKey, SignedRoster};
 
 use super::{ExchangeId, Member};
@@ -89,27 +90,18 @@ pub enum StreamId {
 pub enum StreamOp {
     /// The first answer to a request, encoded.
     Reply(Result<Vec<u8>, Denial>),
-    Send(Vec<u8>),
+    /// Several streams may share a frame.
+    Send(Arc<Recycled>),
     /// Gives [`Received::Nothing`] once all has been sent.
     Flush,
     /// Gives [`Received::Frame`]. The frame must begin within `wait`.
-    Receive {
-        limit: usize,
-        wait: Duration,
-    },
+    Receive { limit: usize, wait: Duration },
     /// Gives [`Received::Size`], and leaves the frame unread.
-    ReceiveSize {
-        limit: usize,
-        wait: Duration,
-    },
+    ReceiveSize { limit: usize, wait: Duration },
     /// Gives that frame.
-    ReceiveContents {
-        size: usize,
-    },
+    ReceiveContents { size: usize },
     /// Gives [`Received::Nothing`] once the other end has read all and closed too, or after `wait`.
-    Finish {
-        wait: Duration,
-    },
+    Finish { wait: Duration },
     /// Let this gossip travel on.
     PassOn,
     /// The last operation of every stream.
@@ -172,7 +164,8 @@ impl From<&Party> for Peer {
 
 /// Work for the enclave, the disk or a spare core. Jobs may run at once, and end in any order.
 pub struct Job<M: Member> {
-    /// It touches no disk and hashes nothing, so the driver runs it before it passes in another event.
+    /// It touches no disk and no block, and takes a few signatures at most. So the driver runs it before it passes in
+    /// another event, which spares two wakings of a thread.
     pub is_quick: bool,
     pub(super) exchange: ExchangeId,
     pub(super) brief: M::Brief,

@@ -1,10 +1,12 @@
 //! What an exchange can do with its stream. It has one at most.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 use custos_evidence::PublicKey;
 use custos_evidence::encoding::{decode, encode};
+use custos_evidence::spare::Recycled;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -79,6 +81,10 @@ impl<M: Member> Context<'_, M> {
     }
 
     pub fn send_bytes(&mut self, frame: Vec<u8>) {
+        self.send_shared(Arc::new(Recycled(frame)));
+    }
+
+    pub(crate) fn send_shared(&mut self, frame: Arc<Recycled>) {
         self.operate(StreamOp::Send(frame));
     }
 
@@ -110,14 +116,14 @@ impl<M: Member> Context<'_, M> {
     }
 
     /// A frame that is read only once there is room for it. It keeps that room until [`Context::release_frame`].
-    pub fn receive_large(&mut self, limit: usize, then: impl Then<M, Vec<u8>>) -> Step<M> {
+    pub fn receive_large(&mut self, limit: usize, then: impl Then<M, Recycled>) -> Step<M> {
         let sender = self.peer().context("the exchange has no stream")?;
         self.operate(StreamOp::ReceiveSize { limit, wait: timing::WORK });
         let wait = Wait::new(move |cx, input| {
             let Received::Size(size) = received_in(input)? else { bail!(StreamError::Malformed) };
             cx.acquire([(Budget::FrameFrom(sender), 1), (Budget::IncomingBytes, size)], None, move |cx, _| {
                 cx.operate(StreamOp::ReceiveContents { size });
-                Wait::new(|cx, input| then(cx, frame_in(input)?)).begin()
+                Wait::new(|cx, input| then(cx, Recycled(frame_in(input)?))).begin()
             })
         });
         wait.begin()

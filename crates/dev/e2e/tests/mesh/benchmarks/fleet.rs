@@ -52,6 +52,13 @@ fn hundred() {
             "With the headers of TCP and IP, and the acknowledgements: {:.1}%",
             share(after.packets - before.packets)
         );
+        let mut rest = after.payload - before.payload;
+        for (purpose, Streams { count, bytes }) in streams_by_purpose(&mesh, &nodes, since) {
+            println!("{:5.1}% for {purpose}: {count} times, {} bytes each", share(bytes), bytes / count);
+            rest = rest.saturating_sub(bytes);
+        }
+        println!("{:5.1}% for handshakes, Noise, yamux, gossip and the collector's own requests", share(rest));
+        println!("The blocks, as they are stored: {:.1}%", share(after.stored - before.stored));
         let peaks = Spread(nodes.iter().map(|node| memory_mib(mesh.process(node), "VmHWM")).collect());
         println!(
             "Peak memory: {peaks:.1} MiB for a node, {:.1} for the collector",
@@ -148,6 +155,8 @@ struct Traffic {
     payload: u64,
     /// What crossed the loopback interface.
     packets: u64,
+    /// The nodes' own logs on disk.
+    stored: u64,
 }
 
 impl Traffic {
@@ -160,8 +169,36 @@ impl Traffic {
         let metrics = crate::operation::monitoring::ask(METRICS, "GET /metrics");
         let by_collector = metrics.lines().find_map(|line| line.strip_prefix("custos_collector_sent_bytes_total "));
         let payload = sum("bytes_sent") + by_collector.unwrap().parse::<u64>().unwrap();
-        Self { records: sum("records"), payload, packets: counters[0] }
+        Self { records: sum("records"), payload, packets: counters[0], stored: sum("log_bytes") }
     }
+}
+
+#[derive(Default)]
+struct Streams {
+    count: u64,
+    bytes: u64,
+}
+
+/// Those that the nodes have opened.
+fn streams_by_purpose(mesh: &Mesh, nodes: &[&str], since: SystemTime) -> BTreeMap<String, Streams> {
+    let mut by_purpose = BTreeMap::<String, Streams>::new();
+    for log in nodes.iter().map(|node| mesh.said(node)) {
+        for (_, said) in debug_lines(&log, since) {
+            let Some((bytes, purpose)) = said.split_once(" bytes went both ways for ") else { continue };
+            let streams = by_purpose.entry(purpose.into()).or_default();
+            streams.count += 1;
+            streams.bytes += bytes.parse::<u64>().unwrap();
+        }
+    }
+    by_purpose
+}
+
+/// Each with the time that had passed since then.
+fn debug_lines(log: &str, since: SystemTime) -> impl Iterator<Item = (Duration, &str)> {
+    log.lines().filter_map(move |line| {
+        let (time, said) = line.split_once(" debug: ")?;
+        Some((humantime::parse_rfc3339(time).unwrap().duration_since(since).ok()?, said))
+    })
 }
 
 /// The capture in its order, less as many of its short records as it takes to reach the paper's average size.
@@ -191,10 +228,8 @@ fn write_to_all(mesh: &Mesh, nodes: &[&str], records: &[Vec<u8>], is_over: &Atom
 }
 
 fn gaps_between_challenges(log: &str, since: SystemTime) -> Vec<f64> {
-    let times = log.lines().filter_map(|line| line.split_once(" debug: challenged by "));
-    let times = Vec::from_iter(
-        times.filter_map(|(time, _)| humantime::parse_rfc3339(time).unwrap().duration_since(since).ok()),
-    );
+    let challenges = debug_lines(log, since).filter(|(_, said)| said.starts_with("challenged by "));
+    let times = Vec::from_iter(challenges.map(|(time, _)| time));
     times.array_windows().map(|[one, next]| next.saturating_sub(*one).as_secs_f64()).collect()
 }
 

@@ -16,6 +16,8 @@ use crate::support::harness::{Mesh, NODES, audit_log, wait_until};
 const RUNS: usize = 3;
 /// For two things that are compared in turns.
 const PAIRS: usize = 9;
+/// For a difference of a few percent, where single runs differ by ten.
+const CLOSE_PAIRS: usize = 24;
 /// Of the capture, which makes 836,520 records.
 const ROUNDS: usize = 60;
 
@@ -69,11 +71,14 @@ fn encryption() {
     let dir = tempfile::tempdir().unwrap();
     let (input, text) = write_input(dir.path());
     let [mut plain, mut encrypted] = [(); 2].map(|()| [Spread::default(), Spread::default()]);
-    for _ in 0..PAIRS {
-        for (terms, [fed, _]) in [("--encryption off", &mut plain), ("--encryption on", &mut encrypted)] {
+    for pair in 0..CLOSE_PAIRS {
+        // A run finds the memory as the one before has left it, so each goes first as often as the other.
+        let mut sides = [("--encryption off", &mut plain), ("--encryption on", &mut encrypted)];
+        sides.rotate_left(pair % 2);
+        for (terms, [fed, _]) in &mut sides {
             fed.0.push(feed(&Mesh::running(terms, &NODES[..1]), &input, "committed", &["n1"]));
         }
-        for (terms, [_, copied]) in [("--encryption off", &mut plain), ("--encryption on", &mut encrypted)] {
+        for (terms, [_, copied]) in &mut sides {
             copied.0.push(replicated(Mesh::empty(), terms, &input, &text));
         }
     }
@@ -119,8 +124,7 @@ fn write_input(dir: &Path) -> (PathBuf, Vec<u8>) {
 
 /// `feed` with its node, and `verify`.
 fn alone(empty: Mesh, input: &Path, text: &[u8]) -> (f64, f64) {
-    let mut mesh = empty.with_fleet("", &NODES[..1]);
-    mesh.start_all(&NODES[..1]);
+    let mesh = empty.with_running_fleet("", &NODES[..1]);
     let fed = feed(&mesh, input, "committed", &["n1"]);
     mesh.ok("custos-reconstruct fetch --dir admin --node n1 --source audit --output out.log --bundle case");
     assert!(fs::read(mesh.path("out.log")).unwrap() == text);
@@ -133,8 +137,7 @@ fn alone(empty: Mesh, input: &Path, text: &[u8]) -> (f64, f64) {
 
 /// `feed`, four nodes and the collector.
 fn replicated(empty: Mesh, terms: &str, input: &Path, text: &[u8]) -> f64 {
-    let mut mesh = empty.with_fleet(terms, &NODES[..4]);
-    mesh.start_all(&NODES[..4]);
+    let mut mesh = empty.with_running_fleet(terms, &NODES[..4]);
     let seconds = feed(&mesh, input, "replicated", &["admin", "n1", "n2", "n3", "n4"]);
     NODES[..4].iter().for_each(|node| mesh.kill(node));
     for holder in &NODES[1..4] {

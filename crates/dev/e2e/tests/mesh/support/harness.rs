@@ -107,7 +107,11 @@ impl Mesh {
     }
 
     pub(crate) fn running(parameters: &str, nodes: &[&str]) -> Self {
-        let mut mesh = Self::enrolled(parameters, nodes);
+        Self::empty().with_running_fleet(parameters, nodes)
+    }
+
+    pub(crate) fn with_running_fleet(self, parameters: &str, nodes: &[&str]) -> Self {
+        let mut mesh = self.with_fleet(parameters, nodes);
         mesh.start_all(nodes);
         mesh
     }
