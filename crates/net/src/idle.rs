@@ -38,8 +38,16 @@ impl LastUses {
 
     /// Those that give way to a peer that has just connected. A heap keeps the size of its busiest moment, so this keeps
     /// such moments alike. A member that needs far more connections, as a collector does, is spared the search.
-    pub(crate) fn displaced(&self, now: Instant, is_needed: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
-        if self.0.len() > 2 * KEPT_PEERS { Vec::new() } else { self.idlest(now, GIVES_WAY_AFTER, is_needed) }
+    ///
+    /// `timeout` is µ. A witness tries again after a quarter of it, and may have no other way to the accused.
+    pub(crate) fn displaced(
+        &self,
+        now: Instant,
+        timeout: Duration,
+        is_needed: impl Fn(&PeerId) -> bool,
+    ) -> Vec<PeerId> {
+        let idle_for = GIVES_WAY_AFTER.max(timeout / 2);
+        if self.0.len() > 2 * KEPT_PEERS { Vec::new() } else { self.idlest(now, idle_for, is_needed) }
     }
 
     fn idlest(&self, now: Instant, idle_for: Duration, is_needed: impl Fn(&PeerId) -> bool) -> Vec<PeerId> {
@@ -62,8 +70,9 @@ mod tests {
             uses.connected(*peer, began + Duration::from_millis(order));
         }
         assert_eq!(uses.surplus(began + IDLE_AFTER / 2, |_| false), []);
-        assert_eq!(uses.displaced(began + GIVES_WAY_AFTER / 2, |_| false), []);
-        assert_eq!(uses.displaced(began + GIVES_WAY_AFTER * 2, |peer| *peer == peers[0]), peers[1..3]);
+        assert_eq!(uses.displaced(began + GIVES_WAY_AFTER / 2, Duration::ZERO, |_| false), []);
+        assert_eq!(uses.displaced(began + GIVES_WAY_AFTER * 2, GIVES_WAY_AFTER * 8, |_| false), []);
+        assert_eq!(uses.displaced(began + GIVES_WAY_AFTER * 2, Duration::ZERO, |peer| *peer == peers[0]), peers[1..3]);
         let later = began + IDLE_AFTER * 2;
         uses.used(peers[1], later);
         assert_eq!(uses.surplus(later, |peer| *peer == peers[0]), peers[2..4]);

@@ -149,8 +149,9 @@ impl SwarmTask {
     fn handle_connection(&mut self, peer: PeerId) {
         self.last_uses.connected(peer, Instant::now());
         // A reader comes back to the same peers, and takes no part in gossip.
-        if self.swarm.behaviour().gossip.is_enabled() {
-            self.close(self.last_uses.displaced(Instant::now(), self.is_needed()));
+        if let Some(roster) = self.net.roster().filter(|_| self.swarm.behaviour().gossip.is_enabled()) {
+            let timeout = roster.fleet.roster().parameters.timeout();
+            self.close(self.last_uses.displaced(Instant::now(), timeout, self.is_needed()));
         }
     }
 

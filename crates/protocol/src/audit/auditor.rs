@@ -8,7 +8,6 @@ use custos_evidence::audit::{Accusation, Challenge, Custody, Offer, Response, Si
 use custos_evidence::block::MAX_BLOCK_BYTES;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::Finding;
-use custos_evidence::lot::Lot;
 use custos_evidence::roster::Parameters;
 use custos_evidence::{Fleet, Name, NodeId, Signed, SignedRoster, Span, Verified};
 
@@ -16,7 +15,6 @@ use super::sightings::keep_proof;
 use super::{
     BlockFault, Cause, Examination, Invited, ROUND_AUDIT, SECOND_AUDIT, Task, WITNESS_AUDIT, invite, with_highest_known,
 };
-use crate::lots::notes_of_lots;
 use crate::machine::{Budget, Next, Peer, StreamError, Then};
 use crate::node::{Context, Node, Step, Work};
 use crate::replication::Intake;
@@ -52,12 +50,10 @@ pub(crate) fn take_delivery(
     cx: &mut Context<'_>,
     origin: NodeId,
     blocks: Span,
-    lots: Vec<Verified<Lot>>,
     cache: ChainCache,
     roster: Arc<SignedRoster>,
 ) -> Step {
-    let audit = Audit::new(cx, origin, roster, Occasion::Delivery { up_to: blocks.last() });
-    Audit { lots, ..audit }.challenge_inviter(cx, cache)
+    Audit::new(cx, origin, roster, Occasion::Delivery { up_to: blocks.last() }).challenge_inviter(cx, cache)
 }
 
 /// Only the connection matters, so it does no harm that a node of release 0.1 refuses the request.
@@ -230,8 +226,6 @@ struct Audit {
     began: Duration,
     /// Set by the first response.
     goal: Option<Goal>,
-    /// They are kept with the first page's receipt.
-    lots: Vec<Verified<Lot>>,
     pages: u32,
     records: u64,
 }
@@ -253,17 +247,7 @@ struct Goal {
 impl Audit {
     fn new(cx: &Context<'_>, target: NodeId, roster: Arc<SignedRoster>, occasion: Occasion) -> Self {
         let parameters = roster.fleet.parameters(&target.name);
-        Self {
-            target,
-            roster,
-            parameters,
-            occasion,
-            began: cx.now.monotonic,
-            goal: None,
-            lots: Vec::new(),
-            pages: 0,
-            records: 0,
-        }
+        Self { target, roster, parameters, occasion, began: cx.now.monotonic, goal: None, pages: 0, records: 0 }
     }
 
     fn challenge_inviter(self, cx: &mut Context<'_>, cache: ChainCache) -> Step {
@@ -333,10 +317,9 @@ impl Audit {
         )
     }
 
-    fn take_blocks(mut self, cx: &mut Context<'_>, mut page: Box<Page>) -> Step {
+    fn take_blocks(self, cx: &mut Context<'_>, mut page: Box<Page>) -> Step {
         if page.received == page.examination.block_count() {
-            let lots = std::mem::take(&mut self.lots);
-            let sign = move |work: &mut Work<'_>| Ok((page.sign_receipts(work, lots)?, page));
+            let sign = move |work: &mut Work<'_>| Ok((page.sign_receipts(work)?, page));
             return cx.job(sign, |cx, (receipts, page)| self.on_signed(cx, receipts, *page));
         }
         page.received += 1;
@@ -475,10 +458,9 @@ impl Page {
         Ok(())
     }
 
-    fn sign_receipts(&self, work: &mut Work<'_>, lots: Vec<Verified<Lot>>) -> Result<Receipts> {
+    fn sign_receipts(&self, work: &mut Work<'_>) -> Result<Receipts> {
         let head = &self.examination.head().header;
-        let lots = notes_of_lots(work, lots)?;
-        let held = self.intake.sign_for(work, self.examination.chain(), head, lots)?;
+        let held = self.intake.sign_for(work, self.examination.chain(), head)?;
         let sign_loss =
             |blocks| work.host.enclave().sign_receipt(head.clone(), blocks, Custody::LossNoted, work.host.wall_clock());
         Ok(Receipts { held, lost: self.lost.map(sign_loss).transpose()? })

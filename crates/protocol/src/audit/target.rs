@@ -245,10 +245,8 @@ impl Answer {
     }
 
     fn on_verdict(mut self, cx: &mut Context<'_>, offer: Offer, verdict: Verdict) -> Step {
-        if let Some((sent_at, bytes)) = self.page_sent.take().filter(|_| verdict.receipts.held.is_some())
-            && let Some(consignment) = self.consignment()
-        {
-            cx.state.lots.pace.handle_page(consignment.delivery, bytes, cx.now.monotonic - sent_at);
+        if let Some((sent_at, bytes)) = self.page_sent.take().filter(|_| verdict.receipts.held.is_some()) {
+            cx.state.lots.pace.handle_page(bytes, cx.now.monotonic - sent_at);
         }
         if offer.span().is_some() && self.consignment().is_none() {
             let was_taken = verdict.receipts.iter().next().is_some();

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::lot::Lot;
 use custos_evidence::note::Note;
-use custos_evidence::{NodeId, SignedRoster, Span, Verified};
+use custos_evidence::{NodeId, SignedRoster, Span};
 
 use crate::audit;
 use crate::host::Shelf;
@@ -36,15 +36,15 @@ pub(crate) fn accept_delivery(
     let prepare = move |work: &mut Work<'_>| {
         ensure!(work.has_room_for(&sender)?, "there is no room for its blocks");
         let lots = new_lots(work, &sender, &[blocks], lot.map(|lot| *lot), &mut cache)?;
-        Ok((lots, cache))
+        work.keep_notes(&lots).map(|()| cache)
     };
-    cx.try_job(prepare, move |cx, prepared| match prepared {
-        Ok((lots, cache)) => {
+    cx.try_job(prepare, move |cx, cache| match cache {
+        Ok(cache) => {
             let chains = &mut cx.state.lots.recent_chains;
             if chains.insert(origin.clone(), cache.clone()).is_none() && chains.len() > MAX_RECENT_CHAINS {
                 chains.clear();
             }
-            audit::take_delivery(cx, origin, blocks, lots, cache, roster)
+            audit::take_delivery(cx, origin, blocks, cache, roster)
         }
         Err(error) => {
             cx.note_failure("a delivery", error);
@@ -53,41 +53,26 @@ pub(crate) fn accept_delivery(
     })
 }
 
-/// Verifies those that are lots of any of `runs`, and are not here yet.
+/// Verifies those that are lots of any of `runs`, and are not here yet. Gives them as notes.
 pub(crate) fn new_lots(
     work: &Work<'_>,
     origin: &NodeId,
     runs: &[Span],
     lots: impl IntoIterator<Item = Lot>,
     cache: &mut ChainCache,
-) -> Result<Vec<Verified<Lot>>> {
+) -> Result<Vec<Note>> {
     // In a first-come fleet, a collector of release 0.1 could refuse all of this node's notes from then on.
     ensure!(work.fleet()?.lots_begin(origin).is_some(), "the terms here do not place that log by lot");
     let is_wanted = |lot: &Lot| {
         lot.origin() == origin && runs.iter().any(|run| lot.blocks().and_then(|it| it.overlap(*run)).is_some())
     };
-    let mut verified = Vec::new();
-    for lot in lots.into_iter().filter(is_wanted) {
-        if !is_kept(work, &lot)? {
-            verified.push(lot.verified(work.fleet()?, cache)?);
-        }
-    }
-    Ok(verified)
-}
-
-/// Without those that another delivery has brought meanwhile.
-pub(crate) fn notes_of_lots(work: &Work<'_>, lots: Vec<Verified<Lot>>) -> Result<Vec<Note>> {
     let mut notes = Vec::new();
-    for lot in lots.into_iter().map(Verified::into_signed) {
-        if !is_kept(work, &lot)? {
-            notes.push(Note::Lot(lot));
+    for lot in lots.into_iter().filter(is_wanted) {
+        if !work.host.replicas().lots(origin, lot.last_block(), 1)?.contains(&lot) {
+            notes.push(Note::Lot(lot.verified(work.fleet()?, cache)?.into_signed()));
         }
     }
     Ok(notes)
-}
-
-fn is_kept(work: &Work<'_>, lot: &Lot) -> Result<bool> {
-    Ok(work.host.replicas().lots(lot.origin(), lot.last_block(), 1)?.contains(lot))
 }
 
 /// Those that `shelf` has of `runs`, from block `from` on, as far as one reply holds them.

@@ -18,7 +18,7 @@ use custos_evidence::{Name, NodeId, Span};
 pub(crate) use self::delivery::Consignment;
 use self::delivery::Delivery;
 pub use self::greeting::greet;
-pub(crate) use self::holding::{MAX_LOTS_PER_REPLY, accept_delivery, lots_of_runs, new_lots, notes_of_lots};
+pub(crate) use self::holding::{MAX_LOTS_PER_REPLY, accept_delivery, lots_of_runs, new_lots};
 use crate::node::Context;
 
 /// More urgent blocks than this wait their turn.

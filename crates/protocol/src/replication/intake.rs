@@ -48,17 +48,15 @@ impl Intake {
         work.watch_write(replicas.put(&block.as_stored()))
     }
 
-    /// Syncs the blocks of `chain`, and only then signs for them. `head` came with them in an audit. `notes` are kept
-    /// with the receipts, in the same sync.
+    /// Syncs the blocks of `chain`, and only then signs for them. `head` came with them in an audit.
     pub(crate) fn sign_for(
         &self,
         work: &mut Work<'_>,
         chain: &Chain,
         head: &Header,
-        mut notes: Vec<Note>,
     ) -> Result<Option<Signed<Receipt>>> {
         self.sync(work)?;
-        notes.extend(self.sign_synced(work, chain, Some(head))?);
+        let notes = self.sign_synced(work, chain, Some(head))?;
         work.keep_notes(&notes)?;
         Ok(notes.into_iter().next_back().and_then(|note| match note {
             Note::Receipt { receipt, .. } => Some(receipt),

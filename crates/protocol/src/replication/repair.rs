@@ -15,7 +15,7 @@ use custos_evidence::stored::IntactBlock;
 use custos_evidence::{Signed, SignedRoster, Span, Verified};
 
 use super::{Chain, Intake};
-use crate::lots::{MAX_LOTS_PER_REPLY, new_lots, notes_of_lots};
+use crate::lots::{MAX_LOTS_PER_REPLY, new_lots};
 use crate::machine::{Budget, Next, Peer};
 use crate::node::{Context, Step, Work};
 use crate::timing;
@@ -145,8 +145,7 @@ impl Repair {
         first.intake.sync(work)?;
         let copied = Vec::from_iter(self.pages.iter().filter_map(|page| Some(page.chain.held()?.blocks)));
         let origin = &self.order.repair.origin;
-        let lots = new_lots(work, origin, &copied, self.lots, &mut self.cache).unwrap_or_default();
-        let mut notes = notes_of_lots(work, lots)?;
+        let mut notes = new_lots(work, origin, &copied, self.lots, &mut self.cache).unwrap_or_default();
         let mut receipts = Vec::new();
         for page in &self.pages {
             notes.extend(page.intake.sign_synced(work, &page.chain, None)?);
