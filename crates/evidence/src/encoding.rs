@@ -83,9 +83,8 @@ impl Flavor for MustEqual<'_> {
     type Output = ();
 
     fn try_extend(&mut self, data: &[u8]) -> postcard::Result<()> {
-        let input = self.0.split_off(..data.len()).ok_or(postcard::Error::SerdeSerCustom)?;
-        // Borrowed bytes, such as a run's records, are the input itself.
-        if core::ptr::eq(input, data) || input == data { Ok(()) } else { Err(postcard::Error::SerdeSerCustom) }
+        self.0 = self.0.strip_prefix(data).ok_or(postcard::Error::SerdeSerCustom)?;
+        Ok(())
     }
 
     fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
