@@ -27,6 +27,20 @@ impl Digest {
     pub fn tagged(tag: &str, bytes: &[u8]) -> Self {
         Self::of(&[tag.as_bytes(), &[0], bytes])
     }
+
+    /// [`Digest::tagged`] of each. With the SHA extensions, two take the time of one if the longer comes first.
+    #[cfg(feature = "verifier")]
+    pub(crate) fn tagged_side_by_side(both: [(&'static str, &[u8]); 2]) -> [Self; 2] {
+        let (mut messages, mut digests) = (both.into_iter(), alloc::vec::Vec::new());
+        let mut next = |prefix: &mut [u8; custos_leaf_hash::MAX_PREFIX_BYTES]| {
+            let (tag, bytes) = messages.next()?;
+            prefix[..tag.len()].copy_from_slice(tag.as_bytes());
+            prefix[tag.len()] = 0;
+            Some((tag.len() + 1, bytes))
+        };
+        custos_leaf_hash::Hasher::default().hash(2, &mut next, &mut digests);
+        [digests[0], digests[1]]
+    }
 }
 
 impl custos_leaf_hash::Sha256Digest for Digest {

@@ -90,7 +90,7 @@ impl Hasher {
             #[cfg(all(feature = "vector", target_arch = "x86_64"))]
             Self::ShaNi(detected) => detected.hash(count, messages, digests),
             #[cfg(all(feature = "vector", target_arch = "x86_64"))]
-            Self::Avx512(_) if count < avx512::FEWEST => Self::Portable.hash(count, messages, digests),
+            Self::Avx512(_) if count < avx512::FEWEST => Self::for_few(count).hash(count, messages, digests),
             #[cfg(all(feature = "vector", target_arch = "x86_64"))]
             Self::Avx512(detected) => detected.hash(count, messages, digests),
         }
@@ -109,5 +109,10 @@ impl Hasher {
             #[cfg(all(feature = "vector", target_arch = "x86_64"))]
             Self::Avx512(detected) => detected.hash_pairs(pairs, digests),
         }
+    }
+
+    #[cfg(all(feature = "vector", target_arch = "x86_64"))]
+    fn for_few(count: usize) -> Self {
+        sha_ni::Detected::ask_the_cpu().filter(|_| count > 1).map_or(Self::Portable, Self::ShaNi)
     }
 }

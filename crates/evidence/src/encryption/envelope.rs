@@ -11,6 +11,8 @@ use crate::keyring::Epoch;
 use crate::wrap::{Secret, UnwrapKey, Wrapped};
 use crate::{Digest, Error, Signed, Statement, Verified};
 
+pub(crate) const CIPHERTEXT_TAG: &str = "custos/ciphertext";
+
 /// The key of one block's body. Erased when dropped.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BodyKey(pub Secret);
@@ -71,7 +73,7 @@ fn wrap_info(header: &Digest) -> Vec<u8> {
 }
 
 pub fn hash_ciphertext(ciphertext: &[u8]) -> Digest {
-    Digest::tagged("custos/ciphertext", ciphertext)
+    Digest::tagged(CIPHERTEXT_TAG, ciphertext)
 }
 
 #[derive(Debug, Clone)]
@@ -98,10 +100,15 @@ impl<'a> EncryptedBody<'a> {
     /// Checks that `encoded` is the body that was committed with `header`.
     pub fn verify(encoded: &'a [u8], header: &Verified<SignedHeader>) -> Result<Self, Error> {
         let body = Self::decode(encoded)?;
-        if body.envelope.verify_for(header)?.ciphertext_hash != hash_ciphertext(body.ciphertext) {
+        body.verify_hashed(&hash_ciphertext(body.ciphertext), header).map(|()| body)
+    }
+
+    /// `ciphertext_hash` is that of this very ciphertext.
+    pub(crate) fn verify_hashed(&self, ciphertext_hash: &Digest, header: &Verified<SignedHeader>) -> Result<(), Error> {
+        if self.envelope.verify_for(header)?.ciphertext_hash != *ciphertext_hash {
             return Err(Error::invalid("its ciphertext does not match its signed envelope"));
         }
-        Ok(body)
+        Ok(())
     }
 }
 

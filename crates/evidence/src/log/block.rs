@@ -8,6 +8,7 @@ use crate::header::SignedHeader;
 
 /// The most that an encoded block can take: a body that does not compress, zstd's framing and the header.
 pub const MAX_BLOCK_BYTES: usize = MAX_BODY_BYTES + (64 << 10);
+pub(crate) const TRANSFER_TAG: &str = "custos/block";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block<'a> {
@@ -18,7 +19,7 @@ pub struct Block<'a> {
 
 /// What a Logger signs to vouch for the exact bytes that it sends as a block.
 pub fn transfer_digest(encoded_block: &[u8]) -> Digest {
-    Digest::tagged("custos/block", encoded_block)
+    Digest::tagged(TRANSFER_TAG, encoded_block)
 }
 
 #[cfg(feature = "verifier")]

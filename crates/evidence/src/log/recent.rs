@@ -5,7 +5,6 @@ extern crate std;
 use alloc::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::block::transfer_digest;
 use crate::{Digest, Error};
 
 const REMEMBERED: usize = 256;
@@ -17,12 +16,16 @@ const SMALLEST_BYTES: usize = 4 << 10;
 pub struct RecentBlocks(Mutex<VecDeque<Digest>>);
 
 impl RecentBlocks {
-    /// `check` must depend on nothing but `encoded`.
-    pub(crate) fn recall_or(&self, encoded: &[u8], check: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
-        if encoded.len() < SMALLEST_BYTES {
+    /// `check` must depend on nothing but the `size` bytes that have this `digest`.
+    pub(crate) fn recall_or(
+        &self,
+        digest: Digest,
+        size: usize,
+        check: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if size < SMALLEST_BYTES {
             return check();
         }
-        let digest = transfer_digest(encoded);
         if self.lock().contains(&digest) {
             return Ok(());
         }
@@ -44,9 +47,9 @@ mod tests {
 
     #[test]
     fn only_the_same_bytes_after_a_passed_check_are_spared_it() {
-        let (recent, block) = (RecentBlocks::default(), |number: usize| number.to_be_bytes().repeat(SMALLEST_BYTES));
-        let is_spared = |number| recent.recall_or(&block(number), || Err(Error::BodyMismatch)).is_ok();
-        let pass = |number| recent.recall_or(&block(number), || Ok(())).unwrap();
+        let (recent, digest) = (RecentBlocks::default(), |number: usize| Digest::of(&[&number.to_be_bytes()]));
+        let is_spared = |number| recent.recall_or(digest(number), SMALLEST_BYTES, || Err(Error::BodyMismatch)).is_ok();
+        let pass = |number| recent.recall_or(digest(number), SMALLEST_BYTES, || Ok(())).unwrap();
         assert!(!is_spared(0) && !is_spared(0));
         pass(0);
         assert!(is_spared(0) && !is_spared(1));

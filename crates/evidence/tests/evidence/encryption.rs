@@ -1,12 +1,12 @@
-use custos_evidence::block::{VerifiedBlock, compress};
+use custos_evidence::block::{VerifiedBlock, compress, transfer_digest};
 use custos_evidence::envelope::{BodyKey, EncryptedBody, Envelope};
 use custos_evidence::finding::{Finding, Kind, is_tampering};
 use custos_evidence::header::Flags;
 use custos_evidence::keyring::{Keyring, MAX_WRAPS};
 use custos_evidence::reading::{Cause, ReadKeys, Reading};
-use custos_evidence::stored::IntactBlock;
+use custos_evidence::stored::{IntactBlock, ReceivedBlock, StoredBlock};
 use custos_evidence::wrap::{UnwrapKey, WrapKey};
-use custos_evidence::{Error, SecretKey};
+use custos_evidence::{Digest, Error, SecretKey};
 use custos_testkit::{TIME, TestFleet, secrets};
 
 fn bytes<const N: usize>(digits: &str) -> [u8; N] {
@@ -26,8 +26,13 @@ fn read(mesh: &TestFleet, reader: &SecretKey, number: u64) -> Reading {
     keys.read(node.block(number), &node.id, number, &mesh.fleet, &mut Default::default()).unwrap()
 }
 
+/// An audit hashes a block in another way than the other checks do, and must come to the same.
 fn hold(mesh: &TestFleet, encoded: &[u8]) -> Result<(), Error> {
-    IntactBlock::verify(encoded, &mesh.nodes[0].id, 2, &mesh.fleet, &mut Default::default()).map(drop)
+    let (node, received) = (&mesh.nodes[0].id, ReceivedBlock::hash(encoded));
+    assert_eq!(*received.transfer_digest(), transfer_digest(encoded));
+    let checked = IntactBlock::verify(encoded, node, 2, &mesh.fleet, &mut Default::default()).map(drop);
+    assert_eq!(received.verify(node, 2, &mesh.fleet, &mut Default::default(), None).map(drop), checked);
+    checked
 }
 
 /// RFC 9180, appendix A.2.1: the base mode's setup, and its first encryption.
@@ -79,6 +84,20 @@ fn a_holder_takes_any_changed_or_missing_byte_for_tampering() {
         for bad in [&changed[..], &genuine[..place]] {
             assert!(hold(&mesh, bad).is_err_and(|error| is_tampering(&error)), "byte {place}");
         }
+    }
+}
+
+#[test]
+fn a_holder_takes_a_ciphertext_of_any_length_if_its_envelope_names_it() {
+    for length in (1..140).chain([100_000]) {
+        let mut mesh = TestFleet::of_peers(2, 1);
+        mesh.begin_epoch();
+        let noise = (0..length).map(|place: u32| Digest::of(&[&place.to_be_bytes()]).0[0]);
+        mesh.nodes[0].log(&[&Vec::from_iter(noise)]);
+        assert_eq!(hold(&mesh, mesh.nodes[0].block(2)), Ok(()), "{length}");
+        let stored = mesh.nodes[0].stored(2);
+        let without_ciphertext = EncryptedBody { ciphertext: &[], ..EncryptedBody::decode(stored.body).unwrap() };
+        assert!(hold(&mesh, &StoredBlock { body: &without_ciphertext.encode(), ..stored }.encode()).is_err());
     }
 }
 

@@ -1,10 +1,10 @@
 //! An auditor's checks on one response and the page of blocks that follows it.
 
 use custos_evidence::audit::{Challenge, Offer, Response, Sighting, SignedHead};
-use custos_evidence::block::{RecentBlocks, transfer_digest};
+use custos_evidence::block::RecentBlocks;
 use custos_evidence::block_key::ChainCache;
 use custos_evidence::finding::{Finding, is_tampering};
-use custos_evidence::stored::IntactBlock;
+use custos_evidence::stored::{IntactBlock, ReceivedBlock};
 use custos_evidence::{Error, Fleet, Span, Statement, Verified};
 
 use crate::replication::Chain;
@@ -90,10 +90,11 @@ impl Examination {
             Offer::Blocks { first, digests } => digests.get((number - first) as usize),
             _ => None,
         };
-        if vouched != Some(&transfer_digest(bytes)) {
+        let received = ReceivedBlock::hash(bytes);
+        if vouched != Some(received.transfer_digest()) {
             return Err(BlockFault::Unproven(Error::Invalid("it is not the block that the response named".into())));
         }
-        let block = match IntactBlock::verify_with(bytes, &self.head.header.node, number, fleet, cache, recent) {
+        let block = match received.verify(&self.head.header.node, number, fleet, cache, recent) {
             Ok(block) => block,
             Err(error) if is_tampering(&error) => {
                 let finding = Finding::BadBlock { response: self.response(), number, bytes: bytes.to_vec() };
