@@ -124,26 +124,42 @@ fn compress(before: State, mut words: Words) -> State {
             )
         };
     }
-    for (quarter, constants) in ROUND_CONSTANTS.as_chunks::<16>().0.iter().enumerate() {
-        // Written out, so that every word stays in a register.
-        macro_rules! rounds {
-            ($($round:literal)*) => {$(
-                if quarter > 0 {
-                    let early = mixed!(words[($round + 1) % 16], 7, 18, _mm512_srli_epi32 3);
-                    let late = mixed!(words[($round + 14) % 16], 17, 19, _mm512_srli_epi32 10);
-                    words[$round] = add(add(words[$round], early), add(words[($round + 9) % 16], late));
-                }
-                let [a, b, c, d, e, f, g, h] = state;
-                let of_e = add(mixed!(e, 6, 11, _mm512_ror_epi32 25), _mm512_ternarylogic_epi32::<CHOICE>(e, f, g));
-                let of_a = add(mixed!(a, 2, 13, _mm512_ror_epi32 22), _mm512_ternarylogic_epi32::<MAJORITY>(a, b, c));
-                let sum = add(add(add(words[$round], splat(constants[$round])), h), of_e);
-                state = [add(sum, of_a), a, b, c, add(d, sum), e, f, g];
-            )*};
-        }
-        rounds!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+    macro_rules! round {
+        ($round:literal, $constants:expr) => {
+            let [a, b, c, d, e, f, g, h] = state;
+            // What is known first is added first, so that a round waits for three instructions of the one before.
+            let sum = pinned(add(add(words[$round], splat($constants[$round])), add(h, d)));
+            let sum = pinned(add(sum, _mm512_ternarylogic_epi32::<CHOICE>(e, f, g)));
+            let next_e = pinned(add(sum, mixed!(e, 6, 11, _mm512_ror_epi32 25)));
+            let sum = pinned(add(pinned(_mm512_sub_epi32(next_e, d)), _mm512_ternarylogic_epi32::<MAJORITY>(a, b, c)));
+            state = [add(sum, mixed!(a, 2, 13, _mm512_ror_epi32 22)), a, b, c, next_e, e, f, g];
+        };
     }
+    // Written out, so that every word stays in a register.
+    macro_rules! all_rounds {
+        ($($round:literal)*) => {
+            for constants in ROUND_CONSTANTS[..48].as_chunks::<16>().0 {$(
+                round!($round, constants);
+                // The word for sixteen rounds later is made while this round waits.
+                let early = mixed!(words[($round + 1) % 16], 7, 18, _mm512_srli_epi32 3);
+                let late = mixed!(words[($round + 14) % 16], 17, 19, _mm512_srli_epi32 10);
+                words[$round] = pinned(add(add(words[$round], early), add(words[($round + 9) % 16], late)));
+            )*}
+            $(round!($round, ROUND_CONSTANTS[48..]);)*
+        };
+    }
+    all_rounds!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
     state.iter_mut().zip(before).for_each(|(word, before)| *word = add(*word, before));
     state
+}
+
+/// The same value, which the compiler has to make here. With its own order of the additions, a round waits twice as long.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn pinned(mut word: __m512i) -> __m512i {
+    // SAFETY: it is empty.
+    unsafe { core::arch::asm!("/* {} */", inout(zmm_reg) word, options(nomem, nostack, preserves_flags)) };
+    word
 }
 
 /// Four perfect shuffles of sixteen rows make them columns.
