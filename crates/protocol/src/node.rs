@@ -192,6 +192,7 @@ impl Member for Node {
                 node.lots.handle_roster(roster.fleet.lots_begin(&node.id).filter(|_| is_logging));
                 node.sightings.forget_unknown(&roster.fleet);
                 node.agenda.forget_unknown(&roster.fleet);
+                node.room.forget_unknown(&roster.fleet);
                 node.roster = Some(roster);
                 if let Err(error) = taken {
                     tracing::warn!("{error}");

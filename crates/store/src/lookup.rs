@@ -5,6 +5,7 @@
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
+use custos_evidence::roster::MAX_NODES;
 use custos_evidence::{Name, NodeId, Span, Timestamp, Window};
 
 use crate::Shelf;
@@ -61,6 +62,13 @@ impl Shelf {
             {
                 let listing = index::listing_of(&row?).filter(|it| self.ranges.size_of(it.position.segment).is_none());
                 bytes += listing.map_or(0, |listing| listing.bytes);
+            }
+            // Hosts that come and go would fill the memory. The smallest log is the soonest counted again.
+            if usage.len() >= MAX_NODES
+                && let Some((smallest, _)) = usage.iter().min_by_key(|(_, bytes)| **bytes)
+            {
+                let smallest = smallest.clone();
+                usage.remove(&smallest);
             }
             usage.insert(origin.clone(), bytes);
             Ok(bytes)

@@ -151,6 +151,11 @@ impl ChainCache {
     const MAX_KEYS: usize = 20_000;
     const MAX_CERTIFICATES: usize = 16;
 
+    /// For the block key of a log that has ended.
+    pub fn forget(&mut self, root: &PublicKey) {
+        self.0.remove(root);
+    }
+
     fn verify(
         &mut self,
         root: &PublicKey,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 use anyhow::Result;
-use custos_evidence::Name;
+use custos_evidence::{Fleet, Name};
 
 use crate::host::{Disk, Shelf};
 use crate::wire::NoRoom;
@@ -92,6 +92,11 @@ impl Room {
     pub(crate) fn configure(&mut self, storage: Storage) {
         self.storage = storage;
         self.reloads += 1;
+    }
+
+    /// Or hosts that come and go would fill the memory while the disk is full.
+    pub(crate) fn forget_unknown(&mut self, fleet: &Fleet) {
+        self.declined.retain(|name, _| fleet.node(name).is_some());
     }
 
     /// Logs only what is news.

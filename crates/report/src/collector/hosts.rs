@@ -111,12 +111,17 @@ fn read_file(cx: &mut Context<'_>, pass: Signed<Pass>, is_new: bool) -> Step {
 
 fn retire(cx: &mut Context<'_>, files: Vec<(Name, Vec<u8>)>) -> Step {
     let names = Vec::from_iter(files.iter().map(|(name, _)| name.clone()));
-    cx.try_job(
-        move |work| files.iter().try_for_each(|(name, file)| work.host.retired_hosts()?.write(name, file)),
-        move |cx, written| {
-            names.iter().for_each(|name| cx.state.report.handle_retirement(name, written.is_ok()));
-            cx.state.follow_hosts();
-            written.and(Next::end())
-        },
-    )
+    let roster = cx.state.roster();
+    let put_away = move |work: &mut super::Work<'_>| {
+        files.iter().try_for_each(|(name, file)| {
+            let generations = roster.fleet.node(name).into_iter().flat_map(|host| &host.generations);
+            generations.for_each(|keys| work.host.cache_for(name).forget(&keys.block_key));
+            work.host.retired_hosts()?.write(name, file)
+        })
+    };
+    cx.try_job(put_away, move |cx, written| {
+        names.iter().for_each(|name| cx.state.report.handle_retirement(name, written.is_ok()));
+        cx.state.follow_hosts();
+        written.and(Next::end())
+    })
 }

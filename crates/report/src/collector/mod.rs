@@ -132,6 +132,8 @@ impl Member for Collector {
     }
 
     fn handle_roster(cx: &mut Context<'_>, roster: Arc<SignedRoster>) -> Step {
+        // Or hosts that come and go would fill the memory.
+        cx.state.greetings.retain(|key, _| roster.fleet.member(key).is_some());
         cx.state.newest = roster;
         cx.state.follow_hosts();
         hosts::wake_those_wanted(cx);

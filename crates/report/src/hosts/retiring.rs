@@ -120,6 +120,7 @@ impl Report {
         if !(std::mem::take(&mut host.is_retiring) && is_written) {
             return;
         }
+        host.pass.unchecked().generations.iter().for_each(|keys| self.cache.forget(&keys.block_key));
         for id in generations_up_to(&host.pass.unchecked().id()) {
             self.ledger.logs.remove(&id);
             self.ledger.cursors.remove(&id);
