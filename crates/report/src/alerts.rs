@@ -307,7 +307,7 @@ impl Alerts {
     fn open(&mut self, node: &NodeId, kind: AlertKind, detail: String, raised: Timestamp) -> u64 {
         let id = self.by_id.last_key_value().map_or(1, |(id, _)| id + 1);
         if self.by_id.len() >= MAX_ALERTS {
-            self.by_id.extract_if(.., |_, alert| alert.state != AlertState::Open).next();
+            self.forget_oldest_closed();
         }
         let (blocks, reporters) = Default::default();
         self.by_id.insert(
@@ -317,6 +317,22 @@ impl Alerts {
         self.changed.push((id, AlertState::Open));
         self.is_unsaved = true;
         id
+    }
+
+    /// With all that points to it, or hosts that come and go would fill the memory.
+    fn forget_oldest_closed(&mut self) {
+        let oldest = self.by_id.extract_if(.., |_, alert| alert.state != AlertState::Open).next();
+        let Some((id, Alert { node, kind, .. })) = oldest else { return };
+        if let Some(incidents) = self.incidents.get_mut(&node) {
+            incidents.retain(|_, alert| *alert != id);
+            if incidents.is_empty() {
+                self.incidents.remove(&node);
+            }
+        }
+        let key = (node, kind);
+        if self.events.get(&key) == Some(&id) {
+            self.events.remove(&key);
+        }
     }
 
     fn close(&mut self, id: u64, state: AlertState) {
@@ -357,4 +373,27 @@ pub(crate) fn merge(mut ranges: Vec<Span>) -> Vec<Span> {
         }
     }
     merged
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_is_kept_of_a_host_whose_alerts_are_forgotten() {
+        let (mut alerts, now) = (Alerts::default(), Timestamp::default());
+        let blocks = Span::new(1, 1).unwrap();
+        let raise = |alerts: &mut Alerts, host: usize| {
+            let node = NodeId { name: format!("host-{host}").parse().unwrap(), generation: 1 };
+            alerts.raise_once(Incident::Blocks(Kind::RecordsDropped, blocks), node, blocks, String::new(), None, now);
+            alerts.take_news().iter().filter(|alert| alert.state == AlertState::Open).count()
+        };
+        for host in 1..=MAX_ALERTS + 10 {
+            assert_eq!(raise(&mut alerts, host), 1);
+            alerts.acknowledge(&[host as u64], now).unwrap();
+        }
+        assert_eq!([alerts.by_id.len(), alerts.incidents.len(), alerts.events.len()], [MAX_ALERTS; 3]);
+        assert_eq!(raise(&mut alerts, 11), 0, "its acknowledged alert is still known");
+        assert_eq!(raise(&mut alerts, 10), 1);
+    }
 }

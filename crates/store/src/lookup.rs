@@ -63,12 +63,9 @@ impl Shelf {
                 let listing = index::listing_of(&row?).filter(|it| self.ranges.size_of(it.position.segment).is_none());
                 bytes += listing.map_or(0, |listing| listing.bytes);
             }
-            // Hosts that come and go would fill the memory. The smallest log is the soonest counted again.
-            if usage.len() >= MAX_NODES
-                && let Some((smallest, _)) = usage.iter().min_by_key(|(_, bytes)| **bytes)
-            {
-                let smallest = smallest.clone();
-                usage.remove(&smallest);
+            // Hosts that come and go would fill the memory. Those that are still there are counted again.
+            if usage.len() >= 2 * MAX_NODES {
+                usage.clear();
             }
             usage.insert(origin.clone(), bytes);
             Ok(bytes)
