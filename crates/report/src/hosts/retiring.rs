@@ -135,6 +135,7 @@ impl Report {
         self.fully_heard.remove(name);
         self.ledger.hosts.awake.remove(name);
         self.ledger.hosts.has_retired_any = true;
+        self.ledger.hosts.tour.handle_retirement(name);
     }
 
     /// `pass` is verified.

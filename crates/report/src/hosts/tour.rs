@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use custos_evidence::pass::Pass;
-use custos_evidence::{Fleet, NodeId, Signed, Span};
+use custos_evidence::{Fleet, Name, NodeId, Signed, Span};
 
 use super::retiring::{Retired, RetiredHosts, generations_up_to};
 use crate::presence::Presence;
@@ -31,6 +31,8 @@ pub(crate) struct Tour {
     /// Holders that have lost other copies.
     suspects: BTreeSet<NodeId>,
     is_running: bool,
+    /// The leg that is running may have looked for their files too early.
+    retired_meanwhile: BTreeSet<Name>,
     rests_until: Duration,
     has_asked_for_notes: bool,
 }
@@ -62,6 +64,12 @@ impl Tour {
     pub(crate) fn suspect(&mut self, holder: &NodeId) {
         if self.suspects.insert(holder.clone()) {
             self.begin();
+        }
+    }
+
+    pub(super) fn handle_retirement(&mut self, name: &Name) {
+        if self.is_running {
+            self.retired_meanwhile.insert(name.clone());
         }
     }
 
@@ -135,6 +143,7 @@ impl Report {
     pub(crate) fn handle_tour(&mut self, toured: Result<Toured>) -> bool {
         let tour = &mut self.ledger.hosts.tour;
         tour.is_running = false;
+        let retired_meanwhile = std::mem::take(&mut tour.retired_meanwhile);
         let toured = toured.inspect_err(|error| tracing::warn!("cannot read the files of closed hosts: {error:#}"));
         let Ok(Toured { number, next_group, groups, to_wake }) = toured else { return false };
         tour.next_group = next_group;
@@ -146,6 +155,11 @@ impl Report {
         }
         for Woken { pass, file, to_check } in to_wake {
             let latest = pass.unchecked().id();
+            if retired_meanwhile.contains(&latest.name) {
+                // Woken from what the leg has read, it would later write that over its newer file.
+                self.ledger.hosts.wanted.entry(latest.name).or_default();
+                continue;
+            }
             let is_lost = file.is_none() && !self.ledger.hosts.awake.contains_key(&latest.name);
             if is_lost && !std::mem::replace(&mut self.ledger.hosts.tour.has_asked_for_notes, true) {
                 tracing::warn!(
@@ -167,5 +181,49 @@ impl Report {
             (Some(block), _) => self.spot_checks.add_sample(SpotCheck { holder: holder.clone(), origin, block }, true),
             (None, all) => all.into_iter().for_each(|all| self.wish_for_check(&origin, all, Some(holder), false)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use custos_evidence::pass::PassedKeys;
+    use custos_evidence::roster::Backend;
+    use custos_testkit::{TIME, TestFleet, name};
+
+    use super::*;
+    use crate::hosts::HostTask;
+
+    #[test]
+    fn a_host_that_is_retired_during_a_leg_is_read_again_and_not_taken_for_lost() {
+        let (mesh, host) = (TestFleet::of_peers(2, 1), name("passing"));
+        let key = mesh.reader_key.public();
+        let keys =
+            PassedKeys { backend: Backend::Software, identity_key: key, block_key: key, enrolled: TIME, seats: 2 };
+        let pass = Pass {
+            fleet: *mesh.fleet.id(),
+            delegation: 0,
+            name: host.clone(),
+            addresses: Vec::new(),
+            transport_key: key,
+            site: None,
+            listed_generations: 0,
+            generations: vec![keys],
+        };
+        let pass = Signed::new(pass, &mesh.fleet_key);
+        let without_a_file = || {
+            let to_wake = vec![Woken { pass: pass.clone(), file: None, to_check: Vec::new() }];
+            Ok(Toured { number: 0, next_group: 0, groups: GROUPS_PER_LEG, to_wake })
+        };
+        let mut report = Report::new(Default::default(), Default::default(), 1);
+        report.handle_waking(pass.clone(), None);
+        report.ledger.hosts.awake.get_mut(&host).unwrap().is_retiring = true;
+        report.ledger.hosts.tour.is_running = true;
+        report.handle_retirement(&host, true);
+        report.handle_tour(without_a_file());
+        assert!(!report.is_awake(&host) && !report.ledger.hosts.tour.has_asked_for_notes);
+        assert!(matches!(&report.take_wanted_hosts()[..], [HostTask::Wake { name, .. }] if *name == host));
+
+        report.handle_tour(without_a_file());
+        assert!(report.ledger.hosts.tour.has_asked_for_notes, "a later leg that finds no file has found a loss");
     }
 }
