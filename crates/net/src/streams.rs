@@ -24,6 +24,9 @@ use crate::Error;
 use crate::membership::Membership;
 use crate::transport::key_of;
 
+/// libp2p's `connection_limits` could enforce this, but it keeps an entry for every peer that it has ever seen.
+const MAX_CONNECTIONS_PER_PEER: usize = 16;
+
 pub(crate) type StreamReply = oneshot::Sender<Result<Stream, Error>>;
 
 pub(crate) struct Streams {
@@ -62,6 +65,13 @@ impl Streams {
             }
         }
     }
+
+    fn handler_for(&self, peer: &PeerId) -> Result<Handler, ConnectionDenied> {
+        if self.connections.get(peer).is_some_and(|connections| connections.len() >= MAX_CONNECTIONS_PER_PEER) {
+            return Err(ConnectionDenied::new("too many connections with that peer"));
+        }
+        Ok(Handler::default())
+    }
 }
 
 impl NetworkBehaviour for Streams {
@@ -76,7 +86,7 @@ impl NetworkBehaviour for Streams {
         _: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
         match key_of(&peer) {
-            Some(key) if self.membership.admits(&key) => Ok(Handler::default()),
+            Some(key) if self.membership.admits(&key) => self.handler_for(&peer),
             _ => Err(ConnectionDenied::new("not in the roster")),
         }
     }
@@ -84,12 +94,12 @@ impl NetworkBehaviour for Streams {
     fn handle_established_outbound_connection(
         &mut self,
         _: ConnectionId,
-        _: PeerId,
+        peer: PeerId,
         _: &Multiaddr,
         _: Endpoint,
         _: PortUse,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler::default())
+        self.handler_for(&peer)
     }
 
     fn on_swarm_event(&mut self, event: FromSwarm<'_>) {

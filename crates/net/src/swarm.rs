@@ -10,7 +10,6 @@ use custos_evidence::encoding::decode;
 use custos_evidence::{Digest, PublicKey, SecretKey};
 use custos_protocol::wire::{GOSSIP_TOPIC, Gossip, MAX_GOSSIP_BYTES};
 use futures::StreamExt;
-use libp2p::connection_limits::{self, ConnectionLimits};
 use libp2p::gossipsub::{self, IdentTopic, MessageAcceptance, MessageId};
 use libp2p::swarm::behaviour::toggle::Toggle;
 use libp2p::swarm::{NetworkBehaviour, SwarmEvent};
@@ -22,7 +21,6 @@ use crate::streams::{StreamReply, Streams};
 use crate::{Error, Incoming, Link, Net, requests, transport};
 
 const LOOK_FOR_IDLE_EVERY: Duration = Duration::from_secs(5);
-const MAX_CONNECTIONS_PER_PEER: u32 = 16;
 const MAX_STREAMS_PER_PEER: usize = 64;
 const EVENT_QUEUE: usize = 256;
 /// Gossip that finds no peer is kept this long, because a node that has just started has none.
@@ -56,10 +54,9 @@ impl Drop for GossipTicket {
     }
 }
 
-/// Those that deny connections come first, so that the others never see a denied one.
+/// The one that denies connections comes first, so that the other never sees a denied one.
 #[derive(NetworkBehaviour)]
 struct Behaviour {
-    limits: connection_limits::Behaviour,
     streams: Streams,
     gossip: Toggle<gossipsub::Behaviour>,
 }
@@ -79,9 +76,7 @@ pub(crate) fn spawn(
     net: Net,
     commands: mpsc::UnboundedReceiver<Command>,
 ) -> Result<mpsc::Receiver<Incoming>> {
-    let limits = ConnectionLimits::default().with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
     let behaviour = Behaviour {
-        limits: connection_limits::Behaviour::new(limits),
         streams: Streams::new(Arc::clone(&net.membership)),
         gossip: listen.map(|_| gossip_behaviour()).transpose()?.into(),
     };

@@ -152,3 +152,24 @@ fn a_stranger_gets_nothing() {
     assert!(!mesh.path("n4/roster").exists());
     mesh.feed("n1", "audit", b"still here\n", "--wait replicated");
 }
+
+#[test]
+fn a_member_gets_sixteen_connections_at_a_time() {
+    let mut mesh = Mesh::enrolled(QUICK, &WITH_ROGUE);
+    mesh.start("admin");
+    let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
+    let roster = read_roster(&mesh.path("admin"), &fleet_file.id()).unwrap();
+    let connect = || {
+        let key = custos_host::fleet::key_file::read_key(&mesh.path("n4/state/transport.key")).unwrap();
+        let (fleet_file, known) = (fleet_file.clone(), Some(roster.clone()));
+        let config = custos_net::Config { key, listen: None, fleet_file, roster: known, roster_dir: None };
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let (net, _) = runtime.block_on(async { Net::start(config) }).unwrap();
+        let pulled = runtime.block_on(net.pull((&roster.fleet.roster().collectors[0]).into()));
+        pulled.is_ok().then_some((net, runtime))
+    };
+    let mut connections = Vec::from_iter((0..16).map(|_| connect().unwrap()));
+    assert!(connect().is_none());
+    connections.pop();
+    wait_until("the closed connection has made room", || connect().is_some());
+}
