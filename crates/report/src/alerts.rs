@@ -145,7 +145,7 @@ impl Incident {
 pub struct Alerts {
     version: Version<1>,
     by_id: BTreeMap<u64, Alert>,
-    /// The alert of each proven incident, so that a repeat opens nothing, even after an acknowledgement.
+    /// The alert of each proven incident, so that a repeat opens nothing while that alert is kept, even a closed one.
     incidents: BTreeMap<NodeId, BTreeMap<Incident, u64>>,
     /// The latest alert of each kind for something that happened. While it is open, more of the same joins it.
     events: BTreeMap<(NodeId, AlertKind), u64>,

@@ -146,6 +146,10 @@ impl Report {
         let retired_meanwhile = std::mem::take(&mut tour.retired_meanwhile);
         let toured = toured.inspect_err(|error| tracing::warn!("cannot read the files of closed hosts: {error:#}"));
         let Ok(Toured { number, next_group, groups, to_wake }) = toured else { return false };
+        // The leg is repeated. Woken from what it has read, a host would later write that over its newer file.
+        if to_wake.iter().any(|woken| retired_meanwhile.contains(&woken.pass.unchecked().name)) {
+            return tour.covered.is_some();
+        }
         tour.next_group = next_group;
         if number == tour.number {
             tour.covered = tour.covered.map(|it| it + u32::from(GROUPS_PER_LEG)).filter(|it| *it < groups.into());
@@ -155,11 +159,6 @@ impl Report {
         }
         for Woken { pass, file, to_check } in to_wake {
             let latest = pass.unchecked().id();
-            if retired_meanwhile.contains(&latest.name) {
-                // Woken from what the leg has read, it would later write that over its newer file.
-                self.ledger.hosts.wanted.entry(latest.name).or_default();
-                continue;
-            }
             let is_lost = file.is_none() && !self.ledger.hosts.awake.contains_key(&latest.name);
             if is_lost && !std::mem::replace(&mut self.ledger.hosts.tour.has_asked_for_notes, true) {
                 tracing::warn!(
@@ -191,7 +190,6 @@ mod tests {
     use custos_testkit::{TIME, TestFleet, name};
 
     use super::*;
-    use crate::hosts::HostTask;
 
     #[test]
     fn a_host_that_is_retired_during_a_leg_is_read_again_and_not_taken_for_lost() {
@@ -212,7 +210,7 @@ mod tests {
         let pass = Signed::new(pass, &mesh.fleet_key);
         let without_a_file = || {
             let to_wake = vec![Woken { pass: pass.clone(), file: None, to_check: Vec::new() }];
-            Ok(Toured { number: 0, next_group: 0, groups: GROUPS_PER_LEG, to_wake })
+            Ok(Toured { number: 0, next_group: GROUPS_PER_LEG, groups: 2 * GROUPS_PER_LEG, to_wake })
         };
         let mut report = Report::new(Default::default(), Default::default(), 1);
         report.handle_waking(pass.clone(), None);
@@ -221,7 +219,7 @@ mod tests {
         report.handle_retirement(&host, true);
         report.handle_tour(without_a_file());
         assert!(!report.is_awake(&host) && !report.ledger.hosts.tour.has_asked_for_notes);
-        assert!(matches!(&report.take_wanted_hosts()[..], [HostTask::Wake { name, .. }] if *name == host));
+        assert_eq!(report.ledger.hosts.tour.next_group, 0, "the leg is repeated");
 
         report.handle_tour(without_a_file());
         assert!(report.ledger.hosts.tour.has_asked_for_notes, "a later leg that finds no file has found a loss");
