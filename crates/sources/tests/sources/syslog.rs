@@ -2,6 +2,8 @@ use std::io::{ErrorKind, Write};
 use std::net::{TcpStream, UdpSocket};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+
 use crate::rig::Rig;
 
 /// An address of this test's own.
@@ -33,7 +35,8 @@ fn each_udp_message_is_a_record_or_is_counted() {
 #[test]
 fn a_stale_socket_is_replaced_and_closing_takes_what_waits() {
     let mut rig = Rig::new("kind = 'syslog'\nunix = 'DIR/log'");
-    drop(UnixDatagram::bind(rig.path("log")).unwrap());
+    // A socket that is bound and dropped could live on in a process that another test is starting.
+    mknodat(CWD, rig.path("log"), FileType::Socket, Mode::RUSR | Mode::WUSR, 0).unwrap();
     rig.start();
     for message in [&b"<13>two\nlines"[..], b"", b"<13>ended\n", b"<13>nul\0"] {
         UnixDatagram::unbound().unwrap().send_to(message, rig.path("log")).unwrap();

@@ -135,7 +135,9 @@ fn a_source_that_cannot_be_opened_holds_up_no_other_and_recovers_by_itself() {
     mesh.wait_for_records("app", 1);
     mesh.expect("custos-node status --dir n1", 0, "stop what is using it");
     drop(squatter);
-    wait_for("the node listens", || TcpStream::connect(mesh.address("n9")).ok()).write_all(b"<13>in\n").unwrap();
+    // A connection would not tell: a process that another test is starting holds the squatter open until its exec.
+    wait_until("the node listens", || !mesh.status("n1").to_string().contains("stop what is using it"));
+    TcpStream::connect(mesh.address("n9")).unwrap().write_all(b"<13>in\n").unwrap();
     mesh.wait_for_records("syslog", 1);
     assert!(mesh.status("n1")["sources"]["keys"].is_null());
 }
