@@ -38,7 +38,7 @@ enum {
     NOT_FORTIFIED = -1,
 };
 
-static const char MAGIC[16] = "custos-syslog\n\0\1";
+static const char MAGIC[] = "custos-syslog\n\0\1";
 /* The package's udev rule makes this link. */
 static const char USUAL_PATH[] = "/run/custos-syslog";
 
@@ -130,7 +130,7 @@ static struct header *ready_memory(time_t now)
     if (!memory && atomic_exchange(&last_try, now) != now)
         map_memory();
     struct header *header = memory;
-    return header && memcmp(header->magic, MAGIC, sizeof MAGIC) == 0 ? header : NULL;
+    return header && memcmp(header->magic, MAGIC, sizeof header->magic) == 0 ? header : NULL;
 }
 
 static uint32_t fnv1a(const char *bytes, size_t length)
