@@ -2,7 +2,7 @@
 # Boots a throw-away copy of the guest, runs JOBDIR/job.sh in it as root, and exits with that script's status, or with
 # 125 if it never ended. The guest has an emulated TPM, a small empty disk as /dev/vdd, and no network unless given one.
 # MEMORY names a file of 16 MiB that it shares as an ivshmem device.
-# usage: [LIMIT=seconds] [MEMORY=file] run-guest.sh GUESTDIR JOBDIR OUTDIR [QEMU-ARGUMENT...]
+# usage: [LIMIT=seconds] [MEMORY=file] [THREAD=multi] run-guest.sh GUESTDIR JOBDIR OUTDIR [QEMU-ARGUMENT...]
 set -euo pipefail
 guest=$1 job=$2 out=$3
 scratch=$(mktemp -d)
@@ -27,7 +27,10 @@ fi
 faster="mitigations=off tsc=reliable"
 # At random addresses, QEMU translates a program anew each time that it starts.
 faster+=" norandmaps"
-timeout --foreground "${LIMIT:-1500}" qemu-system-x86_64 -accel tcg -cpu qemu64 -M q35 -smp 2 -m 1536 \
+# With a thread for each CPU, QEMU 7.2 can keep the translation of a breakpoint that the kernel has set and removed while
+# patching itself, as for a probe. The guest then hangs. Only measurements take that risk.
+accelerator=tcg,thread=${THREAD:-single}
+timeout --foreground "${LIMIT:-1500}" qemu-system-x86_64 -accel "$accelerator" -cpu qemu64 -M q35 -smp 2 -m 1536 \
     -nodefaults -nic none -display none -serial "file:$out/console.log" -serial stdio \
     -kernel "$guest/vmlinuz" -initrd "$guest/initrd.img" \
     -append "root=/dev/vda rw console=ttyS0 quiet audit=1 audit_backlog_limit=8192 systemd.unit=multi-user.target $faster $(<"$guest/kernel-arguments")" \

@@ -26,7 +26,9 @@ pub(crate) fn run() -> Result<()> {
     add_program(&job, &scripts().join("capture/workload.c"), &["-static"])?;
     let host = VmHost::start(package::binaries()?, "capture = true")?;
     let pid_file = work_dir().join("qemu.pid");
-    let mut guest = guest_command(&job, Some(&host.memory()))?.arg("-pidfile").arg(&pid_file).spawn()?;
+    let mut command = guest_command(&job, Some(&host.memory()))?;
+    // This times a race between two CPUs, so they have to run at once.
+    let mut guest = command.env("THREAD", "multi").arg("-pidfile").arg(&pid_file).spawn()?;
     let halted = halt_after_each_gain(&host, &mut guest, &pid_file);
     if guest.try_wait()?.is_none() {
         let _ = signal(&pid_file, Signal::KILL);

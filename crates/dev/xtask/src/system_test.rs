@@ -37,14 +37,14 @@ fn run_job(job: &Path) -> Result<()> {
     add_later_packages(job)?;
     add_program(job, &tools::root().join("syslog-shim/chatter.c"), &[])?;
     let host = VmHost::start(package::binaries()?, "")?;
-    let out = boot(job, Some(&host.memory()))?;
+    let out = boot(job, &host.memory())?;
     host.check(&out)
 }
 
 pub(crate) fn measure_rules() -> Result<()> {
     let job = prepare_job("overhead")?;
     add_program(&job, &job.join("worker.c"), &[])?;
-    boot(&job, None).map(drop)
+    tools::run(guest_command(&job, None)?.env("THREAD", "multi"))
 }
 
 /// A copy of the scripts in `name`, with the packages.
@@ -75,9 +75,9 @@ pub(crate) fn add_program(job: &Path, source: &Path, flags: &[&str]) -> Result<(
 }
 
 /// Gives the folder with what the job left in `/out`.
-fn boot(job: &Path, memory: Option<&Path>) -> Result<PathBuf> {
+fn boot(job: &Path, memory: &Path) -> Result<PathBuf> {
     let out = work_dir().join("out");
-    tools::run(&mut guest_command(job, memory)?)
+    tools::run(&mut guest_command(job, Some(memory))?)
         .with_context(|| format!("the guest's job failed; its console and journal are in {}", out.display()))?;
     Ok(out)
 }
