@@ -37,14 +37,14 @@ fn run_job(job: &Path) -> Result<()> {
     add_later_packages(job)?;
     add_program(job, &tools::root().join("syslog-shim/chatter.c"), &[])?;
     let host = VmHost::start(package::binaries()?, "")?;
-    let out = boot(job, &host.memory())?;
+    let out = boot(&mut guest_command(job, Some(&host.memory()))?)?;
     host.check(&out)
 }
 
 pub(crate) fn measure_rules() -> Result<()> {
     let job = prepare_job("overhead")?;
     add_program(&job, &job.join("worker.c"), &[])?;
-    tools::run(guest_command(&job, None)?.env("THREAD", "multi"))
+    boot(guest_command(&job, None)?.env("THREAD", "multi")).map(drop)
 }
 
 /// A copy of the scripts in `name`, with the packages.
@@ -75,9 +75,9 @@ pub(crate) fn add_program(job: &Path, source: &Path, flags: &[&str]) -> Result<(
 }
 
 /// Gives the folder with what the job left in `/out`.
-fn boot(job: &Path, memory: &Path) -> Result<PathBuf> {
+fn boot(guest: &mut Command) -> Result<PathBuf> {
     let out = work_dir().join("out");
-    tools::run(&mut guest_command(job, Some(memory))?)
+    tools::run(guest)
         .with_context(|| format!("the guest's job failed; its console and journal are in {}", out.display()))?;
     Ok(out)
 }
