@@ -80,7 +80,7 @@ pub(crate) fn listeners_for(address: SocketAddr) -> impl Iterator<Item = SocketA
 
 /// libp2p listens with `SO_REUSEPORT`, so a second daemon would share a port without a word. A plain bind does not.
 pub(crate) fn ensure_free(address: SocketAddr) -> Result<()> {
-    let cure = match custos_host::os::listen::tcp(address).map_err(|error| (error.kind(), error)) {
+    let cure = match custos_host::os::listen::reserve(address).map_err(|error| (error.kind(), error)) {
         Ok(_) => return Ok(()),
         Err((io::ErrorKind::AddrInUse, _)) => "the port is already in use; stop what is using it, or".to_owned(),
         Err((io::ErrorKind::AddrNotAvailable, _)) => "this host does not have that address;".to_owned(),

@@ -109,7 +109,8 @@ fn place_input(file: Option<&Path>, copy: &Path) -> Result<u64> {
 }
 
 fn start_fleet(stage: &Stage) -> Result<(Daemon, Vec<Daemon>, Daemon)> {
-    let [admin_port, node_ports @ ..] = stage::free_ports::<6>()?;
+    let ports = Vec::from_iter(stage.ports.iter().map(|reserved| reserved.address.port()));
+    let (admin_port, node_ports) = (ports[0], &ports[1..]);
     let parameters = "--period 2s --fanout 2 --timeout 1900ms --replicas 2";
     stage.announce(&format!("custos-admin init --dir admin --listen 127.0.0.1:{admin_port} {parameters}"), 0)?;
     for (name, port) in [VICTIM].iter().chain(&PEERS).zip(node_ports) {

@@ -4,7 +4,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::net::TcpListener;
+use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, Stdio};
@@ -14,11 +14,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use custos_host::cli::terminal::print;
+use custos_host::os::listen::{self, Reserved};
 use rustix::process::{self, Pid, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use tempfile::TempDir;
 
 const CHILD_FLAG: &str = "--demo-child-of";
+/// For the collector and five nodes.
+const PORTS: usize = 6;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 /// If the demo started this process, runs the command that it asked for.
@@ -38,18 +41,9 @@ pub(crate) fn run_as_child() -> Option<ExitCode> {
     })
 }
 
-pub(super) fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    let (mut ports, mut held) = ([0; N], Vec::new());
-    for port in &mut ports {
-        let listener = TcpListener::bind("127.0.0.1:0").context("cannot listen on loopback")?;
-        *port = listener.local_addr()?.port();
-        held.push(listener);
-    }
-    Ok(ports)
-}
-
 pub(super) struct Stage {
     dir: TempDir,
+    pub(super) ports: Vec<Reserved>,
     is_interrupted: Arc<AtomicBool>,
 }
 
@@ -64,7 +58,8 @@ impl Stage {
         }
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let dir = tempfile::Builder::new().prefix("custos-demo-").permissions(private).tempdir();
-        Ok(Self { dir: dir.context("cannot make a temporary folder; set TMPDIR")?, is_interrupted })
+        let ports = listen::reserve_free_ports(Ipv4Addr::LOCALHOST, PORTS).context("cannot listen on loopback")?;
+        Ok(Self { dir: dir.context("cannot make a temporary folder; set TMPDIR")?, ports, is_interrupted })
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {

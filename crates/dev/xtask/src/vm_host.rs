@@ -1,9 +1,9 @@
 //! The system test's other half: a node on this machine that seals what the guest puts in their shared memory.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -22,12 +22,18 @@ pub(crate) struct VmHost {
     daemons: Vec<Child>,
 }
 
+/// On a loopback address of this process's own, and below the ports that the kernel hands out.
+fn own_address() -> String {
+    static PORTS: AtomicU16 = AtomicU16::new(17400);
+    let [.., high, low] = std::process::id().to_be_bytes();
+    format!("127.253.{high}.{low}:{}", PORTS.fetch_add(1, Ordering::Relaxed))
+}
+
 impl VmHost {
     /// `more_settings` are for the guest's source.
     pub(crate) fn start(binaries: PathBuf, more_settings: &str) -> Result<Self> {
         let mut host = Self { binaries, dir: tempfile::tempdir()?, daemons: Vec::new() };
-        let listeners = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
-        let [admin, node] = [listeners[0].local_addr()?, listeners[1].local_addr()?];
+        let [admin, node] = [(); 2].map(|()| own_address());
         tools::output(&mut host.command(&format!("custos-admin init --dir admin --listen {admin}")))?;
         let init = format!("custos-node init --dir node --name host --fleet admin/fleet.toml --listen {node}");
         tools::output(&mut host.command(&init))?;
@@ -39,7 +45,6 @@ impl VmHost {
             host.dir.path().join("admin/config.toml"),
             format!("version = 1\nlisten = '{admin}'\nhttp = 'off'\n"),
         )?;
-        drop(listeners);
         for line in ["custos-admin run --dir admin", "custos-node run --dir node"] {
             let daemon = host.command(line).stderr(Stdio::null()).spawn()?;
             host.daemons.push(daemon);

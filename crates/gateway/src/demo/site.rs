@@ -1,25 +1,26 @@
 //! The demo's processes: a collector, a node and a gateway, in a folder that goes with them.
 
 use std::fs;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use custos_host::os::listen::{self, Reserved};
 use tempfile::TempDir;
 
 pub(super) struct Site {
     dir: TempDir,
     daemons: Vec<Child>,
+    _ports: Vec<Reserved>,
     pub(super) gateway: SocketAddr,
 }
 
 impl Site {
     pub(super) fn start(service: SocketAddr) -> Result<Self> {
-        let ports = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0"));
-        let addresses = ports.into_iter().map(|port| port?.local_addr()).collect::<Result<Vec<_>, _>>()?;
-        let (admin, node, gateway) = (addresses[0], addresses[1], addresses[2]);
-        let mut site = Self { dir: tempfile::tempdir()?, daemons: Vec::new(), gateway };
+        let ports = listen::reserve_free_ports(Ipv4Addr::LOCALHOST, 3)?;
+        let (admin, node, gateway) = (ports[0].address, ports[1].address, ports[2].address);
+        let mut site = Self { dir: tempfile::tempdir()?, daemons: Vec::new(), _ports: ports, gateway };
         site.run(&format!("custos-admin init --dir admin --listen {admin} --period 1s --timeout 900ms"))?;
         site.run(&format!("custos-node init --dir node --name files --fleet admin/fleet.toml --listen {node}"))?;
         site.run("custos-admin enrol --dir admin node")?;

@@ -17,6 +17,7 @@ use custos_testkit::{name, span};
 use tokio::runtime::Runtime;
 
 use crate::support::harness::{Mesh, NODES, QUICK, wait_until};
+use crate::support::inherited::BorrowedPort;
 use crate::support::intruder::{StolenState, id, rewrite};
 
 const WAIT: Duration = Duration::from_secs(60);
@@ -28,6 +29,7 @@ struct Rogue {
     net: Net,
     roster: Arc<SignedRoster>,
     identity: SecretKey,
+    _port: BorrowedPort,
 }
 
 impl Rogue {
@@ -40,7 +42,7 @@ impl Rogue {
         let config = custos_net::Config { key, listen, fleet_file, roster, roster_dir: None };
         let (net, _) = runtime.block_on(async { Net::start(config) }).unwrap();
         let identity = SecretKey::from_seed(&StolenState::take(&mesh.path(dir)).identity_seed);
-        Self { runtime, roster: net.roster().unwrap(), net, identity }
+        Self { runtime, roster: net.roster().unwrap(), net, identity, _port: BorrowedPort(listen.unwrap()) }
     }
 
     fn fleet(&self) -> &Fleet {

@@ -60,7 +60,6 @@ fn a_false_count_costs_no_byte_and_a_new_host_name_hides_no_gap() {
 
 mod system_tools {
     use std::fs;
-    use std::os::unix::fs::PermissionsExt;
 
     use super::journal_files::{Boot, archive, messages, write};
     use super::*;
@@ -95,8 +94,7 @@ mod system_tools {
         let path = std::env::var("PATH").unwrap();
         let folder = mesh.path("journal");
         let script = format!("#!/bin/sh\nPATH='{path}' exec journalctl --merge --directory {folder:?} \"$@\"\n");
-        fs::write(mesh.path("journalctl"), script).unwrap();
-        fs::set_permissions(mesh.path("journalctl"), fs::Permissions::from_mode(0o755)).unwrap();
+        crate::support::inherited::write_program(&mesh.path("journalctl"), &script);
         let mut command = mesh.command("custos-node run --dir n1");
         let node = Killed(command.env("PATH", mesh.path("")).stderr(Stdio::null()).spawn().unwrap());
         wait_until("n1 answers", || mesh.run("custos-node status --dir n1").status != Some(2));

@@ -13,6 +13,7 @@ use rustix::process::Signal;
 
 use crate::ingest::sources::numbered;
 use crate::support::harness::{Mesh, wait_until};
+use crate::support::inherited::BorrowedPort;
 use crate::support::past::Past;
 
 const LOTS: usize = 200;
@@ -81,7 +82,7 @@ fn a_collector_that_names_the_wrong_holders_costs_only_time() {
 }
 
 /// It runs until the result is dropped.
-fn lying_collector(mesh: &Mesh, named: BTreeSet<Name>) -> tokio::runtime::Runtime {
+fn lying_collector(mesh: &Mesh, named: BTreeSet<Name>) -> (tokio::runtime::Runtime, BorrowedPort) {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let inside = runtime.enter();
     let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
@@ -102,5 +103,5 @@ fn lying_collector(mesh: &Mesh, named: BTreeSet<Name>) -> tokio::runtime::Runtim
         }
     });
     drop(inside);
-    runtime
+    (runtime, BorrowedPort(listen.unwrap()))
 }

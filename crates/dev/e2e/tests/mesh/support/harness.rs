@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -64,9 +65,10 @@ impl Ran {
 
 impl Mesh {
     pub(crate) fn empty() -> Self {
-        static MESHES: AtomicU8 = AtomicU8::new(1);
-        let [.., high, low] = std::process::id().to_be_bytes();
-        let ip = format!("127.{}.{high}.{}", MESHES.fetch_add(1, Ordering::Relaxed), low.clamp(1, 254));
+        // No address comes twice in a process, since some of the tests' own servers listen until it ends.
+        static MESHES: AtomicU32 = AtomicU32::new(1);
+        let (process, mesh) = (1 + std::process::id() % 4000, MESHES.fetch_add(1, Ordering::Relaxed));
+        let ip = Ipv4Addr::from(127 << 24 | process << 12 | mesh).to_string();
         Self {
             binaries: BINARIES.clone(),
             daemons: BTreeMap::new(),

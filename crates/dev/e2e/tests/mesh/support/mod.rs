@@ -1,6 +1,7 @@
 //! What the tests are made with.
 
 pub(crate) mod harness;
+pub(crate) mod inherited;
 pub(crate) mod intruder;
 pub(crate) mod passing_hosts;
 pub(crate) mod past;

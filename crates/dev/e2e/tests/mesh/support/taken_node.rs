@@ -43,15 +43,14 @@ impl Impostor {
         let fleet_file = FleetFile::read(&mesh.path("admin/fleet.toml")).unwrap();
         let roster = read_roster(&mesh.path("admin"), &fleet_file.id()).unwrap();
         enclave.take_roster(&roster).unwrap();
-        let config = || custos_net::Config {
+        let config = custos_net::Config {
             key: read_key(&mesh.path(node).join("state/transport.key")).unwrap(),
             listen: Some(mesh.address(node).parse().unwrap()),
-            fleet_file: fleet_file.clone(),
+            fleet_file,
             roster: Some(roster.clone()),
             roster_dir: None,
         };
-        // A process that another test is just starting can hold, for a moment, the socket that tried the port.
-        let (net, incoming) = super::harness::wait_for("its port is free", || Net::start(config()).ok());
+        let (net, incoming) = Net::start(config).unwrap();
         Self { enclave, roster, net, incoming, started }
     }
 }

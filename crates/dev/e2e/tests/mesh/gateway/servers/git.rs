@@ -193,8 +193,7 @@ fn honest() {
 }
 
 fn write_hook(path: &Path) {
-    fs::write(path, "#!/bin/sh\necho ok $1\n[ $1 != refs/heads/locked ]\n").unwrap();
-    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    crate::support::inherited::write_program(path, "#!/bin/sh\necho ok $1\n[ $1 != refs/heads/locked ]\n");
 }
 
 fn work(git: &Git, dir: &str, url: &str) -> bool {

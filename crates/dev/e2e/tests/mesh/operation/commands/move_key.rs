@@ -1,9 +1,9 @@
 //! `custos-node move-key` with a real daemon. Scripts stand in for systemd; the system test has the real one.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
 
 use crate::support::harness::{Killed, Mesh, NODES, QUICK, wait_for};
+use crate::support::inherited::write_program;
 
 const KEY: &str = "n1/state/sealing.key";
 const CREDENTIAL: &str = "credstore/custos-sealing-key";
@@ -37,9 +37,7 @@ impl Host {
     }
 
     fn install(&self, program: &str, script: &str) {
-        let file = format!("bin/{program}");
-        self.write(&file, &format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n"));
-        fs::set_permissions(self.mesh.path(file), Permissions::from_mode(0o755)).unwrap();
+        write_program(&self.mesh.path("bin").join(program), &format!("#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n"));
     }
 
     fn start_node(&mut self) {

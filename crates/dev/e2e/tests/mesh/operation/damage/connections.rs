@@ -1,9 +1,11 @@
 //! Idle connections to a daemon's own sockets, and who can reach those.
 
 use std::fs;
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv6Addr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+
+use custos_host::os::listen::reserve_free_ports;
 
 use crate::ingest::sources::APP;
 use crate::operation::monitoring::ask;
@@ -101,8 +103,8 @@ fn the_command_after_the_last_that_fits_is_told_why() {
 
 #[test]
 fn a_daemon_on_every_ipv6_address_is_reached_over_ipv4_too() {
-    let probes = [(); 4].map(|()| TcpListener::bind("[::]:0").unwrap());
-    let [collector, page, node, metrics] = probes.map(|probe| probe.local_addr().unwrap().port());
+    let ports = reserve_free_ports(Ipv6Addr::UNSPECIFIED, 4).unwrap();
+    let [collector, page, node, metrics] = std::array::from_fn(|at| ports[at].address.port());
     let mut mesh = Mesh::empty();
     let addresses = |port| format!("--listen [::]:{port} --advertise 127.0.0.1:{port}");
     mesh.ok(&format!("custos-admin init --dir admin {} {QUICK}", addresses(collector)));
@@ -124,7 +126,8 @@ fn a_daemon_on_every_ipv6_address_is_reached_over_ipv4_too() {
 
 #[test]
 fn idle_syslog_connections_stop_no_commit_and_those_turned_away_are_named() {
-    let port = TcpListener::bind("[::]:0").unwrap().local_addr().unwrap().port();
+    let reserved = reserve_free_ports(Ipv6Addr::UNSPECIFIED, 1).unwrap();
+    let port = reserved[0].address.port();
     let mut mesh = Mesh::enrolled(QUICK, &NODES[..3]);
     mesh.configure(&format!("[sources.remote]\nkind = 'syslog'\ntcp = '[::]:{port}'\n"));
     mesh.start_with_256_files("n1", "custos-node");
