@@ -108,6 +108,11 @@ impl Committer {
             let logger = &self.logger;
             let stored =
                 without_trace(|| lifecycle::pack_body(&mut CallByCall(logger), committed.header.unchecked(), &body))?;
+            if committed.header.unchecked().is_encrypted() {
+                // The buffer is used again, and on a quiet host most of it would keep these records for long. After the
+                // syncs it would no longer be in the cache.
+                body.fill(0);
+            }
             let stored = Recycled(stored);
             let block = StoredBlock { header: committed.header, body: &stored };
             for step in CommitStep::IN_ORDER {
@@ -118,10 +123,6 @@ impl Committer {
                 });
             }
             drop(committed.sealed);
-            if block.header.unchecked().is_encrypted() {
-                // The buffer is used again, and on a quiet host most of it would keep these records for long.
-                body.fill(0);
-            }
             let is_last = block.header.unchecked().flags.has(Flags::STOP);
             logger.confirm(block.header, stored.len())?;
             if is_last {

@@ -16,9 +16,15 @@ impl PublicKey {
         if crate::signing::memo::is_known(self, message, signature) {
             return Ok(());
         }
-        VerifyingKey::from_bytes(&self.0)
-            .and_then(|key| key.verify_strict(message, &ed25519_dalek::Signature::from_bytes(&signature.0)))
-            .map_err(|_| Error::BadSignature)?;
+        let check = || {
+            VerifyingKey::from_bytes(&self.0)
+                .and_then(|key| key.verify_strict(message, &ed25519_dalek::Signature::from_bytes(&signature.0)))
+                .map_err(|_| Error::BadSignature)
+        };
+        #[cfg(feature = "verifier")]
+        super::recent::recall_or(self, message, signature, check)?;
+        #[cfg(not(feature = "verifier"))]
+        check()?;
         #[cfg(feature = "simulation")]
         crate::signing::memo::note(self, message, signature);
         Ok(())
