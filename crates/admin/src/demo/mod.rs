@@ -113,6 +113,11 @@ fn start_fleet(stage: &Stage) -> Result<(Daemon, Vec<Daemon>, Daemon)> {
     let (admin_port, node_ports) = (ports[0], &ports[1..]);
     let parameters = "--period 2s --fanout 2 --timeout 1900ms --replicas 2";
     stage.announce(&format!("custos-admin init --dir admin --listen 127.0.0.1:{admin_port} {parameters}"), 0)?;
+    // The usual port of its page may be one of the nodes'.
+    fs::write(
+        stage.path("admin/config.toml"),
+        format!("version = 1\nlisten = '127.0.0.1:{admin_port}'\nhttp = 'off'\n"),
+    )?;
     for (name, port) in [VICTIM].iter().chain(&PEERS).zip(node_ports) {
         let init =
             format!("custos-node init --dir {name} --name {name} --listen 127.0.0.1:{port} --fleet admin/fleet.toml");

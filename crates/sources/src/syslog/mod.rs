@@ -33,7 +33,7 @@ pub(crate) fn open(endpoint: &Endpoint, positions: &Positions, inherited: &Inher
 pub(crate) fn check(endpoint: &Endpoint) -> Result<Vec<Remark>> {
     let (tried, is_exposed) = match endpoint {
         Endpoint::Udp(address) => (listen::udp(*address).map(drop), !address.ip().is_loopback()),
-        Endpoint::Tcp(address) => (listen::tcp(*address).map(drop), !address.ip().is_loopback()),
+        Endpoint::Tcp(address) => (listen::reserve(*address).map(drop), !address.ip().is_loopback()),
         Endpoint::Unix(path) | Endpoint::UnixStream(path)
             if path.metadata().is_ok_and(|it| !it.file_type().is_socket()) =>
         {

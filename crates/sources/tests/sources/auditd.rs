@@ -156,12 +156,18 @@ fn records_that_were_removed_from_the_spool_or_damaged_in_it_are_counted() {
     assert!(rig.text().ends_with(&records(39_000..40_000)));
 }
 
+/// In one step, since the plugin would put new files in a folder that is being emptied.
+fn remove_spool(rig: &Rig) {
+    fs::rename(rig.path("spool"), rig.path("removed")).unwrap();
+    fs::remove_dir_all(rig.path("removed")).unwrap();
+}
+
 #[test]
 fn a_spool_that_is_removed_is_a_gap_and_is_made_anew() {
     let mut rig = Rig::new("kind = 'auditd'");
     let plugin = Plugin::start(&rig, ROOMY).send(0..10);
     rig.read_until(|rig| rig.sealed.records.len() == 10);
-    fs::remove_dir_all(rig.path("spool")).unwrap();
+    remove_spool(&rig);
     plugin.send(10..15).end();
     rig.read_until(|rig| rig.sealed.records.len() == 15);
     assert_eq!((rig.text(), rig.losses()), (records(0..15), vec![("spool-lost", None)]));
@@ -224,7 +230,7 @@ fn while_both_run_records_come_though_the_spool_takes_none_and_each_comes_once()
     }
     assert!(segments(&rig).iter().map(|path| path.metadata().unwrap().len()).sum::<u64>() <= TIGHT);
     // The plugin still has most of them in memory, and will write them in a new spool.
-    fs::remove_dir_all(rig.path("spool")).unwrap();
+    remove_spool(&rig);
     rig.sealed.committed = u64::MAX;
     plugin = plugin.send(6000..6010);
     rig.read_until(|rig| rig.losses().len() == 1 && rig.sealed.records.len() == 6010);

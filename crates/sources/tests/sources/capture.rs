@@ -83,8 +83,7 @@ fn a_helper_that_goes_without_a_word_is_sealed_as_gone_and_another_buffer_is_a_g
             helper.0.send(&pack(message)).unwrap();
         }
         drop(helper);
-        rig.read();
-        assert!(rig.reader.as_ref().unwrap().trouble().unwrap().contains("hung up"));
+        rig.read_until(|rig| rig.trouble().is_some_and(|it| it.contains("hung up")));
         let kinds = Vec::from_iter(rig.sealed.records.iter().map(|it| it.split(|byte| *byte == b' ').next().unwrap()));
         assert_eq!(kinds, [&b"last\n"[..], b"type=DAEMON_ABORT"][..2 - usize::from(says_goodbye)]);
 

@@ -13,7 +13,9 @@ use crate::support::intruder::{AsReader, StolenState};
 impl Mesh {
     pub(crate) fn enrol_reader(&self, name: &str, flags: &str) -> Ran {
         self.ok(&format!("custos-reconstruct init --dir {name} --name {name} {FLEET}"));
-        self.ok(&format!("custos-admin enrol --dir admin {flags} {name}"))
+        let enrolled = self.ok(&format!("custos-admin enrol --dir admin {flags} {name}"));
+        self.wait_until_the_roster_has_spread();
+        enrolled
     }
 
     /// Has n1 log the epoch's number in that epoch, and gives the block.

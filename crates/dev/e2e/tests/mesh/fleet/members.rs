@@ -93,11 +93,11 @@ fn fetch_turns_from_a_holder_that_sends_bad_blocks_or_hangs() {
     assert_eq!(fetched.stdout, lines.concat().as_bytes());
     assert_eq!(fetched.stderr.matches("Trying other holders than n2").count(), 1, "{}", fetched.stderr);
     mesh.kill("n4");
-    assert!(
-        mesh.expect("custos-reconstruct fetch --dir admin --node n1 --source audit --timeout 2s", 1, "block 1-13")
-            .stdout
-            .is_empty()
-    );
+    wait_until("n2 answers in time, and its blocks are refused", || {
+        let ran = mesh.run("custos-reconstruct fetch --dir admin --node n1 --source audit --timeout 2s");
+        assert!(ran.status != Some(0) && ran.stdout.is_empty(), "{}", ran.stderr);
+        ran.status == Some(1) && ran.stderr.contains("block 1-13")
+    });
 }
 
 #[test]

@@ -90,8 +90,6 @@ fn a_reload_changes_what_is_read_loses_nothing_and_leaves_a_trace() {
     mesh.configure("[sources.syslog]\nkind = 'syslog'\ntcp = 'SYSLOG'\n");
     mesh.start_all(&NODES[..3]);
     let mut sender = TcpStream::connect(mesh.address("n9")).unwrap();
-    sender.write_all(b"<13>before\n<13>acr").unwrap();
-    mesh.wait_for_records("syslog", 1);
 
     mesh.configure("[sources.app]\nkind = 'files'\n");
     mesh.expect("custos-node check --dir n1", 2, "write auditd, capture, file, gateway, journald, syslog or vm");
@@ -102,6 +100,9 @@ fn a_reload_changes_what_is_read_loses_nothing_and_leaves_a_trace() {
     let renamed = "[sources.remote]\nkind = 'syslog'\ntcp = 'SYSLOG'\nudp = 'SYSLOG'\n";
     mesh.configure(&format!("{APP}{renamed}"));
     mesh.expect("custos-node check --dir n1", 0, "the node is listening");
+    // Half a message waits only some seconds for its end, so little may lie between the two.
+    sender.write_all(b"<13>before\n<13>acr").unwrap();
+    mesh.wait_for_records("syslog", 1);
     mesh.signal("n1", Signal::HUP);
     mesh.wait_for_records("app", 1);
     sender.write_all(b"oss\n").unwrap();
@@ -113,6 +114,7 @@ fn a_reload_changes_what_is_read_loses_nothing_and_leaves_a_trace() {
     mesh.ok("custos-node reload --dir n1");
     mesh.wait_for_records("app", 2);
     mesh.expect("custos-node status --dir n1", 0, "Trouble: no file matches");
+    mesh.allow_a_long_handover();
     mesh.append("app.log", "just before the stop\n");
     sender.write_all(b"<13>just before the stop").unwrap();
     mesh.stop("n1");

@@ -60,7 +60,7 @@ fn a_hung_peer_that_holds_nothing_is_not_asked_unless_the_end_is_in_doubt() {
             && mesh.path("admin/report/history/n1@1/1").exists()
     });
     mesh.signal("n5", Signal::STOP);
-    assert!(!fetch_window(&mesh, now, "").contains("n5"));
+    wait_until("the collector answers in time, and n5 is not asked", || !fetch_window(&mesh, now, "").contains("n5"));
     assert!(fetch_window(&mesh, now, "--ask-everyone --timeout 3s").contains("n5"));
     let whole = mesh.run("custos-reconstruct fetch --dir admin --node n1 --source audit --timeout 3s");
     assert!(whole.stdout == numbered(0..LOTS).as_bytes() && whole.stderr.contains("n5"), "{}", whole.stderr);

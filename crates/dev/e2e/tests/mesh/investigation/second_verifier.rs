@@ -119,8 +119,7 @@ fn system_tools_find_in_python_a_record_number_that_is_used_twice() {
 #[ignore = "needs Python with verifier/requirements.txt; .ci/run runs it"]
 fn system_tools_verify_in_python_the_evidence_of_version_2() {
     let mesh = crate::fleet::encryption::with_spoiled_blocks();
-    mesh.ok("custos-reconstruct init --dir laptop --name laptop --fleet admin/fleet.toml");
-    mesh.ok("custos-admin enrol --dir admin laptop");
+    mesh.enrol_reader("laptop", "");
     mesh.expect("custos-reconstruct fetch --dir laptop --node n1 --blocks 5-10 --bundle gap", 1, "");
     mesh.expect("custos-reconstruct fetch --dir laptop --node n1 --bundle body", 1, "");
     let mut edited = crate::fleet::attacks::unreplicated_log(&NODES[..2]);

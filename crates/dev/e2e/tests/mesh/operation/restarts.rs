@@ -76,6 +76,7 @@ fn twenty_clean_restarts_raise_nothing() {
     mesh.wait_for_audits("n1", 6);
     assert_eq!(mesh.status("n1")["boot"], 21);
     assert_eq!(mesh.lasting_alerts(), [""; 0]);
+    mesh.allow_a_long_handover();
     mesh.feed("n1", "audit", b"handed over at the stop\n", "");
     mesh.stop("n1");
     let fetched = mesh.fetch("n1", "audit", 0);

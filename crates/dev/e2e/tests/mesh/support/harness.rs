@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+use custos_host::fleet::fleet_file::{FleetFile, read_roster};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -241,6 +242,21 @@ impl Mesh {
             // A node that is killed before its first block has no unclean restart to admit.
             wait_until(&format!("{name} has a block"), || self.status(name)["blocks"] != 0);
         }
+    }
+
+    /// A command that changes the roster waits only for the collector.
+    pub(crate) fn wait_until_the_roster_has_spread(&self) {
+        let fleet = FleetFile::read(&self.path("admin/fleet.toml")).unwrap().id();
+        let version = read_roster(&self.path("admin"), &fleet).unwrap().fleet.roster().version;
+        for node in self.daemons.keys().filter(|name| is_node(name)) {
+            wait_until(&format!("{node} has the roster"), || self.status(node)["roster_version"] == version);
+        }
+    }
+
+    /// A node that stops waits only 2µ for its last blocks to be copied, which `QUICK` makes too short to rely on.
+    pub(crate) fn allow_a_long_handover(&self) {
+        self.ok("custos-admin set --dir admin --period 20s --timeout 15s");
+        self.wait_until_the_roster_has_spread();
     }
 
     pub(crate) fn start_verbose(&mut self, nodes: &[&str]) {
