@@ -1,8 +1,9 @@
 //! What is deleted when, and what a holder declines.
 
 use std::fs;
+use std::path::PathBuf;
 
-use crate::support::harness::{Mesh, NODES, QUICK, wait_until};
+use crate::support::harness::{Mesh, NODES, QUICK, files_under, wait_until};
 
 const MIB: u64 = 1 << 20;
 
@@ -35,6 +36,13 @@ impl Mesh {
         let config = format!("version = 1\nlisten = '{}'\n[storage]\n{keys}", self.address(node));
         fs::write(self.path(node).join("config.toml"), config).unwrap();
         self.ok(&format!("custos-node reload --dir {node}"));
+    }
+
+    /// The size of the rest would not tell: a block is written twice if a lot is noted in the middle of its commit.
+    fn wait_until_the_first_segment_is_gone(&self) {
+        let is_first = |file: &PathBuf| file.file_name().unwrap().to_str().unwrap().starts_with("0000000001-");
+        wait_until("the first segment is gone", || !files_under(&self.path("n1/log")).iter().any(is_first));
+        assert!(self.bytes("n1", "log_bytes") < 32 * MIB);
     }
 
     pub(crate) fn expired_up_to(&self, node: &str) -> u64 {
@@ -125,7 +133,7 @@ fn a_node_trims_its_own_copy_only_once_it_is_replicated() {
     mesh.wait_for_audits("n1", 2);
     assert!(mesh.bytes("n1", "log_bytes") > 40 * MIB);
     mesh.start("n3");
-    wait_until("the first segment is gone", || mesh.bytes("n1", "log_bytes") < 9 * MIB);
+    mesh.wait_until_the_first_segment_is_gone();
     mesh.kill("n1");
     mesh.start("n1");
     mesh.wait_until_settled("n1");
@@ -148,5 +156,5 @@ fn trimming_makes_room_on_a_full_disk() {
     );
     wait_until("it cannot commit", || mesh.status("n1")["commit_error"].is_string());
     mesh.set_storage("n1", "own-copy = '1MiB'");
-    wait_until("the first segment is gone", || mesh.bytes("n1", "log_bytes") < 9 * MIB);
+    mesh.wait_until_the_first_segment_is_gone();
 }
