@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::support::harness::{Mesh, NODES, QUICK, wait_until};
+use crate::support::harness::{Mesh, NODES, QUICK, wait_for, wait_until};
 
 #[test]
 fn central_auditors_hold_every_log_and_loggers_hold_none() {
@@ -140,7 +140,8 @@ fn the_last_holder_is_enough_over_a_slow_link() {
     mesh.kill("n1");
     // A block takes twice the timeout to cross. On a busy machine a first reply may miss it too, and so end one try.
     let fetch = || mesh.run("custos-reconstruct fetch --dir admin --node n1 --source audit --timeout 1s");
-    wait_until("all of it is fetched", || matches!(fetch(), ran if ran.status == Some(0) && ran.stdout == noise));
+    let fetched = wait_for("a fetch succeeds", || Some(fetch()).filter(|ran| ran.status == Some(0)));
+    assert!(fetched.stdout == noise);
 }
 
 /// What `server` sends arrives at about 2 MiB a second.

@@ -58,7 +58,7 @@ fn hosts_join_at_once_with_one_token_and_the_fleet_key_takes_them_over() {
     mesh.expect("custos-reconstruct verify --fleet admin/fleet.toml case.custos", 0, "with a join token");
 
     mesh.expect("custos-admin delegate --dir admin --revoke --key offline.key", 0, "also vouches for these hosts");
-    wait_until("the newcomers have it", || mesh.status("n3")["roster_version"] == 4);
+    mesh.wait_for_roster(&["n3"], 4);
     let fetched = mesh.fetch("n2", "audit", 0);
     assert!(fetched.stdout == b"joined\n" && !fetched.stderr.contains("join token"), "{}", fetched.text());
     mesh.expect("custos-admin token --dir admin --names n*", 2, "no delegate");
@@ -144,7 +144,7 @@ fn a_host_that_joined_while_the_fleet_key_was_signing_elsewhere_stays_in() {
     mesh.stop("n1");
     fs::copy(mesh.path("laptop/roster"), mesh.path("n1/roster")).unwrap();
     mesh.start_all(&NODES[..2]);
-    wait_until("it is enrolled in the new version", || mesh.status("n2")["roster_version"] == 4);
+    mesh.wait_for_roster(&["n2"], 4);
     mesh.feed("n2", "audit", b"still here\n", "--wait replicated");
 }
 

@@ -39,12 +39,6 @@ impl Mesh {
         self.kill(node);
         fs::remove_dir_all(self.path(node)).unwrap();
     }
-
-    fn wait_for_roster(&self, nodes: &[&str], version: u64) {
-        nodes
-            .iter()
-            .for_each(|node| wait_until("the roster spreads", || self.status(node)["roster_version"] == version));
-    }
 }
 
 #[test]

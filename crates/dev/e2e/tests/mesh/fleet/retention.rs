@@ -71,7 +71,7 @@ fn expired_blocks_give_their_space_back_and_read_as_expired_unless_they_are_held
 
     // What has expired must still read as expired when the term is over, and after the report and an index are lost.
     mesh.ok("custos-admin retention --dir admin --keep forever");
-    NODES[..3].iter().for_each(|node| wait_until("it has the roster", || mesh.status(node)["roster_version"] == 6));
+    mesh.wait_for_roster(&NODES[..3], 6);
     mesh.feed("n1", "audit", b"kept\n", "--wait replicated");
     assert_eq!(mesh.lasting_alerts(), [""; 0]);
     ["admin", "n3"].iter().for_each(|name| mesh.stop(name));

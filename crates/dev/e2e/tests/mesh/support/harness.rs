@@ -244,13 +244,18 @@ impl Mesh {
         }
     }
 
+    pub(crate) fn wait_for_roster(&self, nodes: &[&str], version: u64) {
+        for node in nodes {
+            wait_until(&format!("{node} has roster {version}"), || self.status(node)["roster_version"] == version);
+        }
+    }
+
     /// A command that changes the roster waits only for the collector.
     pub(crate) fn wait_until_the_roster_has_spread(&self) {
         let fleet = FleetFile::read(&self.path("admin/fleet.toml")).unwrap().id();
         let version = read_roster(&self.path("admin"), &fleet).unwrap().fleet.roster().version;
-        for node in self.daemons.keys().filter(|name| is_node(name)) {
-            wait_until(&format!("{node} has the roster"), || self.status(node)["roster_version"] == version);
-        }
+        let running = Vec::from_iter(self.daemons.keys().map(String::as_str).filter(|name| is_node(name)));
+        self.wait_for_roster(&running, version);
     }
 
     /// A node that stops waits only 2µ for its last blocks to be copied, which `QUICK` makes too short to rely on.
